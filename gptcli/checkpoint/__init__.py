@@ -1,0 +1,1 @@
+"""What is stored on disk, and how it is found again."""

@@ -1,0 +1,1 @@
+"""Scoring a model on text and on tasks."""

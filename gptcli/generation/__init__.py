@@ -1,0 +1,1 @@
+"""From a prompt to text: the one decode loop and its stopping rules."""

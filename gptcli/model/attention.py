@@ -1,0 +1,53 @@
+"""Masked multi-head attention: softmax(QKᵀ/√d + mask)V."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gptcli.model.architecture import Architecture
+from gptcli.model.cache import Placement
+from gptcli.model.layers import Linear
+from gptcli.model.positions import Rotation
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Each query takes a weighted mean of the values. With no mask, it sees itself and the past.
+
+    Several query heads may share one key and value head (Ainslie et al., "GQA", 2023).
+    """
+    return F.scaled_dot_product_attention(
+        q, k, v, attn_mask=mask, is_causal=mask is None, enable_gqa=q.shape[1] != k.shape[1]
+    )
+
+
+class Attention(nn.Module):
+    def __init__(self, arch: Architecture, layer: int) -> None:
+        super().__init__()
+        self.layer = layer
+        self.head_dim = arch.head_dim
+        self.head_counts = (arch.heads, arch.kv_heads, arch.kv_heads)
+        self.qkv = Linear(arch.width, sum(arch.qkv_widths), bias=arch.bias)
+        self.out = Linear(arch.heads * arch.head_dim, arch.width, bias=arch.bias)
+        # Normalised queries and keys bound the scores, which lets training take larger steps.
+        self.q_norm = nn.RMSNorm(arch.head_dim, eps=arch.norm_eps) if arch.qk_norm else None
+        self.k_norm = nn.RMSNorm(arch.head_dim, eps=arch.norm_eps) if arch.qk_norm else None
+
+    def project(self, x: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values, each (batch, heads, time, head_dim)."""
+        heads = self.qkv(x).unflatten(-1, (-1, self.head_dim))  # (batch, time, all heads, head_dim)
+        q, k, v = heads.split(self.head_counts, dim=2)
+        if self.q_norm is not None and self.k_norm is not None:
+            # Under autocast the projection is narrower than the norms' weights.
+            q = self.q_norm(q.type_as(self.q_norm.weight)).type_as(v)
+            k = self.k_norm(k.type_as(self.k_norm.weight)).type_as(v)
+        if rotation is not None:
+            q, k = rotation.apply(q), rotation.apply(k)
+        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+
+    def forward(self, x: Tensor, rotation: Rotation | None, placement: Placement | None) -> Tensor:
+        q, k, v = self.project(x, rotation)
+        mask = None
+        if placement is not None:
+            k, v = placement.extend(self.layer, k, v)
+            mask = placement.mask
+        mixed = attend(q, k, v, mask)  # (batch, heads, time, head_dim)
+        return self.out(mixed.transpose(1, 2).flatten(2))

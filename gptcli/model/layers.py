@@ -1,0 +1,45 @@
+"""The small parts of a block: linear layers, norms and the MLP."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gptcli.model.architecture import Architecture
+
+
+class Linear(nn.Linear):
+    """Starts with unset weights, so that building a model to load into costs no time or memory."""
+
+    def reset_parameters(self) -> None:
+        pass
+
+
+class Embedding(nn.Embedding):
+    """Starts with unset weights, like `Linear`."""
+
+    def reset_parameters(self) -> None:
+        pass
+
+
+def make_norm(arch: Architecture) -> nn.RMSNorm | nn.LayerNorm:
+    if arch.norm == "rms":
+        return nn.RMSNorm(arch.width, eps=arch.norm_eps)
+    return nn.LayerNorm(arch.width, eps=arch.norm_eps, bias=arch.bias)
+
+
+class MLP(nn.Module):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.kind = arch.mlp
+        self.up = Linear(arch.width, arch.up_width, bias=arch.bias)
+        self.down = Linear(arch.mlp_width, arch.width, bias=arch.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.up(x)  # (batch, time, up_width)
+        if self.kind == "swiglu":  # Shazeer, "GLU Variants Improve Transformer" (2020)
+            gate, value = x.chunk(2, dim=-1)
+            x = F.silu(gate) * value
+        elif self.kind == "gelu":
+            x = F.gelu(x, approximate="tanh")
+        else:
+            x = F.relu(x)
+        return self.down(x)

@@ -1,0 +1,98 @@
+"""A decoder-only transformer: embed, pass through blocks, predict the next token."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gptcli.model.architecture import Architecture
+from gptcli.model.attention import Attention
+from gptcli.model.cache import Placement
+from gptcli.model.layers import MLP, Embedding, Linear, make_norm
+from gptcli.model.positions import Rotation, rope_amplitude, rope_frequencies, sinusoids
+
+
+class Block(nn.Module):
+    """Attention moves information between tokens; the MLP works on each token alone."""
+
+    def __init__(self, arch: Architecture, layer: int, dropout: float) -> None:
+        super().__init__()
+        self.norm_first = arch.norm_first
+        self.attention_norm = make_norm(arch)
+        self.attention = Attention(arch, layer)
+        self.mlp_norm = make_norm(arch)
+        self.mlp = MLP(arch)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor, rotation: Rotation | None, placement: Placement | None) -> Tensor:
+        if self.norm_first:
+            x = x + self.dropout(self.attention(self.attention_norm(x), rotation, placement))
+            return x + self.dropout(self.mlp(self.mlp_norm(x)))
+        x = self.attention_norm(x + self.dropout(self.attention(x, rotation, placement)))
+        return self.mlp_norm(x + self.dropout(self.mlp(x)))
+
+
+class Transformer(nn.Module):
+    """Its weights start unset: load a state dict, or call `initialize`."""
+
+    frequencies: Tensor
+
+    def __init__(self, arch: Architecture, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.arch = arch
+        self.embedding = Embedding(arch.vocab_size, arch.width)
+        self.position_embedding = Embedding(arch.context, arch.width) if arch.positions == "learned" else None
+        self.register_buffer("frequencies", rope_frequencies(arch), persistent=False)
+        self.dropout = nn.Dropout(dropout)
+        self.blocks = nn.ModuleList(Block(arch, layer, dropout) for layer in range(arch.layers))
+        self.norm = make_norm(arch) if arch.norm_first else nn.Identity()
+        self.head = None if arch.tied_head else Linear(arch.width, arch.vocab_size, bias=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """(batch, time) ids -> (batch, time, vocab) logits for the token after each."""
+        return self.logits(self.hidden(tokens))
+
+    def hidden(self, tokens: Tensor, placement: Placement | None = None) -> Tensor:
+        """(batch, time) ids -> (batch, time, width), ready for the head."""
+        if placement is None:
+            positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+        else:
+            positions = placement.positions.clamp(max=self.arch.context - 1)  # padding may lie beyond
+        x, rotation = self.embed(tokens, positions)
+        for block in self.blocks:
+            x = block(x, rotation, placement)
+        return self.norm(x)
+
+    def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Rotation | None]:
+        x = self.embedding(tokens)  # (batch, time, width)
+        rotation = None
+        if self.position_embedding is not None:
+            x = x + self.position_embedding(positions)
+        elif self.arch.positions == "sinusoidal":
+            x = x + sinusoids(positions, self.arch.width).type_as(x)
+        else:
+            rotation = Rotation.at(positions, self.frequencies, rope_amplitude(self.arch))
+        return self.dropout(x), rotation
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self.embedding.weight) if self.head is None else self.head(hidden)
+
+    @torch.no_grad()
+    def initialize(self, seed: int) -> None:
+        """Set the weights for training from scratch.
+
+        Whatever writes to the residual stream or the logits starts at zero, so each block begins
+        as the identity and the first prediction is uniform.
+        """
+        generator = torch.Generator().manual_seed(seed)
+        # A tied embedding is also the head, where unit rows would give huge logits.
+        embedding_std = 0.02 if self.arch.tied_head else 1.0
+        for name, module in self.named_modules():
+            if isinstance(module, Embedding):
+                module.weight.normal_(std=embedding_std, generator=generator)
+            elif isinstance(module, Linear):
+                if name.endswith(("out", "down", "head")):
+                    module.weight.zero_()
+                else:
+                    module.weight.normal_(std=(3 * module.in_features) ** -0.5, generator=generator)
+                if module.bias is not None:
+                    module.bias.zero_()

@@ -1,0 +1,71 @@
+"""What every tokenizer offers."""
+
+import codecs
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any
+
+from gptcli.tokenizer.segments import segments
+
+END_OF_TEXT = "<|endoftext|>"
+
+
+class Tokenizer(ABC):
+    """Text is always text here: "<|endoftext|>" in it is thirteen characters, never the control token."""
+
+    kind: str
+    # The bytes of each id: b"" for a control token, None for an id that means nothing.
+    pieces: list[bytes | None]
+    start_id: int | None  # stands before a document: BOS, else end-of-text
+    end_id: int | None  # stands between documents
+
+    @abstractmethod
+    def encode_segment(self, text: str, *, first: bool) -> list[int]:
+        """Encode a bounded stretch of text; `first` says that nothing comes before it."""
+
+    @abstractmethod
+    def to_json(self) -> dict[str, Any]:
+        """All that `storage.tokenizer_from_json` needs to build this tokenizer again."""
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.pieces)
+
+    @property
+    def prompt_prefix(self) -> list[int]:
+        """What the tokenizer itself puts before a prompt: BOS, for those that add one."""
+        return []
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens that end a sample."""
+        return frozenset() if self.end_id is None else frozenset({self.end_id})
+
+    @cached_property
+    def byte_counts(self) -> list[int]:
+        return [len(piece or b"") for piece in self.pieces]
+
+    def encode(self, text: str) -> list[int]:
+        return [token for ids in self.encode_chunks([text]) for token in ids]
+
+    def encode_chunks(self, chunks: Iterable[str]) -> Iterator[list[int]]:
+        """Encode one text that arrives in chunks, in bounded memory and linear time."""
+        for index, segment in enumerate(segments(chunks)):
+            yield self.encode_segment(segment, first=index == 0)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return b"".join(self.pieces[token] or b"" for token in ids).decode(errors="replace")
+
+
+class StreamDecoder:
+    """Turns bytes into text as they come, holding back a character that is split over tokens."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def push(self, piece: bytes) -> str:
+        return self._decoder.decode(piece)
+
+    def finish(self) -> str:
+        return self._decoder.decode(b"", final=True)

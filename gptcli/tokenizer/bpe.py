@@ -1,0 +1,66 @@
+"""Byte-level BPE (Sennrich et al., 2016; Radford et al., 2019), encoded by tiktoken."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import tiktoken
+
+from gptcli.tokenizer.base import Tokenizer
+
+# GPT-2's split into words. transformers and llama.cpp both know it, so our vocabularies export.
+GPT2_PATTERN = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s+(?!\S)|\s+"""
+
+# GPT-2's files spell each byte as one visible character, and later formats kept the habit.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
+_CHAR_OF_BYTE = {byte: byte for byte in _VISIBLE} | {byte: 256 + i for i, byte in enumerate(_HIDDEN)}
+_BYTE_OF_CHAR = {char: byte for byte, char in _CHAR_OF_BYTE.items()}
+
+
+def spell(piece: bytes) -> str:
+    """b" the" -> "Ġthe"."""
+    return piece.decode("latin-1").translate(_CHAR_OF_BYTE)
+
+
+def unspell(spelling: str) -> bytes:
+    return spelling.translate(_BYTE_OF_CHAR).encode("latin-1")
+
+
+class BpeTokenizer(Tokenizer):
+    """An id is also a rank: of two possible merges, the one that gives the lower id goes first."""
+
+    def __init__(
+        self, kind: str, pieces: list[bytes | None], end_id: int, pattern: str = GPT2_PATTERN
+    ) -> None:
+        self.kind = kind
+        self.pieces = pieces
+        self.start_id = self.end_id = end_id
+        self.pattern = pattern
+        ranks = {piece: token for token, piece in enumerate(pieces) if piece}
+        # tiktoken panics, instead of raising, on a byte that it has no rank for.
+        if pieces[end_id] != b"" or any(bytes([byte]) not in ranks for byte in range(256)):
+            raise ValueError("a BPE vocabulary needs all 256 bytes and an end-of-text token")
+        self._encoding = tiktoken.Encoding(kind, pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
+
+    @classmethod
+    def from_merged(cls, kind: str, merged: Iterable[bytes]) -> "BpeTokenizer":
+        """The 256 bytes, then the merged pieces in order, then end-of-text."""
+        pieces: list[bytes | None] = [*(bytes([byte]) for byte in range(256)), *merged, b""]
+        return cls(kind, pieces, end_id=len(pieces) - 1)
+
+    def encode_segment(self, text: str, *, first: bool) -> list[int]:
+        return self._encoding.encode_ordinary(text)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "type": "bpe",
+            "kind": self.kind,
+            "pattern": self.pattern,
+            "end_id": self.end_id,
+            "pieces": [None if piece is None else spell(piece) for piece in self.pieces],
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "BpeTokenizer":
+        pieces = [None if spelling is None else unspell(spelling) for spelling in stored["pieces"]]
+        return cls(stored["kind"], pieces, stored["end_id"], stored["pattern"])
