@@ -1,0 +1,68 @@
+"""Small models and texts for the tests, and the skips for what a machine may lack."""
+
+import functools
+import random
+from pathlib import Path
+
+import pytest
+import torch
+
+from gptcli.checkpoint.contents import Checkpoint
+from gptcli.model.architecture import FAMILIES, Architecture
+from gptcli.model.transformer import Transformer
+from gptcli.tokenizer.learning import learn_bpe
+
+ROOT = Path(__file__).parent.parent
+
+
+def prose(sentences=400, seed=0):
+    """Made-up text with a grammar that a tiny model can learn."""
+    rng = random.Random(seed)
+    who = ["The miller", "A grey heron", "Our neighbour", "The old ferry", "Nobody", "The café's cat"]
+    does = ["watches", "crosses", "remembers", "avoids", "paints", "measures", "follows"]
+    what = ["the river", "a narrow bridge", "the orchard", "every lantern", "the north road", "two boats"]
+    when = ["at dawn", "in winter", "after the rain", "on market day", "before supper"]
+    lines = (" ".join(rng.choice(part) for part in (who, does, what, when)) for _ in range(sentences))
+    return "".join(line + rng.choice([". ", ". ", ".\n", ".\n\n"]) for line in lines)
+
+
+@functools.cache
+def tiny_tokenizer():
+    return learn_bpe([prose()], 320)
+
+
+def tiny_model(family="modern", seed=0, dropout=0.0, **changes):
+    """Every weight is random and large, so that a wrong layout or a lost bias shows."""
+    shape = {"vocab_size": 320, "context": 32, "layers": 2, "width": 32, "mlp_width": 64}
+    heads = {"heads": 4, "kv_heads": 4 if family == "gpt2" else 2, "head_dim": 8}
+    module = Transformer(Architecture(**shape | heads | FAMILIES[family] | changes), dropout)
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in module.named_parameters():
+        mean = 1.0 if name.endswith("norm.weight") else 0.0
+        parameter.data.normal_(mean, 0.3, generator=generator)
+    return module.eval()
+
+
+def tiny_checkpoint(family="modern", tokenizer=None, **changes):
+    tokenizer = tokenizer or tiny_tokenizer()
+    module = tiny_model(family, **{"vocab_size": tokenizer.vocab_size} | changes)
+    return Checkpoint(f"tiny-{family}", module.arch, module.state_dict(), tokenizer)
+
+
+def shared_file(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"the public corpus {name} is not in ../shared/data")
+    return path
+
+
+@functools.cache
+def hub_folder(model_id):
+    import huggingface_hub
+
+    patterns = ["*.json", "merges.txt", "model.safetensors", "*.jinja"]
+    try:
+        folder = huggingface_hub.snapshot_download(model_id, allow_patterns=patterns, ignore_patterns="*/*")
+    except Exception as error:
+        pytest.skip(f"{model_id} cannot be fetched from the Hugging Face Hub: {type(error).__name__}")
+    return Path(folder)
