@@ -1,0 +1,1 @@
+"""The C++ and its bindings. An install without a compiler lacks them, and PyTorch does their work."""
