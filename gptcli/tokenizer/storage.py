@@ -13,4 +13,8 @@ def tokenizer_from_json(stored: dict[str, Any]) -> Tokenizer:
             return BpeTokenizer.from_json(stored)
         case "char":
             return CharTokenizer.from_json(stored)
+        case "huggingface":
+            from gptcli.tokenizer.huggingface import HubTokenizer
+
+            return HubTokenizer.from_json(stored)
     raise ValueError(f"unknown tokenizer type {stored['type']!r}")

@@ -1,0 +1,110 @@
+"""Which files make a model, and getting them from the Hub."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from gptcli.checkpoint.huggingface.config import architecture_from_config
+from gptcli.errors import InputError, notes
+from gptcli.tokenizer import hub
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+ADDED_TOKENS = "added_tokens.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+OLD_TOKENIZER = ("vocab.json", "merges.txt")
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+
+_OPTIONAL = (GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE)
+
+
+def hub_model_folder(model_id: str) -> Path:
+    folder = hub.cached_folder(model_id)
+    if folder is not None and _is_complete(folder):
+        return folder
+    offered = hub.list_files(model_id)
+    needed = needed_files(offered, model_id)
+    folder = hub.download(model_id, [CONFIG])
+    architecture_from_config(read_json(folder / CONFIG), model_id)  # refuse before the large files
+    notes.info(f"Downloading {model_id} from the Hugging Face Hub.")
+    # The weights come last, so that having them means having everything.
+    folder = hub.download(model_id, [name for name in _OPTIONAL if name in offered] + needed)
+    return hub.download(model_id, shard_names(folder)) if WEIGHTS_INDEX in needed else folder
+
+
+def needed_files(offered: Collection[str], source: str) -> list[str]:
+    """Those of the offered files that hold the config, the tokenizer and the weights."""
+    if CONFIG not in offered:
+        adapter = " It holds an adapter: merge that into its base model first."
+        raise InputError(f"{source} has no {CONFIG}.{adapter if 'adapter_config.json' in offered else ''}")
+    if WEIGHTS not in offered and WEIGHTS_INDEX not in offered:
+        if pickles := [name for name in offered if name.endswith((".bin", ".pt", ".pth", ".ckpt"))]:
+            raise InputError(
+                f"{source} has no {WEIGHTS}, and {min(pickles)} is a pickle, which can run code when it is "
+                "opened. If you trust it, convert it to safetensors first."
+            )
+        raise InputError(f"{source} has no weights: {WEIGHTS} is missing.")
+    if TOKENIZER not in offered and not all(name in offered for name in OLD_TOKENIZER):
+        raise InputError(
+            f"{source} has no {TOKENIZER}. "
+            "Saving the model's tokenizer with transformers' save_pretrained writes one."
+        )
+    tokenizer = [TOKENIZER] if TOKENIZER in offered else OLD_TOKENIZER
+    return [CONFIG, *tokenizer, WEIGHTS if WEIGHTS in offered else WEIGHTS_INDEX]
+
+
+def file_names(folder: Path) -> list[str]:
+    try:
+        return [path.name for path in folder.iterdir() if path.is_file()]
+    except OSError as error:
+        raise InputError(f"Cannot read the folder {folder}: {error.strerror}.") from error
+
+
+def shard_names(folder: Path) -> list[str]:
+    if (folder / WEIGHTS).is_file():
+        return [WEIGHTS]
+    index = folder / WEIGHTS_INDEX
+    places = read_json(index).get("weight_map")
+    if not places or not isinstance(places, dict):
+        raise InputError(f"{index} is damaged: it has no weight_map.")
+    for name in places.values():
+        if not (isinstance(name, str) and name.endswith(".safetensors") and Path(name).name == name):
+            raise InputError(f"{index} names {name!r}, which is not a safetensors file beside it.")
+    return sorted(set(places.values()))
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is damaged: it is not UTF-8.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A missing file has no settings."""
+    if not path.is_file():
+        return {}
+    text = read_text(path)
+    try:
+        settings = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: it is not JSON ({error}).") from error
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} is damaged: it is not a JSON object.")
+    return settings
+
+
+def _is_complete(folder: Path) -> bool:
+    try:
+        present = file_names(folder)
+        needed_files(present, str(folder))
+        return all(name in present for name in shard_names(folder))
+    except InputError:
+        return False

@@ -1,0 +1,45 @@
+"""From a folder or a Hub id to a `Checkpoint`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from gptcli.checkpoint.contents import Checkpoint
+from gptcli.checkpoint.format import load_tensors
+from gptcli.checkpoint.huggingface import files, tensors
+from gptcli.checkpoint.huggingface.config import architecture_from_config, note_unknown_options
+from gptcli.checkpoint.huggingface.vocabulary import read_chat_template, read_tokenizer
+from gptcli.model.architecture import Architecture
+
+
+def load_huggingface(name_or_folder: str | Path) -> Checkpoint:
+    """A `Path` is a local folder, and a `str` is a Hub id."""
+    source = str(name_or_folder)
+    folder = name_or_folder if isinstance(name_or_folder, Path) else files.hub_model_folder(source)
+    files.needed_files(files.file_names(folder), source)
+    config = files.read_json(folder / files.CONFIG)
+    arch = architecture_from_config(config, source)
+    note_unknown_options(config, source)
+    tokenizer = read_tokenizer(folder, config, source)
+
+    stored: dict[str, Tensor] = {}
+    for shard in files.shard_names(folder):
+        stored |= tensors.with_full_names(load_tensors(folder / shard), arch)
+    arch = _settle_head(stored, arch)
+    weights = tensors.from_transformers(stored, arch, source)
+    checkpoint = Checkpoint(source, arch, weights, tokenizer, read_chat_template(folder))
+    checkpoint.check()
+    return checkpoint
+
+
+def _settle_head(stored: dict[str, Tensor], arch: Architecture) -> Architecture:
+    """A tied matrix may be stored under either name or both. Two different matrices are not tied."""
+    if not arch.tied_head or tensors.HEAD not in stored:
+        return arch
+    head = stored[tensors.HEAD]
+    if not torch.equal(stored.setdefault(tensors.embedding_name(arch), head), head):
+        return replace(arch, tied_head=False)
+    del stored[tensors.HEAD]
+    return arch

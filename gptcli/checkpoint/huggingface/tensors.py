@@ -1,0 +1,131 @@
+"""Our tensors and transformers' tensors: one table, read in both directions."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gptcli.errors import InputError
+from gptcli.model.architecture import Architecture
+
+HEAD = "lm_head.weight"
+
+# Older files also store the causal mask and the rotary frequencies, which follow from the config.
+_DERIVED = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
+
+
+class _Link(NamedTuple):
+    """One tensor of ours is the rows of one or more of theirs, stacked."""
+
+    ours: str
+    theirs: dict[str, tuple[int, ...]]  # names and shapes, as they are stored
+    transposed: bool = False  # GPT-2 stores its matrices as (inputs, outputs)
+
+
+def embedding_name(arch: Architecture) -> str:
+    return "transformer.wte.weight" if arch.family == "gpt2" else "model.embed_tokens.weight"
+
+
+def with_full_names(stored: dict[str, Tensor], arch: Architecture) -> dict[str, Tensor]:
+    """A model that was saved without its head class lacks the first part of each name."""
+    prefix = embedding_name(arch).split(".")[0] + "."
+    return {
+        name if name == HEAD else prefix + name.removeprefix(prefix): tensor
+        for name, tensor in stored.items()
+        if not name.endswith(_DERIVED)
+    }
+
+
+def from_transformers(stored: dict[str, Tensor], arch: Architecture, source: str) -> dict[str, Tensor]:
+    left = dict(stored)
+    weights = {}
+    for link in _links(arch):
+        parts = [_take(left, name, shape, source) for name, shape in link.theirs.items()]
+        whole = parts[0] if len(parts) == 1 else torch.cat(parts)
+        weights[link.ours] = whole.T.contiguous() if link.transposed else whole
+    if left:
+        raise InputError(
+            f"{source}: the tensor {min(left)} has no place in the model that config.json describes."
+        )
+    return weights
+
+
+def to_transformers(weights: dict[str, Tensor], arch: Architecture) -> dict[str, Tensor]:
+    """Views of `weights`. transformers' GPT-2 always has biases, so a model without them gets zeros."""
+    stored = {}
+    for link in _links(arch):
+        names, shapes = list(link.theirs), list(link.theirs.values())
+        if link.ours.endswith(".bias") and not arch.bias:
+            parts = [torch.zeros(shapes[0])]
+        elif link.transposed:
+            parts = [weights[link.ours].T]
+        else:
+            parts = list(weights[link.ours].split([shape[0] for shape in shapes]))
+        stored.update(zip(names, parts, strict=True))
+    return stored
+
+
+def _take(stored: dict[str, Tensor], name: str, shape: tuple[int, ...], source: str) -> Tensor:
+    if name not in stored:
+        raise InputError(f"{source}: the tensor {name} is missing.")
+    tensor = stored.pop(name)
+    if tensor.shape != shape:
+        raise InputError(
+            f"{source}: the tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}."
+        )
+    if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
+        raise InputError(f"{source}: the tensor {name} is {tensor.dtype}. Use the unquantised model.")
+    return tensor
+
+
+def _links(arch: Architecture) -> Iterator[_Link]:
+    table = (arch.vocab_size, arch.width)
+    yield _Link("embedding.weight", {embedding_name(arch): table})
+    yield from _gpt2_links(arch) if arch.family == "gpt2" else _llama_links(arch)
+    if not arch.tied_head:
+        yield _Link("head.weight", {HEAD: table})
+
+
+def _gpt2_links(arch: Architecture) -> Iterator[_Link]:
+    def layer(ours: str, theirs: str, *shape: int) -> Iterator[_Link]:
+        yield _Link(f"{ours}.weight", {f"transformer.{theirs}.weight": shape}, transposed=len(shape) == 2)
+        yield _Link(f"{ours}.bias", {f"transformer.{theirs}.bias": shape[-1:]})
+
+    width = arch.width
+    yield _Link("position_embedding.weight", {"transformer.wpe.weight": (arch.context, width)})
+    for index in range(arch.layers):
+        ours, theirs = f"blocks.{index}", f"h.{index}"
+        yield from layer(f"{ours}.attention_norm", f"{theirs}.ln_1", width)
+        yield from layer(f"{ours}.attention.qkv", f"{theirs}.attn.c_attn", width, 3 * width)
+        yield from layer(f"{ours}.attention.out", f"{theirs}.attn.c_proj", width, width)
+        yield from layer(f"{ours}.mlp_norm", f"{theirs}.ln_2", width)
+        yield from layer(f"{ours}.mlp.up", f"{theirs}.mlp.c_fc", width, arch.mlp_width)
+        yield from layer(f"{ours}.mlp.down", f"{theirs}.mlp.c_proj", arch.mlp_width, width)
+    yield from layer("norm", "ln_f", width)
+
+
+def _llama_links(arch: Architecture) -> Iterator[_Link]:
+    def norm(ours: str, theirs: str, size: int) -> _Link:
+        return _Link(f"{ours}.weight", {f"{theirs}.weight": (size,)})
+
+    def linear(ours: str, theirs: str, inputs: int, **outputs: int) -> Iterator[_Link]:
+        rows = {f"{theirs}.{part}_proj": count for part, count in outputs.items()}
+        yield _Link(f"{ours}.weight", {f"{name}.weight": (count, inputs) for name, count in rows.items()})
+        if arch.bias:
+            yield _Link(f"{ours}.bias", {f"{name}.bias": (count,) for name, count in rows.items()})
+
+    width, hidden = arch.width, arch.mlp_width
+    q, k, v = arch.qkv_widths
+    for index in range(arch.layers):
+        ours, theirs = f"blocks.{index}", f"model.layers.{index}"
+        yield norm(f"{ours}.attention_norm", f"{theirs}.input_layernorm", width)
+        yield from linear(f"{ours}.attention.qkv", f"{theirs}.self_attn", width, q=q, k=k, v=v)
+        if arch.qk_norm:
+            yield norm(f"{ours}.attention.q_norm", f"{theirs}.self_attn.q_norm", arch.head_dim)
+            yield norm(f"{ours}.attention.k_norm", f"{theirs}.self_attn.k_norm", arch.head_dim)
+        yield from linear(f"{ours}.attention.out", f"{theirs}.self_attn", q, o=width)
+        yield norm(f"{ours}.mlp_norm", f"{theirs}.post_attention_layernorm", width)
+        yield from linear(f"{ours}.mlp.up", f"{theirs}.mlp", width, gate=hidden, up=hidden)
+        yield from linear(f"{ours}.mlp.down", f"{theirs}.mlp", hidden, down=width)
+    yield norm("norm", "model.norm", width)

@@ -1,0 +1,197 @@
+"""A pretrained model's own tokenizer, run by the `tokenizers` library as its tokenizer.json describes."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import takewhile
+from typing import Any
+
+import tokenizers
+
+from gptcli.errors import notes
+from gptcli.tokenizer.base import Tokenizer
+from gptcli.tokenizer.bpe import unspell
+
+SPACE_MARKER = "▁"  # how SentencePiece spells a space
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # and a byte of a character that it has no token for
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_SENTENCEPIECE_DECODERS = {"Replace", "ByteFallback", "Fuse", "Strip", "Metaspace"}
+
+
+class HubTokenizer(Tokenizer):
+    """BPE over bytes (GPT-2, Llama 3, Qwen), or over characters in SentencePiece's manner (Llama 2)."""
+
+    kind = "huggingface"
+
+    def __init__(self, definition: str, roles: dict[str, str], stop_ids: Iterable[int] = ()) -> None:
+        """`definition` is the text of tokenizer.json, and `roles` is like {"eos_token": "</s>"}.
+
+        Raises ValueError for a definition that is damaged or of another kind.
+        """
+        self.definition = definition
+        self._backend = _build(definition)
+        vocabulary: dict[str, int] = self._backend.get_vocab()
+        self.roles = {role: spelling for role, spelling in roles.items() if spelling in vocabulary}
+        self.added_tokens: dict[int, tokenizers.AddedToken] = self._backend.get_added_tokens_decoder()
+        self.control_tokens = {
+            added.content: token for token, added in self.added_tokens.items() if added.special
+        } | {spelling: vocabulary[spelling] for spelling in self.roles.values()}
+        if newly_special := [
+            tokenizers.AddedToken(spelling, special=True)
+            for spelling, token in self.control_tokens.items()
+            if token in self.added_tokens and not self.added_tokens[token].special
+        ]:
+            self._backend.add_special_tokens(newly_special)
+        self._read_roles()
+        self.byte_level = self._is_byte_level()
+        self.pieces = self._pieces(vocabulary)
+        self._stop_ids = frozenset(token for token in stop_ids if 0 <= token < self.vocab_size)
+        self._noted_unknown = False
+
+    def default_role(self, role: str, token: object) -> None:
+        """Give a role that no token has yet to the control token with this id, if there is one."""
+        for spelling, control in self.control_tokens.items():
+            if control == token:
+                self.roles.setdefault(role, spelling)
+        self._read_roles()
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        return super().stop_ids | self._stop_ids
+
+    @property
+    def prompt_prefix(self) -> list[int]:
+        probe = self._backend.encode("a")
+        return probe.ids[: len(list(takewhile(lambda origin: origin is None, probe.sequence_ids)))]
+
+    def steps(self, stage: str) -> list[dict[str, Any]]:
+        """The settings of each step of the "normalizer", "pre_tokenizer" or "decoder"."""
+        part = getattr(self._backend, stage)
+        return [] if part is None else list(_flattened(json.loads(part.__getstate__())))
+
+    @cached_property
+    def space_prefix(self) -> str:
+        """Where a space is put before the text: "never", "first", or "always" (after control tokens too)."""
+        for step in self.steps("normalizer") + self.steps("pre_tokenizer"):
+            if step["type"] == "Prepend" or step.get("add_prefix_space"):
+                return "always"
+            if step["type"] == "Metaspace":
+                return step["prepend_scheme"]
+        return "never"
+
+    def encode_segment(self, text: str, *, first: bool) -> list[int]:
+        text = _SURROGATE.sub("\ufffd", text)
+        self._note_unknown(text)
+        backend = self._backend if first or self.space_prefix == "never" else self._continuing_backend
+        return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "type": "huggingface",
+            "definition": self.definition,
+            "roles": self.roles,
+            "stop_ids": sorted(self._stop_ids),
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "HubTokenizer":
+        return cls(stored["definition"], stored["roles"], stored["stop_ids"])
+
+    def _read_roles(self) -> None:
+        ids = {role: self.control_tokens[spelling] for role, spelling in self.roles.items()}
+        self.end_id = ids.get("eos_token")
+        self.start_id = ids.get("bos_token", self.end_id)
+
+    def _is_byte_level(self) -> bool:
+        model = self._backend.model
+        if not isinstance(model, tokenizers.models.BPE):
+            raise ValueError(f"its model is {type(model).__name__}, and only BPE is implemented")
+        for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
+            if getattr(model, option):
+                raise ValueError(f"its option {option} is not implemented")
+        if any(
+            step["type"] == "ByteLevel" for step in self.steps("normalizer") + self.steps("pre_tokenizer")
+        ):
+            return True
+        if unknown := {step["type"] for step in self.steps("decoder")} - _SENTENCEPIECE_DECODERS:
+            raise ValueError(f"its decoder {min(unknown)} is not implemented")
+        return False
+
+    def _pieces(self, vocabulary: dict[str, int]) -> list[bytes | None]:
+        largest = max(vocabulary.values(), default=-1)
+        if not 0 <= largest < 16 * len(vocabulary):
+            raise ValueError(f"it has {len(vocabulary)} tokens, with ids up to {largest}")
+        marked = any(step["type"] in ("Replace", "Metaspace") for step in self.steps("decoder"))
+        pieces: list[bytes | None] = [None] * (largest + 1)
+        for spelling, token in vocabulary.items():
+            if spelling in self.control_tokens:
+                pieces[token] = b""
+            elif self.byte_level and token not in self.added_tokens:
+                pieces[token] = _byte_level_piece(spelling)
+            elif byte := BYTE_TOKEN.fullmatch(spelling):
+                pieces[token] = bytes.fromhex(byte[1])
+            else:
+                pieces[token] = (spelling.replace(SPACE_MARKER, " ") if marked else spelling).encode()
+        return pieces
+
+    @cached_property
+    def _continuing_backend(self) -> tokenizers.Tokenizer:
+        """The same tokenizer for the middle of a text, where no space is to be put first."""
+        definition = json.loads(self._backend.to_str())
+        for step in (*_flattened(definition["normalizer"]), *_flattened(definition["pre_tokenizer"])):
+            if step["type"] == "Prepend":
+                step["prepend"] = ""
+            elif step["type"] == "Metaspace":
+                step["prepend_scheme"] = "never"
+            elif "add_prefix_space" in step:
+                step["add_prefix_space"] = False
+        return _build(json.dumps(definition))
+
+    @cached_property
+    def _short_pieces(self) -> set[bytes]:
+        return {piece for piece in self.pieces if piece and len(piece) <= 4}
+
+    def _note_unknown(self, text: str) -> None:
+        """The library drops or replaces what it cannot spell, and says nothing."""
+        if self._noted_unknown:
+            return
+        known = self._short_pieces
+        for character in sorted(set(text)):
+            encoded = character.encode()
+            if encoded not in known and any(bytes([byte]) not in known for byte in encoded):
+                notes.warning(
+                    f"This model's vocabulary cannot spell {character!r} (U+{ord(character):04X}), "
+                    "so the model does not see such characters as they are written."
+                )
+                self._noted_unknown = True
+                return
+
+
+def _build(definition: str) -> tokenizers.Tokenizer:
+    try:
+        backend = tokenizers.Tokenizer.from_str(definition)
+    except Exception as error:  # the library raises nothing narrower
+        raise ValueError(str(error)) from error
+    backend.encode_special_tokens = True  # that is, as the text they are spelled with
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _flattened(step: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    if step is None:
+        return
+    if step["type"] != "Sequence":
+        yield step
+    for key in ("normalizers", "pretokenizers", "decoders"):
+        for inner in step.get(key, ()):
+            yield from _flattened(inner)
+
+
+def _byte_level_piece(spelling: str) -> bytes:
+    try:
+        return unspell(spelling)
+    except UnicodeEncodeError:  # a token that was put into the vocabulary as plain text
+        return spelling.encode()

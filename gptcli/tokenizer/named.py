@@ -1,0 +1,62 @@
+"""OpenAI's published vocabularies, by their names in tiktoken."""
+
+import json
+
+import tiktoken
+
+from gptcli.errors import InputError
+from gptcli.tokenizer import hub
+from gptcli.tokenizer.base import END_OF_TEXT
+from gptcli.tokenizer.bpe import BpeTokenizer, unspell
+
+_GPT2_MODEL = "openai-community/gpt2"
+_GPT2_VOCABULARY = "vocab.json"
+
+
+def named_tokenizer(name: str) -> BpeTokenizer:
+    """The vocabulary is downloaded once. Checkpoints hold their own copy, and never need it again."""
+    return _gpt2_from_hub() if name == "gpt2" else _from_tiktoken(name)
+
+
+def _gpt2_from_hub() -> BpeTokenizer:
+    """GPT-2 numbered its tokens in the order of their merges, so its vocabulary is all that we need."""
+    folder = hub.cached_folder(_GPT2_MODEL)
+    if folder is None or not (folder / _GPT2_VOCABULARY).is_file():
+        try:
+            hub.list_files(_GPT2_MODEL)
+            folder = hub.download(_GPT2_MODEL, [_GPT2_VOCABULARY])
+        except InputError as error:
+            raise _unavailable("gpt2", f"{_GPT2_MODEL} on the Hugging Face Hub", error.__cause__) from error
+    path = folder / _GPT2_VOCABULARY
+    try:
+        ids = json.loads(path.read_bytes())
+        end_id = ids.pop(END_OF_TEXT)
+        ranks = {unspell(spelling): token for spelling, token in ids.items()}
+        return BpeTokenizer("gpt2", _pieces(ranks, [end_id]), end_id)
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{path} is damaged. Delete it, and it will be downloaded again.") from error
+
+
+def _from_tiktoken(name: str) -> BpeTokenizer:
+    names = tiktoken.list_encoding_names()
+    if name not in names:
+        raise InputError(f"tiktoken has no vocabulary named {name!r}. It has {', '.join(names)}.")
+    try:
+        encoding = tiktoken.get_encoding(name)
+    except (OSError, ValueError) as error:
+        raise _unavailable(name, "OpenAI, through tiktoken", error) from error
+    # These attributes are how tiktoken's own README builds one encoding from another.
+    pieces = _pieces(encoding._mergeable_ranks, list(encoding._special_tokens.values()))
+    return BpeTokenizer(name, pieces, encoding.eot_token, encoding._pat_str)
+
+
+def _pieces(ranks: dict[bytes, int], control_ids: list[int]) -> list[bytes | None]:
+    by_id = {token: piece for piece, token in ranks.items()} | dict.fromkeys(control_ids, b"")
+    return [by_id.get(token) for token in range(max(by_id) + 1)]
+
+
+def _unavailable(name: str, origin: str, cause: BaseException | None) -> InputError:
+    return InputError(
+        f"The {name} vocabulary is not cached, and could not be downloaded from {origin} "
+        f"({type(cause).__name__}). Check the network, or set tokenizer.kind to bpe, which needs none."
+    )
