@@ -82,7 +82,7 @@ class HubTokenizer(Tokenizer):
         return "never"
 
     def encode_segment(self, text: str, *, first: bool) -> list[int]:
-        text = _SURROGATE.sub("\ufffd", text)
+        text = without_surrogates(text)
         self._note_unknown(text)
         backend = self._backend if first or self.space_prefix == "never" else self._continuing_backend
         return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
@@ -167,6 +167,11 @@ class HubTokenizer(Tokenizer):
                 )
                 self._noted_unknown = True
                 return
+
+
+def without_surrogates(text: str) -> str:
+    """Python lets them into a string, from JSON or a command line, but they have no UTF-8."""
+    return _SURROGATE.sub("\ufffd", text)
 
 
 def _build(definition: str) -> tokenizers.Tokenizer:

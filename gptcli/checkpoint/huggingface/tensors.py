@@ -72,7 +72,8 @@ def _take(stored: dict[str, Tensor], name: str, shape: tuple[int, ...], source: 
     tensor = stored.pop(name)
     if tensor.shape != shape:
         raise InputError(
-            f"{source}: the tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}."
+            f"{source}: the tensor {name} has shape {list(tensor.shape)}, "
+            f"but config.json implies {list(shape)}."
         )
     if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
         raise InputError(f"{source}: the tensor {name} is {tensor.dtype}. Use the unquantised model.")
