@@ -14,6 +14,7 @@ execute_process(
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
+add_subdirectory(gptcli/kernels/inference)
 if(EXISTS "${PROJECT_SOURCE_DIR}/gptcli/kernels/training/CMakeLists.txt")
   add_subdirectory(gptcli/kernels/training)
 endif()

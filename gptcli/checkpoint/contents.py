@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gptcli.errors import InputError
 from gptcli.model.architecture import Architecture
+from gptcli.model.quantized import BITS, Quantization, QuantizedTransformer
 from gptcli.model.transformer import Transformer
 from gptcli.tokenizer.base import Tokenizer
 
@@ -20,12 +21,18 @@ class Checkpoint:
     tokenizer: Tokenizer
     chat_template: str | None = None
     documents: Literal["file", "line"] = "file"  # what a document was in the text it learned from
+    quantization: Quantization | None = None  # if set, the weights are those of a `QuantizedTransformer`
 
     def build_module(self, dropout: float = 0.0) -> Transformer:
-        """A float32 module on the CPU, in eval mode. It shares the weights that are float32 already."""
+        """A module on the CPU, in eval mode, that computes in float32.
+
+        It shares the weights that need no converting. A quantised one can be run but not trained.
+        """
         self.check()
-        module = Transformer(self.arch, dropout)
-        module.load_state_dict({name: tensor.float() for name, tensor in self.weights.items()}, assign=True)
+        module = self._unset_module(dropout)
+        expected = module.state_dict()
+        converted = {name: tensor.to(expected[name].dtype) for name, tensor in self.weights.items()}
+        module.load_state_dict(converted, assign=True)
         return module.eval()
 
     def check(self) -> None:
@@ -40,7 +47,7 @@ class Checkpoint:
                 f"{self.source}: {len(self.weights)} tensors cannot hold {self.arch.layers} layers."
             )
         with torch.device("meta"):
-            expected = Transformer(self.arch).state_dict()
+            expected = self._unset_module().state_dict()
         for name in sorted(expected.keys() | self.weights.keys()):
             if name not in self.weights:
                 raise InputError(f"{self.source}: the tensor {name} is missing.")
@@ -51,3 +58,16 @@ class Checkpoint:
                     f"{self.source}: the tensor {name} has shape {list(self.weights[name].shape)}, "
                     f"not {list(expected[name].shape)}."
                 )
+            found, wanted = self.weights[name].dtype, expected[name].dtype
+            if found != wanted and (self.quantization or not found.is_floating_point):
+                raise InputError(f"{self.source}: the tensor {name} has type {found}, not {wanted}.")
+
+    def _unset_module(self, dropout: float = 0.0) -> Transformer:
+        if self.quantization is None:
+            return Transformer(self.arch, dropout)
+        bits = {
+            name.removesuffix(".codes"): tensor.shape[2]
+            for name, tensor in self.weights.items()
+            if name.endswith(".codes") and tensor.ndim == 4 and tensor.shape[2] in BITS
+        }
+        return QuantizedTransformer(self.arch, bits)

@@ -14,6 +14,7 @@ from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.versioned import read_versioned
 from gptcli.errors import InputError
 from gptcli.model.architecture import Architecture
+from gptcli.model.quantized import Quantization
 from gptcli.tokenizer.storage import tokenizer_from_json
 
 FORMAT_VERSION = 1
@@ -28,6 +29,7 @@ class Manifest(pydantic.BaseModel, extra="forbid"):
     architecture: Architecture
     chat_template: str | None = None
     documents: Literal["file", "line"] = "file"
+    quantization: Quantization | None = None
     progress: dict[str, Any] | None = None  # how far training had come
     sha256: dict[str, str]
 
@@ -48,6 +50,7 @@ def save_checkpoint(
             architecture=checkpoint.arch,
             chat_template=checkpoint.chat_template,
             documents=checkpoint.documents,
+            quantization=checkpoint.quantization,
             progress=progress,
             sha256={file.name: _sha256(file) for file in sorted(partial.iterdir())},
         )
@@ -63,7 +66,13 @@ def load_checkpoint(folder: Path) -> Checkpoint:
         raise InputError(f"{vocabulary} does not describe a tokenizer: {error}") from error
     weights = load_tensors(_verified(folder / WEIGHTS, manifest))
     return Checkpoint(
-        str(folder), manifest.architecture, weights, tokenizer, manifest.chat_template, manifest.documents
+        str(folder),
+        manifest.architecture,
+        weights,
+        tokenizer,
+        manifest.chat_template,
+        manifest.documents,
+        manifest.quantization,
     )
 
 

@@ -1,0 +1,117 @@
+// The Python module gptcli.kernels._inference. engines/native_engine.py is its one user.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <mutex>
+
+#include "dispatch.h"
+#include "model.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace gptcli;
+
+namespace {
+
+using Arrays = std::map<std::string, nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>>;
+using Rows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Result = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using FeedTuples = std::vector<std::tuple<Index, Index, std::vector<Index>, Index>>;
+
+template <typename Value>
+Value choose(const std::string& name, const std::map<std::string, Value>& choices) {
+    if (!choices.contains(name)) throw std::invalid_argument("the native engine cannot run " + name);
+    return choices.at(name);
+}
+
+Architecture read_architecture(nb::handle arch, float rope_amplitude) {
+    const auto size = [&](const char* name) {
+        Index value = 0;
+        return nb::try_cast(arch.attr(name), value) ? value : -1;  // Weights refuses -1
+    };
+    const auto word = [&](const char* name) { return nb::cast<std::string>(arch.attr(name)); };
+    const auto flag = [&](const char* name) { return nb::cast<bool>(arch.attr(name)); };
+    using enum Positions;
+    using enum Activation;
+    return {
+        size("vocab_size"), size("context"), size("layers"), size("width"),
+        size("heads"), size("kv_heads"), size("head_dim"), size("mlp_width"),
+        choose<Positions>(word("positions"), {{"rope", rope}, {"learned", learned}, {"sinusoidal", sinusoidal}}),
+        choose<Activation>(word("mlp"), {{"swiglu", swiglu}, {"gelu", gelu}, {"relu", relu}}),
+        choose<bool>(word("norm"), {{"layer", true}, {"rms", false}}),
+        flag("norm_first"), flag("qk_norm"), flag("tied_head"),
+        nb::cast<float>(arch.attr("norm_eps")), rope_amplitude,
+    };
+}
+
+Tensors describe(const Arrays& arrays) {
+    Tensors tensors;
+    for (const auto& [name, array] : arrays) {
+        const bool known = array.dtype().code == std::uint8_t(nb::dlpack::dtype_code::Float) ||
+                           array.dtype() == nb::dtype<std::uint8_t>();
+        const std::vector<Index> shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
+        tensors[name] = {array.data(), known ? array.itemsize() : 0, shape};
+    }
+    return tensors;
+}
+
+const Kernels& kernels_named(const std::string& name) {
+    for (const Kernels* kernels : usable_kernels()) {
+        if (name == kernels->name) return *kernels;
+    }
+    throw std::invalid_argument("this CPU cannot run the " + name + " kernels");
+}
+
+struct BoundModel {
+    BoundModel(nb::handle arch, float rope_amplitude, Arrays weights, const std::string& kernels, Index threads)
+        : arrays(std::move(weights)),
+          model(read_architecture(arch, rope_amplitude), describe(arrays), kernels_named(kernels), threads) {}
+
+    template <auto Method>
+    void feed(Cache& cache, FeedTuples tuples, const Result& out) {
+        std::vector<Feed> feeds;
+        for (auto& [slot, start, tokens, outputs] : tuples) feeds.push_back({slot, start, std::move(tokens), outputs});
+        nb::gil_scoped_release other_python_threads_may_run;
+        std::lock_guard one_at_a_time(mutex);
+        (model.*Method)(cache, feeds, {out.data(), out.size()});
+    }
+
+    void logits(const Rows& hidden, const Result& out) {
+        nb::gil_scoped_release other_python_threads_may_run;
+        std::lock_guard one_at_a_time(mutex);
+        model.logits({hidden.data(), hidden.size()}, {out.data(), out.size()});
+    }
+
+    Arrays arrays;  // keeps the weights' memory alive
+    Model model;
+    std::mutex mutex;
+};
+
+}  // namespace
+
+NB_MODULE(_inference, module) {
+    nb::set_leak_warnings(false);  // a model that lives until the process ends is no leak
+
+    module.def("usable_kernels", [] {
+        std::vector<std::string> names;
+        for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
+        return names;
+    });
+
+    nb::class_<Cache>(module, "Cache")
+        .def_ro("slots", &Cache::slots)
+        .def_ro("capacity", &Cache::capacity)
+        .def("copy", &Cache::copy, "source"_a, "target"_a, "length"_a);
+
+    nb::class_<BoundModel>(module, "Model")
+        .def(nb::init<nb::handle, float, Arrays, const std::string&, Index>())
+        .def("new_cache",
+             [](const BoundModel& self, Index slots, Index capacity) { return self.model.new_cache(slots, capacity); })
+        .def("forward", &BoundModel::feed<&Model::forward>, "cache"_a, "feeds"_a, "out"_a.noconvert())
+        .def("hidden", &BoundModel::feed<&Model::hidden>, "cache"_a, "feeds"_a, "out"_a.noconvert())
+        .def("logits", &BoundModel::logits, "hidden"_a, "out"_a.noconvert());
+}

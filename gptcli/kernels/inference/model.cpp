@@ -1,0 +1,195 @@
+#include "model.h"
+
+#include <algorithm>
+#include <cmath>
+#include <stdexcept>
+#include <string>
+
+namespace gptcli {
+namespace {
+
+// Enough tokens to be worth reading the weights for, and few enough to stay in the CPU's cache.
+constexpr Index kTokensPerPass = 192;
+
+void require(bool condition, const char* complaint) {
+    if (!condition) throw std::invalid_argument(complaint);
+}
+
+Index checked_threads(Index threads) {
+    require(1 <= threads && threads <= 4096, "the number of threads must be from 1 to 4096");
+    return threads;
+}
+
+}  // namespace
+
+Model::Model(const Architecture& arch, const Tensors& tensors, const Kernels& kernels, Index threads)
+    : arch_(arch), weights_(arch, tensors), kernels_(kernels), pool_(checked_threads(threads)),
+      linear_(kernels, pool_), attention_(arch_, kernels, pool_) {}
+
+Cache Model::new_cache(Index slots, Index capacity) const {
+    // Beside quantised weights, the rounding of float16 is lost in the noise.
+    return Cache(arch_, slots, capacity, weights_.head.codes != nullptr);
+}
+
+void Model::forward(Cache& cache, std::span<const Feed> feeds, std::span<float> out) {
+    const Index size = std::ssize(out) / arch_.vocab_size * arch_.width;
+    const std::span<float> rows(room(hidden_, size), size);
+    hidden(cache, feeds, rows);
+    logits(rows, out);
+}
+
+void Model::hidden(Cache& cache, std::span<const Feed> feeds, std::span<float> out) {
+    std::vector<Token> tokens = checked_tokens(cache, feeds);
+    const Index wanted = std::ranges::count_if(tokens, &Token::wanted);
+    require(std::ssize(out) == wanted * arch_.width, "the result has the wrong size");
+    float* next = out.data();
+    for (Index first = 0; first < std::ssize(tokens); first += kTokensPerPass) {
+        const Index count = std::min(kTokensPerPass, std::ssize(tokens) - first);
+        next = pass(cache, std::span(tokens).subspan(first, count), next);
+    }
+}
+
+void Model::logits(std::span<const float> hidden, std::span<float> out) {
+    const Index rows = std::ssize(hidden) / arch_.width;
+    require(std::ssize(hidden) == rows * arch_.width && std::ssize(out) == rows * arch_.vocab_size,
+            "the hidden states or the logits have the wrong size");
+    for (Index first = 0; first < rows; first += kTokensPerPass) {
+        linear_.apply(weights_.head, &hidden[first * arch_.width], arch_.width,
+                      std::min(kTokensPerPass, rows - first), &out[first * arch_.vocab_size]);
+    }
+}
+
+std::vector<Token> Model::checked_tokens(const Cache& cache, std::span<const Feed> feeds) const {
+    require(cache.layers == arch_.layers && cache.kv_heads == arch_.kv_heads && cache.head_dim == arch_.head_dim,
+            "the cache belongs to another model");
+    std::vector<Token> tokens;
+    std::vector<bool> taken(cache.slots);
+    for (const Feed& feed : feeds) {
+        const Index count = std::ssize(feed.tokens);
+        require(0 <= feed.slot && feed.slot < cache.slots && !taken[feed.slot], "each feed needs its own slot");
+        require(0 <= feed.start && feed.start <= cache.capacity - count, "the tokens do not fit the cache");
+        require(feed.start + count <= arch_.context, "the tokens do not fit the model's context");
+        require(0 <= feed.outputs && feed.outputs <= count, "a feed asks for more outputs than it has tokens");
+        taken[feed.slot] = true;
+        for (Index i = 0; i < count; i++) {
+            require(0 <= feed.tokens[i] && feed.tokens[i] < arch_.vocab_size, "a token is not in the vocabulary");
+            tokens.push_back({feed.tokens[i], feed.slot, feed.start + i, i >= count - feed.outputs});
+        }
+    }
+    return tokens;
+}
+
+// Takes tokens through all the blocks, writes the wanted ones' hidden states, and returns their end.
+float* Model::pass(Cache& cache, std::span<Token> tokens, float* out) {
+    const Index width = arch_.width, qkv_width = arch_.qkv_width(), up_width = arch_.up_width();
+    Index count = std::ssize(tokens);
+    float* stream = room(stream_, count * width);  // the residual stream
+    float* branch = room(branch_, count * width);
+    float* rotations = room(rotations_, count * arch_.head_dim);
+    float* qkv = room(qkv_, count * qkv_width);
+    float* mixed = room(mixed_, count * arch_.query_width());
+    float* up = room(up_, count * up_width);
+
+    for_each_token(pool_, count, width, [&](Index t) {
+        embed(tokens[t], stream + t * width, rotations + t * arch_.head_dim);
+    });
+    for (Index layer = 0; layer < arch_.layers; layer++) {
+        const Block& block = weights_.blocks[layer];
+
+        linear_.apply(block.qkv, branch_input(block.attention_norm, count), width, count, qkv);
+        for_each_token(pool_, count, qkv_width, [&](Index t) {
+            place_heads(block, rotations + t * arch_.head_dim, qkv + t * qkv_width);
+        });
+        attention_.remember(cache, layer, tokens, qkv);
+        if (layer == arch_.layers - 1) {  // the other tokens have now left all that will be read of them
+            tokens = keep_wanted(tokens);
+            count = std::ssize(tokens);
+        }
+        attention_.attend(cache, layer, tokens, qkv, mixed);
+        linear_.apply(block.out, mixed, arch_.query_width(), count, branch);
+        add_branch(block.attention_norm, count);
+
+        linear_.apply(block.up, branch_input(block.mlp_norm, count), width, count, up);
+        for_each_token(pool_, count, up_width, [&](Index t) {
+            kernels_.activate(arch_.mlp, up + t * up_width, arch_.mlp_width);
+        });
+        linear_.apply(block.down, up, up_width, count, branch);
+        add_branch(block.mlp_norm, count);
+    }
+    return std::copy_n(branch_input(weights_.norm, count), count * width, out);
+}
+
+// Also notes the token's rotary angles: their cosines, then their sines.
+void Model::embed(const Token& token, float* x, float* rotation) const {
+    weights_.embedding.read_row(kernels_, token.id, x);
+    const auto angle = [&](Index pair) { return float(token.position) * weights_.frequencies[pair]; };
+    if (arch_.positions == Positions::learned) {
+        const float* position = weights_.position_embedding + token.position * arch_.width;
+        for (Index i = 0; i < arch_.width; i++) x[i] += position[i];
+    } else if (arch_.positions == Positions::sinusoidal) {
+        for (Index i = 0; i < arch_.width; i++) x[i] += i % 2 ? std::cos(angle(i / 2)) : std::sin(angle(i / 2));
+    } else {
+        const Index pairs = arch_.head_dim / 2;
+        for (Index i = 0; i < pairs; i++) {
+            rotation[i] = std::cos(angle(i)) * arch_.rope_amplitude;
+            rotation[pairs + i] = std::sin(angle(i)) * arch_.rope_amplitude;
+        }
+    }
+}
+
+// Normalises and turns one token's queries and keys, if the model does either.
+void Model::place_heads(const Block& block, const float* rotation, float* qkv) const {
+    const Index dim = arch_.head_dim, pairs = dim / 2;
+    for (Index head = 0; head < arch_.heads + arch_.kv_heads; head++) {
+        float* x = qkv + head * dim;
+        if (arch_.qk_norm) {
+            const Norm& norm = head < arch_.heads ? block.q_norm : block.k_norm;
+            kernels_.normalize(x, dim, false, arch_.norm_eps, norm.weight, nullptr, x);
+        }
+        if (arch_.positions != Positions::rope) continue;
+        for (Index i = 0; i < pairs; i++) {
+            const float first = x[i], second = x[pairs + i], cos = rotation[i], sin = rotation[pairs + i];
+            x[i] = first * cos - second * sin;
+            x[pairs + i] = second * cos + first * sin;
+        }
+    }
+}
+
+void Model::normalize(const Norm& norm, const float* x, float* out) const {
+    kernels_.normalize(x, arch_.width, arch_.layer_norm, arch_.norm_eps, norm.weight, norm.bias, out);
+}
+
+// A model normalises either what a branch reads, or the stream once the branch is added.
+const float* Model::branch_input(const Norm& norm, Index count) {
+    if (!arch_.norm_first) return stream_.data();
+    for_each_token(pool_, count, arch_.width, [&](Index t) {
+        normalize(norm, &stream_[t * arch_.width], &branch_[t * arch_.width]);
+    });
+    return branch_.data();
+}
+
+void Model::add_branch(const Norm& norm, Index count) {
+    for_each_token(pool_, count, arch_.width, [&](Index t) {
+        float* x = &stream_[t * arch_.width];
+        const float* branch = &branch_[t * arch_.width];
+        for (Index i = 0; i < arch_.width; i++) x[i] += branch[i];
+        if (!arch_.norm_first) normalize(norm, x, x);
+    });
+}
+
+// Moves the wanted tokens to the front, with their rows of the stream and their queries.
+std::span<Token> Model::keep_wanted(std::span<Token> tokens) {
+    Index kept = 0;
+    for (Index t = 0; t < std::ssize(tokens); t++) {
+        if (!tokens[t].wanted) continue;
+        if (kept < t) {
+            tokens[kept] = tokens[t];
+            std::copy_n(&stream_[t * arch_.width], arch_.width, &stream_[kept * arch_.width]);
+            std::copy_n(&qkv_[t * arch_.qkv_width()], arch_.query_width(), &qkv_[kept * arch_.qkv_width()]);
+        }
+        kept++;
+    }
+    return tokens.first(kept);
+}
+
+}  // namespace gptcli

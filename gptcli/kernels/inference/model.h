@@ -1,0 +1,54 @@
+// The forward pass of model/transformer.py, for every family and every type of weights.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "attention.h"
+#include "cache.h"
+#include "linear.h"
+#include "thread_pool.h"
+#include "weights.h"
+
+namespace gptcli {
+
+// As in engines/base.py.
+struct Feed {
+    Index slot, start;
+    std::vector<Index> tokens;
+    Index outputs;
+};
+
+// For one caller at a time. Arguments that do not fit throw std::invalid_argument and change nothing.
+class Model {
+public:
+    Model(const Architecture& arch, const Tensors& tensors, const Kernels& kernels, Index threads);
+
+    Cache new_cache(Index slots, Index capacity) const;
+
+    void forward(Cache& cache, std::span<const Feed> feeds, std::span<float> logits);
+    void hidden(Cache& cache, std::span<const Feed> feeds, std::span<float> hidden);
+    void logits(std::span<const float> hidden, std::span<float> logits);
+
+private:
+    std::vector<Token> checked_tokens(const Cache& cache, std::span<const Feed> feeds) const;
+    float* pass(Cache& cache, std::span<Token> tokens, float* out);
+    void embed(const Token& token, float* x, float* rotation) const;
+    void place_heads(const Block& block, const float* rotation, float* qkv) const;
+    void normalize(const Norm& norm, const float* x, float* out) const;
+    const float* branch_input(const Norm& norm, Index count);
+    void add_branch(const Norm& norm, Index count);
+    std::span<Token> keep_wanted(std::span<Token> tokens);
+
+    const Architecture arch_;
+    const Weights weights_;
+    const Kernels& kernels_;
+    ThreadPool pool_;
+    Linear linear_;
+    Attention attention_;
+
+    // Each has a row for every token of a pass.
+    std::vector<float> stream_, branch_, rotations_, qkv_, mixed_, up_, hidden_;
+};
+
+}  // namespace gptcli

@@ -1,0 +1,123 @@
+#include "thread_pool.h"
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+namespace gptcli {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+// A place to wait for something that is likely to happen within microseconds.
+class Signal {
+public:
+    // Spins, then offers the core to others, and once out of patience sleeps.
+    template <typename Ready>
+    void wait(Clock::duration patience, const Ready& ready) {
+        for (int spin = 0; spin < 512; spin++) {
+            if (ready()) return;
+#if defined(__x86_64__)
+            __builtin_ia32_pause();
+#elif defined(__aarch64__)
+            asm volatile("isb");
+#endif
+        }
+        for (const auto end = Clock::now() + patience; Clock::now() < end; std::this_thread::yield()) {
+            if (ready()) return;
+        }
+        std::unique_lock lock(mutex_);
+        sleepers_++;
+        woken_.wait(lock, ready);
+        sleepers_--;
+    }
+
+    void notify() {
+        if (sleepers_ == 0) return;
+        { std::lock_guard until_asleep(mutex_); }
+        woken_.notify_all();
+    }
+
+private:
+    std::atomic<int> sleepers_ = 0;
+    std::mutex mutex_;
+    std::condition_variable woken_;
+};
+
+}  // namespace
+
+struct ThreadPool::Team {
+    // Each thread starts on its own run of tasks, so that it reads memory in one long stream.
+    struct alignas(128) Share {
+        std::atomic<Index> next;
+        Index end;
+    };
+
+    std::vector<Share> shares;
+    alignas(128) std::atomic<std::uint64_t> job = 0;  // counts up; odd while helpers may join
+    std::atomic<int> joined = 0;
+    std::atomic<bool> disbanded = false;
+    const void* context = nullptr;
+    Call call = nullptr;
+    alignas(128) Signal opened, left;
+
+    explicit Team(Index threads) : shares(threads) {}
+
+    void work(Index thread) {
+        for (std::size_t i = 0; i < shares.size(); i++) {
+            Share& share = shares[(thread + i) % shares.size()];
+            for (Index task; share.next < share.end && (task = share.next++) < share.end;) {
+                call(context, task, thread);
+            }
+        }
+    }
+
+    void help(Index thread) {
+        for (std::uint64_t done = 0, current = 0;; done = current) {
+            // Patient enough to outlast the sampling between two tokens.
+            opened.wait(2ms, [&] { return ((current = job) % 2 == 1 && current != done) || disbanded; });
+            if (disbanded) return;
+            joined++;
+            if (job == current) work(thread);  // else it closed while we were joining
+            joined--;
+            left.notify();
+        }
+    }
+};
+
+// Helpers keep the team alive and are never joined, since a forked process has none to join.
+ThreadPool::ThreadPool(Index threads) : threads_(threads), team_(std::make_shared<Team>(threads)) {
+    try {
+        for (Index thread = 1; thread < threads; thread++) std::thread(&Team::help, team_, thread).detach();
+    } catch (const std::system_error&) {
+        // The system allows no more threads. Those that exist take the others' shares.
+    }
+}
+
+ThreadPool::~ThreadPool() {
+    team_->disbanded = true;
+    team_->opened.notify();
+}
+
+void ThreadPool::share(Index tasks, const void* context, Call call) {
+    Team& team = *team_;
+    for (Index thread = 0; thread < threads_; thread++) {
+        team.shares[thread].next.store(tasks * thread / threads_, std::memory_order_relaxed);
+        team.shares[thread].end = tasks * (thread + 1) / threads_;
+    }
+    team.context = context;
+    team.call = call;
+    team.job++;
+    team.opened.notify();
+    team.work(0);
+    team.job++;
+    // A helper that takes long has lost its core in mid-task. Sleeping lets it have ours.
+    team.left.wait(100us, [&] { return team.joined == 0; });
+}
+
+}  // namespace gptcli

@@ -1,0 +1,112 @@
+#include "weights.h"
+
+#include <stdexcept>
+
+namespace gptcli {
+namespace {
+
+void check_sizes(const Architecture& arch) {
+    // With these bounds no product of sizes overflows.
+    const auto within = [](Index size) { return 1 <= size && size < Index(1) << 28; };
+    for (Index size : {arch.vocab_size, arch.context, arch.layers, arch.width, arch.heads, arch.kv_heads,
+                       arch.head_dim, arch.mlp_width}) {
+        if (!within(size)) throw std::invalid_argument("a size of the model is out of range");
+    }
+    if (!within(arch.qkv_width()) || arch.heads % arch.kv_heads ||
+        (arch.positions == Positions::rope && arch.head_dim % 2)) {
+        throw std::invalid_argument("the sizes of the model's heads do not fit together");
+    }
+}
+
+struct Reader {
+    const Tensors& tensors;
+
+    template <typename Number = float>
+    const Number* required(const std::string& name, const std::vector<Index>& shape) const {
+        const auto found = tensors.find(name);
+        if (found == tensors.end()) throw std::invalid_argument("the tensor " + name + " is missing");
+        const Tensor& tensor = found->second;
+        if (tensor.item_size != sizeof(Number) || tensor.shape != shape ||
+            reinterpret_cast<std::uintptr_t>(tensor.data) % alignof(Number)) {
+            throw std::invalid_argument("the tensor " + name + " has the wrong type, shape or alignment");
+        }
+        return static_cast<const Number*>(tensor.data);
+    }
+
+    const float* bias(const std::string& layer, Index size) const {
+        return tensors.contains(layer + ".bias") ? required(layer + ".bias", {size}) : nullptr;
+    }
+
+    Norm norm(const std::string& name, Index size) const {
+        return {required(name + ".weight", {size}), bias(name, size)};
+    }
+
+    Matrix matrix(const std::string& name, Index rows, Index columns) const {
+        Matrix m{.rows = rows, .columns = columns, .bias = bias(name, rows)};
+        const auto codes = tensors.find(name + ".codes");
+        if (codes == tensors.end()) {
+            m.floats = required(name + ".weight", {m.tiles(), columns, kTile});
+            return m;
+        }
+        const Index bits = codes->second.shape.size() == 4 ? codes->second.shape[2] : 0;
+        if (bits != 4 && bits != 6 && bits != 8) {
+            throw std::invalid_argument("the tensor " + name + ".codes does not have 4, 6 or 8 bits");
+        }
+        m.codes = required<std::uint8_t>(name + ".codes", {m.tiles(), m.groups(), bits, 4 * kTile});
+        m.scales = required<Half>(name + ".scales", {m.tiles(), m.groups(), kTile});
+        m.transform = {required(name + ".center", {columns}), required(name + ".column_scales", {columns}),
+                       required(name + ".mean_row", {columns}), columns, bits};
+        return m;
+    }
+};
+
+}  // namespace
+
+Weights::Weights(const Architecture& arch, const Tensors& tensors) {
+    check_sizes(arch);
+    const Reader read{tensors};
+    embedding = read.matrix("embedding", arch.vocab_size, arch.width);
+    head = arch.tied_head ? embedding : read.matrix("head", arch.vocab_size, arch.width);
+    if (arch.positions == Positions::learned) {
+        position_embedding = read.required("position_embedding.weight", {arch.context, arch.width});
+    } else {
+        const Index size = arch.positions == Positions::rope ? arch.head_dim : arch.width;
+        frequencies = read.required("frequencies", {ceil_div(size, 2)});
+    }
+    for (Index layer = 0; layer < arch.layers; layer++) {
+        const std::string name = "blocks." + std::to_string(layer) + ".";
+        blocks.push_back({
+            .attention_norm = read.norm(name + "attention_norm", arch.width),
+            .q_norm = arch.qk_norm ? read.norm(name + "attention.q_norm", arch.head_dim) : Norm{},
+            .k_norm = arch.qk_norm ? read.norm(name + "attention.k_norm", arch.head_dim) : Norm{},
+            .mlp_norm = read.norm(name + "mlp_norm", arch.width),
+            .qkv = read.matrix(name + "attention.qkv", arch.qkv_width(), arch.width),
+            .out = read.matrix(name + "attention.out", arch.width, arch.query_width()),
+            .up = read.matrix(name + "mlp.up", arch.up_width(), arch.width),
+            .down = read.matrix(name + "mlp.down", arch.width, arch.mlp_width),
+        });
+    }
+    if (arch.norm_first) norm = read.norm("norm", arch.width);
+}
+
+void Matrix::read_row(const Kernels& kernels, Index row, float* out) const {
+    const Index tile = row / kTile, lane = row % kTile, bits = transform.bits;
+    if (floats) {
+        for (Index column = 0; column < columns; column++) {
+            out[column] = floats[(tile * columns + column) * kTile + lane];
+        }
+        return;
+    }
+    float scale = 0;
+    for (Index column = 0; column < columns; column++) {
+        const Index group = tile * groups() + column / kGroup, quad = column % kGroup / 4;
+        if (column % kGroup == 0) kernels.to_floats(scales + group * kTile + lane, 1, &scale);
+        const auto byte = [&](Index plane) { return codes[((group * bits + plane) * kTile + lane) * 4 + column % 4]; };
+        int code = bits == 8 ? byte(quad) : byte(quad % 4) >> (quad / 4 * 4) & 15;
+        if (bits == 6) code |= (byte(4 + quad % 2) >> (quad / 2 * 2) & 3) << 4;
+        const float weight = float(code - (1 << (bits - 1))) * scale;
+        out[column] = weight * transform.column_scales[column] + transform.mean_row[column];
+    }
+}
+
+}  // namespace gptcli

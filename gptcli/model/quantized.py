@@ -1,0 +1,128 @@
+"""Matrices of 4, 6 or 8 bits a weight: their stored layout, and the layers that run them in PyTorch.
+
+A matrix is W ≈ Q · diag(column_scales) + mean_row, where each group of 32 numbers in a row of Q is
+small integers times one scale. A layer computes W(x - center) + bias, and its bias includes the
+exact W · center, so the constant part of its input meets no rounding.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Literal, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gptcli.model.architecture import Architecture
+from gptcli.model.layers import Embedding, Linear
+from gptcli.model.transformer import Transformer
+
+Quantization = Literal["int8", "int4"]
+
+BITS = (4, 6, 8)
+GROUP = 32  # numbers in a row that share a scale
+TILE = 16  # rows stored interleaved, so that one load serves them all
+
+
+def pack(codes: Tensor, bits: int) -> Tensor:
+    """(tiles * TILE, groups, GROUP) unsigned codes -> (tiles, groups, bits, 64) bytes.
+
+    A quad is four neighbouring codes from each row of a tile, and a group has eight. At 8 bits,
+    plane q is quad q. Otherwise plane q holds the low four bits of quads q and q + 4, and at 6 bits
+    two more planes hold the rest: one for the even quads and one for the odd.
+    """
+    fours = codes.contiguous().view(torch.int32).unflatten(0, (-1, TILE))  # moved four bytes at a time
+    quads = fours.permute(0, 2, 3, 1).contiguous().view(torch.uint8)  # (tiles, groups, 8, 64)
+    if bits == 8:
+        return quads
+    low = quads[:, :, :4] & 15 | quads[:, :, 4:] << 4
+    if bits == 4:
+        return low
+    first, second, third, fourth = (quads >> 4).chunk(4, dim=2)
+    return torch.cat((low, first | second << 2 | third << 4 | fourth << 6), dim=2)
+
+
+def unpack(planes: Tensor) -> Tensor:
+    """The inverse of `pack`."""
+    quads, bits = planes, planes.shape[2]
+    if bits < 8:
+        quads = torch.cat((planes[:, :, :4] & 15, planes[:, :, :4] >> 4), dim=2)
+    if bits == 6:
+        quads |= torch.cat([planes[:, :, 4:] >> shift & 3 for shift in (0, 2, 4, 6)], dim=2) << 4
+    fours = quads.view(torch.int32).permute(0, 3, 1, 2).contiguous()  # (tiles, TILE, groups, 8)
+    return fours.view(torch.uint8).flatten(0, 1)
+
+
+class QuantizedLinear(nn.Module):
+    """Starts with unset weights. They stay packed, and are expanded a slice at a time when used."""
+
+    codes: Tensor
+    scales: Tensor
+    column_scales: Tensor
+    mean_row: Tensor
+    center: Tensor
+    bias: Tensor
+
+    def __init__(self, rows: int, columns: int, bits: int) -> None:
+        super().__init__()
+        self.rows, self.columns, self.bits = rows, columns, bits
+        tiles, groups = math.ceil(rows / TILE), math.ceil(columns / GROUP)
+        self.register_buffer("codes", torch.empty(tiles, groups, bits, 4 * TILE, dtype=torch.uint8))
+        self.register_buffer("scales", torch.empty(tiles, groups, TILE, dtype=torch.float16))
+        for name in ("column_scales", "mean_row", "center"):
+            self.register_buffer(name, torch.empty(columns))
+        self.register_buffer("bias", torch.empty(rows))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x - self.center
+        scaled = x * self.column_scales
+        weights_per_slice = 2**19 if x.is_cpu else 2**25  # a CPU is fastest within its cache
+        step = math.ceil(weights_per_slice / (TILE * self.columns))
+        slices = (slice(tile, tile + step) for tile in range(0, len(self.codes), step))
+        y = torch.cat([F.linear(scaled, self._expand(tiles)) for tiles in slices], dim=-1)
+        return y[..., : self.rows] + self.bias + (x @ self.mean_row)[..., None]
+
+    def read_rows(self, rows: Tensor) -> Tensor:
+        """The rows of W at these indices, in any shape."""
+        tiles, places = (rows // TILE).unique(return_inverse=True)
+        return self._expand(tiles)[places * TILE + rows % TILE] * self.column_scales + self.mean_row
+
+    def _expand(self, tiles: slice | Tensor) -> Tensor:
+        """These tiles of Q, as (rows, columns) floats."""
+        integers = unpack(self.codes[tiles]).float().sub_(2 ** (self.bits - 1))
+        scales = self.scales[tiles].transpose(1, 2).flatten(0, 1).float()
+        return integers.mul_(scales[..., None]).flatten(1)[:, : self.columns]
+
+
+class QuantizedEmbedding(QuantizedLinear):
+    """Looks up rows. `project` uses the same matrix as a tied head."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.read_rows(x)
+
+    def project(self, x: Tensor) -> Tensor:
+        return super().forward(x)
+
+
+class QuantizedTransformer(Transformer):
+    """Its weights start unset. `bits` gives each matrix's precision, and 8 is for those it leaves out."""
+
+    def __init__(self, arch: Architecture, bits: Mapping[str, int]) -> None:
+        super().__init__(arch)
+        for name, (rows, columns) in matrix_shapes(self).items():
+            kind = QuantizedEmbedding if name == "embedding" else QuantizedLinear
+            self.set_submodule(name, kind(rows, columns, bits.get(name, 8)))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        if self.head is not None:
+            return self.head(hidden)
+        return cast(QuantizedEmbedding, self.embedding).project(hidden)
+
+
+def matrix_shapes(module: Transformer) -> dict[str, torch.Size]:
+    """The layers that tokens are multiplied by or looked up in. The rest is too small to matter."""
+    return {
+        name: layer.weight.shape
+        for name, layer in module.named_modules()
+        if isinstance(layer, Linear | Embedding) and name != "position_embedding"
+    }

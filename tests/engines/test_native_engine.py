@@ -1,0 +1,189 @@
+import dataclasses
+import os
+import random
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from gptcli.engines.base import Feed
+from gptcli.engines.quantize import quantize_checkpoint
+from gptcli.errors import InputError
+from gptcli.model.architecture import FAMILIES, RopeScaling
+from tests.support import tiny_checkpoint
+
+_inference = pytest.importorskip("gptcli.kernels._inference", reason="the native engine is not built")
+
+from gptcli.engines.native_engine import NativeEngine, _arrays  # noqa: E402
+
+KERNELS = _inference.usable_kernels()
+ODD = {"width": 37, "heads": 6, "kv_heads": 2, "head_dim": 18, "mlp_width": 71, "vocab_size": 333}
+YARN = RopeScaling(kind="yarn", factor=4, original_context=8, fast_turns=2, amplitude=1.2)
+VARIANTS = [
+    *((family, sizes) for family in FAMILIES for sizes in ({}, ODD)),
+    ("modern", {"rope_scaling": YARN, "bias": True, "tied_head": True}),
+    ("modern", {"norm_first": False, "mlp": "gelu", "norm_eps": 0.1}),
+    ("gpt2", {"bias": False, "qk_norm": True, "head_dim": 5, "kv_heads": 1}),
+    ("llama", {"width": 3, "heads": 1, "kv_heads": 1, "head_dim": 2, "mlp_width": 1, "layers": 1}),
+]
+
+
+def some_tokens(count, seed=0):
+    return random.Random(seed).choices(range(320), k=count)
+
+
+def all_logits(engine, tokens):
+    return engine.forward(engine.new_cache(1, len(tokens)), [Feed(0, 0, tokens, len(tokens))])
+
+
+def stored_as(kind, checkpoint):
+    return quantize_checkpoint(checkpoint, kind) if kind else checkpoint
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize(("family", "changes"), VARIANTS)
+def test_float_logits_match_torch(family, changes, kernels):
+    checkpoint, tokens = tiny_checkpoint(family, **changes), some_tokens(32)
+    expected = checkpoint.build_module()(torch.tensor([tokens]))[0]
+    found = all_logits(NativeEngine(checkpoint, 2, kernels), tokens)
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+@pytest.mark.parametrize(("family", "changes"), VARIANTS)
+def test_quantised_logits_match_torch_but_for_rounded_inputs(family, changes, kind):
+    checkpoint, tokens = quantize_checkpoint(tiny_checkpoint(family, **changes), kind), some_tokens(32)
+    expected = checkpoint.build_module()(torch.tensor([tokens]))[0]
+    for kernels in KERNELS:
+        found = all_logits(NativeEngine(checkpoint, 2, kernels), tokens)
+        assert (found - expected).norm() < 0.06 * expected.norm()
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("kind", [None, "int8", "int4"])
+@pytest.mark.parametrize("family", ["modern", "gpt2"])
+def test_logits_have_the_same_bits_however_tokens_are_fed(family, kind, kernels):
+    checkpoint = stored_as(kind, tiny_checkpoint(family, **ODD, context=210))
+    texts = [some_tokens(length, seed=length) for length in (210, 67, 19)]  # the first takes two passes
+    lone = NativeEngine(checkpoint, 1, kernels)
+    cache = lone.new_cache(1, 210)
+    expected = [
+        torch.cat([lone.forward(cache, [Feed(0, at, [token])]) for at, token in enumerate(text)])
+        for text in texts
+    ]
+
+    rng = random.Random(0)
+    for threads in (1, 2, 5):
+        engine = NativeEngine(checkpoint, threads, kernels)
+        assert torch.equal(all_logits(engine, texts[0]), expected[0])
+        cache, done = engine.new_cache(3, 210), [0, 0, 0]
+        while slots := [slot for slot in rng.sample(range(3), 3) if done[slot] < len(texts[slot])]:
+            feeds, wanted = [], []
+            for slot in slots:
+                start = max(0, done[slot] - rng.randrange(3))  # at times going back, as drafting does
+                tokens = texts[slot][start : done[slot] + rng.randint(1, 30)]
+                done[slot] = start + len(tokens)
+                feeds.append(Feed(slot, start, tokens, rng.randint(0, len(tokens))))
+                wanted.append(expected[slot][done[slot] - feeds[-1].outputs : done[slot]])
+            assert torch.equal(engine.forward(cache, feeds), torch.cat(wanted))
+            assert torch.equal(engine.logits(engine.hidden(cache, feeds)), torch.cat(wanted))
+
+
+@pytest.mark.parametrize("kind", [None, "int8"])
+def test_a_copied_slot_continues_like_its_source(kind):
+    engine, tokens = NativeEngine(stored_as(kind, tiny_checkpoint(**ODD)), 1), some_tokens(30)
+    cache = engine.new_cache(2, 32)
+    engine.forward(cache, [Feed(0, 0, tokens[:19] + some_tokens(9, 1), 0), Feed(1, 0, some_tokens(32, 2), 0)])
+    cache.copy(0, 1, 19)
+    assert torch.equal(engine.forward(cache, [Feed(1, 19, tokens[19:], 11)]), all_logits(engine, tokens)[19:])
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("kind", [None, "int4"])
+@pytest.mark.parametrize("family", ["modern", "classic"])
+def test_nan_in_the_weights_reaches_the_logits(family, kind, kernels):
+    checkpoint = stored_as(kind, tiny_checkpoint(family))
+    checkpoint.weights[f"blocks.0.mlp.up.{'scales' if kind else 'weight'}"].view(-1)[0] = torch.nan
+    assert all_logits(NativeEngine(checkpoint, 1, kernels), [1, 2]).isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("feeds", "complaint"),
+    [
+        ([Feed(2, 0, [1])], "slot"),
+        ([Feed(-1, 0, [1])], "slot"),
+        ([Feed(0, 0, [1]), Feed(0, 1, [1])], "slot"),
+        ([Feed(0, -1, [1])], "cache"),
+        ([Feed(0, 39, [1, 2])], "cache"),
+        ([Feed(0, 2**63 - 1, [1])], "cache"),
+        ([Feed(0, 32, [1])], "context"),
+        ([Feed(0, 0, [320])], "vocabulary"),
+        ([Feed(0, 0, [-1])], "vocabulary"),
+        ([Feed(0, 0, [1], 2)], "outputs"),
+    ],
+)
+def test_bad_feeds_are_refused(feeds, complaint):
+    engine = NativeEngine(tiny_checkpoint("gpt2"), 1)
+    with pytest.raises(ValueError, match=complaint):
+        engine.forward(engine.new_cache(2, 40), feeds)
+
+
+def test_bad_caches_and_hidden_states_are_refused():
+    engine = NativeEngine(tiny_checkpoint(), 1)
+    with pytest.raises(ValueError, match="another model"):
+        engine.forward(NativeEngine(tiny_checkpoint(layers=1), 1).new_cache(1, 4), [Feed(0, 0, [1])])
+    for copy in [(0, 2, 1), (-1, 0, 1), (0, 1, 5), (0, 1, -1)]:
+        with pytest.raises(ValueError, match="outside"):
+            engine.new_cache(2, 4).copy(*copy)
+    with pytest.raises(ValueError, match="slot"):
+        engine.new_cache(0, 4)
+    with pytest.raises(MemoryError):
+        engine.new_cache(2**40, 2**40)
+    with pytest.raises(ValueError, match="size"):
+        engine.logits(torch.zeros(2, 31))
+
+
+@pytest.mark.parametrize("kind", [None, "int4"])
+def test_the_cpp_checks_every_tensor_itself(kind):
+    checkpoint = stored_as(kind, tiny_checkpoint("gpt2"))
+    arrays = _arrays(checkpoint)
+    for name in arrays.keys() - {"frequencies"}:
+        for wrong in (arrays[name][:-1], arrays[name].astype("float64")):
+            with pytest.raises(ValueError, match=name):
+                _inference.Model(checkpoint.arch, 1.0, arrays | {name: wrong}, "portable", 1)
+    for size in (2**40, 2**70):
+        with pytest.raises(ValueError, match="out of range"):
+            _inference.Model(dataclasses.replace(checkpoint.arch, width=size), 1.0, arrays, "portable", 1)
+
+
+def test_a_checkpoint_that_does_not_fit_is_refused_by_name():
+    checkpoint = tiny_checkpoint()
+    checkpoint.weights["head.weight"] = torch.zeros(3, 32)
+    with pytest.raises(InputError, match=r"head\.weight"):
+        NativeEngine(checkpoint, 1)
+
+
+def test_python_threads_can_share_an_engine():
+    engine, texts = NativeEngine(tiny_checkpoint(), 2), [some_tokens(32, seed) for seed in range(24)]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda text: all_logits(engine, text), texts))
+    assert all(
+        torch.equal(logits, all_logits(engine, text)) for logits, text in zip(found, texts, strict=True)
+    )
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_process_does_without_the_lost_threads():
+    engine, tokens = NativeEngine(tiny_checkpoint(), 3), some_tokens(32)
+    expected = all_logits(engine, tokens).numpy()
+    if (child := os.fork()) == 0:
+        try:
+            signal.alarm(20)
+            same = all((all_logits(engine, tokens).numpy() == expected).all() for _ in range(5))
+            del engine
+            os._exit(0 if same else 1)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
