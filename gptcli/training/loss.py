@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gptcli.model.transformer import Transformer
+from gptcli.training.fused import fused_loss
 
 IGNORED = -100  # a target that adds nothing to the loss
 
@@ -17,7 +18,8 @@ _LOGITS_AT_ONCE_ELSEWHERE = 2**25
 
 def summed_loss(module: Transformer, inputs: Tensor, targets: Tensor) -> Tensor:
     """The sum of cross-entropies, in nats, for (batch, time) inputs and their targets."""
-    return head_loss(module, module.hidden(inputs), targets)
+    fused = fused_loss(module, inputs, targets)
+    return head_loss(module, module.hidden(inputs), targets) if fused is None else fused
 
 
 def head_loss(module: Transformer, hidden: Tensor, targets: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gptcli.errors import InputError
 from gptcli.model.transformer import Transformer
+from gptcli.training.fused import FusedMuon
 
 # Each row (a, b, c) maps every singular value s to as + bs³ + cs⁵. Each is the closest fit to 1 over
 # what the row before leaves (Amsel et al., "The Polar Express", 2025), with a margin for rounding.
@@ -41,26 +42,30 @@ def _gradient(parameter: Tensor) -> Tensor:
 
 
 class _Muon:
-    """Momentum, then a step of equal size in each of its directions (Jordan et al., 2024).
-
-    It takes matrices of one shape, so that they can be worked on together.
-    """
+    """Momentum, then a step of equal size in each of its directions (Jordan et al., 2024)."""
 
     def __init__(self, named: dict[str, Tensor], lr: float, weight_decay: float, momentum: float) -> None:
         self.parameters = list(named.values())
         self.lr, self.weight_decay, self.momentum = lr, weight_decay, momentum
-        self.velocities = self.parameters[0].new_zeros(len(named), *self.parameters[0].shape)
-        self.state = {f"{name}.velocity": row for name, row in zip(named, self.velocities, strict=True)}
+        self.velocities = [torch.zeros_like(parameter) for parameter in self.parameters]
+        self.state = {f"{name}.velocity": v for name, v in zip(named, self.velocities, strict=True)}
+        self.fused = FusedMuon.if_suited(self.parameters, self.velocities, NEWTON_SCHULZ)
 
     def step(self, rate_scale: float) -> None:
         rate = self.lr * rate_scale
-        gradients = torch.stack([_gradient(parameter) for parameter in self.parameters])
-        self.velocities.lerp_(gradients, 1 - self.momentum)
-        updates = orthogonalize(gradients.lerp_(self.velocities, self.momentum))  # Nesterov's look ahead
-        rows, columns = updates.shape[1:]
-        stretch = max(1, rows / columns) ** 0.5
+        gradients = [_gradient(parameter) for parameter in self.parameters]
+        if self.fused is not None:
+            self.fused.step(gradients, rate, self.weight_decay, self.momentum)
+            return
+
+        torch._foreach_lerp_(self.velocities, gradients, 1 - self.momentum)
+        ahead = torch._foreach_lerp(gradients, self.velocities, self.momentum)  # Nesterov's look ahead
         torch._foreach_mul_(self.parameters, 1 - rate * self.weight_decay)
-        torch._foreach_add_(self.parameters, updates.contiguous().unbind(), alpha=-rate * stretch)
+        for shape in {parameter.shape for parameter in self.parameters}:  # one batch for each shape
+            alike = [i for i, parameter in enumerate(self.parameters) if parameter.shape == shape]
+            updates = orthogonalize(torch.stack([ahead[i] for i in alike])).contiguous()
+            stretch = max(1, shape[0] / shape[1]) ** 0.5
+            torch._foreach_add_([self.parameters[i] for i in alike], updates.unbind(), alpha=-rate * stretch)
 
 
 class _AdamW:
@@ -113,12 +118,12 @@ class Optimizer:
         betas: tuple[float, float] = (0.9, 0.95),
     ) -> None:
         named = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
-        by_shape: dict[torch.Size, dict[str, Tensor]] = defaultdict(dict)
+        for_muon: dict[str, Tensor] = {}
         by_rate_and_decay: dict[tuple[float, float], dict[str, Tensor]] = defaultdict(dict)
         for name, parameter in named.items():
             is_matrix = parameter.ndim == 2
             if kind == "muon" and is_matrix and name.startswith("blocks."):
-                by_shape[parameter.shape][name] = parameter
+                for_muon[name] = parameter
             elif name.endswith("embedding.weight") and not module.arch.tied_head:
                 by_rate_and_decay[embedding_lr, 0.0][name] = parameter
             else:  # a tied embedding is the head, and positions added to it start as small as it does
@@ -127,9 +132,10 @@ class Optimizer:
 
         self._parameters = list(named.values())
         self._groups: list[_Muon | _AdamW] = [
-            *(_Muon(group, muon_lr, weight_decay, muon_momentum) for group in by_shape.values()),
-            *(_AdamW(group, rate, decay, betas) for (rate, decay), group in by_rate_and_decay.items()),
+            _AdamW(group, rate, decay, betas) for (rate, decay), group in by_rate_and_decay.items()
         ]
+        if for_muon:
+            self._groups.append(_Muon(for_muon, muon_lr, weight_decay, muon_momentum))
 
     @torch.no_grad()
     def clip(self, max_norm: float) -> Tensor:

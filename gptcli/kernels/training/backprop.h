@@ -1,0 +1,93 @@
+// The loss of a batch and its gradient. Each thread takes a share of the sequences through the whole
+// model and back, a few at a time, so activations stay in its cache and no thread waits between layers.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+
+#include "threads.h"
+#include "transformer.h"
+
+namespace gptcli::training {
+
+struct Batch {
+    const std::int64_t *tokens, *targets;
+    Index sequences, time;
+    float dropout;
+    std::uint64_t seed;
+};
+
+class Backprop {
+public:
+    Backprop(const Operations& ops, Architecture arch, Weights weights, Matrix waves)
+        : ops(ops), arch(arch), weights(std::move(weights)), waves(waves) {}
+
+    Index parameter_count() const { return weights.size; }
+
+    // The summed loss. Unless `gradients` is null, it receives those of all parameters, end to end.
+    double run(const Batch& batch, float* gradients, int threads) {
+        const Index shares = smaller(threads, batch.sequences);
+        reserve(shares, batch.time);
+        run_tasks(weights.packed.size(), threads, [&](Index i, int) {
+            const Parameter& weight = *weights.packed[i];
+            ops.pack(weight.packed_forward, weight.values, true);
+            if (gradients) ops.pack(weight.packed_backward, weight.values, false);
+        });
+        run_tasks(shares, threads, [&](Index i, int) {
+            const Index first = batch.sequences * i / shares, end = batch.sequences * (i + 1) / shares;
+            losses[i] = run_share(*models[i], batch, first, end, gradients != nullptr);
+        });
+        if (gradients) sum_gradients(gradients, shares, threads);
+        return std::accumulate(losses.begin(), losses.begin() + shares, 0.0);
+    }
+
+private:
+    // Enough rows to repay reading the weights, and few enough to stay in the cache.
+    static constexpr Index rows_per_pass = 192;
+
+    void reserve(Index shares, Index time) {
+        if (time > max_time) models.clear();
+        max_time = std::max(max_time, time);
+        while (std::ssize(models) < shares)
+            models.push_back(
+                std::make_unique<Transformer>(ops, arch, weights, waves, std::max(rows_per_pass, max_time), max_time));
+        losses.resize(models.size());
+    }
+
+    double run_share(Transformer& model, const Batch& batch, Index first, Index end, bool backward) const {
+        if (backward) std::fill_n(model.work.gradients, weights.size, 0.0f);
+        const Index at_once = std::max<Index>(1, rows_per_pass / batch.time);
+        double loss = 0;
+        for (Index passes = (end - first + at_once - 1) / at_once; passes > 0; --passes) {
+            const Index row = first * batch.time;
+            const Pass pass = {(end - first) / passes, batch.time, {batch.dropout, batch.seed, row}};
+            loss += model.forward(batch.tokens + row, batch.targets + row, pass);
+            if (backward) model.backward(batch.tokens + row, pass);
+            first += pass.sequences;
+        }
+        return loss;
+    }
+
+    // Always in the order of the shares, so that the rounding is the same in every run.
+    void sum_gradients(float* total, Index shares, int threads) const {
+        constexpr Index piece = 4096;
+        run_tasks(round_up(weights.size, piece) / piece, threads, [&](Index i, int) {
+            const auto piece_of = [&](float* all) {
+                return Matrix{all + i * piece, 1, smaller(piece, weights.size - i * piece), 0};
+            };
+            ops.copy(piece_of(total), piece_of(models[0]->work.gradients));
+            for (Index share = 1; share < shares; ++share)
+                ops.add(piece_of(total), piece_of(models[share]->work.gradients));
+        });
+    }
+
+    const Operations& ops;
+    const Architecture arch;
+    Weights weights;
+    const Matrix waves;
+    Index max_time = 0;
+    std::vector<std::unique_ptr<Transformer>> models;
+    std::vector<double> losses;
+};
+
+}  // namespace gptcli::training

@@ -1,0 +1,26 @@
+// The build names OPERATIONS after the instruction set that it compiles this file for.
+#include "matmul.h"
+#include "rowwise.h"
+
+namespace gptcli::training {
+
+const Operations OPERATIONS = {
+    .multiply = multiply,
+    .pack = pack,
+    .transpose = transpose,
+    .mirror = mirror,
+    .copy = copy,
+    .add = add,
+    .mix = mix,
+    .dropout = dropout,
+    .norm = norm,
+    .norm_backward = norm_backward,
+    .rotate = rotate,
+    .activate = activate,
+    .activate_backward = activate_backward,
+    .causal_softmax = causal_softmax,
+    .causal_softmax_backward = causal_softmax_backward,
+    .cross_entropy = cross_entropy,
+};
+
+}  // namespace gptcli::training

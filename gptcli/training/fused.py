@@ -1,0 +1,146 @@
+"""The loss and its gradient in one native call, for the models and batches where that is faster.
+
+`Transformer` stays the definition: the tests hold these results to what autograd finds for it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from gptcli.kernels import training as kernels
+from gptcli.model.architecture import Architecture
+from gptcli.model.attention import Attention
+from gptcli.model.layers import MLP, Embedding, Linear
+from gptcli.model.positions import Rotation, rope_amplitude, sinusoids
+from gptcli.model.transformer import Block, Transformer
+
+_KNOWN_LAYERS = {Transformer, Block, Attention, MLP, Linear, Embedding}
+_KNOWN_LAYERS |= {nn.ModuleList, nn.RMSNorm, nn.LayerNorm, nn.Dropout, nn.Identity}
+
+# Each thread holds a full set of gradients and whole attention matrices, which suits small models only.
+_MAX_WORKSPACE_BYTES = 2**30
+
+# The kernels keep their buffers from step to step, for as long as the parameters stay where they are.
+_bound: WeakKeyDictionary[Transformer, tuple[list[int], Any]] = WeakKeyDictionary()
+
+
+def fused_loss(module: Transformer, inputs: Tensor, targets: Tensor) -> Tensor | None:
+    """The summed cross-entropy, or None if the plain module has to compute it."""
+    if not inputs.is_cpu or torch.is_autocast_enabled("cpu") or not _suits(module.arch, *inputs.shape):
+        return None
+    layers = list(module.modules())
+    dropouts = {layer.p if layer.training else 0.0 for layer in layers if type(layer) is nn.Dropout}
+    if not all(map(_is_unchanged, layers)) or len(dropouts) != 1 or 1 in dropouts:
+        return None
+    parameters = [p for layer in layers for p in layer._parameters.values() if p is not None]
+    with_grad = torch.is_grad_enabled()
+    if not all(is_native(p) and (p.requires_grad or not with_grad) for p in parameters):
+        return None
+    return _FusedLoss.apply(
+        _bind(module, parameters), inputs, targets, dropouts.pop(), with_grad, *parameters
+    )
+
+
+def is_native(tensor: Tensor) -> bool:
+    """Whether the kernels are there and can work on this tensor's memory."""
+    plain = tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()
+    return plain and kernels.extension() is not None
+
+
+def _is_unchanged(layer: nn.Module) -> bool:
+    hooked = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
+    return type(layer) in _KNOWN_LAYERS and not hooked and "forward" not in vars(layer)
+
+
+def _suits(arch: Architecture, batch: int, time: int) -> bool:
+    threads = torch.get_num_threads()
+    weights = arch.block_parameters + 2 * arch.vocab_size * arch.width
+    per_layer = 5 * arch.width + 2 * sum(arch.qkv_widths) + arch.up_width + arch.mlp_width + arch.heads * time
+    activations = max(time, 256) * (arch.layers * per_layer + arch.vocab_size)
+    workspace_bytes = 4 * (2 * weights + min(threads, batch) * (weights + activations))
+    busy = 2 * batch >= threads  # a thread takes whole sequences
+    return busy and 0 < time <= arch.context and workspace_bytes <= _MAX_WORKSPACE_BYTES
+
+
+def _bind(module: Transformer, parameters: list[Any]) -> Any:
+    addresses = [parameter.data_ptr() for parameter in parameters]
+    if module not in _bound or _bound[module][0] != addresses:
+        native = kernels.extension()
+        assert native is not None
+        names = [name for name, _ in module.named_parameters(remove_duplicate=False)]
+        arrays = [parameter.detach().numpy() for parameter in parameters]
+        backprop = native.Backprop(
+            module.arch, names, arrays, _waves(module).numpy(), kernels.instruction_set()
+        )
+        _bound[module] = addresses, backprop
+    return _bound[module][1]
+
+
+def _waves(module: Transformer) -> Tensor:
+    """A row for each position: its rotary cosines and sines, or else its sinusoids."""
+    positions = torch.arange(module.arch.context)
+    if module.arch.positions != "rope":
+        return sinusoids(positions, module.arch.width).contiguous()
+    return torch.cat(Rotation.at(positions, module.frequencies, rope_amplitude(module.arch)), -1).flatten(1)
+
+
+class _FusedLoss(torch.autograd.Function):
+    """The gradients are found along with the loss. `backward` only scales them and hands them over."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        backprop: Any,
+        inputs: Tensor,
+        targets: Tensor,
+        dropout: float,
+        with_grad: bool,
+        *parameters: Tensor,
+    ) -> Tensor:
+        ctx.shapes = [parameter.shape for parameter in parameters]
+        ctx.gradients = torch.empty(sum(shape.numel() for shape in ctx.shapes)) if with_grad else None
+        loss = backprop.run(
+            inputs.contiguous().numpy(),
+            targets.contiguous().numpy(),
+            ctx.gradients.numpy() if with_grad else None,
+            dropout,
+            seed=int(torch.randint(2**62, ())) if dropout else 0,
+            threads=torch.get_num_threads(),
+        )
+        return torch.tensor(loss, dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.gradients is None:
+            raise RuntimeError("The fused loss gives its gradients away, so backward can run only once.")
+        gradients, ctx.gradients = ctx.gradients.mul_(scale), None
+        pieces = gradients.split([shape.numel() for shape in ctx.shapes])
+        return *[None] * 5, *(piece.view(shape) for piece, shape in zip(pieces, ctx.shapes, strict=True))
+
+
+class FusedMuon:
+    """Muon's whole step for a list of matrices, one to a thread."""
+
+    def __init__(self, parameters: list[Tensor], velocities: list[Tensor], native: Any) -> None:
+        self._parameters = parameters
+        self._velocities = [velocity.numpy() for velocity in velocities]
+        self._native = native
+
+    @classmethod
+    def if_suited(
+        cls, parameters: list[Tensor], velocities: list[Tensor], coefficients: Sequence[Sequence[float]]
+    ) -> "FusedMuon | None":
+        native = kernels.extension()
+        if native is None or not all(map(is_native, parameters)):
+            return None
+        return cls(parameters, velocities, native.Muon(coefficients, kernels.instruction_set()))
+
+    def step(self, gradients: list[Tensor], rate: float, weight_decay: float, momentum: float) -> None:
+        weights = [parameter.detach().numpy() for parameter in self._parameters]
+        slopes = [gradient.contiguous().numpy() for gradient in gradients]
+        self._native.step(
+            weights, slopes, self._velocities, rate, weight_decay, momentum, torch.get_num_threads()
+        )
