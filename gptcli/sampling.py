@@ -2,8 +2,12 @@
 
 The order is repetition penalty, temperature, top-k, top-p, min-p, renormalise, draw.
 Nothing here changes its input.
+
+The work is done in NumPy, a row at a time: once the filters have run, rows differ in length, and
+few tokens are left. A row's result thus depends neither on its batch nor on its device.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -26,22 +30,13 @@ def probabilities(
     """The distribution to draw from, over the last dimension. A logit of -inf is never drawn."""
     _check_settings(temperature, top_k, top_p, min_p)
     logits = torch.as_tensor(logits)
-    if logits.dtype != torch.float64:
-        logits = logits.float()
-    largest = logits.amax(-1, keepdim=True)  # NaN if any logit is
-    if not largest.isfinite().all():
-        raise RunError("The logits hold NaN or infinity, so no token can be chosen. The weights are broken.")
-    if temperature < _SMALLEST_TEMPERATURE:
-        return torch.zeros_like(logits).scatter_(-1, logits.argmax(-1, keepdim=True), 1.0)
-
-    # With the largest logit at 0 nothing overflows, and the likeliest token has weight 1.
-    weights = ((logits - largest) / min(temperature, 1 / _SMALLEST_TEMPERATURE)).exp_()
-    top_k = top_k if top_k < logits.shape[-1] else 0
-    if top_k or top_p < 1:
-        weights *= _among_likeliest(logits, largest, temperature, top_k, top_p)
-    if min_p:
-        weights *= weights >= min_p
-    return weights / weights.sum(-1, keepdim=True)
+    rows = _rows(logits)
+    result = np.zeros(rows.shape, rows.dtype)
+    with np.errstate(over="ignore", under="ignore"):  # both give a weight of 0, as they should
+        for row, distribution in zip(rows, result, strict=True):
+            ids, weights = _survivors(row, temperature, top_k, top_p, min_p)
+            distribution[ids] = weights / weights.sum()
+    return _beside(logits, result.reshape(logits.shape))
 
 
 def draw(distribution: Tensor, uniform: Tensor) -> Tensor:
@@ -49,37 +44,78 @@ def draw(distribution: Tensor, uniform: Tensor) -> Tensor:
 
     The caller owns the randomness, so a sample depends on its own seed and not on its batch.
     """
-    cumulative = distribution.cumsum(-1, dtype=_widest_float(distribution))
-    total = cumulative[..., -1:]
-    # Aiming at (0, total] from the left can never land on a token of probability 0.
-    aim = (1 - uniform.double()).to(cumulative)[..., None] * total
-    return torch.searchsorted(cumulative, aim)[..., 0]
+    drawn = []
+    for row, number in zip(_rows(distribution), uniform.numpy(force=True).flat, strict=True):
+        (ids,) = (row > 0).nonzero()
+        cumulative = row[ids].astype(np.float64).cumsum()
+        drawn.append(ids[cumulative.searchsorted((1 - float(number)) * cumulative[-1])])
+    return _beside(distribution, np.array(drawn, np.int64).reshape(distribution.shape[:-1]))
 
 
 _SMALLEST_TEMPERATURE = 1e-20  # below it, only rounding could tell the result from the argmax
 
 
-def _among_likeliest(logits: Tensor, largest: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
-    """True for the tokens that top-k and then top-p keep."""
-    ranked = _descending(logits)[..., : top_k or None]
-    count = torch.full_like(largest, ranked.shape[-1], dtype=torch.int64)
+def _survivors(
+    logits: np.ndarray, temperature: float, top_k: int, top_p: float, min_p: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The ids in one row that pass the filters, and their probabilities up to a common factor."""
+    best = logits.argmax()  # a NaN, if there is one
+    largest = logits[best]
+    if not math.isfinite(largest):
+        raise RunError("The logits hold NaN or infinity, so no token can be chosen. The weights are broken.")
+    if temperature < _SMALLEST_TEMPERATURE:
+        return np.array([best]), np.ones(1)
+
+    ids = _all_ids(len(logits))
+    if 0 < top_k < len(logits):
+        ids = _largest(logits, top_k)
+        logits = logits[ids]
+    # With the largest logit at 0 nothing overflows, and the likeliest token has weight 1.
+    weights = logits - largest
+    weights /= min(temperature, 1 / _SMALLEST_TEMPERATURE)
+    np.exp(weights, out=weights)
     if top_p < 1:
-        weights = ((ranked - largest) / min(temperature, 1 / _SMALLEST_TEMPERATURE)).exp_()
-        cumulative = weights.cumsum(-1, dtype=_widest_float(logits))
-        count = torch.searchsorted(cumulative, top_p * cumulative[..., -1:]) + 1  # with the one that crosses
-    last = ranked.gather(-1, count - 1)
-    above, tied = logits > last, logits == last
-    return above | tied & (tied.cumsum(-1) <= count - above.sum(-1, keepdim=True))  # lower ids win ties
+        kept = _nucleus(logits, weights, top_p)
+        ids, weights = ids[kept], weights[kept]
+    if min_p:
+        kept = weights >= min_p
+        ids, weights = ids[kept], weights[kept]
+    return ids, weights
 
 
-def _descending(values: Tensor) -> Tensor:
-    if values.is_cpu:  # NumPy's vectorised sort is many times faster than torch's on a CPU
-        return torch.from_numpy(np.sort(values.detach().numpy())).flip(-1)
-    return values.sort(descending=True).values
+def _nucleus(logits: np.ndarray, weights: np.ndarray, top_p: float) -> np.ndarray:
+    """The places of the fewest tokens that hold `top_p` of the weight (Holtzman et al., 2020)."""
+    total = float(weights.sum(dtype=np.float64))
+    # Tokens lighter than this hold less than 1 - top_p even all together, so they need no sorting.
+    (candidates,) = (weights >= (1 - top_p) * total / len(weights)).nonzero()
+    cumulative = np.sort(weights[candidates])[::-1].astype(np.float64).cumsum()
+    count = cumulative[:-1].searchsorted(top_p * total) + 1  # with the one that crosses
+    return candidates[_largest(logits[candidates], int(count))]
 
 
-def _widest_float(tensor: Tensor) -> torch.dtype:
-    return torch.float32 if tensor.is_mps else torch.float64
+def _largest(values: np.ndarray, count: int) -> np.ndarray:
+    """The places of the `count` largest values. Ties go to the lower place."""
+    last = np.partition(values, -count)[-count]
+    (places,) = (values >= last).nonzero()
+    if surplus := len(places) - count:
+        (tied,) = (values[places] == last).nonzero()
+        places = np.delete(places, tied[-surplus:])
+    return places
+
+
+@functools.lru_cache(maxsize=4)
+def _all_ids(vocab_size: int) -> np.ndarray:
+    return np.arange(vocab_size)
+
+
+def _rows(tensor: Tensor) -> np.ndarray:
+    if tensor.dtype not in (torch.float32, torch.float64):
+        tensor = tensor.float()
+    return tensor.numpy(force=True).reshape(-1, tensor.shape[-1])
+
+
+def _beside(tensor: Tensor, result: np.ndarray) -> Tensor:
+    return torch.from_numpy(result) if tensor.is_cpu else torch.from_numpy(result).to(tensor.device)
 
 
 def _check_settings(temperature: float, top_k: int, top_p: float, min_p: float) -> None:

@@ -59,8 +59,10 @@ def _arrays(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
     frequencies = (
         rope_frequencies(arch) if arch.positions == "rope" else wave_frequencies(arch.width, 10_000.0)
     )
+    # Some files put floats at odd addresses.
     return {
-        name: w.detach().contiguous().numpy() for name, w in (weights | {"frequencies": frequencies}).items()
+        name: np.require(w.detach().numpy(), requirements=["C_CONTIGUOUS", "ALIGNED"])
+        for name, w in (weights | {"frequencies": frequencies}).items()
     }
 
 
