@@ -9,7 +9,7 @@ from typing import Any
 
 import tokenizers
 
-from gptcli.errors import notes
+from gptcli.errors import InputError, notes
 from gptcli.tokenizer.base import Tokenizer
 from gptcli.tokenizer.bpe import unspell
 
@@ -63,7 +63,7 @@ class HubTokenizer(Tokenizer):
 
     @property
     def prompt_prefix(self) -> list[int]:
-        probe = self._backend.encode("a")
+        probe = self._backend.encode(next(filter(None, self.pieces), b"").decode(errors="replace"))
         return probe.ids[: len(list(takewhile(lambda origin: origin is None, probe.sequence_ids)))]
 
     def steps(self, stage: str) -> list[dict[str, Any]]:
@@ -83,9 +83,21 @@ class HubTokenizer(Tokenizer):
 
     def encode_segment(self, text: str, *, first: bool) -> list[int]:
         text = without_surrogates(text)
-        self._note_unknown(text)
         backend = self._backend if first or self.space_prefix == "never" else self._continuing_backend
-        return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        try:
+            ids = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        except Exception as error:  # a vocabulary may treat what it cannot spell as an error
+            raise InputError(
+                f"This model's vocabulary cannot spell {self._unknown(text) or error}."
+            ) from error
+        # Usually, though, the library drops or replaces it and says nothing.
+        if not self._noted_unknown and (unknown := self._unknown(text)):
+            notes.warning(
+                f"This model's vocabulary cannot spell {unknown}, "
+                "so the model does not see such characters as they are written."
+            )
+            self._noted_unknown = True
+        return ids
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -153,20 +165,14 @@ class HubTokenizer(Tokenizer):
     def _short_pieces(self) -> set[bytes]:
         return {piece for piece in self.pieces if piece and len(piece) <= 4}
 
-    def _note_unknown(self, text: str) -> None:
-        """The library drops or replaces what it cannot spell, and says nothing."""
-        if self._noted_unknown:
-            return
+    def _unknown(self, text: str) -> str | None:
+        """Name a character of `text` for which there is no token, and no token for each byte."""
         known = self._short_pieces
         for character in sorted(set(text)):
             encoded = character.encode()
             if encoded not in known and any(bytes([byte]) not in known for byte in encoded):
-                notes.warning(
-                    f"This model's vocabulary cannot spell {character!r} (U+{ord(character):04X}), "
-                    "so the model does not see such characters as they are written."
-                )
-                self._noted_unknown = True
-                return
+                return f"{character!r} (U+{ord(character):04X})"
+        return None
 
 
 def without_surrogates(text: str) -> str:

@@ -1,0 +1,121 @@
+"""The tokenizer's part of a GGUF file."""
+
+import json
+from typing import Any
+
+import gguf
+
+from gptcli.checkpoint.contents import Checkpoint
+from gptcli.errors import InputError, notes
+from gptcli.export.vocabulary import as_hub_tokenizer, stop_ids
+from gptcli.tokenizer.base import END_OF_TEXT
+from gptcli.tokenizer.huggingface import BYTE_TOKEN, HubTokenizer
+
+# A GGUF file cannot describe how text is split into words. It names a split that llama.cpp has built in.
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_REST = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_SPLITS: dict[tuple[str, ...], str] = {
+    ("gpt-2",): "gpt-2",
+    ("each digit", "gpt-2"): "smollm",
+    (rf"{_WORDS}|\p{{N}}|{_REST}",): "qwen2",
+    (rf"{_WORDS}|\p{{N}}{{1,3}}|{_REST}",): "llama-bpe",
+}
+_TIKTOKEN_SPLITS = {"cl100k_base": "llama-bpe", "o200k_base": "gpt-4o", "o200k_harmony": "gpt-4o"}
+
+
+def add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
+    tokenizer = as_hub_tokenizer(checkpoint.tokenizer)
+    model = json.loads(tokenizer.definition)["model"]
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    known = {token: spelling for spelling, token in model["vocab"].items()}
+    known |= {token: added.content for token, added in tokenizer.added_tokens.items()}
+    # llama.cpp wants a token for each row of the embedding.
+    spellings = [known.get(token, f"<|unused_{token}|>") for token in range(checkpoint.arch.vocab_size)]
+
+    if tokenizer.byte_level:
+        split = _TIKTOKEN_SPLITS.get(checkpoint.tokenizer.kind) or _split_name(tokenizer)
+        if split is None:
+            raise _refusal(checkpoint, "has a fixed list of ways to split text into words, without this one")
+        if bool(model.get("ignore_merges")) and split != "llama-bpe":
+            notes.warning("llama.cpp will split a few words that this vocabulary has as single tokens.")
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(split)
+        # The list may not be empty, so a vocabulary of bytes gets a merge that can never apply.
+        writer.add_token_merges([" ".join(pair) for pair in merges or [(END_OF_TEXT, END_OF_TEXT)]])
+    else:
+        _check_sentencepiece(checkpoint, tokenizer, model)
+        writer.add_tokenizer_model("llama")
+        writer.add_tokenizer_pre("default")
+        writer.add_add_space_prefix(tokenizer.space_prefix != "never")
+        # Here llama.cpp merges the pair whose result has the highest score.
+        ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+        writer.add_token_scores([-float(ranks.get(spelling, len(merges))) for spelling in spellings])
+    writer.add_token_list(spellings)
+    writer.add_token_types(
+        [_token_type(tokenizer, token, known.get(token)) for token in range(len(spellings))]
+    )
+    _add_roles(writer, checkpoint, tokenizer)
+
+
+def _split_name(tokenizer: HubTokenizer) -> str | None:
+    normalizers = [step["type"] for step in tokenizer.steps("normalizer")]
+    if normalizers not in ([], ["NFC"]) or tokenizer.space_prefix != "never":
+        return None
+    if normalizers:
+        notes.warning("llama.cpp does not normalise text, so give it this model's prompts in Unicode NFC.")
+    splits = []
+    for step in tokenizer.steps("pre_tokenizer"):
+        match step:
+            case {"type": "ByteLevel", "use_regex": False}:
+                pass
+            case {"type": "ByteLevel"}:
+                splits.append("gpt-2")
+            case {"type": "Digits", "individual_digits": True}:
+                splits.append("each digit")
+            case {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": pattern}}:
+                splits.append(pattern)
+            case _:
+                return None
+    return _SPLITS.get(tuple(splits))
+
+
+def _check_sentencepiece(checkpoint: Checkpoint, tokenizer: HubTokenizer, model: dict[str, Any]) -> None:
+    if not model.get("byte_fallback") or any(f"<0x{byte:02X}>" not in model["vocab"] for byte in range(256)):
+        raise _refusal(checkpoint, "needs a token for every byte, and this vocabulary holds only characters")
+    steps = {step["type"] for step in tokenizer.steps("normalizer") + tokenizer.steps("pre_tokenizer")}
+    if others := steps - {"Prepend", "Replace", "Metaspace"}:
+        raise _refusal(checkpoint, f"does not apply this tokenizer's {min(others)} step")
+
+
+def _token_type(tokenizer: HubTokenizer, token: int, spelling: str | None) -> gguf.TokenType:
+    if spelling is None:
+        return gguf.TokenType.UNUSED
+    if spelling in tokenizer.control_tokens:
+        return gguf.TokenType.CONTROL
+    if token in tokenizer.added_tokens:
+        return gguf.TokenType.USER_DEFINED
+    if not tokenizer.byte_level and BYTE_TOKEN.fullmatch(spelling):
+        return gguf.TokenType.BYTE
+    return gguf.TokenType.NORMAL
+
+
+def _add_roles(writer: gguf.GGUFWriter, checkpoint: Checkpoint, tokenizer: HubTokenizer) -> None:
+    if tokenizer.start_id is None or tokenizer.end_id is None:
+        raise _refusal(checkpoint, "needs an end token, and this tokenizer names none")
+    if tokenizer.prompt_prefix not in ([], [tokenizer.start_id]):
+        raise _refusal(checkpoint, "can put only BOS before a prompt, and this tokenizer puts something else")
+    writer.add_bos_token_id(tokenizer.start_id)
+    writer.add_eos_token_id(tokenizer.end_id)
+    writer.add_add_bos_token(bool(tokenizer.prompt_prefix))
+    writer.add_add_eos_token(False)
+    if "unk_token" in tokenizer.roles:
+        writer.add_unk_token_id(tokenizer.control_tokens[tokenizer.roles["unk_token"]])
+    other_stops = [token for token in stop_ids(checkpoint) if token != tokenizer.end_id]
+    for add, token in zip((writer.add_eot_token_id, writer.add_eom_token_id), other_stops, strict=False):
+        add(token)
+    if checkpoint.chat_template is not None:
+        writer.add_chat_template(checkpoint.chat_template)
+
+
+def _refusal(checkpoint: Checkpoint, reason: str) -> InputError:
+    return InputError(f"Cannot export {checkpoint.source}: llama.cpp {reason}. Use --format hf or gptcli.")

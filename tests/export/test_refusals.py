@@ -1,0 +1,89 @@
+import errno
+from dataclasses import replace
+
+import gguf
+import pytest
+
+from gptcli.errors import InputError, RunError
+from gptcli.export import huggingface
+from gptcli.export.gguf import export_gguf
+from gptcli.export.huggingface import export_huggingface
+from gptcli.tokenizer.learning import learn_alphabet
+from tests.pretrained import ROPE_SCALINGS, hub_tokenizer
+from tests.support import tiny_checkpoint
+
+each_format = pytest.mark.parametrize("export", [export_huggingface, export_gguf])
+
+
+def assert_refused(export, checkpoint, folder, reason, **options):
+    with pytest.raises(InputError, match=reason):
+        export(checkpoint, folder / "new" / "out", **options)
+    assert not list(folder.iterdir())
+
+
+@each_format
+@pytest.mark.parametrize("name", ["source", "source/config.json", "source/config.json/out", "dangling"])
+def test_nothing_is_overwritten(export, name, tmp_path):
+    export_huggingface(tiny_checkpoint(), tmp_path / "source")
+    (tmp_path / "dangling").symlink_to(tmp_path / "nowhere")
+    before = {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+    with pytest.raises(InputError, match="--out"):
+        export(tiny_checkpoint("gpt2"), tmp_path / name)
+    assert {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")} == before
+
+
+@each_format
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [
+        ("classic", {}, "sinusoidal"),
+        ("llama", {"norm": "layer"}, "mix of"),
+        ("llama", {"mlp": "relu"}, "mix of"),
+        ("modern", {"bias": True}, "bias"),
+        ("gpt2", {"kv_heads": 2}, "kv_heads"),
+        ("gpt2", {"head_dim": 16}, "width"),
+    ],
+)
+def test_a_model_that_the_format_lacks(export, family, changes, reason, tmp_path):
+    assert_refused(export, tiny_checkpoint(family, **changes), tmp_path, reason)
+
+
+@each_format
+def test_a_quantised_checkpoint(export, tmp_path):
+    checkpoint = tiny_checkpoint()
+    checkpoint.quantization = "int8"
+    assert_refused(export, checkpoint, tmp_path, "quantised")
+
+
+@each_format
+def test_values_beyond_f16(export, tmp_path):
+    checkpoint = tiny_checkpoint()
+    checkpoint.weights["head.weight"][0, 0] = -70_000
+    assert_refused(export, checkpoint, tmp_path, "70000.*bf16", dtype="f16")
+    export(checkpoint, tmp_path / "out", dtype="bf16")
+
+
+@each_format
+def test_nan_weights(export, tmp_path):
+    checkpoint = tiny_checkpoint()
+    checkpoint.weights["norm.weight"][3] = float("nan")
+    assert_refused(export, checkpoint, tmp_path, "NaN", dtype="f32")
+
+
+def test_what_only_gguf_lacks(tmp_path):
+    assert_refused(export_gguf, tiny_checkpoint(tokenizer=learn_alphabet(["abc"])), tmp_path, "every byte")
+    assert_refused(export_gguf, tiny_checkpoint(tokenizer=hub_tokenizer("spaced")), tmp_path, "split text")
+    for scaling in (ROPE_SCALINGS["llama3"], replace(ROPE_SCALINGS["yarn"], fast_turns=8.0)):
+        assert_refused(export_gguf, tiny_checkpoint(rope_scaling=scaling), tmp_path, "RoPE scaling")
+
+
+@each_format
+def test_a_full_disk_leaves_nothing(export, tmp_path, monkeypatch):
+    def fill(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(huggingface, "save_tensors", fill)
+    monkeypatch.setattr(gguf.GGUFWriter, "write_tensors_to_file", fill)
+    with pytest.raises(RunError, match="No space left"):
+        export(tiny_checkpoint(), tmp_path / "out")
+    assert not list(tmp_path.iterdir())

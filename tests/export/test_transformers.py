@@ -1,0 +1,116 @@
+"""Tiny models against transformers, each direction alone: a round trip would hide a mistake made twice."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from gptcli.checkpoint.huggingface import load_huggingface
+from gptcli.export.huggingface import export_huggingface
+from gptcli.tokenizer.chat import DEFAULT_TEMPLATE, ChatFormat
+from gptcli.tokenizer.learning import byte_tokenizer, learn_alphabet, learn_bpe
+from tests.pretrained import (
+    CHAT_TEMPLATE,
+    CONVERSATION,
+    MIXED,
+    ROPE_SCALINGS,
+    definition,
+    hub_tokenizer,
+    our_logits,
+    some_ids,
+)
+from tests.support import prose, tiny_checkpoint
+
+transformers = pytest.importorskip("transformers")
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 2.0}
+
+
+def assert_same_logits(checkpoint, model):
+    ids = some_ids(checkpoint)
+    with torch.no_grad():
+        torch.testing.assert_close(our_logits(checkpoint, ids), model.eval()(ids).logits, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("gpt2", {}),
+        ("gpt2", {"tie_word_embeddings": False, "n_inner": 48, "layer_norm_epsilon": 0.01}),
+        ("llama", {}),
+        ("llama", {"tie_word_embeddings": True, "head_dim": 16, "rms_norm_eps": 0.01}),
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}}),
+        ("llama", {"rope_parameters": LLAMA3}),
+        ("qwen3", {"head_dim": 16}),
+        ("qwen3", {"head_dim": 16, "rope_parameters": YARN}),
+        ("qwen3", {"head_dim": 16, "rope_parameters": YARN | {"beta_fast": 2.0, "attention_factor": 1.5}}),
+    ],
+)
+def test_import_from_bf16_shards(model_type, options, tmp_path):
+    shape = {"vocab_size": 512, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    if model_type != "gpt2":
+        shape |= {"num_key_value_heads": 2, "intermediate_size": 48}
+    config = transformers.AutoConfig.for_model(model_type, max_position_embeddings=64, **shape, **options)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        parameter.data.normal_(0.5 if parameter.ndim == 1 else 0, 0.3, generator=generator)
+    model.to(torch.bfloat16).save_pretrained(tmp_path, max_shard_size="20KB")
+    (tmp_path / "tokenizer.json").write_text(definition("gpt2"), encoding="utf-8")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    assert_same_logits(load_huggingface(tmp_path), reference)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        *((family, {"tied_head": tied}) for family in ("modern", "llama", "gpt2") for tied in (False, True)),
+        ("gpt2", {"bias": False}),
+        ("llama", {"bias": True}),
+        ("modern", {"head_dim": 32, "heads": 3, "kv_heads": 1, "vocab_size": 333, "rope_theta": 99.0}),
+        *(("llama", {"rope_scaling": scaling}) for scaling in ROPE_SCALINGS.values()),
+    ],
+)
+def test_export(family, changes, tmp_path):
+    checkpoint = tiny_checkpoint(family, context=64, **changes)
+    export_huggingface(checkpoint, tmp_path / "out")
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "out", output_loading_info=True
+    )
+    assert not any(report.values())
+    assert_same_logits(checkpoint, model)
+    # The export has the older spelling of RoPE's settings, which the import must read too.
+    assert_same_logits(load_huggingface(tmp_path / "out"), model)
+
+
+@pytest.mark.parametrize("family", ["modern", "llama", "gpt2"])
+@pytest.mark.parametrize("kind", ["bpe", "byte", "char", "smollm", "first"])
+def test_exported_tokenizers_and_templates(family, kind, tmp_path):
+    own = {
+        "bpe": lambda: learn_bpe([prose(), *MIXED * 9], 500),
+        "byte": byte_tokenizer,
+        "char": lambda: learn_alphabet([*MIXED, str(CONVERSATION), "SUA"]),
+    }
+    tokenizer, template = (
+        (own[kind](), DEFAULT_TEMPLATE) if kind in own else (hub_tokenizer(kind), CHAT_TEMPLATE)
+    )
+    export_huggingface(replace(tiny_checkpoint(family, tokenizer), chat_template=template), tmp_path / "out")
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    for text in MIXED:
+        assert theirs(text).input_ids == tokenizer.prompt_prefix + tokenizer.encode(text)
+        assert theirs.decode(theirs(text).input_ids, skip_special_tokens=True) == text
+    assert (theirs.bos_token_id, theirs.eos_token_id) == (tokenizer.start_id, tokenizer.end_id)
+    prompt = theirs.apply_chat_template(CONVERSATION[:4], add_generation_prompt=True, return_dict=False)
+    assert ChatFormat(tokenizer, template).prompt(CONVERSATION[:4]) == prompt
+
+
+@pytest.mark.parametrize("template", [None, DEFAULT_TEMPLATE], ids=["plain", "chat"])
+def test_the_model_cards_example_runs(template, tmp_path, monkeypatch, capsys):
+    export_huggingface(replace(tiny_checkpoint(), chat_template=template), tmp_path / "bard")
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    exec((tmp_path / "bard" / "README.md").read_text().split("```python")[1].split("```")[0], {})
+    assert capsys.readouterr().out.strip()
