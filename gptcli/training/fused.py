@@ -3,7 +3,6 @@
 `Transformer` stays the definition: the tests hold these results to what autograd finds for it.
 """
 
-from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -24,7 +23,7 @@ _KNOWN_LAYERS |= {nn.ModuleList, nn.RMSNorm, nn.LayerNorm, nn.Dropout, nn.Identi
 _MAX_WORKSPACE_BYTES = 2**30
 
 # The kernels keep their buffers from step to step, for as long as the parameters stay where they are.
-_bound: WeakKeyDictionary[Transformer, tuple[list[int], Any]] = WeakKeyDictionary()
+_bound: WeakKeyDictionary[Transformer, tuple[list[int], kernels.Backprop]] = WeakKeyDictionary()
 
 
 def fused_loss(module: Transformer, inputs: Tensor, targets: Tensor) -> Tensor | None:
@@ -36,18 +35,14 @@ def fused_loss(module: Transformer, inputs: Tensor, targets: Tensor) -> Tensor |
     if not all(map(_is_unchanged, layers)) or len(dropouts) != 1 or 1 in dropouts:
         return None
     parameters = [p for layer in layers for p in layer._parameters.values() if p is not None]
+    if len(set(parameters)) < len(parameters):  # shared between layers
+        return None
     with_grad = torch.is_grad_enabled()
-    if not all(is_native(p) and (p.requires_grad or not with_grad) for p in parameters):
+    if not all(kernels.can_use(p) and (p.requires_grad or not with_grad) for p in parameters):
         return None
     return _FusedLoss.apply(
         _bind(module, parameters), inputs, targets, dropouts.pop(), with_grad, *parameters
     )
-
-
-def is_native(tensor: Tensor) -> bool:
-    """Whether the kernels are there and can work on this tensor's memory."""
-    plain = tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()
-    return plain and kernels.extension() is not None
 
 
 def _is_unchanged(layer: nn.Module) -> bool:
@@ -65,17 +60,11 @@ def _suits(arch: Architecture, batch: int, time: int) -> bool:
     return busy and 0 < time <= arch.context and workspace_bytes <= _MAX_WORKSPACE_BYTES
 
 
-def _bind(module: Transformer, parameters: list[Any]) -> Any:
+def _bind(module: Transformer, parameters: list[nn.Parameter]) -> kernels.Backprop:
     addresses = [parameter.data_ptr() for parameter in parameters]
     if module not in _bound or _bound[module][0] != addresses:
-        native = kernels.extension()
-        assert native is not None
-        names = [name for name, _ in module.named_parameters(remove_duplicate=False)]
-        arrays = [parameter.detach().numpy() for parameter in parameters]
-        backprop = native.Backprop(
-            module.arch, names, arrays, _waves(module).numpy(), kernels.instruction_set()
-        )
-        _bound[module] = addresses, backprop
+        named = dict(module.named_parameters())
+        _bound[module] = addresses, kernels.Backprop(module.arch, named, _waves(module))
     return _bound[module][1]
 
 
@@ -93,7 +82,7 @@ class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        backprop: Any,
+        backprop: kernels.Backprop,
         inputs: Tensor,
         targets: Tensor,
         dropout: float,
@@ -101,46 +90,16 @@ class _FusedLoss(torch.autograd.Function):
         *parameters: Tensor,
     ) -> Tensor:
         ctx.shapes = [parameter.shape for parameter in parameters]
-        ctx.gradients = torch.empty(sum(shape.numel() for shape in ctx.shapes)) if with_grad else None
-        loss = backprop.run(
-            inputs.contiguous().numpy(),
-            targets.contiguous().numpy(),
-            ctx.gradients.numpy() if with_grad else None,
-            dropout,
-            seed=int(torch.randint(2**62, ())) if dropout else 0,
-            threads=torch.get_num_threads(),
-        )
-        return torch.tensor(loss, dtype=torch.float32)
+        size = sum(shape.numel() for shape in ctx.shapes)
+        ctx.gradients = torch.empty(size, dtype=torch.float32) if with_grad else None
+        seed = int(torch.randint(2**62, ())) if dropout else 0
+        return torch.tensor(backprop.run(inputs, targets, ctx.gradients, dropout, seed), dtype=torch.float32)
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.gradients is None:
             raise RuntimeError("The fused loss gives its gradients away, so backward can run only once.")
-        gradients, ctx.gradients = ctx.gradients.mul_(scale), None
+        gradients, ctx.gradients = ctx.gradients, None
+        kernels.scale([gradients], float(scale))
         pieces = gradients.split([shape.numel() for shape in ctx.shapes])
         return *[None] * 5, *(piece.view(shape) for piece, shape in zip(pieces, ctx.shapes, strict=True))
-
-
-class FusedMuon:
-    """Muon's whole step for a list of matrices, one to a thread."""
-
-    def __init__(self, parameters: list[Tensor], velocities: list[Tensor], native: Any) -> None:
-        self._parameters = parameters
-        self._velocities = [velocity.numpy() for velocity in velocities]
-        self._native = native
-
-    @classmethod
-    def if_suited(
-        cls, parameters: list[Tensor], velocities: list[Tensor], coefficients: Sequence[Sequence[float]]
-    ) -> "FusedMuon | None":
-        native = kernels.extension()
-        if native is None or not all(map(is_native, parameters)):
-            return None
-        return cls(parameters, velocities, native.Muon(coefficients, kernels.instruction_set()))
-
-    def step(self, gradients: list[Tensor], rate: float, weight_decay: float, momentum: float) -> None:
-        weights = [parameter.detach().numpy() for parameter in self._parameters]
-        slopes = [gradient.contiguous().numpy() for gradient in gradients]
-        self._native.step(
-            weights, slopes, self._velocities, rate, weight_decay, momentum, torch.get_num_threads()
-        )

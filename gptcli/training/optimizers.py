@@ -4,14 +4,15 @@ Building a `torch.optim` optimizer imports the compiler, which takes longer than
 """
 
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from gptcli.errors import InputError
+from gptcli.kernels import training as kernels
 from gptcli.model.transformer import Transformer
-from gptcli.training.fused import FusedMuon
 
 # Each row (a, b, c) maps every singular value s to as + bs³ + cs⁵. Each is the closest fit to 1 over
 # what the row before leaves (Amsel et al., "The Polar Express", 2025), with a margin for rounding.
@@ -22,6 +23,7 @@ NEWTON_SCHULZ = (
     (3.7048, -2.7172, 0.5195),
     (2.8089, -2.0614, 0.4481),
 )
+_ADAMW_EPS = 1e-8
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
@@ -37,69 +39,57 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     return x.type_as(matrices)
 
 
-def _gradient(parameter: Tensor) -> Tensor:
-    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+@dataclass
+class _Slot:
+    """A parameter, its settings, and the moving averages of its gradient."""
+
+    parameter: Tensor
+    lr: float
+    weight_decay: float
+    mean: Tensor
+    square: Tensor | None  # AdamW keeps one, Muon does not
+
+    @property
+    def gradient(self) -> Tensor:
+        return torch.zeros_like(self.parameter) if self.parameter.grad is None else self.parameter.grad
 
 
-class _Muon:
-    """Momentum, then a step of equal size in each of its directions (Jordan et al., 2024)."""
+def _muon_step(slots: list[_Slot], rate_scale: float, momentum: float) -> None:
+    """Momentum, then a step of equal size in each of its directions (Jordan et al., 2024).
 
-    def __init__(self, named: dict[str, Tensor], lr: float, weight_decay: float, momentum: float) -> None:
-        self.parameters = list(named.values())
-        self.lr, self.weight_decay, self.momentum = lr, weight_decay, momentum
-        self.velocities = [torch.zeros_like(parameter) for parameter in self.parameters]
-        self.state = {f"{name}.velocity": v for name, v in zip(named, self.velocities, strict=True)}
-        self.fused = FusedMuon.if_suited(self.parameters, self.velocities, NEWTON_SCHULZ)
-
-    def step(self, rate_scale: float) -> None:
-        rate = self.lr * rate_scale
-        gradients = [_gradient(parameter) for parameter in self.parameters]
-        if self.fused is not None:
-            self.fused.step(gradients, rate, self.weight_decay, self.momentum)
-            return
-
-        torch._foreach_lerp_(self.velocities, gradients, 1 - self.momentum)
-        ahead = torch._foreach_lerp(gradients, self.velocities, self.momentum)  # Nesterov's look ahead
-        torch._foreach_mul_(self.parameters, 1 - rate * self.weight_decay)
-        for shape in {parameter.shape for parameter in self.parameters}:  # one batch for each shape
-            alike = [i for i, parameter in enumerate(self.parameters) if parameter.shape == shape]
-            updates = orthogonalize(torch.stack([ahead[i] for i in alike])).contiguous()
-            stretch = max(1, shape[0] / shape[1]) ** 0.5
-            torch._foreach_add_([self.parameters[i] for i in alike], updates.unbind(), alpha=-rate * stretch)
+    The slots have one shape and the same settings.
+    """
+    parameters, means = [slot.parameter for slot in slots], [slot.mean for slot in slots]
+    gradients = [slot.gradient for slot in slots]
+    rate, (rows, columns) = slots[0].lr * rate_scale, parameters[0].shape
+    torch._foreach_lerp_(means, gradients, 1 - momentum)
+    ahead = torch._foreach_lerp(gradients, means, momentum)  # Nesterov's look ahead
+    updates = orthogonalize(torch.stack(ahead)).contiguous().unbind()
+    torch._foreach_mul_(parameters, 1 - rate * slots[0].weight_decay)
+    torch._foreach_add_(parameters, updates, alpha=-rate * max(1, rows / columns) ** 0.5)
 
 
-class _AdamW:
-    """Divides each weight's mean gradient by its root mean square (Loshchilov and Hutter, 2019)."""
+def _adamw_step(slots: list[_Slot], rate_scale: float, betas: tuple[float, float], steps: int) -> None:
+    """Each weight moves by its mean gradient over the root mean square (Loshchilov and Hutter, 2019).
 
-    def __init__(
-        self, named: dict[str, Tensor], lr: float, weight_decay: float, betas: tuple[float, float]
-    ) -> None:
-        self.parameters = list(named.values())
-        self.lr, self.weight_decay, self.betas = lr, weight_decay, betas
-        self.means = [torch.zeros_like(parameter) for parameter in self.parameters]
-        self.squares = [torch.zeros_like(parameter) for parameter in self.parameters]
-        self.steps = torch.zeros((), dtype=torch.float32, device=self.parameters[0].device)
-        self.state = {f"{next(iter(named))}.steps": self.steps}
-        for name, mean, square in zip(named, self.means, self.squares, strict=True):
-            self.state |= {f"{name}.mean": mean, f"{name}.square": square}
-
-    def step(self, rate_scale: float) -> None:
-        self.steps += 1
-        torch._fused_adamw_(
-            self.parameters,
-            [_gradient(parameter) for parameter in self.parameters],
-            self.means,
-            self.squares,
-            [],
-            [self.steps] * len(self.parameters),
-            lr=self.lr * rate_scale,
-            beta1=self.betas[0],
-            beta2=self.betas[1],
-            weight_decay=self.weight_decay,
-            eps=1e-8,
-            amsgrad=False,
-            maximize=False,
-        )
+    The slots have the same settings.
+    """
+    count = torch.full((), steps, dtype=torch.float32, device=slots[0].parameter.device)
+    torch._fused_adamw_(
+        [slot.parameter for slot in slots],
+        [slot.gradient for slot in slots],
+        [slot.mean for slot in slots],
+        [slot.square for slot in slots if slot.square is not None],
+        [],
+        [count] * len(slots),
+        lr=slots[0].lr * rate_scale,
+        beta1=betas[0],
+        beta2=betas[1],
+        weight_decay=slots[0].weight_decay,
+        eps=_ADAMW_EPS,
+        amsgrad=False,
+        maximize=False,
+    )
 
 
 class Optimizer:
@@ -117,53 +107,78 @@ class Optimizer:
         muon_momentum: float = 0.9,
         betas: tuple[float, float] = (0.9, 0.95),
     ) -> None:
-        named = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
-        for_muon: dict[str, Tensor] = {}
-        by_rate_and_decay: dict[tuple[float, float], dict[str, Tensor]] = defaultdict(dict)
-        for name, parameter in named.items():
-            is_matrix = parameter.ndim == 2
-            if kind == "muon" and is_matrix and name.startswith("blocks."):
-                for_muon[name] = parameter
-            elif name.endswith("embedding.weight") and not module.arch.tied_head:
-                by_rate_and_decay[embedding_lr, 0.0][name] = parameter
-            else:  # a tied embedding is the head, and positions added to it start as small as it does
-                decays = is_matrix and not name.startswith("position_embedding.")
-                by_rate_and_decay[lr, weight_decay if decays else 0.0][name] = parameter
+        self._momentum, self._betas = muon_momentum, betas
+        self._steps = torch.zeros((), dtype=torch.int64, device="cpu")
+        self._state = {"steps": self._steps}
+        self._slots: list[_Slot] = []
+        for name, parameter in module.named_parameters():
+            if not parameter.requires_grad:
+                continue
+            slot = _Slot(parameter, lr, 0.0, torch.zeros_like(parameter), None)
+            self._state[f"{name}.mean"] = slot.mean
+            # A tied embedding is the head, and positions added to it start as small as it does.
+            if name.endswith("embedding.weight") and not module.arch.tied_head:
+                slot.lr = embedding_lr
+            elif parameter.ndim == 2 and not name.startswith("position_embedding."):
+                slot.weight_decay = weight_decay
+            if kind == "muon" and parameter.ndim == 2 and name.startswith("blocks."):
+                slot.lr = muon_lr
+            else:
+                slot.square = self._state[f"{name}.square"] = torch.zeros_like(parameter)
+            self._slots.append(slot)
 
-        self._parameters = list(named.values())
-        self._groups: list[_Muon | _AdamW] = [
-            _AdamW(group, rate, decay, betas) for (rate, decay), group in by_rate_and_decay.items()
-        ]
-        if for_muon:
-            self._groups.append(_Muon(for_muon, muon_lr, weight_decay, muon_momentum))
+        self._native = None
+        if all(kernels.can_use(slot.parameter) for slot in self._slots):
+            self._native = kernels.Optimizer(NEWTON_SCHULZ, muon_momentum, betas, _ADAMW_EPS)
 
     @torch.no_grad()
     def clip(self, max_norm: float) -> Tensor:
         """Shrink the gradients to a norm of at most `max_norm` (0: any). Returns the norm they had."""
-        gradients = [_gradient(parameter) for parameter in self._parameters]
+        gradients = [slot.gradient for slot in self._slots]
+        if self._native is not None:
+            size = kernels.norm(gradients)
+            if 0 < max_norm < size:
+                kernels.scale(gradients, max_norm / size)
+            return torch.tensor(size)
+
         norm = torch.stack(torch._foreach_norm(gradients)).norm()
-        if max_norm and not (norm.is_cpu and norm <= max_norm):  # only on the CPU is looking free
+        if max_norm:  # an `if` on the norm would make the host wait for the device
             torch._foreach_mul_(gradients, (max_norm / norm).clamp(max=1.0))
         return norm
 
     @torch.no_grad()
     def step(self, rate_scale: float) -> None:
         """Update the weights, with every learning rate times `rate_scale`, and clear the gradients."""
-        for group in self._groups:
-            group.step(rate_scale)
-        for parameter in self._parameters:
-            parameter.grad = None
+        steps = int(self._steps.add_(1))
+        if self._native is not None:
+            updates = [
+                kernels.Update(s.parameter, s.gradient, s.mean, s.square, s.lr * rate_scale, s.weight_decay)
+                for s in self._slots
+            ]
+            self._native.step(updates, steps)
+        else:
+            for batch in self._batches():
+                if batch[0].square is None:
+                    _muon_step(batch, rate_scale, self._momentum)
+                else:
+                    _adamw_step(batch, rate_scale, self._betas, steps)
+        for slot in self._slots:
+            slot.parameter.grad = None
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the state, on the CPU."""
-        return {name: tensor.to("cpu", copy=True) for name, tensor in self._state().items()}
+        return {name: tensor.to("cpu", copy=True) for name, tensor in self._state.items()}
 
     def load_state_dict(self, saved: dict[str, Tensor]) -> None:
-        state = self._state()
-        if {name: t.shape for name, t in saved.items()} != {name: t.shape for name, t in state.items()}:
+        if {name: t.shape for name, t in saved.items()} != {name: t.shape for name, t in self._state.items()}:
             raise InputError("The saved optimizer state belongs to another model or another optimizer.")
-        for name, tensor in state.items():
+        for name, tensor in self._state.items():
             tensor.copy_(saved[name])
 
-    def _state(self) -> dict[str, Tensor]:
-        return {name: tensor for group in self._groups for name, tensor in group.state.items()}
+    def _batches(self) -> list[list[_Slot]]:
+        """The slots that one call can update together."""
+        alike = defaultdict(list)
+        for slot in self._slots:
+            muon_shape = slot.parameter.shape if slot.square is None else None
+            alike[muon_shape, slot.lr, slot.weight_decay].append(slot)
+        return list(alike.values())

@@ -28,22 +28,26 @@ public:
     double run(const Batch& batch, float* gradients, int threads) {
         const Index shares = smaller(threads, batch.sequences);
         reserve(shares, batch.time);
-        run_tasks(weights.packed.size(), threads, [&](Index i, int) {
+        const bool backward = gradients != nullptr;
+        const auto pack = [&](Index i, int) {
             const Parameter& weight = *weights.packed[i];
             ops.pack(weight.packed_forward, weight.values, true);
-            if (gradients) ops.pack(weight.packed_backward, weight.values, false);
-        });
-        run_tasks(shares, threads, [&](Index i, int) {
+            if (backward) ops.pack(weight.packed_backward, weight.values, false);
+        };
+        const auto compute = [&](Index i, int) {
             const Index first = batch.sequences * i / shares, end = batch.sequences * (i + 1) / shares;
-            losses[i] = run_share(*models[i], batch, first, end, gradients != nullptr);
-        });
-        if (gradients) sum_gradients(gradients, shares, threads);
+            losses[i] = run_share(*models[i], batch, first, end, backward);
+        };
+        const auto sum = [&](Index i, int) { sum_gradients(gradients, i * piece, shares); };
+        const Index pieces = backward ? round_up(weights.size, piece) / piece : 0;
+        run_phases(threads, {{std::ssize(weights.packed), pack}, {shares, compute}, {pieces, sum}});
         return std::accumulate(losses.begin(), losses.begin() + shares, 0.0);
     }
 
 private:
     // Enough rows to repay reading the weights, and few enough to stay in the cache.
     static constexpr Index rows_per_pass = 192;
+    static constexpr Index piece = 4096;  // of the gradients, summed by one task
 
     void reserve(Index shares, Index time) {
         if (time > max_time) models.clear();
@@ -69,16 +73,12 @@ private:
     }
 
     // Always in the order of the shares, so that the rounding is the same in every run.
-    void sum_gradients(float* total, Index shares, int threads) const {
-        constexpr Index piece = 4096;
-        run_tasks(round_up(weights.size, piece) / piece, threads, [&](Index i, int) {
-            const auto piece_of = [&](float* all) {
-                return Matrix{all + i * piece, 1, smaller(piece, weights.size - i * piece), 0};
-            };
-            ops.copy(piece_of(total), piece_of(models[0]->work.gradients));
-            for (Index share = 1; share < shares; ++share)
-                ops.add(piece_of(total), piece_of(models[share]->work.gradients));
-        });
+    void sum_gradients(float* total, Index start, Index shares) const {
+        const auto piece_of = [&](float* all) {
+            return Matrix{all + start, 1, smaller(piece, weights.size - start), 0};
+        };
+        ops.copy(piece_of(total), piece_of(models[0]->work.gradients));
+        for (Index i = 1; i < shares; ++i) ops.add(piece_of(total), piece_of(models[i]->work.gradients));
     }
 
     const Operations& ops;

@@ -3,7 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -11,7 +11,7 @@
 
 #include "../cpu.h"
 #include "backprop.h"
-#include "muon.h"
+#include "optimizer.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -129,33 +129,55 @@ private:
     std::mutex busy;
 };
 
-class BoundMuon {
+class BoundOptimizer {
 public:
-    BoundMuon(const Muon::Coefficients& coefficients, const std::string& instruction_set)
-        : muon(operations_for(instruction_set), coefficients) {
+    // Weight, gradient, mean, square, rate and weight decay.
+    using Update = std::tuple<Floats, Floats, Floats, std::optional<Floats>, double, double>;
+
+    BoundOptimizer(const Muon::Coefficients& coefficients, float momentum, std::array<double, 2> betas, double eps,
+                   const std::string& instruction_set)
+        : optimizer(operations_for(instruction_set), {operations_for(instruction_set), coefficients, momentum},
+                    betas[0], betas[1], eps) {
         require(!coefficients.empty(), "Newton-Schulz needs at least one step");
     }
 
-    void step(const std::vector<Floats>& weights, const std::vector<Floats>& gradients,
-              const std::vector<Floats>& velocities, float rate, float weight_decay, float momentum, int threads) {
-        require(gradients.size() == weights.size() && velocities.size() == weights.size(), "the lists differ in length");
-        require(threads > 0, "threads must be at least 1");
-        std::vector<Muon::Task> tasks;
-        for (std::size_t i = 0; i < weights.size(); ++i) {
-            const Muon::Task task = {as_matrix(weights[i]), as_matrix(gradients[i]), as_matrix(velocities[i])};
-            for (const Matrix& other : {task.gradient, task.velocity})
-                require(other.rows == task.weight.rows && other.columns == task.weight.columns, "the shapes differ");
-            tasks.push_back(task);
+    void step(const std::vector<Update>& given, Index count, int threads) {
+        require(count > 0 && threads > 0, "the count of steps and of threads must be at least 1");
+        std::vector<Optimizer::Update> updates;
+        for (const auto& [weight, gradient, mean, square, rate, weight_decay] : given) {
+            const Matrix w = as_matrix(weight);
+            const auto alike = [&](const Floats& array) {
+                const Matrix m = as_matrix(array);
+                require(m.rows == w.rows && m.columns == w.columns, "a gradient or a state differs from its weight in shape");
+                return m;
+            };
+            updates.push_back({w, alike(gradient), alike(mean), std::nullopt, rate, weight_decay});
+            if (square) updates.back().square = alike(*square);
         }
         const nb::gil_scoped_release release;
         const std::lock_guard lock(busy);
-        muon.step(std::move(tasks), {rate, weight_decay, momentum}, threads);
+        optimizer.step(updates, count, threads);
     }
 
 private:
-    Muon muon;
+    Optimizer optimizer;
     std::mutex busy;
 };
+
+// These two are too brief to repay waking other threads.
+double norm(const std::vector<Floats>& arrays, const std::string& instruction_set) {
+    const Operations& ops = operations_for(instruction_set);
+    const FlushDenormals flush;
+    double total = 0;
+    for (const Floats& array : arrays) total += ops.sum_of_squares(as_matrix(array));
+    return std::sqrt(total);
+}
+
+void scale(const std::vector<Floats>& arrays, float factor, const std::string& instruction_set) {
+    const Operations& ops = operations_for(instruction_set);
+    const FlushDenormals flush;
+    for (const Floats& array : arrays) ops.scale(as_matrix(array), factor);
+}
 
 }  // namespace
 }  // namespace gptcli::training
@@ -173,8 +195,10 @@ NB_MODULE(_training, m) {
              "arch"_a, "names"_a, "parameters"_a.noconvert(), "waves"_a, "instruction_set"_a)
         .def("run", &BoundBackprop::run, "tokens"_a, "targets"_a, "gradients"_a.noconvert().none(), "dropout"_a,
              "seed"_a, "threads"_a);
-    nb::class_<BoundMuon>(m, "Muon")
-        .def(nb::init<const Muon::Coefficients&, const std::string&>(), "coefficients"_a, "instruction_set"_a)
-        .def("step", &BoundMuon::step, "weights"_a.noconvert(), "gradients"_a.noconvert(), "velocities"_a.noconvert(),
-             "rate"_a, "weight_decay"_a, "momentum"_a, "threads"_a);
+    nb::class_<BoundOptimizer>(m, "Optimizer")
+        .def(nb::init<const Muon::Coefficients&, float, std::array<double, 2>, double, const std::string&>(),
+             "coefficients"_a, "momentum"_a, "betas"_a, "eps"_a, "instruction_set"_a)
+        .def("step", &BoundOptimizer::step, "updates"_a.noconvert(), "count"_a, "threads"_a);
+    m.def("norm", &norm, "arrays"_a, "instruction_set"_a);
+    m.def("scale", &scale, "arrays"_a.noconvert(), "factor"_a, "instruction_set"_a);
 }

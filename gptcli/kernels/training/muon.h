@@ -8,57 +8,36 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <vector>
 
 #include "memory.h"
 #include "operations.h"
-#include "threads.h"
 
 namespace gptcli::training {
 
 class Muon {
 public:
-    struct Task {
-        Matrix weight, gradient, velocity;
-    };
-    struct Settings {
-        float rate, weight_decay, momentum;
-    };
     using Coefficients = std::vector<std::array<float, 3>>;
 
-    Muon(const Operations& ops, Coefficients coefficients) : ops(ops), coefficients(std::move(coefficients)) {}
+    Muon(const Operations& ops, Coefficients coefficients, float momentum)
+        : ops(ops), coefficients(std::move(coefficients)), momentum(momentum) {}
 
-    void step(std::vector<Task> tasks, Settings settings, int threads) {
-        // The largest go first, so that the threads finish together.
-        std::ranges::sort(tasks, std::greater(), [](const Task& t) { return t.weight.rows * t.weight.columns; });
-        Index needed = 0;
-        for (const Task& task : tasks) needed = std::max(needed, scratch_size(task.weight));
-        if (needed > scratch_floats || threads > std::ssize(scratches)) {
-            scratches.clear();
-            memory = {};
-            scratch_floats = needed;
-            for (int i = 0; i < threads; ++i) scratches.push_back(memory.floats(needed));
-        }
-        run_tasks(tasks.size(), threads, [&](Index i, int worker) { update(tasks[i], settings, scratches[worker]); });
-    }
-
-private:
     static Index scratch_size(Matrix m) {
         const Index side = smaller(m.rows, m.columns);
         const Index either_way = std::max(m.rows * padded_stride(m.columns), m.columns * padded_stride(m.rows));
         return 2 * either_way + 4 * side * padded_stride(side);
     }
 
-    void update(const Task& task, Settings settings, float* scratch) const {
+    void step(Matrix weight, Matrix gradient, Matrix velocity, float rate, float keep, float* scratch) const {
         const auto take = [&](Index rows, Index columns) {
             const Matrix m = {scratch, rows, columns, padded_stride(columns)};
             scratch += rows * m.stride;
             return m;
         };
-        const auto [weight, gradient, velocity] = task;
         const Index rows = weight.rows, columns = weight.columns, side = smaller(rows, columns);
         const Matrix x = take(rows, columns), gram = take(side, side);
-        ops.mix(velocity, settings.momentum, velocity, 1 - settings.momentum, gradient);
-        ops.mix(x, settings.momentum, velocity, 1 - settings.momentum, gradient);
+        ops.mix(velocity, momentum, velocity, 1 - momentum, gradient);
+        ops.mix(x, momentum, velocity, 1 - momentum, gradient);
 
         const bool tall = rows >= columns;
         const Matrix upright = tall ? x : take(columns, rows);
@@ -67,17 +46,18 @@ private:
         float squared_norm = 0;
         for (Index i = 0; i < side; ++i) squared_norm += gram[i][i];
         squared_norm = std::max(squared_norm, 1e-24f);
-        scale(gram, 1 / squared_norm);
+        ops.scale(gram, 1 / squared_norm);
 
         const Matrix factor = iterate(gram, take(side, side), take(side, side), take(side, side));
         const float stretch = std::sqrt(std::max(1.0f, float(rows) / columns));
-        scale(factor, -settings.rate * stretch / std::sqrt(squared_norm));
+        ops.scale(factor, -rate * stretch / std::sqrt(squared_norm));
         const Matrix change = tall ? take(rows, columns) : Matrix{upright.data, rows, columns, x.stride};
         if (tall) ops.multiply(change, x, factor, {});
         else ops.multiply(change, factor, x, {});
-        ops.mix(weight, 1 - settings.rate * settings.weight_decay, weight, 1, change);
+        ops.mix(weight, keep, weight, 1, change);
     }
 
+private:
     // The product of all the polynomials. It uses up `gram` and lies in one of the other three.
     Matrix iterate(Matrix gram, Matrix product, Matrix polynomial, Matrix spare) const {
         for (std::size_t step = 0; step < coefficients.size(); ++step) {
@@ -101,13 +81,9 @@ private:
         ops.mirror(c);
     }
 
-    void scale(Matrix m, float factor) const { ops.mix(m, factor, m, 0, m); }
-
     const Operations& ops;
     const Coefficients coefficients;
-    Memory memory;
-    Index scratch_floats = 0;
-    std::vector<float*> scratches;
+    const float momentum;
 };
 
 }  // namespace gptcli::training

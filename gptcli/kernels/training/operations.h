@@ -37,6 +37,11 @@ struct Dropout {
     Index first_row;  // within the whole batch
 };
 
+// With the corrections for the moving averages' start at zero already worked in.
+struct AdamW {
+    float keep, rate, beta1, beta2, eps;
+};
+
 struct Operations {
     // c = a b
     void (*multiply)(Matrix c, Matrix a, Matrix b, Product how);
@@ -49,8 +54,11 @@ struct Operations {
     void (*copy)(Matrix to, Matrix from);
     // A stride of 0 in `from` repeats its row, and one in `to` sums the rows.
     void (*add)(Matrix to, Matrix from);
+    void (*scale)(Matrix x, float factor);
     // to = a x + b y
     void (*mix)(Matrix to, float a, Matrix x, float b, Matrix y);
+    double (*sum_of_squares)(Matrix x);
+    void (*adamw)(Matrix weight, Matrix gradient, Matrix mean, Matrix square, AdamW how);
     void (*dropout)(Matrix x, Dropout how);
 
     // `unit` and the one column of `scales` keep what the backward pass needs.

@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <future>
 #include <vector>
 
@@ -44,16 +45,28 @@ private:
     std::uint64_t before;
 };
 
-// Calls task(index, worker) for each index below `count`, with worker < threads. Whichever thread is free
-// takes the next index, so no result may depend on the worker. A task must not throw.
-template <class Task>
-void run_tasks(Index count, int threads, Task task) {
-    std::atomic<Index> next = 0;
-    std::atomic<int> workers = 0;
+struct Phase {
+    Index tasks;
+    // Whichever thread is free takes the next task, so no result may depend on `worker`. Must not throw.
+    std::function<void(Index task, int worker)> run;
+};
+
+// A phase starts when the tasks before it are done. Only the end waits for every thread, which matters
+// when another process holds a core: each such wait then lasts a turn of the scheduler.
+inline void run_phases(int threads, const std::vector<Phase>& phases) {
+    std::atomic<int> workers = 0, next = 0, done = 0;
     auto work = [&] {
         const FlushDenormals flush;
         const int worker = workers++;
-        for (Index index; (index = next++) < count;) task(index, worker);
+        Index task = next++, first = 0;
+        for (const Phase& phase : phases) {
+            for (; task < first + phase.tasks; task = next++) {
+                for (int seen; (seen = done) < first;) done.wait(seen);
+                phase.run(task - first, worker);
+                if (++done == first + phase.tasks) done.notify_all();
+            }
+            first += phase.tasks;
+        }
     };
 
     // Looked up and not linked, so that the process never gets a second OpenMP runtime.
@@ -62,7 +75,7 @@ void run_tasks(Index count, int threads, Task task) {
     if (parallel) return parallel([](void* w) { (*static_cast<decltype(work)*>(w))(); }, &work, threads, 0);
 
     std::vector<std::future<void>> others;  // each waits for its thread when it is destroyed
-    for (int i = 1; i < smaller(threads, count); ++i) others.push_back(std::async(std::launch::async, work));
+    for (int i = 1; i < threads; ++i) others.push_back(std::async(std::launch::async, work));
     work();
 }
 

@@ -16,9 +16,32 @@ void add(Matrix to, Matrix from) {
         for (Index j = 0; j < to.columns; ++j) to[i][j] += from[i][j];
 }
 
+void scale(Matrix x, float factor) {
+    for (Index i = 0; i < x.rows; ++i)
+        for (Index j = 0; j < x.columns; ++j) x[i][j] *= factor;
+}
+
 void mix(Matrix to, float a, Matrix x, float b, Matrix y) {
     for (Index i = 0; i < to.rows; ++i)
         for (Index j = 0; j < to.columns; ++j) to[i][j] = a * x[i][j] + b * y[i][j];
+}
+
+double sum_of_squares(Matrix x) {
+    double total = 0;
+    for (Index i = 0; i < x.rows; ++i) total += dot(x[i], x[i], x.columns);
+    return total;
+}
+
+void adamw(Matrix weight, Matrix gradient, Matrix mean, Matrix square, AdamW how) {
+    for (Index i = 0; i < weight.rows; ++i)
+        for (Index j = 0; j < weight.columns; ++j) {
+            const float g = gradient[i][j];
+            const float m = how.beta1 * mean[i][j] + (1 - how.beta1) * g;
+            const float s = how.beta2 * square[i][j] + (1 - how.beta2) * g * g;
+            mean[i][j] = m;
+            square[i][j] = s;
+            weight[i][j] = how.keep * weight[i][j] - how.rate * m / (__builtin_sqrtf(s) + how.eps);
+        }
 }
 
 // The finalizers of SplitMix64 and MurmurHash3: any bit of the input flips half the bits of the output.
@@ -128,11 +151,11 @@ void activate_backward(Matrix inputs, Matrix d_outputs, Activation kind) {
     }
 }
 
-// Softmax of scale * x[:n], in place, with zeros up to the next whole vector. Returns the log of its sum.
 struct Normalizer {
     float peak, total;
 };
 
+// Softmax of scale * x[:n], in place, with zeros up to the next whole vector.
 GPTCLI_INLINE Normalizer softmax(float* x, Index n, float scale) {
     const Index padded = round_up(n, lanes);
     store(x + n, Vector{} - __builtin_inff());
@@ -143,7 +166,7 @@ GPTCLI_INLINE Normalizer softmax(float* x, Index n, float scale) {
     return {peak, total};
 }
 
-// A tile of `multiply` reaches a little past the diagonal.
+// At least a vector, and as far as a tile of `multiply` reaches.
 GPTCLI_INLINE void clear_past_diagonal(Matrix square, Index i) {
     for (Index j = 1; j <= 8; j += lanes) store(square[i] + i + j, Vector{});
 }
@@ -156,7 +179,7 @@ void causal_softmax(Matrix scores, float scale) {
 }
 
 void causal_softmax_backward(Matrix d, Matrix probabilities, float scale) {
-    for (Index i = 0; i < d.rows; ++i) clear_past_diagonal(d, i), store(d[i] + i + 1, Vector{});
+    for (Index i = 0; i < d.rows; ++i) clear_past_diagonal(d, i);
     for (Index i = 0; i < d.rows; ++i) {
         const Index padded = round_up(i + 1, lanes);
         const float mean = dot(d[i], probabilities[i], padded);
