@@ -66,8 +66,8 @@ class Checkpoint:
         if self.quantization is None:
             return Transformer(self.arch, dropout)
         bits = {
-            name.removesuffix(".codes"): tensor.shape[2]
+            name.removesuffix(".codes"): len(tensor)
             for name, tensor in self.weights.items()
-            if name.endswith(".codes") and tensor.ndim == 4 and tensor.shape[2] in BITS
+            if name.endswith(".codes") and tensor.ndim == 4 and len(tensor) in BITS
         }
         return QuantizedTransformer(self.arch, bits)

@@ -69,7 +69,7 @@ def quantize_matrix(
         scales.append(scale.reshape(-1, TILE, groups.shape[1]).transpose(1, 2))
         shifts.append((part * inputs.mean).sum(1))
     return {
-        "codes": torch.cat(codes),
+        "codes": torch.cat(codes, dim=1),
         "scales": torch.cat(scales).contiguous(),
         "column_scales": column_scales,
         "mean_row": mean_row,

@@ -25,31 +25,30 @@ TILE = 16  # rows stored interleaved, so that one load serves them all
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
-    """(tiles * TILE, groups, GROUP) unsigned codes -> (tiles, groups, bits, 64) bytes.
+    """(tiles * TILE, groups, GROUP) unsigned codes -> (bits, tiles, groups, 64) bytes.
 
     A quad is four neighbouring codes from each row of a tile, and a group has eight. At 8 bits,
-    plane q is quad q. Otherwise plane q holds the low four bits of quads q and q + 4, and at 6 bits
-    two more planes hold the rest: one for the even quads and one for the odd.
+    plane q holds quad q. Otherwise it holds the low four bits of quads q and q + 4, and at 6 bits
+    two more planes hold the rest. A core reads several planes at once faster than one long one.
     """
     fours = codes.contiguous().view(torch.int32).unflatten(0, (-1, TILE))  # moved four bytes at a time
-    quads = fours.permute(0, 2, 3, 1).contiguous().view(torch.uint8)  # (tiles, groups, 8, 64)
+    quads = fours.permute(3, 0, 2, 1).contiguous().view(torch.uint8)  # (8, tiles, groups, 64)
     if bits == 8:
         return quads
-    low = quads[:, :, :4] & 15 | quads[:, :, 4:] << 4
+    low = quads[:4] & 15 | quads[4:] << 4
     if bits == 4:
         return low
-    first, second, third, fourth = (quads >> 4).chunk(4, dim=2)
-    return torch.cat((low, first | second << 2 | third << 4 | fourth << 6), dim=2)
+    high = quads[:4] >> 4 | quads[4:] >> 4 << 2
+    return torch.cat((low, high[0::2] | high[1::2] << 4))
 
 
 def unpack(planes: Tensor) -> Tensor:
     """The inverse of `pack`."""
-    quads, bits = planes, planes.shape[2]
-    if bits < 8:
-        quads = torch.cat((planes[:, :, :4] & 15, planes[:, :, :4] >> 4), dim=2)
-    if bits == 6:
-        quads |= torch.cat([planes[:, :, 4:] >> shift & 3 for shift in (0, 2, 4, 6)], dim=2) << 4
-    fours = quads.view(torch.int32).permute(0, 3, 1, 2).contiguous()  # (tiles, TILE, groups, 8)
+    quads = planes if len(planes) == 8 else torch.cat((planes[:4] & 15, planes[:4] >> 4))
+    if len(planes) == 6:
+        high = torch.stack((planes[4:] & 15, planes[4:] >> 4), dim=1).flatten(0, 1)
+        quads |= torch.cat((high & 3, high >> 2)) << 4
+    fours = quads.view(torch.int32).permute(1, 3, 2, 0).contiguous()  # (tiles, TILE, groups, 8)
     return fours.view(torch.uint8).flatten(0, 1)
 
 
@@ -67,7 +66,7 @@ class QuantizedLinear(nn.Module):
         super().__init__()
         self.rows, self.columns, self.bits = rows, columns, bits
         tiles, groups = math.ceil(rows / TILE), math.ceil(columns / GROUP)
-        self.register_buffer("codes", torch.empty(tiles, groups, bits, 4 * TILE, dtype=torch.uint8))
+        self.register_buffer("codes", torch.empty(bits, tiles, groups, 4 * TILE, dtype=torch.uint8))
         self.register_buffer("scales", torch.empty(tiles, groups, TILE, dtype=torch.float16))
         for name in ("column_scales", "mean_row", "center"):
             self.register_buffer(name, torch.empty(columns))
@@ -78,7 +77,7 @@ class QuantizedLinear(nn.Module):
         scaled = x * self.column_scales
         weights_per_slice = 2**19 if x.is_cpu else 2**25  # a CPU is fastest within its cache
         step = math.ceil(weights_per_slice / (TILE * self.columns))
-        slices = (slice(tile, tile + step) for tile in range(0, len(self.codes), step))
+        slices = (slice(tile, tile + step) for tile in range(0, len(self.scales), step))
         y = torch.cat([F.linear(scaled, self._expand(tiles)) for tiles in slices], dim=-1)
         return y[..., : self.rows] + self.bias + (x @ self.mean_row)[..., None]
 
@@ -89,7 +88,7 @@ class QuantizedLinear(nn.Module):
 
     def _expand(self, tiles: slice | Tensor) -> Tensor:
         """These tiles of Q, as (rows, columns) floats."""
-        integers = unpack(self.codes[tiles]).float().sub_(2 ** (self.bits - 1))
+        integers = unpack(self.codes[:, tiles]).float().sub_(2 ** (self.bits - 1))
         scales = self.scales[tiles].transpose(1, 2).flatten(0, 1).float()
         return integers.mul_(scales[..., None]).flatten(1)[:, : self.columns]
 

@@ -57,7 +57,8 @@ def test_quantised_logits_match_torch_but_for_rounded_inputs(family, changes, ki
     expected = checkpoint.build_module()(torch.tensor([tokens]))[0]
     for kernels in KERNELS:
         found = all_logits(NativeEngine(checkpoint, 2, kernels), tokens)
-        assert (found - expected).norm() < 0.06 * expected.norm()
+        errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
+        assert errors.median() < 0.05 and errors.max() < 0.4
 
 
 @pytest.mark.parametrize("kernels", KERNELS)

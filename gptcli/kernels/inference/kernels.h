@@ -13,6 +13,7 @@ using Half = std::uint16_t;  // the bits of a float16
 
 constexpr Index kTile = 16;   // rows of a matrix that are stored interleaved, to be read together
 constexpr Index kGroup = 32;  // numbers in a row that share a scale
+constexpr Index kTileBytes = 4 * kTile;  // what a group of a tile takes for each bit of its codes
 
 constexpr Index ceil_div(Index count, Index size) { return (count + size - 1) / size; }
 
@@ -44,7 +45,7 @@ struct InputGroup {
 
 // Rounded inputs times a quantised matrix. model/quantized.py describes its layout.
 struct IntegerProduct {
-    const std::uint8_t* codes;  // (tiles, groups, bits, 64)
+    const std::uint8_t* codes;  // (bits, tiles, groups, kTileBytes)
     const Half* scales;         // (tiles, groups, kTile)
     Index bits, rows, groups;
     const InputGroup* inputs;  // (groups, tokens)

@@ -48,11 +48,11 @@ struct Reader {
             m.floats = required(name + ".weight", {m.tiles(), columns, kTile});
             return m;
         }
-        const Index bits = codes->second.shape.size() == 4 ? codes->second.shape[2] : 0;
+        const Index bits = codes->second.shape.empty() ? 0 : codes->second.shape[0];
         if (bits != 4 && bits != 6 && bits != 8) {
             throw std::invalid_argument("the tensor " + name + ".codes does not have 4, 6 or 8 bits");
         }
-        m.codes = required<std::uint8_t>(name + ".codes", {m.tiles(), m.groups(), bits, 4 * kTile});
+        m.codes = required<std::uint8_t>(name + ".codes", {bits, m.tiles(), m.groups(), kTileBytes});
         m.scales = required<Half>(name + ".scales", {m.tiles(), m.groups(), kTile});
         m.transform = {required(name + ".center", {columns}), required(name + ".column_scales", {columns}),
                        required(name + ".mean_row", {columns}), columns, bits};
@@ -101,9 +101,10 @@ void Matrix::read_row(const Kernels& kernels, Index row, float* out) const {
     for (Index column = 0; column < columns; column++) {
         const Index group = tile * groups() + column / kGroup, quad = column % kGroup / 4;
         if (column % kGroup == 0) kernels.to_floats(scales + group * kTile + lane, 1, &scale);
-        const auto byte = [&](Index plane) { return codes[((group * bits + plane) * kTile + lane) * 4 + column % 4]; };
+        const std::uint8_t* first = codes + group * kTileBytes + lane * 4 + column % 4;
+        const auto byte = [&](Index plane) { return first[plane * tiles() * groups() * kTileBytes]; };
         int code = bits == 8 ? byte(quad) : byte(quad % 4) >> (quad / 4 * 4) & 15;
-        if (bits == 6) code |= (byte(4 + quad % 2) >> (quad / 2 * 2) & 3) << 4;
+        if (bits == 6) code |= (byte(4 + quad % 4 / 2) >> (quad % 2 * 4 + quad / 4 * 2) & 3) << 4;
         const float weight = float(code - (1 << (bits - 1))) * scale;
         out[column] = weight * transform.column_scales[column] + transform.mean_row[column];
     }

@@ -2,6 +2,7 @@
 #include <immintrin.h>
 
 constexpr int kLanes = 16, kRegisters = 32;
+constexpr bool kSignedWeights = false;
 
 #include "vectors.h"
 
@@ -17,15 +18,9 @@ inline void store(Half* target, Floats x) {
     std::memcpy(target, &halves, sizeof halves);
 }
 
-template <int Bits>
-inline Ints dot(const Words (&codes)[kQuads], const InputGroup& input) {
-    __m512i total = _mm512_set1_epi32(input.correction);
-#pragma GCC unroll 8
-    for (Index quad = 0; quad < kQuads; quad++) {
-        const __m512i four = _mm512_set1_epi32(read<std::int32_t>(input.codes + 4 * quad));
-        total = _mm512_dpbusd_epi32(total, __m512i(codes[quad]), four);
-    }
-    return Ints(total);
+inline Ints dot(Ints sum, QuadPair weights, QuadPair input) {
+    const __m512i half = _mm512_dpbusd_epi32(__m512i(sum), __m512i(weights.first), __m512i(input.first));
+    return Ints(_mm512_dpbusd_epi32(half, __m512i(weights.second), __m512i(input.second)));
 }
 
 }  // namespace

@@ -17,23 +17,18 @@ void multiply_patch(const FloatProduct<Number>& p, Index tile, Index token) {
     Floats sums[Tokens][kVectors] = {};
     for (Index column = 0; column < p.columns; column++, matrix += kTile) {
         Floats weights[kVectors];
-#pragma GCC unroll 16
-        for (Index v = 0; v < kVectors; v++) {
+        UNROLLED for (Index v = 0; v < kVectors; v++) {
             const Number* source = matrix + v / kVectorsPerTile * p.tile_stride + v % kVectorsPerTile * kLanes;
-            if (v % kVectorsPerTile == 0) prefetch(source, 1024);
+            if (v % kVectorsPerTile == 0) prefetch(source, 512);
             weights[v] = load(source);
         }
-#pragma GCC unroll 16
-        for (Index t = 0; t < Tokens; t++) {
+        UNROLLED for (Index t = 0; t < Tokens; t++) {
             const Floats input = splat(inputs[t * p.input_stride + column]);
-#pragma GCC unroll 16
-            for (Index v = 0; v < kVectors; v++) sums[t][v] = multiply_add(weights[v], input, sums[t][v]);
+            UNROLLED for (Index v = 0; v < kVectors; v++) sums[t][v] = multiply_add(weights[v], input, sums[t][v]);
         }
     }
-#pragma GCC unroll 16
-    for (Index t = 0; t < Tokens; t++) {
-#pragma GCC unroll 16
-        for (Index v = 0; v < kVectors; v++) {
+    UNROLLED for (Index t = 0; t < Tokens; t++) {
+        UNROLLED for (Index v = 0; v < kVectors; v++) {
             finish(p.output, token + t, tile * kTile + v * kLanes, p.rows, sums[t][v]);
         }
     }

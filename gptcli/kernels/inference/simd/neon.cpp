@@ -2,6 +2,7 @@
 #include <arm_neon.h>
 
 constexpr int kLanes = 4, kRegisters = 32;
+constexpr bool kSignedWeights = true;
 
 #include "vectors.h"
 
@@ -14,22 +15,9 @@ inline Floats load(const Half* source) { return vcvt_f32_f16(vreinterpret_f16_u1
 
 inline void store(Half* target, Floats x) { vst1_u16(target, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
 
-// Both sides of this dot product are signed, so the codes lose their offset and need no correction.
-template <int Bits>
-inline Ints dot(const Words (&codes)[kQuads], const InputGroup& input) {
-    const auto weights = [&](Index quad) {
-        return int8x16_t(vsubq_u8(uint8x16_t(codes[quad]), vdupq_n_u8(1 << (Bits - 1))));
-    };
-    int32x4_t total = vdupq_n_s32(0);
-#pragma GCC unroll 2
-    for (Index quad = 0; quad < kQuads; quad += 4) {
-        const int8x16_t sixteen = vld1q_s8(input.codes + 4 * quad);
-        total = vdotq_laneq_s32(total, weights(quad), sixteen, 0);
-        total = vdotq_laneq_s32(total, weights(quad + 1), sixteen, 1);
-        total = vdotq_laneq_s32(total, weights(quad + 2), sixteen, 2);
-        total = vdotq_laneq_s32(total, weights(quad + 3), sixteen, 3);
-    }
-    return Ints(total);
+inline Ints dot(Ints sum, QuadPair weights, QuadPair input) {
+    const int32x4_t half = vdotq_s32(int32x4_t(sum), int8x16_t(weights.first), int8x16_t(input.first));
+    return Ints(vdotq_s32(half, int8x16_t(weights.second), int8x16_t(input.second)));
 }
 
 }  // namespace

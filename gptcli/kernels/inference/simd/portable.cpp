@@ -1,5 +1,6 @@
 // For any CPU, and the reference that the other instruction sets are tested against.
 constexpr int kLanes = 4, kRegisters = 16;
+constexpr bool kSignedWeights = false;
 
 #include "vectors.h"
 
@@ -25,11 +26,15 @@ inline void store(Half* target, Floats x) {
     for (Index i = 0; i < kLanes; i++) target[i] = Half(bits[i]);
 }
 
-template <int Bits>
-inline Ints dot(const Words (&codes)[kQuads], const InputGroup& input) {
-    Ints total = Ints{} + input.correction;
-    for (Index i = 0; i < kGroup; i++) total += Ints(codes[i / 4] >> (i % 4 * 8) & 0xFF) * int(input.codes[i]);
-    return total;
+// In 16 bits, which any vector unit can multiply. round_input keeps four products within them.
+inline Ints dot(Ints sum, QuadPair weights, QuadPair input) {
+    typedef std::int16_t Shorts __attribute__((vector_size(sizeof sum)));
+    const auto two_products = [](Words w, Words x) {
+        return Shorts(w & 0x00FF00FF) * (Shorts(x << 8 & 0xFF00FF00) >> 8) +
+               Shorts(w >> 8 & 0x00FF00FF) * (Shorts(x) >> 8);
+    };
+    const Words fours = Words(two_products(weights.first, input.first) + two_products(weights.second, input.second));
+    return sum + (Ints(fours << 16) >> 16) + (Ints(fours) >> 16);
 }
 
 }  // namespace

@@ -9,41 +9,47 @@ namespace {
 // Adding this to a small float leaves the nearest integer in the low bits of the result.
 constexpr float kRounder = 0x1.8p23f;
 
+inline Floats magnitude(Floats x) { return Floats(Words(x) & 0x7FFFFFFF); }
+
 inline Floats swap_neighbours(Floats x) {
     typedef std::uint64_t Pairs __attribute__((vector_size(sizeof x)));
     return Floats(Pairs(x) << 32 | Pairs(x) >> 32);
 }
 
-// Floats without their signs order as their bits do, and compilers vectorise the largest of integers.
-inline Ints magnitude(Floats x) { return Ints(x) & 0x7FFFFFFF; }
+// The size that a group's codes must be scaled to. Against 8-bit weights, four inputs (two
+// neighbours and the two half a group on) share a 16-bit sum, so those of one sign count together.
+inline float reach(const float (&values)[kGroup], Index bits) {
+    Floats largest = splat(1e-30f);
+    for (Index i = 0; i < kGroup / 2; i += kLanes) {
+        const Floats a = load(values + i), b = load(values + i + kGroup / 2);
+        const Floats size_a = magnitude(a), size_b = magnitude(b);
+        const Floats sizes = size_a + size_b, sums = a + b;
+        const Floats one_sign = 0.5f * (sizes + swap_neighbours(sizes) + magnitude(sums + swap_neighbours(sums)));
+        largest = larger(largest, bits == 8 ? one_sign : larger(size_a, size_b));
+    }
+    return highest(largest);
+}
 
 float round_input(const InputTransform& transform, const float* x, InputGroup* group, Index stride) {
     Floats shift = {};
     for (Index start = 0; start < transform.columns; start += kGroup, group += stride) {
         float values[kGroup];
-        Ints bounds = Ints(splat(1e-30f));
-        for (Index i = 0; i < kGroup; i += kLanes) {
+        UNROLLED for (Index i = 0; i < kGroup; i += kLanes) {
             const Index at = smaller(start + i, transform.columns), left = transform.columns - at;
             const Floats centered = load(x + at, left) - load(transform.center + at, left);
             shift = multiply_add(centered, load(transform.mean_row + at, left), shift);
-            const Floats scaled = centered * load(transform.column_scales + at, left);
-            store(values + i, scaled);
-            // The sum of two neighbours is bounded too, so that their products with 8-bit codes
-            // add up within 16 bits. AVX2 multiplies bytes in no other way.
-            const Ints alone = magnitude(scaled), paired = magnitude(scaled + swap_neighbours(scaled));
-            bounds = bounds > alone ? bounds : alone;
-            bounds = bounds > paired ? bounds : paired;
+            store(values + i, centered * load(transform.column_scales + at, left));
         }
-        std::int32_t bound = 0, total = 0;
-        for (Index i = 0; i < kLanes; i++) bound = bound > bounds[i] ? bound : bounds[i];
-        const float scale = read<float>(&bound) * (1.0f / 127), inverse = 127 / read<float>(&bound);
+        // Four roundings add at most 2 to this 126, and 128 times a code of 255 still fits in 16 bits.
+        const float size = reach(values, transform.bits), inverse = 126 / size;
+        std::int32_t total = 0;
 #pragma GCC unroll 1
         for (Index i = 0; i < kGroup; i++) {
             const auto code = std::int8_t(__builtin_bit_cast(std::int32_t, values[i] * inverse + kRounder));
             group->codes[i] = code;
             total += code;
         }
-        group->scale = scale;
+        group->scale = size * (1.0f / 126);
         group->correction = -total * (1 << (transform.bits - 1));
     }
     return sum(shift);  // NaN if any input is, so rounding hides no broken model

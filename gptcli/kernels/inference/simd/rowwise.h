@@ -53,10 +53,9 @@ void activate(Activation kind, float* x, Index size) {
 
 float exponentiate(float* scores, Index size) {
     const float never = -__builtin_inff();
-    Floats highest = splat(never), total = {};
-    for (Index i = 0; i < size; i += kLanes) highest = larger(highest, load(scores + i, size - i, never));
-    float largest = never;
-    for (Index i = 0; i < kLanes; i++) largest = largest > highest[i] ? largest : highest[i];
+    Floats most = splat(never), total = {};
+    for (Index i = 0; i < size; i += kLanes) most = larger(most, load(scores + i, size - i, never));
+    const float largest = highest(most);
     for (Index i = 0; i < size; i += kLanes) {
         const Floats weights = exponential(load(scores + i, size - i, never) - largest);
         store(scores + i, weights, size - i);

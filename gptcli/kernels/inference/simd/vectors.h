@@ -1,13 +1,16 @@
 // Vectors of kLanes numbers, on which the compiler provides +, *, <, ?: and so on.
 //
-// An instruction set's file defines kLanes, includes this, writes the four functions declared
-// below, and includes table.h. Everything stays in an unnamed namespace and off the standard
+// An instruction set's file defines three constants, includes this, writes the four functions
+// declared below, and includes table.h. Everything stays in an unnamed namespace and off the standard
 // library's templates, or the linker could hand AVX code to a caller on a CPU without it.
 #pragma once
 
 #include <cstring>
 
 #include "../kernels.h"
+
+// Arrays stay in registers only if every loop over them is unrolled.
+#define UNROLLED _Pragma("GCC unroll 16")
 
 namespace gptcli {
 namespace {
@@ -17,14 +20,16 @@ typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t Words __attribute__((vector_size(4 * kLanes)));  // four bytes a lane
 
 constexpr Index kVectorsPerTile = kTile / kLanes;
-constexpr Index kQuads = kGroup / 4;
+
+struct QuadPair {
+    Words first, second;
+};
 
 inline Floats multiply_add(Floats a, Floats b, Floats c);
 inline Floats load(const Half* source);
 inline void store(Half* target, Floats x);
-// In each lane, a row's group of weights (four codes from each vector) times the input's codes.
-template <int Bits>
-inline Ints dot(const Words (&codes)[kQuads], const InputGroup& input);
+// In each lane, `sum` plus the eight products of unsigned weight bytes and signed input bytes.
+inline Ints dot(Ints sum, QuadPair weights, QuadPair input);
 
 inline Index smaller(Index a, Index b) { return a < b ? a : b; }
 inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }  // b, if either is NaN
@@ -59,6 +64,12 @@ inline float sum(Floats x) {
     float total = 0;
     for (Index i = 0; i < kLanes; i++) total += x[i];
     return total;
+}
+
+inline float highest(Floats x) {
+    float most = x[0];
+    for (Index i = 1; i < kLanes; i++) most = most > x[i] ? most : x[i];
+    return most;
 }
 
 // Stores the sums of a token for the rows from `row` on, in a matrix of `rows` rows.

@@ -1,0 +1,108 @@
+// Whole models of random shape: the same bits however tokens are fed, and close to the portable result.
+#include <algorithm>
+
+#include "checks.h"
+#include "model.h"
+
+namespace {
+
+struct RandomModel {
+    Architecture arch;
+    Tensors tensors;
+
+    RandomModel(Index variant, Index bits) : bits_(bits) {
+        const Index kv_heads = between(1, 3);
+        arch = {between(2, 70), variant == 0 ? 200 : between(2, 40), 2, between(8, 50), kv_heads * between(1, 3),
+                kv_heads, 2 * between(2, 12), between(1, 70), Positions(variant % 3), Activation(variant / 2 % 3),
+                bool(between(0, 1)), variant % 4 != 3, bool(between(0, 1)), variant % 2 == 1, 1e-5f, 1};
+        add_matrix("embedding", arch.vocab_size, arch.width);
+        add_matrix("head", arch.vocab_size, arch.width);
+        add("position_embedding.weight", {arch.context, arch.width});
+        add("frequencies", {ceil_div(arch.positions == Positions::rope ? arch.head_dim : arch.width, 2)});
+        add("norm.weight", {arch.width});
+        for (std::string block : {"blocks.0.", "blocks.1."}) {
+            for (auto name : {"attention_norm.weight", "mlp_norm.weight", "mlp_norm.bias"}) add(block + name, {arch.width});
+            for (auto name : {"attention.q_norm.weight", "attention.k_norm.weight"}) add(block + name, {arch.head_dim});
+            add_matrix(block + "attention.qkv", arch.qkv_width(), arch.width);
+            add_matrix(block + "attention.out", arch.width, arch.query_width());
+            add_matrix(block + "mlp.up", arch.up_width(), arch.width);
+            add_matrix(block + "mlp.down", arch.width, arch.mlp_width);
+        }
+    }
+
+private:
+    template <typename Number>
+    void keep(const std::string& name, const std::vector<Index>& shape, std::vector<Number> numbers) {
+        const auto kept = std::make_shared<std::vector<Number>>(std::move(numbers));
+        tensors[name] = {kept->data(), sizeof(Number), shape};
+        memory_.push_back(kept);
+    }
+
+    void add(const std::string& name, const std::vector<Index>& shape, float size = 1) {
+        Index count = 1;
+        for (Index length : shape) count *= length;
+        keep(name, shape, random_floats(count, size));
+    }
+
+    void add_matrix(const std::string& name, Index rows, Index columns) {
+        const Index tiles = ceil_div(rows, kTile), groups = ceil_div(columns, kGroup);
+        if (between(0, 1)) add(name + ".bias", {rows});
+        if (bits_ == 32) return add(name + ".weight", {tiles, columns, kTile}, 0.3f);
+        keep(name + ".codes", {bits_, tiles, groups, 64}, random_bytes(tiles * groups * bits_ * 64));
+        keep(name + ".scales", {tiles, groups, kTile}, random_halves(tiles * groups * kTile, 1.0f / (1 << bits_)));
+        add(name + ".column_scales", {columns});
+        for (auto part : {".center", ".mean_row"}) add(name + part, {columns}, 0.1f);
+    }
+
+    Index bits_;
+    std::vector<std::shared_ptr<void>> memory_;
+};
+
+std::vector<float> prefill(Model& model, const Architecture& arch, const std::vector<Index>& tokens) {
+    Cache cache = model.new_cache(1, arch.context);
+    std::vector<float> logits(arch.context * arch.vocab_size);
+    model.forward(cache, std::vector<Feed>{{0, 0, tokens, arch.context}}, logits);
+    return logits;
+}
+
+}  // namespace
+
+void check_model(const Kernels& kernels) {
+    for (Index variant = 0; variant < 6; variant++) {
+        for (Index bits : {4, 6, 8, 32}) {
+            const RandomModel random(variant, bits);
+            const Architecture& arch = random.arch;
+            std::vector<Index> tokens(arch.context);
+            for (Index& token : tokens) token = between(0, arch.vocab_size - 1);
+            Model model(arch, random.tensors, kernels, 3), portable(arch, random.tensors, kPortableKernels, 1);
+            const auto expected = prefill(model, arch, tokens);
+            // A last bit can tip the rounding of a quantised layer's input.
+            CHECK(close(expected, prefill(portable, arch, tokens), bits == 32 ? 1e-4f : 2e-2f));
+
+            const Index half = arch.context / 2, vocab = arch.vocab_size;
+            Cache cache = model.new_cache(2, arch.context);
+            model.forward(cache, std::vector<Feed>{{1, 0, {tokens.begin(), tokens.begin() + half}, 0}}, {});
+            cache.copy(1, 0, half);
+            for (Index at = half; at < arch.context; at++) {
+                const std::vector<Feed> both{{0, at, {tokens[at]}, 1}, {1, at - 1, {tokens[at - 1], tokens[at]}, 1}};
+                std::vector<float> logits(2 * vocab);
+                model.forward(cache, both, logits);
+                for (Index i = 0; i < 2 * vocab; i++) CHECK(logits[i] == expected[at * vocab + i % vocab]);
+            }
+        }
+    }
+}
+
+void check_thread_pool() {
+    for (Index threads : {1, 2, 7}) {
+        ThreadPool pool(threads);
+        for (int job = 0; job < 2000; job++) {
+            std::vector<int> calls(between(0, 40));
+            pool.run(std::ssize(calls), Index(1) << 40, [&](Index task, Index thread) {
+                CHECK(thread < threads);
+                calls[task]++;
+            });
+            CHECK(std::ranges::count(calls, 1) == std::ssize(calls));
+        }
+    }
+}
