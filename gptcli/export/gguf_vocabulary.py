@@ -36,7 +36,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
         split = _TIKTOKEN_SPLITS.get(checkpoint.tokenizer.kind) or _split_name(tokenizer)
         if split is None:
             raise _refusal(checkpoint, "has a fixed list of ways to split text into words, without this one")
-        if bool(model.get("ignore_merges")) and split != "llama-bpe":
+        if model.get("ignore_merges") and split != "llama-bpe":
             notes.warning("llama.cpp will split a few words that this vocabulary has as single tokens.")
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(split)

@@ -87,7 +87,7 @@ def export_huggingface(
 def _text_files(checkpoint: Checkpoint, name: str, dtype: str) -> dict[str, str]:
     tokenizer = as_hub_tokenizer(checkpoint.tokenizer)
     token_ids = {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id}
-    config = config_from_architecture(checkpoint.arch) | token_ids
+    config: dict[str, Any] = config_from_architecture(checkpoint.arch) | token_ids
     config["torch_dtype"] = str(_DTYPES[dtype]).removeprefix("torch.")
     tokenizer_config = tokenizer.roles | {
         # A model's own class, such as Qwen2Tokenizer, would replace the split in tokenizer.json by its own.

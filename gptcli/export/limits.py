@@ -10,7 +10,7 @@ from gptcli.model.architecture import FAMILIES, Architecture
 
 
 def check_exportable(checkpoint: Checkpoint, program: str) -> None:
-    if getattr(checkpoint, "quantization", None):
+    if checkpoint.quantization is not None:
         raise InputError(
             f"{checkpoint.source} is quantised in gptcli's own way, which {program} cannot read. "
             "Export the model that it was made from."

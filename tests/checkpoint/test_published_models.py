@@ -23,11 +23,12 @@ def transformers():
 
 def assert_same_model(transformers, checkpoint, folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    as_published = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     for text in MIXED:
-        assert (
-            checkpoint.tokenizer.prompt_prefix + checkpoint.tokenizer.encode(text)
-            == tokenizer(text).input_ids
-        )
+        ids = checkpoint.tokenizer.prompt_prefix + checkpoint.tokenizer.encode(text)
+        assert ids == as_published(text).input_ids
+        # AutoTokenizer drops SmolLM2's split before each digit, which shows in " ½".
+        assert "½" in text or ids == tokenizer(text).input_ids
     assert checkpoint.tokenizer.start_id == tokenizer.bos_token_id
     assert checkpoint.tokenizer.end_id == tokenizer.eos_token_id
     if checkpoint.chat_template:

@@ -62,7 +62,7 @@ class _Gpt2(_Config):
             head_dim=self.n_embd // self.n_head,
             mlp_width=self.n_inner or 4 * self.n_embd,
             norm_eps=self.layer_norm_epsilon,
-            **FAMILIES["gpt2"] | {"tied_head": self.tie_word_embeddings},
+            **_switches("gpt2", tied_head=self.tie_word_embeddings),
         )
 
 
@@ -147,7 +147,7 @@ class _Llama(_Config):
             norm_eps=self.rms_norm_eps,
             rope_theta=rope.rope_theta or self.rope_theta,
             rope_scaling=rope.scaling(self.max_position_embeddings, self.original_max_position_embeddings),
-            **FAMILIES[family] | {"tied_head": self.tie_word_embeddings, "bias": self.mlp_bias},
+            **_switches(family, tied_head=self.tie_word_embeddings, bias=self.mlp_bias),
         )
 
 
@@ -246,6 +246,10 @@ def config_from_architecture(arch: Architecture) -> dict[str, Any]:
         "rope_theta": arch.rope_theta,
         "rope_scaling": arch.rope_scaling and _rope_scaling_config(arch.rope_scaling),
     }
+
+
+def _switches(family: str, **changes: bool) -> dict[str, Any]:
+    return FAMILIES[family] | changes
 
 
 def _rope_scaling_config(scaling: RopeScaling) -> dict[str, Any]:

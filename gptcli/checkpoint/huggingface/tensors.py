@@ -53,7 +53,7 @@ def from_transformers(stored: dict[str, Tensor], arch: Architecture, source: str
 
 def to_transformers(weights: dict[str, Tensor], arch: Architecture) -> dict[str, Tensor]:
     """Views of `weights`. transformers' GPT-2 always has biases, so a model without them gets zeros."""
-    stored = {}
+    stored: dict[str, Tensor] = {}
     for link in _links(arch):
         names, shapes = list(link.theirs), list(link.theirs.values())
         if link.ours.endswith(".bias") and not arch.bias:
