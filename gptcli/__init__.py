@@ -1,1 +1,55 @@
-"""gptcli."""
+"""Train, sample, evaluate and export decoder-only transformers.
+
+The names in `__all__` and in `gptcli.sampling` are public. Everything else is private, and may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from gptcli.errors import GptcliError, InputError, RunError
+
+if TYPE_CHECKING:
+    from gptcli.api.model import Model, load
+    from gptcli.api.training import train
+    from gptcli.evaluation.tasks import ChoiceScore, LastWordScore
+    from gptcli.evaluation.text import TextScore
+    from gptcli.generation.sequence import Sample
+    from gptcli.training.events import Evaluated, Interrupted, Started, Stepped, Summary
+
+__version__ = "0.1.0"
+__all__ = [
+    "ChoiceScore",
+    "Evaluated",
+    "GptcliError",
+    "InputError",
+    "Interrupted",
+    "LastWordScore",
+    "Model",
+    "RunError",
+    "Sample",
+    "Started",
+    "Stepped",
+    "Summary",
+    "TextScore",
+    "load",
+    "train",
+]
+
+# Names are imported on first use, so that `gptcli --help` does not wait for torch.
+_HOMES = {
+    "api.model": ("Model", "load"),
+    "api.training": ("train",),
+    "evaluation.tasks": ("ChoiceScore", "LastWordScore"),
+    "evaluation.text": ("TextScore",),
+    "generation.sequence": ("Sample",),
+    "training.events": ("Evaluated", "Interrupted", "Started", "Stepped", "Summary"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "sampling":
+        return importlib.import_module("gptcli.sampling")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"gptcli.{home}"), name)
+    raise AttributeError(f"module 'gptcli' has no attribute {name!r}")

@@ -49,6 +49,12 @@ class Tokenizer(ABC):
     def encode(self, text: str) -> list[int]:
         return [token for ids in self.encode_chunks([text]) for token in ids]
 
+    def encode_prompt(self, text: str) -> list[int]:
+        """As `encode`, after BOS if this tokenizer adds one. No text at all is the start token."""
+        if not text and self.start_id is not None:
+            return [self.start_id]
+        return self.prompt_prefix + self.encode(text)
+
     def encode_chunks(self, chunks: Iterable[str]) -> Iterator[list[int]]:
         """Encode one text that arrives in chunks, in bounded memory and linear time."""
         for index, segment in enumerate(segments(chunks)):

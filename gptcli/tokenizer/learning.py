@@ -9,8 +9,6 @@ from gptcli.tokenizer.bpe import BpeTokenizer, unspell
 from gptcli.tokenizer.characters import CharTokenizer
 from gptcli.tokenizer.segments import segments
 
-BYTE_VOCAB_SIZE = 257  # every byte, and end-of-text
-
 _LONGEST_PIECE = 64  # bytes
 _LONGEST_WORD = 256  # characters; the trainer's time grows with the square of a word's length
 

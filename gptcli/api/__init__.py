@@ -1,0 +1,1 @@
+"""What the commands offer, for Python programs. The commands themselves call this."""

@@ -1,0 +1,53 @@
+"""Writing a model as a file or folder to ship."""
+
+import dataclasses
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from gptcli.checkpoint.contents import Checkpoint
+from gptcli.checkpoint.format import save_checkpoint
+from gptcli.engines.quantize import quantize_checkpoint
+from gptcli.errors import InputError
+from gptcli.export.destination import check_destination
+from gptcli.export.limits import check_range
+
+FloatType = Literal["f32", "f16", "bf16"]
+
+_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+
+
+def export(
+    checkpoint: Checkpoint,
+    out: Path,
+    kind: Literal["hf", "gguf", "gptcli"],
+    dtype: FloatType | None,
+    quantize: Literal["int8", "int4"] | None,
+) -> None:
+    check_destination(out)
+    if kind == "hf":
+        from gptcli.export.huggingface import export_huggingface
+
+        export_huggingface(checkpoint, out, dtype or "f32")
+    elif kind == "gguf":
+        from gptcli.export.gguf import export_gguf
+
+        export_gguf(checkpoint, out, dtype or "f16", quantize)
+    else:
+        checkpoint.check()
+        if quantize is not None:
+            checkpoint = quantize_checkpoint(checkpoint, quantize)
+        elif dtype is not None:
+            checkpoint = _converted(checkpoint, _DTYPES[dtype])
+        save_checkpoint(out, checkpoint)
+
+
+def _converted(checkpoint: Checkpoint, dtype: torch.dtype) -> Checkpoint:
+    if checkpoint.quantization is not None:
+        raise InputError(f"{checkpoint.source} is stored as {checkpoint.quantization}. Leave out --dtype.")
+    for name, tensor in checkpoint.weights.items():
+        check_range(name, tensor, dtype)
+    return dataclasses.replace(
+        checkpoint, weights={name: w.to(dtype) for name, w in checkpoint.weights.items()}
+    )

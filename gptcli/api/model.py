@@ -1,0 +1,149 @@
+"""`gptcli.load`, and the model that it returns."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from gptcli import runtime
+from gptcli.api.training import StrPath
+from gptcli.checkpoint.locating import load_model, name_or_newest, run_of
+from gptcli.config.loading import arguments, load_config, load_section
+from gptcli.config.schema import DataConfig, SamplingConfig, ScoringConfig, WithModel
+from gptcli.data.documents import DocumentReader
+from gptcli.data.questions import read_questions
+from gptcli.engines.base import Engine
+from gptcli.engines.select import open_engine
+from gptcli.errors import InputError
+from gptcli.evaluation.tasks import ChoiceScore, LastWordScore, score_task
+from gptcli.evaluation.text import TextScore, score_text
+from gptcli.generation.conversation import Conversation
+from gptcli.generation.decoding import Decoder, Piece
+from gptcli.generation.prompts import text_prompt
+from gptcli.generation.sequence import Sample
+from gptcli.model.transformer import Transformer
+
+Score = TextScore | LastWordScore | ChoiceScore
+ProgressListener = Callable[[int, int], object]  # hears how much more is done, and of about what total
+
+
+class Model:
+    """A loaded model. Keyword options are the keys of the config's `generate` and `eval` sections."""
+
+    def __init__(self, options: WithModel) -> None:
+        self._options = options
+        self._device = runtime.pick_device(
+            "cpu" if options.engine == "native" and options.device == "auto" else options.device
+        )
+        self._threads = options.threads or runtime.default_threads()
+        self.name: str = name_or_newest(options.model)
+        self._checkpoint = load_model(self.name)
+        self.tokenizer = self._checkpoint.tokenizer
+        with runtime.torch_threads(self._threads), runtime.out_of_memory_advice("Try --quantize int8."):
+            self._engine: Engine = open_engine(
+                self._checkpoint,
+                engine=options.engine,
+                quantize=options.quantize,
+                device=self._device,
+                threads=self._threads,
+            )
+        self._decoder = Decoder(self._engine, self._checkpoint)
+
+    @cached_property
+    def module(self) -> Transformer:
+        """The `nn.Module`, in eval mode: (batch, time) ids in, (batch, time, vocab) logits out."""
+        return getattr(self._engine, "module", None) or self._checkpoint.build_module().to(self._device)
+
+    def generate(self, prompt: str | Sequence[str] = "", **options: Any) -> list[Sample]:
+        """`num_samples` samples for each prompt, in order."""
+        prompts = [prompt] if isinstance(prompt, str) else prompt
+        events = self._events(prompts, load_section(SamplingConfig, "generate", options))
+        return sorted(
+            (event for event in events if isinstance(event, Sample)), key=lambda sample: sample.index
+        )
+
+    def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
+        """The continuation of one prompt, piece by piece."""
+        sampling = load_section(SamplingConfig, "generate", options)
+        if sampling.num_samples != 1:
+            raise InputError("stream() writes one sample. For several, use generate().")
+        return (event.text for event in self._events([prompt], sampling) if isinstance(event, Piece))
+
+    def evaluate(
+        self,
+        data: StrPath | Sequence[StrPath] | None = None,
+        *,
+        reading: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> Score:
+        """Score files, or the run's own validation text. `reading` takes the keys of the `data` section."""
+        paths = load_config(None, arguments("eval", {"path": data})).eval.path
+        scoring = load_section(ScoringConfig, "eval", options)
+        return self._score(
+            paths, load_section(DataConfig, "data", reading or {}), scoring, lambda done, total: None
+        )
+
+    def _events(self, prompts: Sequence[str], options: SamplingConfig) -> Iterator[Piece | Sample]:
+        encoded = [text_prompt(prompt, self._checkpoint, options) for prompt in prompts]
+        return self._decoding(self._decoder.run(encoded, options) if encoded else iter(()))
+
+    def _conversation(self, options: SamplingConfig) -> Callable[[str], Iterator[Piece | Sample]]:
+        conversation = Conversation(self._decoder, options)
+        return lambda text: self._decoding(conversation.reply(text))
+
+    def _decoding(self, events: Iterator[Piece | Sample]) -> Iterator[Piece | Sample]:
+        # Beside the native engine's threads, torch's would only spin on the same cores.
+        threads = 1 if self._engine.name == "native" else self._threads
+        with (
+            runtime.torch_threads(threads),
+            runtime.out_of_memory_advice("Lower --batch-size or --max-tokens."),
+        ):
+            yield from events
+
+    def _score(
+        self, paths: Sequence[str], reading: DataConfig, options: ScoringConfig, on_progress: ProgressListener
+    ) -> Score:
+        if not paths:
+            paths, reading = [os.fspath(self._own_validation_text(options))], DataConfig()
+        threads = 1 if self._engine.name == "native" else self._threads
+        with runtime.torch_threads(threads), runtime.out_of_memory_advice("Lower --batch-size or --context."):
+            if options.task != "text":
+                questions = read_questions(paths, reading, options)
+                return score_task(
+                    self._engine,
+                    self._checkpoint,
+                    questions,
+                    options,
+                    lambda done: on_progress(done, len(questions)),
+                )
+            reader = DocumentReader(paths, reading)
+            by_line = (
+                self._checkpoint.documents if reading.documents == "auto" else reading.documents
+            ) == "line"
+            size = sum(source.path.stat().st_size for source in reader.sources)
+            documents = reader.read(by_line=by_line)
+            return score_text(
+                self._engine, self._checkpoint, documents, options, lambda done: on_progress(done, size)
+            )
+
+    def _own_validation_text(self, options: ScoringConfig) -> Path:
+        run = run_of(self.name)
+        if options.task != "text":
+            raise InputError(f"Name the file of examples: gptcli eval FILE --task {options.task}")
+        if run is None or not run.validation.exists():
+            raise InputError(f"{self.name} has no validation text of its own. Name some: gptcli eval FILE")
+        return run.validation
+
+
+def load(
+    model: StrPath | None = None,
+    *,
+    device: str = "auto",
+    threads: int | None = None,
+    engine: Literal["auto", "torch", "native"] = "auto",
+    quantize: Literal["int8", "int4"] | None = None,
+) -> Model:
+    """Load a run, a checkpoint folder, a Hugging Face folder or a Hub id. None: the newest run."""
+    options = {"model": model, "device": device, "threads": threads, "engine": engine, "quantize": quantize}
+    return Model(load_section(WithModel, "generate", options))

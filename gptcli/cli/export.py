@@ -1,0 +1,71 @@
+"""`gptcli export`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from gptcli.cli import options, terminal
+from gptcli.cli.meter import byte_size
+from gptcli.cli.options import option
+from gptcli.errors import InputError
+
+
+def export(
+    kind: Annotated[Literal["hf", "gguf", "gptcli"], option("NAME", "hf, gguf or gptcli.", "--format")],
+    out: Annotated[Path, option("PATH", "A new file for gguf, a new folder for the others.", "--out")],
+    model: options.ModelName = None,
+    dtype: Annotated[
+        Literal["f32", "f16", "bf16"] | None,
+        option("TYPE", "f32, f16 or bf16. Default: f16 for gguf, f32 for hf.", "--dtype"),
+    ] = None,
+    quantize: Annotated[
+        Literal["int8", "int4"] | None, option("TYPE", "int8 or int4 (Q8_0 or Q4_0 in gguf).", "--quantize")
+    ] = None,
+    config_file: options.ConfigFile = None,
+    assignments: options.Assignments = None,
+    device: options.Device = None,
+    threads: options.Threads = None,
+    seed: options.UnusedSeed = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write a model for transformers, llama.cpp or gptcli itself.
+
+    From a config it takes the model and the threads of the `generate` section. It works on the CPU.
+
+    \b
+    Examples:
+      gptcli export --format hf --out bard-hf
+      gptcli export -m runs/bard --format gguf --quantize int8 --out bard.gguf
+      gptcli export -m openai-community/gpt2 --format gptcli --quantize int4 --out gpt2-int4
+    """
+    if dtype is not None and quantize is not None:
+        raise InputError("Give --dtype or --quantize, not both.")
+    if kind == "hf" and quantize is not None:
+        raise InputError(
+            "--format hf holds no quantised weights. Use --dtype bf16, or --format gguf or gptcli."
+        )
+    flags = {"model": model, "device": device, "threads": threads}
+    settings = options.gather_config(config_file, assignments, generate=flags).generate
+
+    from gptcli import runtime
+    from gptcli.api import exporting
+    from gptcli.checkpoint.locating import load_model, name_or_newest
+
+    runtime.pick_device(settings.device)
+    with runtime.torch_threads(settings.threads or runtime.default_threads()):
+        checkpoint = load_model(name_or_newest(settings.model))
+        exporting.export(checkpoint, out, kind, dtype, quantize)
+
+    if kind == "gguf":
+        from gptcli.export.gguf import llama_cpp_command
+
+        command = llama_cpp_command(checkpoint, out)
+    elif kind == "hf":
+        command = f"cat {terminal.quoted(str(out / 'README.md'))}  # how to load it in transformers"
+    else:
+        command = f"gptcli generate -m {terminal.quoted(str(out))}"
+    size = sum(file.stat().st_size for file in (out.iterdir() if out.is_dir() else [out]))
+    if as_json:
+        record = {"model": checkpoint.source, "format": kind, "path": str(out), "bytes": size}
+        terminal.result_json(record | {"command": command})
+    else:
+        terminal.result(f"Wrote {out} ({byte_size(size)}). Next:\n  {command}")

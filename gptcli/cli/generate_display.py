@@ -1,0 +1,59 @@
+"""How samples and conversations look in the terminal."""
+
+import sys
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+
+from gptcli.cli import terminal
+from gptcli.generation.decoding import Piece
+from gptcli.generation.sequence import Sample
+
+Events = Iterable[Piece | Sample]
+
+
+def print_samples(events: Events, echoes: list[str], samples_each: int, as_json: bool) -> None:
+    """`echoes` has the text to print before each prompt's samples."""
+    begun = -1
+    for index, event in _in_order(events):
+        if as_json:
+            if isinstance(event, Sample):
+                terminal.result_json(event)
+            continue
+        if index != begun:
+            terminal.result(echoes[index // samples_each], end="")
+            begun = index
+        if isinstance(event, Piece):
+            terminal.result(event.text, end="")
+        else:  # one-line samples, such as names, stand one a line; longer ones need a rule between them
+            is_last = index + 1 == len(echoes) * samples_each
+            is_long = "\n" in echoes[index // samples_each] + event.text
+            terminal.result("\n---" if is_long and not is_last else "")
+
+
+def converse(reply: Callable[[str], Events], as_json: bool) -> None:
+    terminal.note("Type a message. Ctrl-C cuts an answer short, and Ctrl-D ends the chat.")
+    while True:
+        print("> ", end="", file=sys.stderr, flush=True)
+        line = sys.stdin.readline()
+        if not line:
+            terminal.note("")
+            return
+        if line.strip():
+            try:
+                print_samples(reply(line.strip().encode(errors="replace").decode()), [""], 1, as_json)
+            except KeyboardInterrupt:
+                terminal.note("\n(cut short, and left out of the conversation)")
+
+
+def _in_order(events: Events) -> Iterator[tuple[int, Piece | Sample]]:
+    """A batch writes its samples side by side. The first one streams while the others wait their turn."""
+    waiting: dict[int, deque[Piece | Sample]] = defaultdict(deque)
+    turn = 0
+    for event in events:
+        waiting[event.sample if isinstance(event, Piece) else event.index].append(event)
+        while waiting[turn]:
+            ready = waiting[turn].popleft()
+            yield turn, ready
+            if isinstance(ready, Sample):
+                del waiting[turn]
+                turn += 1

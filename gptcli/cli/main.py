@@ -1,0 +1,75 @@
+"""The `gptcli` program: its commands, and how a failure becomes a message and an exit status."""
+
+import atexit
+import gc
+import os
+import signal
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from gptcli import __version__
+from gptcli.cli import evaluate, export, generate, terminal, train
+from gptcli.errors import GptcliError
+
+app = typer.Typer(
+    name="gptcli",
+    no_args_is_help=True,
+    rich_markup_mode=None,  # plain help needs no rich, which is slow to import
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command("train")(train.train)
+app.command("generate")(generate.generate)
+app.command("eval")(evaluate.evaluate)
+app.command("export")(export.export)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"gptcli {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """From a text file to a trained transformer.
+
+    \b
+    Examples:
+      gptcli train notes.txt --time 5m
+      gptcli generate --temperature 0.8 --top-p 0.9
+      gptcli eval
+      gptcli export --format gguf --out notes.gguf
+    """
+
+
+def run(arguments: list[str]) -> int:
+    """Run one command, and return its exit status."""
+    try:
+        with terminal.showing_notes():
+            app(arguments, prog_name="gptcli")
+    except SystemExit as done:
+        return done.code if isinstance(done.code, int) else int(done.code is not None)
+    except (GptcliError, OSError) as error:
+        if os.environ.get("GPTCLI_DEBUG", "0") not in ("", "0"):
+            raise
+        terminal.error(str(error))
+        return error.exit_status if isinstance(error, GptcliError) else 1
+    return 0
+
+
+def main() -> NoReturn:
+    terminal.use_utf8()
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    gc.set_threshold(200_000)  # importing torch makes a million objects, none of them garbage
+    status = run(sys.argv[1:])
+    # Taking torch apart object by object would add a fifth of a second to every command.
+    atexit._run_exitfuncs()
+    terminal.flush()
+    os._exit(status)

@@ -1,0 +1,102 @@
+"""Results to stdout, everything else to stderr, and nothing that a terminal would act on."""
+
+import dataclasses
+import io
+import json
+import logging
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TextIO
+
+from gptcli.errors import notes
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_RED, _YELLOW = 31, 33
+
+
+def use_utf8() -> None:
+    """Whatever the locale says, so that printing a sample cannot fail."""
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="surrogateescape")
+
+
+def result(text: str, end: str = "\n") -> None:
+    try:
+        sys.stdout.write(_harmless(text, sys.stdout) + end)
+        sys.stdout.flush()
+    except BrokenPipeError:  # `| head` has all that it wants
+        _silence(sys.stdout)
+        raise SystemExit(0) from None
+
+
+def result_json(record: Any) -> None:
+    fields = record if isinstance(record, dict) else dataclasses.asdict(record)
+    result(json.dumps(fields, allow_nan=False))
+
+
+def note(text: str, label: str = "", colour: int = 0) -> None:
+    if colour and sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
+        label = f"\x1b[{colour}m{label}\x1b[0m"
+    line = label + _harmless(text, sys.stderr)
+    try:
+        if "tqdm" in sys.modules and sys.stderr.isatty():
+            sys.modules["tqdm"].tqdm.write(line, file=sys.stderr)  # above a bar, not through it
+        else:
+            print(line, file=sys.stderr, flush=True)
+    except OSError:  # losing the log is no reason to lose the run
+        _silence(sys.stderr)
+
+
+def error(text: str) -> None:
+    note(text, "error: ", _RED)
+
+
+def quoted(path: str) -> str:
+    """For a command that the user is meant to copy."""
+    return path if re.fullmatch(r"[\w./:@+-]+", path) else shlex.quote(path)
+
+
+def flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+
+
+@contextmanager
+def showing_notes() -> Iterator[None]:
+    handler, level = _NoteHandler(), notes.level
+    notes.addHandler(handler)
+    notes.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        notes.removeHandler(handler)
+        notes.setLevel(level)
+
+
+class _NoteHandler(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        if record.levelno < logging.WARNING:
+            note(message)
+        elif message not in self._warned:  # once, not for each prompt of a batch
+            self._warned.add(message)
+            note(message, "warning: ", _YELLOW)
+
+
+def _harmless(text: str, stream: TextIO) -> str:
+    """A model can write escape codes. A terminal gets them spelled out; a pipe gets them as they are."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text) if stream.isatty() else text
+
+
+def _silence(stream: TextIO) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

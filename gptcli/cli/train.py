@@ -1,0 +1,83 @@
+"""`gptcli train`."""
+
+from typing import Annotated
+
+import typer
+
+from gptcli.cli import STARTED, options, terminal
+from gptcli.cli.options import option
+
+
+def train(
+    data: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[DATA]...", help="Files, folders, URLs, or - for stdin.", show_default=False),
+    ] = None,
+    time: Annotated[
+        str | None, option("TIME", "Budget for the whole command: 90s, 5m, 2h.", "--time")
+    ] = None,
+    steps: Annotated[str | None, option("N", "Budget in optimizer steps.", "--steps")] = None,
+    val: Annotated[
+        list[str] | None, option("PATH", "Validation text. Default: a tenth of DATA.", "--val")
+    ] = None,
+    out: Annotated[
+        str | None, option("DIR", "The run's folder. Default: a new one in ./runs.", "--out")
+    ] = None,
+    start_from: Annotated[
+        str | None, option("MODEL", "Train a run or a pretrained model further.", "--from")
+    ] = None,
+    lora: Annotated[
+        str | None, option("RANK", "With --from: train only adapters of this rank.", "--lora")
+    ] = None,
+    resume: Annotated[str | None, option("RUN", "Finish an interrupted run.", "--resume")] = None,
+    resume_if_exists: Annotated[
+        bool, option(None, "With --out: resume it, or else start it.", "--resume-if-exists")
+    ] = False,
+    seed: Annotated[str | None, option("N", "Default: 0.", "--seed")] = None,
+    config_file: options.ConfigFile = None,
+    assignments: options.Assignments = None,
+    device: options.Device = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Train a model on text.
+
+    The tokenizer and the model are sized to the text and the budget. With no text, it trains on the
+    Python language reference.
+
+    \b
+    Examples:
+      gptcli train
+      gptcli train notes.txt book/ --time 5m
+      gptcli train -c shakespeare --out runs/bard
+      gptcli train --resume runs/bard
+      gptcli train --from runs/bard --time 20m
+      gptcli train chats.jsonl --from HuggingFaceTB/SmolLM2-135M --lora 8
+    """
+    settings = {"time": time, "steps": steps, "from": start_from, "lora": lora}
+    settings |= {"seed": seed, "device": device, "threads": threads}
+    config = options.gather_config(config_file, assignments, data={"path": data, "val": val}, train=settings)
+
+    from gptcli.api import training
+    from gptcli.cli.train_display import TrainDisplay
+    from gptcli.training.events import Interrupted
+
+    status = 0
+    with TrainDisplay() as display:
+        try:
+            summary = training.train(
+                config=config,
+                out=out,
+                resume=resume,
+                resume_if_exists=resume_if_exists,
+                on_event=display.on_event,
+                started=STARTED,
+            )
+        except Interrupted as interruption:
+            summary, status = interruption.summary, 128 + interruption.signal
+    if as_json:
+        terminal.result_json(summary)
+    else:
+        display.print_summary(summary)
+    display.print_next_command(summary)
+    raise typer.Exit(status)

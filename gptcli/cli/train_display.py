@@ -1,0 +1,85 @@
+"""How a run looks in the terminal."""
+
+from gptcli.cli import terminal
+from gptcli.cli.meter import Meter, byte_size, duration
+from gptcli.training.events import Evaluated, Event, Started, Stepped, Summary
+
+
+class TrainDisplay(Meter):
+    def __init__(self) -> None:
+        super().__init__()
+        self._started: Started | None = None
+        self._loss: float | None = None
+
+    def on_event(self, event: Event) -> None:
+        match event:
+            case Started():
+                self._started = event
+                for label, text in _plan_lines(event):
+                    terminal.note(f"{label:<10} {text}")
+            case Stepped():  # one batch's loss jumps about too much to read
+                self._loss = (
+                    event.train_loss if self._loss is None else 0.9 * self._loss + 0.1 * event.train_loss
+                )
+                speed = f"{event.tokens_per_second:,.0f} tokens/s"
+                self.show(event.fraction, f"step {event.step:,}, loss {self._loss:.3f}, {speed}")
+            case Evaluated():
+                terminal.note(
+                    f"step {event.step:>6,}  validation loss {event.val_loss:.3f}{' *' * event.best}"
+                )
+
+    def print_summary(self, summary: Summary) -> None:
+        if summary.sample is not None:
+            terminal.result(f"\n{summary.sample.strip()}\n")
+        reason = {
+            "early_stop": "Stopped early, as the validation loss no longer fell, after",
+            "signal": "Stopped and saved after",
+        }.get(summary.stop_reason, "Trained for")
+        terminal.result(
+            f"{reason} {summary.steps:,} steps in {duration(summary.seconds)} "
+            f"({summary.tokens_per_second:,.0f} tokens/s)."
+        )
+        if summary.val_loss is not None:
+            terminal.result(
+                f"{summary.run}, best at step {summary.best_step:,}: validation loss {summary.val_loss:.4f}, "
+                f"{summary.val_bits_per_byte:.4f} bits/byte."
+            )
+
+    def print_next_command(self, summary: Summary) -> None:
+        run = terminal.quoted(summary.run)
+        if summary.stop_reason == "signal":
+            terminal.note(f"Go on with: gptcli train --resume {run}")
+        elif self._started is not None and self._started.chat:
+            terminal.note(f"Next: gptcli generate -m {run} --chat --temperature 0.7")
+        else:
+            terminal.note(f"Next: gptcli generate -m {run} --temperature 0.8 --top-p 0.9")
+
+
+def _plan_lines(plan: Started) -> list[tuple[str, str]]:
+    arch, model, train = plan.arch, plan.config.model, plan.config.train
+    heads = f"{arch.heads} head{'s' * (arch.heads > 1)}" + f" ({arch.kv_heads} KV)" * (
+        arch.kv_heads != arch.heads
+    )
+    adapters = f", {plan.trainable_parameters:,} trained as LoRA" if train.lora else ""
+    steps = f"{'about ' * (train.time is not None)}{plan.planned_steps:,} steps"
+    rates = (
+        f"Muon {train.muon_lr:g}, AdamW {train.lr:g}" if train.optimizer == "muon" else f"AdamW {train.lr:g}"
+    )
+    return [
+        ("run", plan.run + f", resumed at step {plan.step:,}" * (plan.step > 0)),
+        (
+            "text",
+            f"{plan.data}: {byte_size(plan.train_bytes)} to train on, {byte_size(plan.val_bytes)} held out",
+        ),
+        ("tokenizer", f"{plan.tokenizer}, {arch.vocab_size:,} entries, {plan.train_tokens:,} tokens"),
+        (
+            "model",
+            f"{train.start_from or arch.family}, {plan.parameters:,} parameters{adapters}: "
+            f"{arch.layers} layer{'s' * (arch.layers > 1)}, width {arch.width}, {heads}, context {model.context}",
+        ),
+        (
+            "training",
+            f"{steps} of {train.batch_size} sequences ({plan.epochs:.1f} epochs), {rates}, dropout {model.dropout:g}",
+        ),
+        ("device", plan.device),
+    ]

@@ -1,0 +1,191 @@
+"""Every setting, with its meaning. None means unset: the value is then derived, or the feature is off."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from gptcli.config.values import (
+    Count,
+    CountOrZero,
+    Device,
+    Encoding,
+    Location,
+    Locations,
+    NonNegative,
+    Positive,
+    Probability,
+    Seconds,
+    Seed,
+    Share,
+    Text,
+    Texts,
+    Threads,
+)
+
+OWN_TOKENIZERS = ("bpe", "char", "byte")
+TIKTOKEN_NAMES = ("gpt2", "r50k_base", "p50k_base", "cl100k_base", "o200k_base")
+BYTE_VOCAB_SIZE = 257  # every byte, and end-of-text
+
+
+def key(default: Any, description: str, **options: Any) -> Any:
+    return Field(default, description=description, **options)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, serialize_by_alias=True)
+
+    def fill(self, **derived: Any) -> Self:
+        """A copy in which the keys that are still unset take these values."""
+        return self.model_copy(update={k: v for k, v in derived.items() if getattr(self, k) is None})
+
+
+class DataConfig(Section):
+    path: Locations = key([], "Files, folders, URLs, or `-` for stdin. Unset: the built-in text.")
+    val: Locations = key([], "Validation text. Unset: a part of `path` is held out.")
+    format: Literal["auto", "text", "jsonl", "json"] = key("auto", "`auto` goes by the file's name.")
+    encoding: Encoding | None = key(None, "Tried on files that are not UTF-8, such as `cp1252`.")
+    exclude: Texts = key([], "Glob patterns for files and subfolders to leave out of folders.")
+    documents: Literal["auto", "file", "line"] = key(
+        "auto", "What one document of a text file is. `auto` takes lines for a long list of short items."
+    )
+    text_field: Text = key("text", "The field of a JSON record that holds its text.")
+
+
+class TokenizerConfig(Section):
+    kind: str | None = key(None, "`bpe` (the default), `char`, `byte`, or a tiktoken name such as `gpt2`.")
+    vocab_size: Count | None = key(None, "Entries of a `bpe` vocabulary, at least 257.")
+
+    @field_validator("kind")
+    @classmethod
+    def _known_kind(cls, kind: str | None) -> str | None:
+        if kind not in (None, *OWN_TOKENIZERS, *TIKTOKEN_NAMES):
+            raise ValueError(f"should be one of {', '.join(OWN_TOKENIZERS + TIKTOKEN_NAMES)}")
+        return kind
+
+    @model_validator(mode="after")
+    def _room_for_bytes(self) -> Self:
+        if self.kind in (None, "bpe") and (self.vocab_size or BYTE_VOCAB_SIZE) < BYTE_VOCAB_SIZE:
+            raise ValueError(
+                f"tokenizer.vocab_size must be at least {BYTE_VOCAB_SIZE}, for every byte and end-of-text, "
+                f"not {self.vocab_size}"
+            )
+        return self
+
+
+class ModelConfig(Section):
+    family: Literal["modern", "llama", "gpt2", "classic"] | None = key(None, "The block. Unset: `modern`.")
+    layers: Count | None = key(None, "Blocks.")
+    heads: Count | None = key(None, "Attention heads. They divide the width.")
+    kv_heads: Count | None = key(None, "Key and value heads, shared among the heads. Unset: one each.")
+    width: Count | None = key(None, "Numbers for each token.")
+    mlp_width: Count | None = key(None, "Hidden units of each MLP.")
+    context: Count | None = key(None, "Tokens seen at once. With `train.from`: the training window only.")
+    dropout: Probability | None = key(None, "Share of the embeddings and of each sublayer's output dropped.")
+    bias: bool | None = key(None, "Biases in linear layers and norms. Unset: as the family has it.")
+    tied_head: bool | None = key(None, "Use the embedding as the head. Unset: as the family has it.")
+
+    @model_validator(mode="after")
+    def _heads_divide(self) -> Self:
+        for whole, part in (("width", "heads"), ("heads", "kv_heads"), ("width", "kv_heads")):
+            size, count = getattr(self, whole), getattr(self, part)
+            if size and count and size % count:
+                raise ValueError(f"model.{whole} ({size}) must be divisible by model.{part} ({count})")
+        return self
+
+
+class OnDevice(Section):
+    device: Device = key("auto", "`auto`, `cpu`, `cuda`, `cuda:N` or `mps`.")
+    threads: Threads | None = key(None, "CPU threads. Unset: the cores that this process may use.")
+
+
+class TrainConfig(OnDevice):
+    start_from: Location | None = key(None, "A run or a pretrained model to train further.", alias="from")
+    lora: Count | None = key(None, "Train only adapters of this rank. Needs `from`.")
+    steps: Count | None = key(None, "Optimizer steps.")
+    time: Seconds | None = key(None, "Time for the whole command: `90s`, `5m`, `2h`.")
+    patience: CountOrZero = key(5, "Stop after this many evaluations without a new best. 0: never.")
+    batch_size: Count | None = key(None, "Sequences for each optimizer step.")
+    micro_batch_size: Count | None = key(None, "Sequences in memory at once. Gradients add up to a batch.")
+    optimizer: Literal["muon", "adamw"] | None = key(None, "`muon` (with AdamW for the rest), or `adamw`.")
+    lr: Positive | None = key(None, "AdamW's peak rate.")
+    muon_lr: Positive | None = key(None, "Muon's peak rate, for the blocks' matrices.")
+    embedding_lr: Positive | None = key(None, "AdamW's peak rate for embeddings that are not also the head.")
+    weight_decay: NonNegative | None = key(None, "Each step shrinks the matrices by this times the rate.")
+    warmup: Share | None = key(None, "Share of the run in which the rates rise from zero.")
+    cooldown: Share | None = key(None, "Share of the run in which the rates fall to zero.")
+    clip: NonNegative = key(1.0, "Largest norm of the gradient. 0: no clipping.")
+    average: Share | None = key(None, "Keep a moving average of the weights over this share of the run.")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = key("auto", "Number format of the matrix products.")
+    eval_every: Count | None = key(None, "Steps between evaluations.")
+    save_every: Count | None = key(None, "Steps between checkpoints. Unset: at every evaluation.")
+    seed: Seed = key(0, "Fixes the first weights, the order of the data and dropout.")
+
+
+class WithModel(OnDevice):
+    model: Location | None = key(None, "A run, checkpoint, Hugging Face folder or Hub id. Unset: newest run.")
+    engine: Literal["auto", "torch", "native"] = key("auto", "`auto` is the native engine on a CPU.")
+    quantize: Literal["int8", "int4"] | None = key(None, "Round the weights to this many bits.")
+
+
+class SamplingConfig(Section):
+    temperature: NonNegative = key(1.0, "Below 1 is safer, above 1 wilder. 0 takes the likeliest token.")
+    top_k: CountOrZero = key(0, "Keep the k likeliest tokens. 0: off.")
+    top_p: Annotated[Positive, Field(le=1)] = key(1.0, "Keep the likeliest tokens up to this mass. 1: off.")
+    min_p: Share = key(0.0, "Keep tokens at least this share as likely as the likeliest. 0: off.")
+    repetition_penalty: Positive = key(1.0, "Above 1, tokens already in the text are less likely.")
+    max_tokens: CountOrZero = key(256, "The most tokens in a sample.")
+    num_samples: Count = key(1, "Samples for each prompt.")
+    stop: Texts = key([], "End a sample just before any of these texts.")
+    ignore_eos: bool = key(False, "Go on past the end-of-text token.")
+    heal: bool = key(False, "Draw the prompt's last token again, among those that begin with it.")
+    chat: bool = key(False, "Put the prompt in the model's chat template.")
+    system: Text | None = key(None, "The system message of a chat.")
+    batch_size: Count | None = key(None, "Samples generated at once.")
+    seed: Seed | None = key(None, "Unset: random.")
+
+
+class GenerateConfig(SamplingConfig, WithModel):
+    prompt: Text | None = key(None, "The text to continue.")
+    prompts: Location | None = key(None, "A file with one prompt a line, or JSONL with `prompt`.")
+    echo: bool = key(True, "Print the prompt before its continuation.")
+
+
+class ScoringConfig(Section):
+    task: Literal["text", "last-word", "choice"] = key("text", "What to measure.")
+    context: Count | None = key(None, "Tokens in a window. Unset: the model's context, at most 2,048.")
+    stride: Count | None = key(None, "Tokens from one window to the next. Unset: half the context.")
+    batch_size: Count | None = key(None, "Windows scored at once.")
+    limit: Count | None = key(None, "Score only the first examples or documents.")
+
+
+class EvalConfig(ScoringConfig, WithModel):
+    path: Locations = key([], "What to score. Unset: the run's own validation text.")
+    max_loss: NonNegative | None = key(None, "Gate: exit with 3 if the loss is above this.")
+    max_bpb: NonNegative | None = key(None, "Gate: exit with 3 if bits per byte are above this.")
+    min_accuracy: Share | None = key(None, "Gate: exit with 3 if the accuracy is below this.")
+
+
+class Config(Section):
+    data: DataConfig = Field(default_factory=DataConfig)
+    tokenizer: TokenizerConfig = Field(default_factory=TokenizerConfig)
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    train: TrainConfig = Field(default_factory=TrainConfig)
+    generate: GenerateConfig = Field(default_factory=GenerateConfig)
+    eval: EvalConfig = Field(default_factory=EvalConfig)
+
+    def flat(self, *, only_set: bool = False) -> dict[str, Any]:
+        """{"train.lr": 0.004, ...}"""
+        return flatten(self.model_dump(exclude_unset=only_set))
+
+
+def flatten(sections: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    return {f"{section}.{name}": value for section, keys in sections.items() for name, value in keys.items()}
+
+
+SECTIONS: dict[str, Any] = {name: field.annotation for name, field in Config.model_fields.items()}
+KEYS = flatten(
+    {name: {f.alias or n: f for n, f in section.model_fields.items()} for name, section in SECTIONS.items()}
+)
+PATH_KEYS = ("data.path", "data.val", "eval.path", "generate.prompts")
+MODEL_KEYS = ("train.from", "generate.model", "eval.model")  # a path or a Hub id
+LIST_KEYS = ("data.path", "data.val", "data.exclude", "eval.path", "generate.stop")

@@ -1,0 +1,88 @@
+"""The kinds of value a setting can take, read from text as people write them."""
+
+import codecs
+import os
+import re
+from decimal import Decimal, InvalidOperation
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+SEED_LIMIT = 2**53  # every JSON reader keeps integers below this exact
+
+
+def _whole_number(value: Any) -> Any:
+    """10000, "10_000" and "1e4" are the same."""
+    if isinstance(value, bool):
+        raise ValueError("should be a whole number")
+    try:
+        number = Decimal(value) if isinstance(value, str) else None
+    except InvalidOperation:
+        return value
+    if number is not None and number.is_finite() and number.adjusted() < 30 and number == int(number):
+        return int(number)
+    return value
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    number = r"\s*(\d+\.?\d*|\.\d+)\s*"
+    match = re.fullmatch(rf"(?:{number}d)?(?:{number}h)?(?:{number}m(?:in)?)?(?:{number}s?)?", value.lower())
+    if not match or not any(match.groups()):
+        raise ValueError("should be a time such as 90s, 5m, 2h or 1h30m")
+    return sum(
+        float(part or 0) * unit for part, unit in zip(match.groups(), (86_400, 3600, 60, 1), strict=True)
+    )
+
+
+def _unicode(value: Any) -> Any:
+    """Under an ASCII locale, Python hands over the UTF-8 of an argument as escaped bytes."""
+    try:
+        return value.encode(errors="surrogateescape").decode() if isinstance(value, str) else value
+    except UnicodeError:
+        raise ValueError("should be valid UTF-8") from None
+
+
+def _path(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not (path := os.fspath(value)) or "\0" in path:
+        raise ValueError("should be a path")
+    return path
+
+
+def _one_or_many(value: Any) -> Any:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def _device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
+        raise ValueError("should be auto, cpu, cuda, cuda:N or mps")
+    return name
+
+
+def _encoding(name: str) -> str:
+    try:
+        codecs.getincrementaldecoder(name)
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("should be a text encoding such as cp1252, latin-1 or shift_jis") from None
+    return name
+
+
+Count = Annotated[int, Field(ge=1, le=10**12), BeforeValidator(_whole_number)]
+CountOrZero = Annotated[int, Field(ge=0, le=10**12), BeforeValidator(_whole_number)]
+Threads = Annotated[int, Field(ge=1, le=1024), BeforeValidator(_whole_number)]
+Seed = Annotated[int, Field(ge=0, lt=SEED_LIMIT), BeforeValidator(_whole_number)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False)]
+Probability = Annotated[float, Field(ge=0, lt=1, allow_inf_nan=False)]
+Seconds = Annotated[Positive, BeforeValidator(_seconds)]
+Text = Annotated[str, BeforeValidator(_unicode)]
+Texts = Annotated[
+    list[Annotated[str, Field(min_length=1), BeforeValidator(_unicode)]], BeforeValidator(_one_or_many)
+]
+Location = Annotated[Any, AfterValidator(_path)]  # not `str`, which refuses the escaped bytes of a file name
+Locations = Annotated[list[Location], BeforeValidator(_one_or_many)]
+Device = Annotated[str, AfterValidator(_device)]
+Encoding = Annotated[str, AfterValidator(_encoding)]

@@ -1,0 +1,91 @@
+"""What the model trains on. Sequence number n is a function of the seed and n, so resuming is exact."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from gptcli.data.shuffle import derive_seed, shuffled
+from gptcli.data.tokens import Marked
+
+IGNORED = -100  # a target that adds nothing to the loss
+
+
+class Batch(NamedTuple):
+    inputs: np.ndarray  # (sequences, time)
+    targets: np.ndarray  # the token after each input, or IGNORED
+
+    @property
+    def scored(self) -> int:
+        return int(np.count_nonzero(self.targets != IGNORED))
+
+    def split(self, size: int) -> Iterator["Batch"]:
+        """Micro-batches of `size` sequences, without the padding that none of them needs."""
+        for start in range(0, len(self.inputs), size):
+            rows = slice(start, start + size)
+            used = np.flatnonzero((self.targets[rows] != IGNORED).any(axis=0))
+            if used.size:
+                yield Batch(self.inputs[rows, : used[-1] + 1], self.targets[rows, : used[-1] + 1])
+
+
+class Sequences(Protocol):
+    count: int  # in one epoch
+
+    def batch(self, numbers: Sequence[int]) -> Batch: ...
+
+
+class TextWindows:
+    """Each epoch cuts the text into windows at a new offset and takes them in a new order.
+
+    The text is a ring, so the offset drops nothing, and the last document too is followed by a break.
+    """
+
+    def __init__(self, tokens: np.ndarray, context: int, seed: int) -> None:
+        self._tokens = tokens
+        self._context = context
+        self._seed = seed
+        self.count = math.ceil(len(tokens) / context)
+
+    def batch(self, numbers: Sequence[int]) -> Batch:
+        places = _places(numbers, self.count, self._seed)
+        starts = np.array([index * self._context + key % self._context for index, key in places])
+        windows = self._tokens[(starts[:, None] + np.arange(self._context + 1)) % len(self._tokens)]
+        return Batch(windows[:, :-1].astype(np.int64), windows[:, 1:].astype(np.int64))
+
+
+class ExampleRows:
+    """One example a row, padded on the right. One longer than the context takes several rows."""
+
+    def __init__(self, examples: Sequence[Marked], context: int, seed: int) -> None:
+        self._rows = [row for example in examples for row in _rows_of(example, context)]
+        self._seed = seed
+        self.count = len(self._rows)
+
+    def batch(self, numbers: Sequence[int]) -> Batch:
+        rows = [self._rows[index] for index, _ in _places(numbers, self.count, self._seed)]
+        rows.sort(key=lambda row: -len(row.tokens))  # so that micro-batches need little padding
+        inputs = np.zeros((len(rows), len(rows[0].tokens) - 1), dtype=np.int64)
+        targets = np.full_like(inputs, IGNORED)
+        for number, (tokens, scored) in enumerate(rows):
+            inputs[number, : len(tokens) - 1] = tokens[:-1]
+            targets[number, : len(tokens) - 1] = np.where(scored[1:], tokens[1:], IGNORED)
+        return Batch(inputs, targets)
+
+
+def _places(numbers: Sequence[int], count: int, seed: int) -> Iterator[tuple[int, int]]:
+    """For each sequence number, the item it stands for and its epoch's random key."""
+    keys = {epoch: derive_seed(seed, "epoch", epoch) for epoch in {number // count for number in numbers}}
+    for number in numbers:
+        epoch, index = divmod(number, count)
+        yield shuffled(index, count, keys[epoch]), keys[epoch]
+
+
+def _rows_of(example: Marked, context: int) -> Iterator[Marked]:
+    """Cut from the end, so that an answer keeps as much of what it answers as fits."""
+    remaining = np.flatnonzero(example.scored)
+    while remaining.size:
+        end = int(remaining[-1])
+        start = max(end - context, 0)
+        yield Marked(example.tokens[start : end + 1], example.scored[start : end + 1])
+        remaining = remaining[remaining <= start]

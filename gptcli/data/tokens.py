@@ -1,0 +1,86 @@
+"""Documents as token ids."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from gptcli.data.records import Example
+from gptcli.tokenizer.base import Tokenizer
+from gptcli.tokenizer.segments import segments
+
+_CHARS_PER_TASK = 1 << 16
+
+
+class Marked(NamedTuple):
+    """Tokens, of which only some are to be predicted."""
+
+    tokens: np.ndarray
+    scored: np.ndarray  # bool; never the first, which nothing predicts
+
+
+def token_stream(texts: Sequence[str], tokenizer: Tokenizer, threads: int) -> np.ndarray:
+    """All documents in a row: the start token, the first one, end-of-text, the next, and so on."""
+    dtype = np.uint16 if tokenizer.vocab_size <= 1 << 16 else np.uint32
+
+    def encode(task: list[tuple[list[int], str, bool]]) -> np.ndarray:
+        ids: list[int] = []
+        for opening, segment, first in task:
+            ids += opening + tokenizer.encode_segment(segment, first=first)
+        return np.array(ids, dtype=dtype)
+
+    with ThreadPoolExecutor(threads) as pool:  # the encoders release the GIL
+        return np.concatenate(list(pool.map(encode, _tasks(texts, tokenizer))))
+
+
+def document_opening(tokenizer: Tokenizer, *, first: bool) -> list[int]:
+    token = tokenizer.start_id if first else tokenizer.end_id
+    return [] if token is None else [token]
+
+
+def _tasks(texts: Sequence[str], tokenizer: Tokenizer) -> Iterator[list[tuple[list[int], str, bool]]]:
+    """Bundles of segments, each large enough to be worth handing to a thread."""
+    task = []
+    chars = 0
+    for number, text in enumerate(texts):
+        for index, segment in enumerate(segments([text])):
+            opening = [] if index else document_opening(tokenizer, first=number == 0)
+            task.append((opening, segment, index == 0))
+            chars += len(segment)
+            if chars >= _CHARS_PER_TASK:
+                yield task
+                task, chars = [], 0
+    yield task
+
+
+class ExampleEncoder:
+    def __init__(self, tokenizer: Tokenizer, chat_template: str | None) -> None:
+        from gptcli.tokenizer.chat import DEFAULT_TEMPLATE, ChatFormat  # jinja2 is slow to import
+
+        self._tokenizer = tokenizer
+        self._chat = ChatFormat(tokenizer, chat_template or DEFAULT_TEMPLATE)
+        self.template = chat_template or DEFAULT_TEMPLATE
+
+    def encode(self, document: Example | Iterable[str]) -> Marked:
+        """Plain text among examples is all answer."""
+        if not isinstance(document, Example):
+            tokens, scored = self._completion("", "".join(document))
+        elif document.templated:
+            tokens, scored = self._chat.example(list(document.messages))
+        else:
+            tokens, scored = self._completion(*(message["content"] for message in document.messages))
+        marks = np.array(scored, dtype=np.bool_)
+        marks[:1] = False
+        return Marked(np.array(tokens, dtype=np.int64), marks)
+
+    def _completion(self, prompt: str, completion: str) -> tuple[list[int], list[bool]]:
+        tokenizer = self._tokenizer
+        # The prompt is encoded alone, as it will be when the model is asked to complete it.
+        asked = tokenizer.encode_prompt(prompt)
+        answer = [
+            token
+            for index, segment in enumerate(segments([completion]))
+            for token in tokenizer.encode_segment(segment, first=not prompt and not index)
+        ] + document_opening(tokenizer, first=False)
+        return asked + answer, [False] * len(asked) + [True] * len(answer)

@@ -1,0 +1,142 @@
+"""Tasks with a right answer, scored as lm-evaluation-harness scores them."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gptcli.checkpoint.contents import Checkpoint
+from gptcli.config.schema import ScoringConfig
+from gptcli.data.questions import Question
+from gptcli.engines.base import Engine, Feed
+from gptcli.errors import InputError, notes
+from gptcli.evaluation.scoring import Scores, score_targets, window_length, windows_at_once
+from gptcli.evaluation.statistics import perplexity, standard_error
+from gptcli.tokenizer.base import Tokenizer
+
+
+@dataclass(frozen=True)
+class TaskScore:
+    model: str
+    accuracy: float
+    accuracy_stderr: float | None  # None for a single example
+    examples: int
+
+
+@dataclass(frozen=True)
+class LastWordScore(TaskScore):
+    perplexity: float  # of the whole word
+
+
+@dataclass(frozen=True)
+class ChoiceScore(TaskScore):
+    accuracy_norm: float  # choosing by log-probability per character, which does not favour short answers
+    accuracy_norm_stderr: float | None
+
+
+class _Encoded(NamedTuple):
+    context: list[int]
+    endings: list[list[int]]
+
+    @property
+    def length(self) -> int:
+        """Tokens fed. An ending's last token is only predicted."""
+        return len(self.context) + max(map(len, self.endings)) - 1
+
+
+def score_task(
+    engine: Engine,
+    checkpoint: Checkpoint,
+    questions: Sequence[Question],
+    options: ScoringConfig,
+    on_progress: Callable[[int], object] = lambda count: None,
+) -> LastWordScore | ChoiceScore:
+    """`on_progress` hears the examples of each batch."""
+    encoded = _encode_all(questions, checkpoint.tokenizer, window_length(engine, options))
+    answers: list[list[Scores]] = [[] for _ in questions]
+    for batch in _batches(engine, encoded, options):
+        for index, scores in zip(batch, _score_endings(engine, [encoded[i] for i in batch]), strict=True):
+            answers[index] = scores
+        on_progress(len(batch))
+
+    def share(right: Iterable[object]) -> tuple[float, float | None]:
+        accuracy = sum(map(bool, right)) / len(questions)
+        return accuracy, standard_error(accuracy, len(questions))
+
+    if options.task == "last-word":
+        loss = -math.fsum(word.logprobs.sum() for (word,) in answers) / len(questions)
+        right = share(word.is_likeliest.all() for (word,) in answers)
+        return LastWordScore(checkpoint.source, *right, len(questions), perplexity(loss))
+
+    totals = [np.array([ending.logprobs.sum() for ending in endings]) for endings in answers]
+    pairs = list(zip(questions, totals, strict=True))
+    right = share(total.argmax() == question.gold for question, total in pairs)
+    right_per_character = share(
+        (total / [len(choice) for choice in question.choices]).argmax() == question.gold
+        for question, total in pairs
+    )
+    return ChoiceScore(checkpoint.source, *right, len(questions), *right_per_character)
+
+
+def _encode_all(questions: Sequence[Question], tokenizer: Tokenizer, window: int) -> list[_Encoded]:
+    encoded = []
+    shortened = 0
+    for question in questions:
+        # Spaces at the end of the query belong to the answer's first token.
+        stem = question.query.rstrip()
+        context = tokenizer.encode(stem)
+        endings = [
+            tokenizer.encode(f"{question.query} {choice}")[len(context) :] for choice in question.choices
+        ]
+        item = _Encoded(context or tokenizer.encode_prompt(""), endings)
+        excess = max(item.length - window, 0)
+        if excess >= len(item.context) or not all(endings):
+            raise InputError(
+                f"{question.place}: an answer needs 1 to {window} tokens, the context of this model."
+            )
+        shortened += excess > 0
+        encoded.append(_Encoded(item.context[excess:], endings))
+    if shortened:
+        notes.warning(f"{shortened} examples are longer than the context of {window}, and lose their start.")
+    return encoded
+
+
+def _batches(engine: Engine, encoded: list[_Encoded], options: ScoringConfig) -> Iterator[list[int]]:
+    """Longest first, so that a batch has little padding and running out of memory shows at once."""
+    order = iter(sorted(range(len(encoded)), key=lambda index: -encoded[index].length))
+    for first in order:
+        longest = encoded[first]
+        more = windows_at_once(engine, options, longest.length * len(longest.endings)) - 1
+        yield [first, *itertools.islice(order, more)]
+
+
+def _score_endings(engine: Engine, batch: list[_Encoded]) -> list[list[Scores]]:
+    """Read each context once, then give every ending a copy of its cache."""
+    endings = [(number, ending) for number, item in enumerate(batch) for ending in item.endings]
+    cache = engine.new_cache(len(endings), max(item.length for item in batch))
+    if len(endings) == len(batch):  # nothing to share, so one pass does
+        feeds = [
+            Feed(slot, 0, batch[slot].context + ending[:-1], outputs=len(ending)) for slot, ending in endings
+        ]
+    else:
+        # A context's last token is left for the second pass, as it predicts each ending's first.
+        homes = [0, *itertools.accumulate(len(item.endings) for item in batch)]
+        shared = [
+            Feed(home, 0, item.context[:-1], outputs=0) for home, item in zip(homes, batch, strict=False)
+        ]
+        if any(feed.tokens for feed in shared):
+            engine.hidden(cache, [feed for feed in shared if feed.tokens])
+        feeds = []
+        for slot, (number, ending) in enumerate(endings):
+            *known, last = batch[number].context
+            if slot != homes[number]:
+                cache.copy(homes[number], slot, len(known))
+            feeds.append(Feed(slot, len(known), [last, *ending[:-1]], outputs=len(ending)))
+
+    scores = score_targets(engine, engine.hidden(cache, feeds), [t for _, ending in endings for t in ending])
+    cuts = np.cumsum([len(ending) for _, ending in endings])[:-1]
+    each = map(Scores, np.split(scores.logprobs, cuts), np.split(scores.is_likeliest, cuts))
+    return [list(itertools.islice(each, len(item.endings))) for item in batch]

@@ -1,0 +1,113 @@
+"""Loss, perplexity and bits per byte of a text of any length.
+
+Bits per byte does not depend on the tokenizer, so it compares any two models, and compressors too.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from gptcli.checkpoint.contents import Checkpoint
+from gptcli.config.schema import ScoringConfig
+from gptcli.data.documents import StreamedDocument
+from gptcli.data.records import Example
+from gptcli.data.tokens import ExampleEncoder, Marked, document_opening
+from gptcli.engines.base import Engine, Feed
+from gptcli.errors import InputError
+from gptcli.evaluation.compressors import Compressors
+from gptcli.evaluation.scoring import score_targets, window_length, windows_at_once
+from gptcli.evaluation.statistics import LossTally, perplexity
+from gptcli.evaluation.windows import sliding_windows
+from gptcli.tokenizer.base import Tokenizer
+
+
+@dataclass(frozen=True)
+class TextScore:
+    model: str
+    loss: float  # nats a token
+    perplexity: float
+    bits_per_byte: float
+    bits_per_byte_ci95: tuple[float, float] | None
+    compressor: str
+    compressor_bits_per_byte: float
+    tokens: int
+    bytes: int
+    context: int
+    stride: int
+
+
+def score_text(
+    engine: Engine,
+    checkpoint: Checkpoint,
+    documents: Iterable[StreamedDocument],
+    options: ScoringConfig,
+    on_progress: Callable[[int], object] = lambda size: None,
+) -> TextScore:
+    """`on_progress` hears the bytes of each batch."""
+    context = window_length(engine, options)
+    stride = options.stride or max(context // 2, 1)
+    if stride > context:
+        raise InputError(f"--stride {stride} is more than the context of {context}, so it would skip tokens.")
+    sequences = _sequences(itertools.islice(documents, options.limit), checkpoint)
+    windows = (window for parts in sequences for window in sliding_windows(parts, context, stride))
+
+    sizes = np.array(checkpoint.tokenizer.byte_counts)
+    # A compressor has to pay for the breaks between documents too.
+    pieces = [piece or b"\n" for piece in checkpoint.tokenizer.pieces]
+    tally, compressors = LossTally(), Compressors()
+    batch_size = windows_at_once(engine, options, context)
+    cache = None
+    while batch := list(itertools.islice(windows, batch_size)):
+        cache = cache or engine.new_cache(len(batch), context)
+        # Each window asks for results from its first scored token on.
+        tails = [slice(int(window.scored.argmax()), None) for window in batch]
+        feeds = [
+            Feed(slot, 0, window.tokens[:-1].tolist(), outputs=len(window.tokens[tail]))
+            for slot, (window, tail) in enumerate(zip(batch, tails, strict=True))
+        ]
+        wanted = np.concatenate([window.scored[tail] for window, tail in zip(batch, tails, strict=True)])
+        targets = np.concatenate([window.tokens[window.scored] for window in batch])
+        hidden = engine.hidden(cache, feeds)
+        scores = score_targets(engine, hidden if wanted.all() else hidden[np.flatnonzero(wanted)], targets)
+        tally.add(-scores.logprobs, sizes[targets])
+        compressors.add(b"".join(map(pieces.__getitem__, targets.tolist())))
+        on_progress(int(sizes[targets].sum()))
+
+    if not tally.bytes:
+        raise InputError("There is nothing to score: the text is too short, or its examples have no answers.")
+    compressor, bits = compressors.finish()
+    loss = tally.nats / tally.tokens
+    return TextScore(
+        model=checkpoint.source,
+        loss=loss,
+        perplexity=perplexity(loss),
+        bits_per_byte=tally.bits_per_byte(),
+        bits_per_byte_ci95=tally.interval(),
+        compressor=compressor,
+        compressor_bits_per_byte=bits / tally.bytes,
+        tokens=tally.tokens,
+        bytes=tally.bytes,
+        context=context,
+        stride=stride,
+    )
+
+
+def _sequences(documents: Iterable[StreamedDocument], checkpoint: Checkpoint) -> Iterator[Iterable[Marked]]:
+    """Texts run on from one to the next as in training. Each example stands alone."""
+    for are_examples, group in itertools.groupby(documents, lambda document: isinstance(document, Example)):
+        if are_examples:
+            encoder = ExampleEncoder(checkpoint.tokenizer, checkpoint.chat_template)
+            yield from ([encoder.encode(example)] for example in group)
+        else:
+            yield _run_of_texts(
+                (text for text in group if not isinstance(text, Example)), checkpoint.tokenizer
+            )
+
+
+def _run_of_texts(texts: Iterable[Iterable[str]], tokenizer: Tokenizer) -> Iterator[Marked]:
+    for number, chunks in enumerate(texts):
+        opening = document_opening(tokenizer, first=number == 0)
+        for ids in itertools.chain([opening], tokenizer.encode_chunks(chunks)):
+            yield Marked(np.array(ids, dtype=np.int64), np.ones(len(ids), dtype=np.bool_))

@@ -1,0 +1,100 @@
+"""One sample while it is being written: its tokens, its text so far, and whether it is done."""
+
+import random
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+from gptcli.config.schema import SamplingConfig
+from gptcli.generation.prompts import Prompt
+from gptcli.generation.stopping import StopMatcher
+from gptcli.tokenizer.base import StreamDecoder, Tokenizer
+
+FinishReason = Literal["length", "stop", "eos"]
+
+
+@dataclass(frozen=True)
+class Sample:
+    model: str
+    index: int
+    prompt: str
+    text: str  # the continuation alone
+    token_ids: list[int]
+    logprobs: list[float]  # under the model itself, before any sampler setting
+    finish_reason: FinishReason
+    seed: int  # reproduces this sample alone
+    engine: str
+    prompt_tokens: int
+    prefill_seconds: float
+    decode_seconds: float
+
+
+class Sequence:
+    def __init__(
+        self,
+        index: int,
+        prompt: Prompt,
+        options: SamplingConfig,
+        seed: int,
+        tokenizer: Tokenizer,
+        context: int,
+    ) -> None:
+        self.index = index
+        self.prompt = prompt
+        self.options = options
+        self.seed = seed
+        self.random = random.Random(seed)
+        self.window = prompt.tokens[-context:]  # what the model sees next
+        self.token_ids: list[int] = []
+        self.logprobs: list[float] = []
+        self.finish_reason: FinishReason | None = None if options.max_tokens else "length"
+        self.started = self.prefilled = time.perf_counter()
+        self._tokenizer = tokenizer
+        self._context = context
+        self._end_ids = frozenset() if options.ignore_eos else tokenizer.stop_ids
+        self._decoder = StreamDecoder()
+        self._stops = StopMatcher(options.stop)
+        self._texts: list[str] = []
+
+    @property
+    def unfinished(self) -> bytes:
+        """What the next token has to begin with."""
+        return b"" if self.token_ids else self.prompt.unfinished
+
+    def append(self, token: int, logprob: float) -> str:
+        """Take a token, and return the text that is now certain."""
+        is_end = token in self._end_ids
+        piece = b"" if is_end else (self._tokenizer.pieces[token] or b"").removeprefix(self.unfinished)
+        self.token_ids.append(token)
+        self.logprobs.append(logprob)
+        self.window.append(token)
+        if len(self.window) > self._context:
+            # Sliding by one would read the whole window again for each token. This reads half, rarely.
+            self.window = self.window[-max(self._context // 2, 1) :]
+
+        is_last = is_end or len(self.token_ids) == self.options.max_tokens
+        text = self._stops.push(self._decoder.push(piece) + (self._decoder.finish() if is_last else ""))
+        if self._stops.stopped:
+            self.finish_reason = "stop"
+        elif is_last:
+            self.finish_reason = "eos" if is_end else "length"
+            text += self._stops.finish()
+        self._texts.append(text)
+        return text
+
+    def sample(self, model: str, engine: str) -> Sample:
+        assert self.finish_reason is not None
+        return Sample(
+            model=model,
+            index=self.index,
+            prompt=self.prompt.text,
+            text="".join(self._texts),
+            token_ids=self.token_ids,
+            logprobs=self.logprobs,
+            finish_reason=self.finish_reason,
+            seed=self.seed,
+            engine=engine,
+            prompt_tokens=min(len(self.prompt.tokens), self._context),
+            prefill_seconds=self.prefilled - self.started,
+            decode_seconds=time.perf_counter() - self.prefilled,
+        )

@@ -1,0 +1,81 @@
+"""What a run reports while it goes, and at its end."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from gptcli.config.schema import Config
+from gptcli.model.architecture import Architecture
+
+StopReason = Literal["steps", "time", "early_stop", "signal"]
+
+
+@dataclass(frozen=True)
+class Started:
+    run: str
+    config: Config  # with every derived value filled in
+    arch: Architecture
+    tokenizer: str
+    chat: bool  # whether it has a chat template
+    parameters: int
+    trainable_parameters: int
+    device: str
+    data: str
+    train_bytes: int
+    val_bytes: int
+    train_tokens: int
+    planned_steps: int  # an estimate, under a time budget
+    epochs: float
+    step: int  # above 0 when resuming
+    fraction: float
+
+
+@dataclass(frozen=True)
+class Stepped:
+    step: int
+    fraction: float  # of the budget that is spent
+    train_loss: float
+    grad_norm: float
+    lr: float
+    tokens: int
+    tokens_per_second: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """A quick estimate, on the same sample of the validation text each time."""
+
+    step: int
+    val_loss: float
+    best: bool
+
+
+Event = Started | Stepped | Evaluated
+Listener = Callable[[Event], object]
+
+
+@dataclass(frozen=True)
+class Summary:
+    run: str
+    steps: int
+    best_step: int
+    tokens: int
+    parameters: int
+    seconds: float
+    tokens_per_second: float  # of the training steps alone
+    train_loss: float | None
+    # Of the best checkpoint, on all validation text. None after a signal, which must not wait for them.
+    val_loss: float | None
+    val_bits_per_byte: float | None
+    stop_reason: StopReason
+    sample: str | None
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM ended the run. It is saved, and can be resumed."""
+
+    def __init__(self, summary: Summary, signal: int) -> None:
+        super().__init__(f"Stopped and saved at step {summary.steps} in {summary.run}")
+        self.summary = summary
+        self.signal = signal

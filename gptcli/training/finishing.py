@@ -1,0 +1,40 @@
+"""The end of a run: the exact score of its best checkpoint, and a sample from it."""
+
+from gptcli.checkpoint.locating import load_model
+from gptcli.checkpoint.runs import RunFolder
+from gptcli.config.schema import SamplingConfig, ScoringConfig
+from gptcli.data.corpus import Corpus
+from gptcli.data.records import Example
+from gptcli.engines.select import open_engine
+from gptcli.evaluation.text import TextScore, score_text
+from gptcli.generation.decoding import Decoder
+from gptcli.generation.prompts import chat_prompt, text_prompt
+from gptcli.generation.sequence import Sample
+from gptcli.training.planning import Plan
+
+
+def score_and_sample(folder: RunFolder, plan: Plan) -> tuple[TextScore, str]:
+    """From the saved files, by the code that `eval` and `generate` run, so that they agree with it."""
+    checkpoint = load_model(str(folder.path))
+    engine = open_engine(checkpoint, device=plan.device, threads=plan.threads)
+    documents = ([item] if isinstance(item, str) else item for item in plan.corpus.val)
+    score = score_text(engine, checkpoint, documents, ScoringConfig())
+    return score, _sample(Decoder(engine, checkpoint), plan.corpus, plan.config.train.seed)
+
+
+def _sample(decoder: Decoder, corpus: Corpus, seed: int) -> str:
+    count = 8 if corpus.documents == "line" else 1
+    options = SamplingConfig(temperature=0.8, top_p=0.9, max_tokens=128, num_samples=count, seed=seed)
+    first = corpus.val[0]
+    question = []
+    if isinstance(first, Example):
+        roles = [message["role"] for message in first.messages]
+        question = list(first.messages[: roles.index("assistant") if "assistant" in roles else None])
+    if question and isinstance(first, Example) and first.templated and decoder.checkpoint.chat_template:
+        prompt = chat_prompt(question, decoder.checkpoint, options)
+        shown = prompt.text + "\n\n"
+    else:
+        prompt = text_prompt(question[-1]["content"] if question else "", decoder.checkpoint, options)
+        shown = prompt.text
+    samples = [event for event in decoder.run([prompt], options) if isinstance(event, Sample)]
+    return "\n".join(shown + sample.text for sample in sorted(samples, key=lambda sample: sample.index))

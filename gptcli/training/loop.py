@@ -1,0 +1,180 @@
+"""The one training loop. Pretraining, fine-tuning and LoRA differ only in the learner and the data."""
+
+import math
+import time
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gptcli.checkpoint.format import save_checkpoint
+from gptcli.checkpoint.runs import RunFolder
+from gptcli.data.shuffle import derive_seed
+from gptcli.errors import RunError
+from gptcli.training.events import Evaluated, Listener, Stepped
+from gptcli.training.learner import Learner
+from gptcli.training.metrics import MetricsLog
+from gptcli.training.planning import Plan
+from gptcli.training.progress import Progress
+from gptcli.training.schedule import Budget, rate_scale
+from gptcli.training.signals import deferred_signals
+
+_STEPS_BETWEEN_GPU_READS = 10  # reading a loss makes the host wait for the device
+_EVALUATION_SHARE = 0.06  # sequences evaluated for each one trained on; each costs a third as much
+
+
+class Loop:
+    def __init__(
+        self,
+        plan: Plan,
+        learner: Learner,
+        progress: Progress,
+        folder: RunFolder,
+        started: float,
+        listener: Listener,
+    ) -> None:
+        self.plan = plan
+        self.train = train = plan.config.train
+        assert train.batch_size is not None and train.eval_every is not None
+        self.batch_size, self.eval_every = train.batch_size, train.eval_every
+        self.learner = learner
+        self.progress = progress
+        self.folder = folder
+        self.budget = Budget(train.steps, train.time, started, plan.expected_steps)
+        self._listener = listener
+        self._log = MetricsLog(folder.metrics)
+        self._unread: list[tuple[Stepped, Tensor, Tensor]] = []
+        wanted = max(_EVALUATION_SHARE * self.eval_every * self.batch_size, 2048 / self._sequence_length, 8)
+        self._validation = plan.val.batch(range(min(round(wanted), plan.val.count)))
+
+    def run(self) -> int | None:
+        """Train until the budget is spent, or a signal comes. Returns that signal."""
+        train, progress = self.train, self.progress
+        self._log.rewind(progress.step if self.folder.saved_steps() else -1)
+        if train.start_from is not None and progress.best_step is None:
+            self._evaluate()  # the result is then never worse than what it started from
+            self._save()
+
+        with deferred_signals() as signals:
+            while progress.stop_reason is None:
+                self._step()
+                if progress.fraction == 1:
+                    progress.stop_reason = "steps" if progress.step == train.steps else "time"
+
+                evaluating = progress.stop_reason is not None or progress.step % self.eval_every == 0
+                if evaluating:
+                    self._evaluate()
+                    if (
+                        progress.stop_reason is None
+                        and 0 < train.patience <= progress.evaluations_since_lowest
+                    ):
+                        progress.stop_reason = "early_stop"
+
+                interrupted = bool(signals)
+                due = progress.step % (train.save_every or self.eval_every) == 0
+                if due or interrupted or progress.stop_reason or progress.best_step == progress.step:
+                    self._save()
+                if interrupted:
+                    break
+        return signals[0] if signals else None
+
+    def _step(self) -> None:
+        train, progress = self.train, self.progress
+        begun = time.perf_counter()
+        progress.step += 1
+        torch.manual_seed(derive_seed(train.seed, "dropout", progress.sequences))  # so no state to save
+        batch = self.plan.train.batch(range(progress.sequences, progress.sequences + self.batch_size))
+        position = self.budget.middle_of_next_step(progress.fraction)
+        scale = rate_scale(position, train.warmup or 0.0, train.cooldown or 0.0)
+
+        loss = self.learner.accumulate(batch)
+        norm = self.learner.update(progress.step, scale)
+
+        progress.sequences += self.batch_size
+        progress.tokens += batch.scored
+        progress.step_seconds += time.perf_counter() - begun
+        progress.fraction = self.budget.advance(progress.step, progress.fraction)
+        event = Stepped(
+            step=progress.step,
+            fraction=progress.fraction,
+            train_loss=math.nan,
+            grad_norm=math.nan,
+            lr=scale * (train.lr or 0.0),
+            tokens=progress.tokens,
+            tokens_per_second=progress.tokens_per_second,
+            seconds=self.budget.elapsed,
+        )
+        self._unread.append((event, loss, norm))
+        if loss.is_cpu or len(self._unread) >= _STEPS_BETWEEN_GPU_READS:
+            self._read_losses()
+        if progress.step <= 3 and not self.budget.reserve:
+            self._reserve(progress.step_seconds / (progress.step * self.batch_size) / 3)
+
+    def _read_losses(self) -> None:
+        begun = time.perf_counter()
+        steps = [
+            replace(event, train_loss=loss.item(), grad_norm=norm.item())
+            for event, loss, norm in self._unread
+        ]
+        self.progress.step_seconds += time.perf_counter() - begun  # a GPU was still working on them
+        self._unread.clear()
+        for event in steps:
+            self._require_finite(event.step, event.train_loss + event.grad_norm)
+            self.progress.train_loss = event.train_loss
+            self._report(event)
+
+    def _evaluate(self) -> None:
+        self._read_losses()
+        begun = time.perf_counter()
+        loss = self.learner.mean_loss(self._validation)
+        self._reserve((time.perf_counter() - begun) / len(self._validation.inputs))
+        self._require_finite(self.progress.step, loss)
+        self.progress.record_evaluation(loss)
+        self._report(Evaluated(self.progress.step, loss, best=self.progress.best_step == self.progress.step))
+
+    def _save(self) -> None:
+        self._read_losses()
+        self._log.flush()
+        progress = self.progress
+        progress.seconds = self.budget.elapsed
+        weights = self.learner.weights()
+        self._require_finite(
+            progress.step, float(torch.stack(torch._foreach_norm(list(weights.values()))).sum())
+        )
+        save_checkpoint(
+            self.folder.checkpoint(progress.step),
+            self.plan.checkpoint(str(self.folder.path), weights),
+            progress.model_dump(),
+            trainer_state=None if progress.stop_reason else self.learner.state(),
+        )
+        self.folder.prune(
+            keep={progress.step, progress.step if progress.best_step is None else progress.best_step}
+        )
+
+    def _reserve(self, seconds_per_sequence: float) -> None:
+        """The final score reads all validation text twice, as its windows overlap by half."""
+        scoring = seconds_per_sequence * (2.5 * self.plan.val.count + len(self._validation.inputs))
+        saving_and_sampling = 0.3 + 1e-7 * self.plan.arch.block_parameters * self.plan.device.type.count(
+            "cpu"
+        )
+        self.budget.reserve = scoring + saving_and_sampling
+
+    def _report(self, event: Stepped | Evaluated) -> None:
+        self._log.add(event)
+        self._listener(event)
+
+    def _require_finite(self, step: int, value: float) -> None:
+        if not math.isfinite(value):
+            self._log.flush()
+            saved = self.folder.saved_steps()
+            kept = (
+                f"The checkpoint of step {saved[-1]} in {self.folder.path} stands."
+                if saved
+                else "Nothing was saved."
+            )
+            rates = "train.muon_lr and train.lr" if self.train.optimizer == "muon" else "train.lr"
+            raise RunError(f"Training diverged at step {step}: the loss is not finite. {kept} Lower {rates}.")
+
+    @property
+    def _sequence_length(self) -> float:
+        return self.plan.dataset.train_tokens / self.plan.train.count

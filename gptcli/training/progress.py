@@ -1,0 +1,35 @@
+"""How far a run has come. With the weights and the optimizer, this is all that resuming needs."""
+
+import math
+
+import pydantic
+
+from gptcli.training.events import StopReason
+
+
+class Progress(pydantic.BaseModel, extra="forbid"):
+    step: int = 0
+    fraction: float = 0.0  # of the budget
+    sequences: int = 0  # the next one to train on; a run that continues another starts where that ended
+    tokens: int = 0
+    seconds: float = 0.0
+    step_seconds: float = 0.0  # in training steps alone
+    train_loss: float | None = None
+    best_step: int | None = None
+    best_loss: float | None = None
+    # Patience ignores the starting point, since raising the rate again makes a model worse for a while.
+    lowest_trained_loss: float | None = None
+    evaluations_since_lowest: int = 0
+    stop_reason: StopReason | None = None  # set once there is nothing left to train
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens / self.step_seconds if self.step_seconds else 0.0
+
+    def record_evaluation(self, loss: float) -> None:
+        if self.best_loss is None or loss < self.best_loss:
+            self.best_step, self.best_loss = self.step, loss
+        if self.step:
+            lowest = math.inf if self.lowest_trained_loss is None else self.lowest_trained_loss
+            self.evaluations_since_lowest = 0 if loss < lowest else self.evaluations_since_lowest + 1
+            self.lowest_trained_loss = min(loss, lowest)

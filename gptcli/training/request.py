@@ -1,0 +1,96 @@
+"""What the user asked for, checked against the run folder: a new run, or one to resume."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gptcli.checkpoint.runs import RunFolder, RunRecord
+from gptcli.config.loading import load_config
+from gptcli.config.schema import Config
+from gptcli.config.yaml_file import Setting
+from gptcli.errors import InputError
+
+SECTIONS = ("data", "tokenizer", "model", "train")
+
+# These say how to carry a run out, not what it is, so they may change on a resume.
+_HOW = ("train.device", "train.threads", "train.micro_batch_size", "train.save_every", "train.precision")
+
+
+@dataclass(frozen=True)
+class Request:
+    config: Config
+    folder: RunFolder | None  # None: a new one under ./runs
+    resumes: RunRecord | None = None
+    may_restart: bool = False  # the folder may hold a run that never got as far as a checkpoint
+
+
+def make_request(given: Config, out: Path | None, resume: Path | None, resume_if_exists: bool) -> Request:
+    if resume is not None:
+        if out is not None and out.resolve() != resume.resolve():
+            raise InputError(
+                "--resume goes on in the run's own folder. For a new one, use --from with --out."
+            )
+        folder = RunFolder(resume)
+        if not folder.exists():
+            raise InputError(f"There is no run to resume in {resume}. Start one with --out {resume}.")
+        if not folder.saved_steps():
+            raise InputError(
+                f"{resume} has no checkpoint to resume. Start it again with its first command line "
+                f"and --out {resume} --resume-if-exists."
+            )
+        return _resuming(given, folder)
+
+    if resume_if_exists and out is None:
+        raise InputError("--resume-if-exists needs --out, to know where to look.")
+    if out is None:
+        return Request(_checked(given), None)
+    folder = RunFolder(out)
+    if not (resume_if_exists and folder.exists()):
+        folder.check_unused()
+    elif folder.saved_steps():
+        return _resuming(given, folder)
+    elif folder.read_record().summary is not None:
+        raise InputError(f"{out} holds a finished run whose checkpoints are gone. Choose another --out.")
+    return Request(_checked(given), folder, may_restart=resume_if_exists)
+
+
+def training_settings(config: Config) -> dict[str, Any]:
+    """The keys that were set and bear on training."""
+    return {key: value for key, value in config.flat(only_set=True).items() if key.startswith(SECTIONS)}
+
+
+def default_name(config: Config) -> str:
+    if not config.data.path:
+        return "python" if config.train.start_from is None else _slug(Path(config.train.start_from).name)
+    first = config.data.path[0]
+    return "stdin" if first == "-" else _slug(Path(re.split("[#?]", first)[0]).resolve().stem)
+
+
+def _slug(name: str) -> str:
+    return re.sub(r"\W+", "-", name)[:40].strip("-") or "run"
+
+
+def _checked(config: Config) -> Config:
+    if config.train.lora is not None and config.train.start_from is None:
+        raise InputError("--lora adapts a trained model. Name one with --from.")
+    if config.data.val and not config.data.path and config.train.start_from is None:
+        raise InputError("--val needs training text to go with it: gptcli train TEXT --val OTHER")
+    return config
+
+
+def _resuming(given: Config, folder: RunFolder) -> Request:
+    record = folder.read_record()
+    stored = load_config(folder.config)
+    resolved = stored.flat()
+    changes = []
+    for key, value in training_settings(given).items():
+        if key in _HOW or key.startswith("data."):  # data may move, and is checked by its content
+            changes.append(Setting(key, value, "--resume"))
+        elif value not in (resolved[key], record.requested.get(key)):
+            had = "does not set it" if resolved[key] is None else f"has {resolved[key]}"
+            raise InputError(
+                f"{key} cannot become {value} on a resume: {folder.path} {had}. Leave it out, "
+                f"or train the run further as a new one with --from {folder.path}."
+            )
+    return Request(load_config(stored, changes), folder, resumes=record)

@@ -1,0 +1,159 @@
+"""The sizing rule: from the size of the corpus and the budget to everything that the user left unset.
+
+The one dial is compute, in floating-point operations. Training costs about six of them for each
+weight and token. docs/sizing.md gives the measurements behind the constants.
+"""
+
+import math
+
+from gptcli.config.schema import ModelConfig, TrainConfig
+from gptcli.model.architecture import FAMILIES, Architecture
+
+# Widths are multiples of 32, which the quantised formats need.
+_SHAPES = (  # (layers, width)
+    (1, 64), (1, 96), (2, 96), (2, 128), (3, 128), (4, 128), (4, 160), (4, 192), (5, 192), (5, 256), (6, 256),
+    (6, 320), (6, 384), (8, 384), (8, 512), (10, 640), (12, 768), (16, 1024), (20, 1280), (24, 1536), (24, 2048),
+)  # fmt: skip
+MOST_EPOCHS = 60
+_TERA = 1e12
+
+
+def default_compute(corpus_bytes: int) -> float:
+    return min(8e6 * corpus_bytes, useful_compute(corpus_bytes))
+
+
+def useful_compute(corpus_bytes: int) -> float:
+    """Beyond this, more training only memorises the corpus."""
+    return max(100 * _TERA * (corpus_bytes / 1e6) ** 1.5, 0.01 * _TERA)
+
+
+def compute_for_steps(steps: int, corpus_bytes: int) -> float:
+    """The compute at which the rule itself would choose this many steps."""
+    compute = 0.001 * _TERA
+    while compute < useful_compute(corpus_bytes) and _steps_for(compute, corpus_bytes) < steps:
+        compute *= 1.1
+    return compute
+
+
+def largest_vocabulary(corpus_bytes: int) -> int:
+    return _power_of_two(1.2 * corpus_bytes**0.5, 512, 32_768)
+
+
+def vocabulary_size(compute: float, corpus_bytes: int) -> int:
+    affordable = _power_of_two(1024 * (compute / _TERA) ** 0.2, 512, 32_768)
+    return min(affordable, largest_vocabulary(corpus_bytes))
+
+
+def vocabulary_sample_bytes(seconds: float | None) -> int:
+    """How much text to learn merges from. More would change little, and eat into a short budget."""
+    return int(min(max(50_000 * (seconds or math.inf), 1e6), 32e6))
+
+
+def context_length(compute: float) -> int:
+    return _power_of_two(48 * (compute / _TERA) ** 0.25, 32, 2048)
+
+
+def size_model(model: ModelConfig, compute: float, corpus_bytes: int) -> ModelConfig:
+    """Every family gets the same shape, and an MLP with the same number of weights."""
+    wanted = _block_parameters(compute, corpus_bytes)
+    shapes = [(model.layers or layers, model.width or width) for layers, width in _SHAPES]
+    layers, width = min(shapes, key=lambda shape: abs(math.log(10 * shape[0] * shape[1] ** 2 / wanted)))
+    if model.width is None:  # room for the heads that were asked for
+        multiple = math.lcm(32, 2 * (model.heads or model.kv_heads or 1))
+        width = math.ceil(width / multiple) * multiple
+    heads = model.heads or _head_count(width, model.kv_heads or 1)
+    family = model.family or "modern"
+    preset = FAMILIES[family]
+    return model.fill(
+        family=family,
+        layers=layers,
+        width=width,
+        heads=heads,
+        kv_heads=heads,
+        mlp_width=width * (2 if preset["mlp"] == "swiglu" else 3),
+        bias=preset["bias"],
+        tied_head=preset["tied_head"],
+    )
+
+
+def architecture_of(model: ModelConfig, vocab_size: int) -> Architecture:
+    keys = model.model_dump(exclude={"family", "dropout"})
+    preset = FAMILIES[model.family or "modern"]
+    return Architecture(**preset | keys, vocab_size=vocab_size, head_dim=keys["width"] // keys["heads"])
+
+
+def weight_count(arch: Architecture) -> int:
+    """The weights that each token is multiplied by."""
+    return arch.block_parameters + arch.width * arch.vocab_size
+
+
+def flops_per_token(arch: Architecture, context: int) -> int:
+    """Forward and backward. A token attends to half of the context on average."""
+    return 6 * (weight_count(arch) + arch.layers * arch.heads * arch.head_dim * context)
+
+
+def batch_tokens(training_tokens: float) -> float:
+    return min(max(2048 * (training_tokens / 2e6) ** 0.5, 256), 1 << 19)
+
+
+def dropout_for(epochs: float) -> float:
+    """Nothing while the text is new, and more the more often it repeats."""
+    return round(min(max(0.06 * math.log2(max(epochs, 1) / 3), 0.0), 0.3), 2)
+
+
+def pretraining_recipe(train: TrainConfig, arch: Architecture, steps: int, epochs: float) -> TrainConfig:
+    optimizer = train.optimizer or "muon"
+    narrowness = (128 / arch.width) ** 0.5
+    return train.fill(
+        optimizer=optimizer,
+        lr=_rounded(0.004 * narrowness),
+        muon_lr=0.02 if optimizer == "muon" else None,
+        embedding_lr=None if arch.tied_head else 0.05,
+        weight_decay=0.1,
+        warmup=0.01 if optimizer == "muon" else 0.05,
+        cooldown=0.6,
+        average=0.0,
+    )
+
+
+def fine_tuning_recipe(train: TrainConfig, arch: Architecture) -> TrainConfig:
+    """Small steps, so that the model keeps what it knows."""
+    optimizer = train.optimizer or "adamw"
+    lr = train.lr or (1e-3 if train.lora else _rounded(1e-4 * 768 / arch.width))
+    return train.fill(
+        optimizer=optimizer,
+        lr=lr,
+        muon_lr=_rounded(5 * lr) if optimizer == "muon" else None,
+        embedding_lr=None if arch.tied_head or train.lora else lr,
+        weight_decay=0.0,
+        warmup=0.05,
+        cooldown=0.8,
+        average=0.0,
+    )
+
+
+def _block_parameters(compute: float, corpus_bytes: int) -> float:
+    return min(190_000 * (compute / _TERA) ** 0.5, 2 * corpus_bytes)
+
+
+def _steps_for(compute: float, corpus_bytes: int) -> float:
+    tokens = compute / (6 * 1.4 * _block_parameters(compute, corpus_bytes))  # the head adds about 0.4
+    return tokens / batch_tokens(tokens)
+
+
+def _head_count(width: int, kv_heads: int) -> int:
+    """Heads of 64 numbers if they fit, else of 32, else the nearest even size."""
+    counts = [count for count in range(kv_heads, min(width, 1024) + 1, kv_heads) if width % count == 0]
+    return min(
+        counts,
+        key=lambda count: (width // count % 2, width // count not in (32, 64), abs(width // count - 64)),
+        default=kv_heads,
+    )
+
+
+def _power_of_two(value: float, low: int, high: int) -> int:
+    return 2 ** round(math.log2(min(max(value, low), high)))
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")

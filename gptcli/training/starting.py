@@ -1,0 +1,64 @@
+"""The way into a run. Config and data are checked before anything is written, and before torch is imported."""
+
+import time
+from contextlib import ExitStack
+
+from gptcli import runtime
+from gptcli.checkpoint.runs import new_run_folder
+from gptcli.data.corpus import read_corpus
+from gptcli.errors import InputError, notes
+from gptcli.training.events import Listener, Summary
+from gptcli.training.recording import record_new_run
+from gptcli.training.request import Request, default_name
+from gptcli.training.vocabulary import Vocabulary
+
+_MEMORY_ADVICE = "Lower train.micro_batch_size, then model.context or the size of the model."
+
+
+def start(request: Request, started: float, listener: Listener) -> Summary:
+    """`started` is when the time budget began, on the monotonic clock."""
+    config, folder, record = request.config, request.folder, request.resumes
+    if folder is not None and record is not None and record.summary is not None:
+        notes.info(
+            f"{folder.path} has finished already. To train it further: gptcli train --from {folder.path}"
+        )
+        return Summary(**record.summary | {"run": str(folder.path)})
+
+    threads = config.train.threads or runtime.default_threads()
+    vocabulary = None
+    if record is None and config.train.start_from is None:
+        corpus = read_corpus(config.data)
+        vocabulary = Vocabulary(corpus, config, threads)
+
+    # These import torch, which takes about as long as learning the vocabulary does meanwhile.
+    from gptcli.training.job import carry_out
+    from gptcli.training.origin import continued, resumed
+    from gptcli.training.planning import Planner
+
+    with ExitStack() as stack:
+        stack.enter_context(runtime.torch_threads(threads))
+        stack.enter_context(runtime.out_of_memory_advice(_MEMORY_ADVICE))
+        if vocabulary is not None:
+            origin = None
+            vocabulary.wait()  # timing the machine needs its cores free
+            plan = Planner(config, corpus, threads, time.monotonic() - started).from_scratch(vocabulary)
+        else:
+            if folder is not None and record is not None:
+                stack.enter_context(folder.locked())
+                origin = resumed(request)
+            else:
+                origin = continued(config, config.train.start_from)
+            spent = time.monotonic() - started
+            plan = Planner(origin.config, origin.corpus, threads, spent).from_model(origin)
+
+        if folder is None or record is None:
+            folder = folder or new_run_folder(default_name(config))
+            stack.enter_context(folder.locked())
+            if not request.may_restart:
+                folder.check_unused()  # another command may have taken it since we looked
+            elif folder.saved_steps():
+                raise InputError(
+                    f"Another gptcli has trained in {folder.path} just now. Run this again to resume."
+                )
+            record = record_new_run(folder, config, plan.config, plan.corpus)
+        return carry_out(plan, origin, folder, record, started, listener)
