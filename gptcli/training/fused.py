@@ -93,7 +93,9 @@ class _FusedLoss(torch.autograd.Function):
         size = sum(shape.numel() for shape in ctx.shapes)
         ctx.gradients = torch.empty(size, dtype=torch.float32) if with_grad else None
         seed = int(torch.randint(2**62, ())) if dropout else 0
-        return torch.tensor(backprop.run(inputs, targets, ctx.gradients, dropout, seed), dtype=torch.float32)
+        return torch.scalar_tensor(
+            backprop.run(inputs, targets, ctx.gradients, dropout, seed), dtype=torch.float32
+        )
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:

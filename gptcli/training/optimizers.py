@@ -139,7 +139,7 @@ class Optimizer:
             size = kernels.norm(gradients)
             if 0 < max_norm < size:
                 kernels.scale(gradients, max_norm / size)
-            return torch.tensor(size)
+            return torch.scalar_tensor(size)
 
         norm = torch.stack(torch._foreach_norm(gradients)).norm()
         if max_norm:  # an `if` on the norm would make the host wait for the device

@@ -31,7 +31,7 @@ def can_use(tensor: Tensor) -> bool:
 
 
 def _shared(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().numpy()
+    return tensor.detach().numpy() if tensor.requires_grad else tensor.numpy()
 
 
 class Backprop:

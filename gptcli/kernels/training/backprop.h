@@ -53,8 +53,8 @@ private:
         if (time > max_time) models.clear();
         max_time = std::max(max_time, time);
         while (std::ssize(models) < shares)
-            models.push_back(
-                std::make_unique<Transformer>(ops, arch, weights, waves, std::max(rows_per_pass, max_time), max_time));
+            models.push_back(std::make_unique<Transformer>(ops, arch, weights, waves,
+                                                           std::max(rows_per_pass, max_time), max_time));
         losses.resize(models.size());
     }
 

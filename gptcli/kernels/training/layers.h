@@ -79,14 +79,17 @@ private:
 class Norm {
 public:
     Norm(Workspace& work, const std::string& name, Index size, Index groups, bool centered)
-        : work(work), size(size), groups(groups),
+        : work(work),
+          size(size),
+          groups(groups),
           gain(work.weights.find(name + ".weight", 1, size)),
           bias(centered && work.arch.bias ? &work.weights.find(name + ".bias", 1, size) : nullptr),
           weights{gain.values.data, bias ? bias->values.data : nullptr, centered, work.arch.norm_eps},
           unit(work.per_token(groups * size)),
           scales{work.memory.floats(work.max_rows * groups), work.max_rows, groups, groups} {}
 
-    Norm(Workspace& work, const std::string& name) : Norm(work, name, work.arch.width, 1, work.arch.layer_norm) {}
+    Norm(Workspace& work, const std::string& name)
+        : Norm(work, name, work.arch.width, 1, work.arch.layer_norm) {}
 
     void forward(Matrix y, Matrix x) {
         for (Index g = 0; g < groups; ++g)
@@ -97,7 +100,8 @@ public:
     void backward(Matrix d) {
         if (bias) work.ops.add(repeated(work.gradient(*bias), d.rows), d);
         for (Index g = 0; g < groups; ++g)
-            work.ops.norm_backward(group(d, g), group(unit, g), scales.band(g, 1), weights, work.gradient(gain).data);
+            work.ops.norm_backward(group(d, g), group(unit, g), scales.band(g, 1), weights,
+                                   work.gradient(gain).data);
     }
 
 private:
@@ -114,7 +118,9 @@ private:
 class Attention {
 public:
     Attention(Workspace& work, const std::string& name)
-        : work(work), ops(work.ops), arch(work.arch),
+        : work(work),
+          ops(work.ops),
+          arch(work.arch),
           qkv(work.per_token(work.d_qkv.columns)),
           mixed(work.per_token(arch.heads * arch.head_dim)),
           probabilities(work.memory.matrix(work.max_rows * arch.heads, work.max_time)),
@@ -153,9 +159,11 @@ public:
             for (Index h = 0; h < arch.heads; ++h) {
                 const auto [q, k, v] = head_of(qkv, pass, sequence, h);
                 const auto [d_q, d_k, d_v] = head_of(d_all, pass, sequence, h);
-                const Matrix p = probabilities_of(pass, sequence, h), d_mixed = slice(mixed, pass, sequence, h);
+                const Matrix p = probabilities_of(pass, sequence, h),
+                             d_mixed = slice(mixed, pass, sequence, h);
                 // The heads that share keys and values add up their gradients.
-                const Product per_key = {.transpose_a = true, .add = h % group() > 0, .triangle = Triangle::lower_a};
+                const Product per_key = {
+                    .transpose_a = true, .add = h % group() > 0, .triangle = Triangle::lower_a};
                 ops.multiply(d_v, p, d_mixed, per_key);
                 ops.multiply(d_p, d_mixed, transposed(v), {.triangle = Triangle::lower_result});
                 ops.causal_softmax_backward(d_p, p, scale());
@@ -247,8 +255,11 @@ template <class Layer>
 class Residual {
 public:
     Residual(Workspace& work, const std::string& name, Index dropout_site)
-        : work(work), site(dropout_site), input(work.per_token(work.arch.width)),
-          norm(work, name + "_norm"), layer(work, name) {}
+        : work(work),
+          site(dropout_site),
+          input(work.per_token(work.arch.width)),
+          norm(work, name + "_norm"),
+          layer(work, name) {}
 
     void forward(Matrix stream, const Pass& pass) {
         const Matrix x = input.top(stream.rows), branch = work.branch.top(stream.rows);

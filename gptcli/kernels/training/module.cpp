@@ -3,8 +3,8 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <mutex>
@@ -84,12 +84,15 @@ Architecture read_architecture(nb::handle arch) {
 
 class BoundBackprop {
 public:
-    BoundBackprop(nb::handle architecture, const std::vector<std::string>& names, std::vector<Floats> parameters,
-                  Floats waves, const std::string& instruction_set)
-        : arch(read_architecture(architecture)), parameters(std::move(parameters)), waves(waves),
+    BoundBackprop(nb::handle architecture, const std::vector<std::string>& names,
+                  std::vector<Floats> parameters, Floats waves, const std::string& instruction_set)
+        : arch(read_architecture(architecture)),
+          parameters(std::move(parameters)),
+          waves(waves),
           backprop(operations_for(instruction_set), arch, name_parameters(names), as_matrix(waves)) {
         const bool rope = arch.positions == Positions::rope;
-        require(arch.heads % arch.kv_heads == 0 && !(rope && arch.head_dim % 2), "the heads do not fit together");
+        require(arch.heads % arch.kv_heads == 0 && !(rope && arch.head_dim % 2),
+                "the heads do not fit together");
         const Matrix table = as_matrix(waves);
         require(table.rows == arch.context && table.columns == (rope ? arch.head_dim : arch.width),
                 "the waves have the wrong shape");
@@ -97,15 +100,18 @@ public:
 
     double run(Ids tokens, Ids targets, std::optional<Floats> gradients, float dropout, std::uint64_t seed,
                int threads) {
-        const Batch batch = {tokens.data(), targets.data(), Index(tokens.shape(0)), Index(tokens.shape(1)), dropout, seed};
+        const Batch batch = {tokens.data(),          targets.data(), Index(tokens.shape(0)),
+                             Index(tokens.shape(1)), dropout,        seed};
         require(targets.shape(0) == tokens.shape(0) && targets.shape(1) == tokens.shape(1),
                 "tokens and targets differ in shape");
-        require(tokens.size() > 0 && batch.time <= arch.context, "the batch is empty or longer than the context");
+        require(tokens.size() > 0 && batch.time <= arch.context,
+                "the batch is empty or longer than the context");
         const auto known = [&](std::int64_t id) { return id >= 0 && id < arch.vocab_size; };
         for (std::size_t i = 0; i < tokens.size(); ++i)
             if (!known(batch.tokens[i]) || !(known(batch.targets[i]) || batch.targets[i] == ignored))
                 throw std::out_of_range("a token is outside the vocabulary");
-        require(!gradients || Index(gradients->size()) == backprop.parameter_count(), "the gradients have the wrong size");
+        require(!gradients || Index(gradients->size()) == backprop.parameter_count(),
+                "the gradients have the wrong size");
         require(dropout >= 0 && dropout < 1, "dropout must be at least 0 and below 1");
         require(threads > 0, "threads must be at least 1");
 
@@ -134,10 +140,10 @@ public:
     // Weight, gradient, mean, square, rate and weight decay.
     using Update = std::tuple<Floats, Floats, Floats, std::optional<Floats>, double, double>;
 
-    BoundOptimizer(const Muon::Coefficients& coefficients, float momentum, std::array<double, 2> betas, double eps,
-                   const std::string& instruction_set)
-        : optimizer(operations_for(instruction_set), {operations_for(instruction_set), coefficients, momentum},
-                    betas[0], betas[1], eps) {
+    BoundOptimizer(const Muon::Coefficients& coefficients, float momentum, std::array<double, 2> betas,
+                   double eps, const std::string& instruction_set)
+        : optimizer(operations_for(instruction_set),
+                    {operations_for(instruction_set), coefficients, momentum}, betas[0], betas[1], eps) {
         require(!coefficients.empty(), "Newton-Schulz needs at least one step");
     }
 
@@ -148,7 +154,8 @@ public:
             const Matrix w = as_matrix(weight);
             const auto alike = [&](const Floats& array) {
                 const Matrix m = as_matrix(array);
-                require(m.rows == w.rows && m.columns == w.columns, "a gradient or a state differs from its weight in shape");
+                require(m.rows == w.rows && m.columns == w.columns,
+                        "a gradient or a state differs from its weight in shape");
                 return m;
             };
             updates.push_back({w, alike(gradient), alike(mean), std::nullopt, rate, weight_decay});
@@ -191,10 +198,11 @@ NB_MODULE(_training, m) {
         return names;
     });
     nb::class_<BoundBackprop>(m, "Backprop")
-        .def(nb::init<nb::handle, const std::vector<std::string>&, std::vector<Floats>, Floats, const std::string&>(),
+        .def(nb::init<nb::handle, const std::vector<std::string>&, std::vector<Floats>, Floats,
+                      const std::string&>(),
              "arch"_a, "names"_a, "parameters"_a.noconvert(), "waves"_a, "instruction_set"_a)
-        .def("run", &BoundBackprop::run, "tokens"_a, "targets"_a, "gradients"_a.noconvert().none(), "dropout"_a,
-             "seed"_a, "threads"_a);
+        .def("run", &BoundBackprop::run, "tokens"_a, "targets"_a, "gradients"_a.noconvert().none(),
+             "dropout"_a, "seed"_a, "threads"_a);
     nb::class_<BoundOptimizer>(m, "Optimizer")
         .def(nb::init<const Muon::Coefficients&, float, std::array<double, 2>, double, const std::string&>(),
              "coefficients"_a, "momentum"_a, "betas"_a, "eps"_a, "instruction_set"_a)

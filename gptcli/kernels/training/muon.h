@@ -24,8 +24,8 @@ public:
 
     static Index scratch_size(Matrix m) {
         const Index side = smaller(m.rows, m.columns);
-        const Index either_way = std::max(m.rows * padded_stride(m.columns), m.columns * padded_stride(m.rows));
-        return 2 * either_way + 4 * side * padded_stride(side);
+        return 2 * m.rows * padded_stride(m.columns) + m.columns * padded_stride(m.rows) +
+               4 * side * padded_stride(side);
     }
 
     void step(Matrix weight, Matrix gradient, Matrix velocity, float rate, float keep, float* scratch) const {
@@ -51,7 +51,7 @@ public:
         const Matrix factor = iterate(gram, take(side, side), take(side, side), take(side, side));
         const float stretch = std::sqrt(std::max(1.0f, float(rows) / columns));
         ops.scale(factor, -rate * stretch / std::sqrt(squared_norm));
-        const Matrix change = tall ? take(rows, columns) : Matrix{upright.data, rows, columns, x.stride};
+        const Matrix change = take(rows, columns);
         if (tall) ops.multiply(change, x, factor, {});
         else ops.multiply(change, factor, x, {});
         ops.mix(weight, keep, weight, 1, change);

@@ -23,13 +23,15 @@ public:
     void step(const std::vector<Update>& updates, Index count, int threads) {
         const std::vector<Update> tasks = into_tasks(updates);
         reserve(tasks, threads);
-        const double mean_share = 1 - std::pow(beta1, count), root_share = std::sqrt(1 - std::pow(beta2, count));
+        const double mean_share = 1 - std::pow(beta1, count),
+                     root_share = std::sqrt(1 - std::pow(beta2, count));
         const auto run = [&](Index i, int worker) {
             const auto& [weight, gradient, mean, square, rate, weight_decay] = tasks[i];
             const float keep = 1 - rate * weight_decay;
             if (!square) return muon.step(weight, gradient, mean, rate, keep, scratches[worker]);
             const float corrected_rate = rate * root_share / mean_share, corrected_eps = eps * root_share;
-            ops.adamw(weight, gradient, mean, *square, {keep, corrected_rate, float(beta1), float(beta2), corrected_eps});
+            ops.adamw(weight, gradient, mean, *square,
+                      {keep, corrected_rate, float(beta1), float(beta2), corrected_eps});
         };
         run_phases(threads, {{std::ssize(tasks), run}});
     }
@@ -40,12 +42,16 @@ private:
         std::vector<Update> tasks;
         for (const Update& update : updates)
             if (!update.square) tasks.push_back(update);
-        std::ranges::sort(tasks, std::greater(), [](const Update& u) { return u.weight.rows * u.weight.columns; });
+        std::ranges::sort(tasks, std::greater(),
+                          [](const Update& u) { return u.weight.rows * u.weight.columns; });
         constexpr Index rows_at_once = 128;
         for (const Update& u : updates)
             for (Index row = 0; u.square && row < u.weight.rows; row += rows_at_once) {
-                const auto cut = [&](Matrix m) { return m.part(row, 0, smaller(rows_at_once, m.rows - row), m.columns); };
-                tasks.push_back({cut(u.weight), cut(u.gradient), cut(u.mean), cut(*u.square), u.rate, u.weight_decay});
+                const auto cut = [&](Matrix m) {
+                    return m.part(row, 0, smaller(rows_at_once, m.rows - row), m.columns);
+                };
+                tasks.push_back(
+                    {cut(u.weight), cut(u.gradient), cut(u.mean), cut(*u.square), u.rate, u.weight_decay});
             }
         return tasks;
     }

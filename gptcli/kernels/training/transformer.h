@@ -7,8 +7,8 @@ namespace gptcli::training {
 
 class Transformer {
 public:
-    Transformer(const Operations& ops, const Architecture& arch, Weights& weights, Matrix waves, Index max_rows,
-                Index max_time)
+    Transformer(const Operations& ops, const Architecture& arch, Weights& weights, Matrix waves,
+                Index max_rows, Index max_time)
         : work(ops, arch, weights, waves, max_rows, max_time),
           embedding(weights.find("embedding.weight", arch.vocab_size, arch.width)),
           head(work, arch.tied_head ? "embedding" : "head", arch.width, arch.vocab_size, false),
@@ -21,6 +21,7 @@ public:
             blocks.push_back({{work, name + ".attention", 2 * i + 1}, {work, name + ".mlp", 2 * i + 2}});
         }
         if (arch.norm_first) norm.emplace(work, "norm");
+        weights.require_all_used();
     }
 
     // The summed loss.
@@ -29,7 +30,8 @@ public:
         for (Index i = 0; i < x.rows; ++i) {
             work.ops.copy(row(x, i), row(embedding.values, tokens[i]));
             if (work.arch.positions != Positions::rope)
-                work.ops.add(row(x, i), row(position_embedding ? position_embedding->values : work.waves, i % pass.time));
+                work.ops.add(row(x, i), row(position_embedding ? position_embedding->values : work.waves,
+                                            i % pass.time));
         }
         work.ops.dropout(x, pass.dropout_at(0));
         for (Block& block : blocks) {
@@ -53,7 +55,8 @@ public:
         work.ops.dropout(d, pass.dropout_at(0));
         for (Index i = 0; i < d.rows; ++i) {
             work.ops.add(row(work.gradient(embedding), tokens[i]), row(d, i));
-            if (position_embedding) work.ops.add(row(work.gradient(*position_embedding), i % pass.time), row(d, i));
+            if (position_embedding)
+                work.ops.add(row(work.gradient(*position_embedding), i % pass.time), row(d, i));
         }
     }
 

@@ -27,27 +27,39 @@ struct Parameter {
     Index offset;   // of its gradient, where all gradients lie end to end
     // For the matrix of a linear layer: its transpose and itself, packed anew at each step.
     Matrix packed_forward = {}, packed_backward = {};
+    bool used = false;
 };
 
 class Weights {
 public:
     void add(const std::string& name, Matrix values) {
-        if (!by_name.emplace(name, Parameter{values, size}).second) throw std::invalid_argument(name + " repeats");
+        if (!by_name.emplace(name, Parameter{values, size}).second)
+            throw std::invalid_argument(name + " repeats");
         size += values.rows * values.columns;
     }
 
     Parameter& find(const std::string& name, Index rows, Index columns) {
         const auto found = by_name.find(name);
-        if (found == by_name.end() || found->second.values.rows != rows || found->second.values.columns != columns)
+        if (found == by_name.end() || found->second.values.rows != rows ||
+            found->second.values.columns != columns)
             throw std::invalid_argument(name + " is missing or has the wrong shape");
+        found->second.used = true;
         return found->second;
+    }
+
+    // A parameter that no layer asked for would silently drop out of the model.
+    void require_all_used() const {
+        for (const auto& [name, parameter] : by_name)
+            if (!parameter.used) throw std::invalid_argument(name + " is not part of this architecture");
     }
 
     Parameter& find_packed(const std::string& name, Index outputs, Index inputs) {
         Parameter& weight = find(name, outputs, inputs);
         if (!weight.packed_forward.data) {
-            weight.packed_forward = {memory.floats(inputs * round_up(outputs, row_slack)), inputs, outputs, 0};
-            weight.packed_backward = {memory.floats(outputs * round_up(inputs, row_slack)), outputs, inputs, 0};
+            weight.packed_forward = {memory.floats(inputs * round_up(outputs, row_slack)), inputs, outputs,
+                                     0};
+            weight.packed_backward = {memory.floats(outputs * round_up(inputs, row_slack)), outputs, inputs,
+                                      0};
             packed.push_back(&weight);
         }
         return weight;

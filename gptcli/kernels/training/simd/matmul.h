@@ -14,7 +14,7 @@ constexpr int tile_vectors = 4;
 constexpr int tile_vectors = 2;
 #endif
 constexpr Index tile_rows = 6, tile_columns = tile_vectors * lanes;
-constexpr Index block_rows = 32 * tile_rows, block_depth = 256;
+constexpr Index block_rows = 8 * tile_rows, block_depth = 256;
 static_assert(tile_columns <= row_slack);
 
 struct Tile {
@@ -25,19 +25,22 @@ struct Tile {
 };
 
 template <int rows, bool transpose_a>
-GPTCLI_INLINE void multiply_tile(const Tile& tile) {
+GPTCLI_INLINE void multiply_tile(const Tile tile) {
     const Index a_down = transpose_a ? 1 : tile.a_stride, a_along = transpose_a ? tile.a_stride : 1;
     const float *a = tile.a, *b = tile.b;
     float* const c = tile.c;
-    for (int i = 0; i < rows; ++i) __builtin_prefetch(c + i * tile.c_stride, 1);
+    for (int i = 0; i < rows; ++i) {  // this tile's part of c, and that of the next panel
+        __builtin_prefetch(c + i * tile.c_stride, 1);
+        __builtin_prefetch(c + i * tile.c_stride + tile_columns, 1, 2);
+    }
 
     Vector sums[rows][tile_vectors] = {};
 #pragma GCC unroll 4
-    for (Index k = 0; k < tile.depth; ++k) {
+    for (Index k = 0; k < tile.depth; ++k, a += a_along, b += tile.b_stride) {
         Vector b_row[tile_vectors];
-        for (int j = 0; j < tile_vectors; ++j) b_row[j] = load(b + k * tile.b_stride + j * lanes);
+        for (int j = 0; j < tile_vectors; ++j) b_row[j] = load(b + j * lanes);
         for (int i = 0; i < rows; ++i)
-            for (int j = 0; j < tile_vectors; ++j) sums[i][j] += a[i * a_down + k * a_along] * b_row[j];
+            for (int j = 0; j < tile_vectors; ++j) sums[i][j] += a[i * a_down] * b_row[j];
     }
 
 #pragma GCC unroll 6
@@ -52,12 +55,18 @@ GPTCLI_INLINE void multiply_tile(const Tile& tile) {
 template <bool transpose_a>
 [[gnu::noinline]] void multiply_tile(const Tile& tile, Index rows) {
     switch (rows) {
-        case 6: return multiply_tile<6, transpose_a>(tile);
-        case 5: return multiply_tile<5, transpose_a>(tile);
-        case 4: return multiply_tile<4, transpose_a>(tile);
-        case 3: return multiply_tile<3, transpose_a>(tile);
-        case 2: return multiply_tile<2, transpose_a>(tile);
-        default: return multiply_tile<1, transpose_a>(tile);
+        case 6:
+            return multiply_tile<6, transpose_a>(tile);
+        case 5:
+            return multiply_tile<5, transpose_a>(tile);
+        case 4:
+            return multiply_tile<4, transpose_a>(tile);
+        case 3:
+            return multiply_tile<3, transpose_a>(tile);
+        case 2:
+            return multiply_tile<2, transpose_a>(tile);
+        default:
+            return multiply_tile<1, transpose_a>(tile);
     }
 }
 
@@ -66,7 +75,8 @@ template <bool transpose_a>
 [[gnu::noinline]] void multiply_narrow_tile(const Tile& tile, Index rows) {
     float aside[tile_rows * tile_columns];
     multiply_tile<transpose_a>(
-        {aside, tile.a, tile.b, tile_columns, tile.a_stride, tile.b_stride, tile.depth, tile_columns, false}, rows);
+        {aside, tile.a, tile.b, tile_columns, tile.a_stride, tile.b_stride, tile.depth, tile_columns, false},
+        rows);
     for (Index i = 0; i < rows; ++i)
         for (Index j = 0; j < tile.columns; ++j) {
             float& to = tile.c[i * tile.c_stride + j];
@@ -87,8 +97,15 @@ GPTCLI_INLINE void multiply_panel(Matrix c, Matrix a, Matrix panel, Product how,
             if (transpose_a) first = smaller(far, larger(near, i));
             else last = larger(near, smaller(far, i + rows));
         }
-        const Tile tile = {c[i], transpose_a ? a[first] + i : a[i] + first, panel[first], c.stride, a.stride,
-                           panel.stride, last - first, c.columns, how.add || near > 0};
+        const Tile tile = {c[i],
+                           transpose_a ? a[first] + i : a[i] + first,
+                           panel[first],
+                           c.stride,
+                           a.stride,
+                           panel.stride,
+                           last - first,
+                           c.columns,
+                           how.add || near > 0};
         if (c.columns == tile_columns) multiply_tile<transpose_a>(tile, rows);
         else multiply_narrow_tile<transpose_a>(tile, rows);
     }
@@ -115,7 +132,8 @@ void multiply(Matrix c, Matrix a, Matrix b, Product how) {
                 const Matrix panel = how.packed_b ? packed_panel(b, j) : b.band(j, columns);
                 const Index top = how.triangle == Triangle::lower_result ? larger(block, j) : block;
                 const Index bottom = smaller(block + height, c.rows), far = smaller(near + depth, b.rows);
-                if (how.transpose_a) multiply_panel<true>(c.band(j, columns), a, panel, how, top, bottom, near, far);
+                if (how.transpose_a)
+                    multiply_panel<true>(c.band(j, columns), a, panel, how, top, bottom, near, far);
                 else multiply_panel<false>(c.band(j, columns), a, panel, how, top, bottom, near, far);
             }
 }

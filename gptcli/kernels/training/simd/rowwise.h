@@ -102,7 +102,7 @@ void rotate(Matrix heads, Matrix waves, float direction) {
     const Index half = waves.columns / 2;
     for (Index i = 0; i < heads.rows; ++i)
         for (Index head = 0; head < heads.columns; head += 2 * half) {
-            float *__restrict first = heads[i] + head, *__restrict second = first + half;
+            float* __restrict first = heads[i] + head, * __restrict second = first + half;
             for (Index j = 0; j < half; ++j) {
                 const float cos = waves[i][j], sin = direction * waves[i][half + j];
                 const float x = first[j], y = second[j];
@@ -123,7 +123,8 @@ void activate(Matrix outputs, Matrix inputs, Activation kind) {
         if (kind == Activation::swiglu)
             for (Index j = 0; j < n; ++j) y[j] = x[j] * sigmoid(x[j]) * x[n + j];
         else if (kind == Activation::gelu)
-            for (Index j = 0; j < n; ++j) y[j] = x[j] * sigmoid(x[j] * (gelu_linear + gelu_cubic * x[j] * x[j]));
+            for (Index j = 0; j < n; ++j)
+                y[j] = x[j] * sigmoid(x[j] * (gelu_linear + gelu_cubic * x[j] * x[j]));
         else
             for (Index j = 0; j < n; ++j) y[j] = x[j] < 0 ? 0 : x[j];
     }

@@ -71,7 +71,7 @@ constexpr float log2_e = 1.44269504f;
 
 // 2^x for x < 127, as 2^whole * 2^rest. Unlike the C library's, it vectorizes. NaN stays NaN.
 GPTCLI_INLINE float two_to_the(float x) {
-    x = -127.0f > x ? -127.0f : x;             // where the exponent's bits, and so the result, become zero
+    x = -127.0f > x ? -127.0f : x;              // where the exponent's bits, and so the result, become zero
     constexpr float rounder = 0x1.8p23f + 127;  // adding it leaves the biased whole part in the low bits
     const float rounded = x + rounder;
     const float rest = x - (rounded - rounder);
