@@ -5,6 +5,7 @@ A step costs three foreign calls and no Python arithmetic: llama.cpp's own sampl
 
 import ctypes
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -53,9 +54,12 @@ class Peer:
     ) -> tuple[float, float]:
         """Seconds up to the prompt's logits, and from there to the last of `count` tokens."""
         chain = c.llama_sampler_chain_init(c.llama_sampler_chain_default_params())
-        c.llama_sampler_chain_add(chain, c.llama_sampler_init_temp(temperature))
-        c.llama_sampler_chain_add(chain, c.llama_sampler_init_top_p(top_p, 1))
-        c.llama_sampler_chain_add(chain, c.llama_sampler_init_dist(1))
+        if temperature == 0:
+            c.llama_sampler_chain_add(chain, c.llama_sampler_init_greedy())
+        else:
+            c.llama_sampler_chain_add(chain, c.llama_sampler_init_temp(temperature))
+            c.llama_sampler_chain_add(chain, c.llama_sampler_init_top_p(top_p, 1))
+            c.llama_sampler_chain_add(chain, c.llama_sampler_init_dist(1))
         tokens = (c.llama_token * len(prompt))(*prompt)
         self._forget()
         started = time.perf_counter()
@@ -95,3 +99,8 @@ class Peer:
     def _decode(self, batch: c.llama_batch) -> None:
         if c.llama_decode(self.context, batch):
             raise RuntimeError("llama_decode failed")
+
+
+if __name__ == "__main__":  # MODEL THREADS: start, draw one token and say so
+    Peer(Path(sys.argv[1]), int(sys.argv[2])).generate(list(range(16)), 1, 0.8, 0.9)
+    print("drawn", flush=True)
