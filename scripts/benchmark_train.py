@@ -1,0 +1,111 @@
+"""Time to a good model, against nanoGPT's CPU recipe: whole commands, one after the other.
+
+Run it on Tiny Shakespeare, with nothing else running. It takes about nine times as long as the baseline.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from measuring import GPTCLI, Measured, measure
+
+from gptcli.model.architecture import Architecture
+from gptcli.training.sizing import flops_per_token
+
+BASELINE = [sys.executable, Path(__file__).with_name("nanogpt_baseline.py")]
+# A share of the baseline's time, how many seeds, and the bits per byte to reach.
+BUDGETS = {"tenth": (0.1, 1, 2.60), "half": (0.5, 3, 2.12), "same": (1.0, 1, 2.08), "five": (5.0, 1, 2.04)}
+BASELINE_SETTINGS = (
+    "tokenizer.kind=char model.family=gpt2 model.bias=false model.layers=4 model.heads=4 model.width=128 "
+    "model.mlp_width=512 model.context=64 model.dropout=0 train.batch_size=12 train.optimizer=adamw "
+    "train.lr=1e-3 train.average=0 train.token_noise=0"
+)
+# In a process of its own, because a child's peak memory starts from its parent's.
+MATMUL_PEAK = """
+import timeit, torch
+def rate(size, multiply):
+    a, b = torch.randn(2, size, size)
+    return 2 * size**3 / min(timeit.repeat(lambda: multiply(a, b), number=1, repeat=20))
+ways = [torch.mm]
+if torch.backends.mkldnn.is_available():
+    ways.append(lambda a, b: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], ""))
+print(max(rate(size, multiply) for size in (512, 1024, 1536) for multiply in ways))
+"""
+
+
+def row(label: str, result: str, target: str = "", met: bool | None = None) -> None:
+    verdict = "" if met is None else "met" if met else "MISSED"
+    print(f"| {label} | {result} | {target} | {verdict} |", flush=True)
+
+
+def median_seconds(*command: object) -> float:
+    return statistics.median(measure(*command).seconds for _ in range(5))
+
+
+def achieved_flops(run: Measured) -> float:
+    manifest = next(Path(run.json["run"]).glob("checkpoints/step-*/checkpoint.json"))
+    arch = Architecture(**json.loads(manifest.read_text())["architecture"])
+    return run.json["tokens_per_second"] * flops_per_token(arch, arch.context)
+
+
+def main(text: Path, budgets: list[str], scratch: Path) -> None:
+    def train(name: str, *arguments: object) -> Measured:
+        return measure(*GPTCLI, "train", text, "--out", scratch / name, "--json", *arguments)
+
+    print("| measure | result | target | |\n|---|---|---|---|")
+    import_torch = median_seconds(sys.executable, "-c", "import torch")
+    ratio = median_seconds(*GPTCLI, "--help") / import_torch
+    row("`gptcli --help`", f"{ratio:.2f} of `import torch` ({import_torch:.2f} s)", "0.25", ratio <= 0.25)
+    peak = float(measure(sys.executable, "-c", MATMUL_PEAK).stdout)
+
+    baseline = measure(*BASELINE, "train", text, scratch / "baseline.pt")
+    reached = measure(*BASELINE, "score", text, scratch / "baseline.pt").json["val_bits_per_byte"]
+    speed = baseline.json["tokens_per_second"]
+    row("baseline", f"{reached:.3f} bits/byte in {baseline.seconds:.0f} s, {speed:,.0f} tokens/s")
+
+    assignments = (word for setting in BASELINE_SETTINGS.split() for word in ("--set", setting))
+    ratio = train("shape", "--steps", 500, *assignments).json["tokens_per_second"] / speed
+    row("tokens/s with its shape, batch and AdamW", f"{ratio:.2f} times", "1.3", ratio >= 1.3)
+
+    runs = []
+    for name in budgets:
+        share, seeds, target = BUDGETS[name]
+        seconds = share * baseline.seconds
+        group = [train(f"{name}-{seed}", "--time", f"{seconds:.1f}", "--seed", seed) for seed in range(seeds)]
+        scores = [run.json["val_bits_per_byte"] for run in group]
+        score, taken = statistics.median(scores), statistics.median(run.seconds for run in group)
+        each = f" (median of {', '.join(f'{one:.3f}' for one in scores)})" * (seeds > 1)
+        flops = achieved_flops(group[0])
+        result = f"{score:.3f} bits/byte{each} in {taken:.1f} s, at {flops / peak:.0%} of the matmul peak"
+        row(
+            f"`--time` {share:g} of the baseline's",
+            result,
+            f"{target:.2f}",
+            score <= target and taken <= seconds,
+        )
+        runs += group
+
+    # The plan's last line is printed just before the first step.
+    starts = [next(at for at, line in run.stderr if line.startswith("device")) for run in runs]
+    ratio = statistics.median(starts) / import_torch
+    row("start of the command to the first step", f"{ratio:.2f} of `import torch`", "1.5", ratio <= 1.5)
+    memory = max(run.peak_bytes for run in runs)
+    row(
+        "peak memory",
+        f"{memory / 1e6:.0f} MB (baseline {baseline.peak_bytes / 1e6:.0f})",
+        "1,000",
+        memory < 1e9,
+    )
+    row("matmul peak, the best of torch's and oneDNN's", f"{peak / 1e9:.0f} GFLOP/s")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--budgets", nargs="+", choices=BUDGETS, default=list(BUDGETS))
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        main(options.text, options.budgets, Path(folder))
