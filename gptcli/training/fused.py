@@ -3,7 +3,7 @@
 `Transformer` stays the definition: the tests hold these results to what autograd finds for it.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -22,8 +22,15 @@ _KNOWN_LAYERS |= {nn.ModuleList, nn.RMSNorm, nn.LayerNorm, nn.Dropout, nn.Identi
 # Each thread holds a full set of gradients and whole attention matrices, which suits small models only.
 _MAX_WORKSPACE_BYTES = 2**30
 
-# The kernels keep their buffers from step to step, for as long as the parameters stay where they are.
-_bound: WeakKeyDictionary[Transformer, tuple[list[int], kernels.Backprop]] = WeakKeyDictionary()
+
+class _Binding(NamedTuple):
+    backprop: kernels.Backprop
+    shapes: dict[str, torch.Size]
+    addresses: list[int]
+
+
+# The kernels keep their buffers from step to step, for as long as the module lives.
+_bindings: WeakKeyDictionary[Transformer, _Binding] = WeakKeyDictionary()
 
 
 def fused_loss(module: Transformer, inputs: Tensor, targets: Tensor) -> Tensor | None:
@@ -62,10 +69,19 @@ def _suits(arch: Architecture, batch: int, time: int) -> bool:
 
 def _bind(module: Transformer, parameters: list[nn.Parameter]) -> kernels.Backprop:
     addresses = [parameter.data_ptr() for parameter in parameters]
-    if module not in _bound or _bound[module][0] != addresses:
-        named = dict(module.named_parameters())
-        _bound[module] = addresses, kernels.Backprop(module.arch, named, _waves(module))
-    return _bound[module][1]
+    known = _bindings.get(module)
+    if known is not None and known.addresses == addresses:
+        return known.backprop
+    named: dict[str, Tensor] = dict(module.named_parameters())
+    shapes = {name: parameter.shape for name, parameter in named.items()}
+    if known is not None and list(known.shapes.items()) == list(shapes.items()):
+        backprop = known.backprop  # as when averaged weights are swapped in
+        for name, parameter in named.items():
+            backprop.move(name, parameter)
+    else:
+        backprop = kernels.Backprop(module.arch, named, _waves(module))
+    _bindings[module] = _Binding(backprop, shapes, addresses)
+    return backprop
 
 
 def _waves(module: Transformer) -> Tensor:

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from gptcli.model.layers import Embedding, Linear
 from gptcli.model.transformer import Transformer
 from gptcli.training.fused import fused_loss
 
@@ -30,7 +31,7 @@ def head_loss(module: Transformer, hidden: Tensor, targets: Tensor) -> Tensor:
         if not counted.all():
             hidden, targets = hidden[counted], targets[counted]
     head = module.embedding if module.head is None else module.head
-    if not isinstance(head, nn.Linear | nn.Embedding):  # wrapped, so more than one product
+    if type(head) not in (Linear, Embedding):  # replaced, so perhaps more than one product
         return F.cross_entropy(head(hidden).float(), targets, ignore_index=IGNORED, reduction="sum")
     return _HeadLoss.apply(hidden, head.weight, targets, torch.is_grad_enabled())
 

@@ -94,7 +94,8 @@ def test_buffers_follow_changes_of_batch_threads_and_weights():
         assert_matches_autograd(module, batch_for(module, sequences, time))
         module.blocks[0].mlp.up.weight.data.mul_(0.9)
         if threads == 2:
-            module.head.weight.data = module.head.weight.data * 1.1
+            for parameter in module.parameters():
+                parameter.data = parameter.data * 1.1
 
 
 def kept_by_dropout(seed, rows, columns, rate):

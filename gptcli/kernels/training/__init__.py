@@ -41,6 +41,10 @@ class Backprop:
         arrays = [_shared(parameter) for parameter in parameters.values()]
         self._native = extension().Backprop(arch, list(parameters), arrays, _shared(waves), instruction_set())
 
+    def move(self, name: str, parameter: Tensor) -> None:
+        """Read a parameter from other memory, of the same shape, from now on."""
+        self._native.move(name, _shared(parameter))
+
     def run(
         self, inputs: Tensor, targets: Tensor, gradients: Tensor | None, dropout: float, seed: int
     ) -> float:

@@ -24,6 +24,11 @@ public:
 
     Index parameter_count() const { return weights.size; }
 
+    // Reads a parameter from new memory from now on.
+    void move(const std::string& name, Matrix values) {
+        weights.find(name, values.rows, values.columns).values = values;
+    }
+
     // The summed loss. Unless `gradients` is null, it receives those of all parameters, end to end.
     double run(const Batch& batch, float* gradients, int threads) {
         const Index shares = smaller(threads, batch.sequences);

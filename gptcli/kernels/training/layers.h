@@ -82,9 +82,9 @@ public:
         : work(work),
           size(size),
           groups(groups),
+          centered(centered),
           gain(work.weights.find(name + ".weight", 1, size)),
           bias(centered && work.arch.bias ? &work.weights.find(name + ".bias", 1, size) : nullptr),
-          weights{gain.values.data, bias ? bias->values.data : nullptr, centered, work.arch.norm_eps},
           unit(work.per_token(groups * size)),
           scales{work.memory.floats(work.max_rows * groups), work.max_rows, groups, groups} {}
 
@@ -93,25 +93,28 @@ public:
 
     void forward(Matrix y, Matrix x) {
         for (Index g = 0; g < groups; ++g)
-            work.ops.norm(group(y, g), group(x, g), group(unit, g), scales.band(g, 1), weights);
+            work.ops.norm(group(y, g), group(x, g), group(unit, g), scales.band(g, 1), weights());
     }
 
     // Turns the gradient of the output into that of the input.
     void backward(Matrix d) {
         if (bias) work.ops.add(repeated(work.gradient(*bias), d.rows), d);
         for (Index g = 0; g < groups; ++g)
-            work.ops.norm_backward(group(d, g), group(unit, g), scales.band(g, 1), weights,
+            work.ops.norm_backward(group(d, g), group(unit, g), scales.band(g, 1), weights(),
                                    work.gradient(gain).data);
     }
 
 private:
+    NormWeights weights() const {
+        return {gain.values.data, bias ? bias->values.data : nullptr, centered, work.arch.norm_eps};
+    }
     Matrix group(Matrix m, Index g) const { return m.band(g * size, size); }
 
     Workspace& work;
     const Index size, groups;
+    const bool centered;
     const Parameter& gain;
     const Parameter* bias;
-    const NormWeights weights;
     const Matrix unit, scales;
 };
 

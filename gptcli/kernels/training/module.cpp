@@ -87,15 +87,22 @@ public:
     BoundBackprop(nb::handle architecture, const std::vector<std::string>& names,
                   std::vector<Floats> parameters, Floats waves, const std::string& instruction_set)
         : arch(read_architecture(architecture)),
+          names(names),
           parameters(std::move(parameters)),
           waves(waves),
-          backprop(operations_for(instruction_set), arch, name_parameters(names), as_matrix(waves)) {
+          backprop(operations_for(instruction_set), arch, name_parameters(), as_matrix(waves)) {
         const bool rope = arch.positions == Positions::rope;
         require(arch.heads % arch.kv_heads == 0 && !(rope && arch.head_dim % 2),
                 "the heads do not fit together");
         const Matrix table = as_matrix(waves);
         require(table.rows == arch.context && table.columns == (rope ? arch.head_dim : arch.width),
                 "the waves have the wrong shape");
+    }
+
+    void move(const std::string& name, Floats parameter) {
+        const std::lock_guard lock(busy);
+        backprop.move(name, as_matrix(parameter));  // throws unless the name and the shape are known
+        parameters[std::ranges::find(names, name) - names.begin()] = parameter;
     }
 
     double run(Ids tokens, Ids targets, std::optional<Floats> gradients, float dropout, std::uint64_t seed,
@@ -121,7 +128,7 @@ public:
     }
 
 private:
-    Weights name_parameters(const std::vector<std::string>& names) const {
+    Weights name_parameters() const {
         require(names.size() == parameters.size(), "each parameter needs a name");
         Weights weights;
         for (std::size_t i = 0; i < names.size(); ++i) weights.add(names[i], as_matrix(parameters[i]));
@@ -129,7 +136,8 @@ private:
     }
 
     const Architecture arch;
-    const std::vector<Floats> parameters;  // held so that their memory outlives us
+    const std::vector<std::string> names;
+    std::vector<Floats> parameters;  // held so that their memory outlives us
     const Floats waves;
     Backprop backprop;
     std::mutex busy;
@@ -201,6 +209,7 @@ NB_MODULE(_training, m) {
         .def(nb::init<nb::handle, const std::vector<std::string>&, std::vector<Floats>, Floats,
                       const std::string&>(),
              "arch"_a, "names"_a, "parameters"_a.noconvert(), "waves"_a, "instruction_set"_a)
+        .def("move", &BoundBackprop::move, "name"_a, "parameter"_a.noconvert())
         .def("run", &BoundBackprop::run, "tokens"_a, "targets"_a, "gradients"_a.noconvert().none(),
              "dropout"_a, "seed"_a, "threads"_a);
     nb::class_<BoundOptimizer>(m, "Optimizer")
