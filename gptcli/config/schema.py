@@ -116,6 +116,8 @@ class TrainConfig(OnDevice):
     clip: NonNegative = key(1.0, "Largest norm of the gradient. 0: no clipping.")
     average: Share | None = key(None, "Keep a moving average of the weights over this share of the run.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = key("auto", "Number format of the matrix products.")
+    compile: bool | Literal["auto"] = key("auto", "Use `torch.compile`. `auto`: on CUDA, in a long run.")
+    activation_checkpointing: bool = key(False, "Save memory by running each block again for its gradient.")
     eval_every: Count | None = key(None, "Steps between evaluations.")
     save_every: Count | None = key(None, "Steps between checkpoints. Unset: at every evaluation.")
     seed: Seed = key(0, "Fixes the first weights, the order of the data and dropout.")
