@@ -179,18 +179,20 @@ class Comparison:
     def memory(self) -> None:
         # A child inherits its parent's peak, so a small process stands between.
         measuring = (
-            "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, capture_output=True);"
-            "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == 'darwin' else 1024))"
+            "import resource, subprocess, sys\n"
+            "subprocess.run(sys.argv[1:], check=True, capture_output=True)\n"
+            "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
         )
         count = 256
         command = self._generate_command("-m", self.folder / "int8", "--max-tokens", count)
         peak = int(subprocess.check_output([sys.executable, "-c", measuring, *command]))
+        peak *= 1 if sys.platform == "darwin" else 1024
         weights = (self.folder / "int8" / "model.safetensors").stat().st_size
         kv_cache = (
             2 * self.arch.layers * self.arch.kv_heads * self.arch.head_dim * (16 + count) * 2
         )  # float16
         rest = peak - weights - kv_cache
-        figures = f"{peak / 1e6:.0f} MB = weights {weights / 1e6:.0f} + cache {kv_cache / 1e6:.0f} + {rest / 1e6:.0f}"
+        figures = f"weights {weights / 1e6:.0f} + cache {kv_cache / 1e6:.0f} + {rest / 1e6:.0f} MB"
         report("peak memory, stored int8", figures, "weights + cache + 350 MB", rest <= 350e6)
 
     def startup(self) -> None:

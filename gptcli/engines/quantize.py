@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gptcli.checkpoint.contents import Checkpoint
-from gptcli.engines.calibration import InputStatistics, measure_inputs
+from gptcli.engines.calibration import LayerStatistics, calibrate
 from gptcli.errors import InputError
 from gptcli.model.quantized import GROUP, TILE, Quantization, pack
 
 _WEIGHTS_PER_SLICE = 2**17  # worked on together, within the CPU's cache
+_SHARE_AT_SIX_BITS = 1 / 8  # of the blocks' weights, under int4
 
 
 @torch.no_grad()
@@ -24,13 +25,14 @@ def quantize_checkpoint(checkpoint: Checkpoint, kind: Quantization) -> Checkpoin
             f"{checkpoint.source} is stored as {checkpoint.quantization} and cannot become {kind}. "
             "Leave out --quantize, or start from the unquantised model."
         )
-    statistics = measure_inputs(checkpoint)
-    weights = dict(checkpoint.weights)
+    statistics = calibrate(checkpoint, sensitivities=kind == "int4")
     width = checkpoint.arch.width
-    statistics.setdefault("embedding", InputStatistics(torch.zeros(width), torch.ones(width)))
+    statistics.setdefault("embedding", LayerStatistics(torch.zeros(width), torch.ones(width)))
+    weights = dict(checkpoint.weights)
+    bits = _four_or_six_bits(weights, statistics) if kind == "int4" else dict.fromkeys(statistics, 8)
     for name, inputs in statistics.items():
         matrix, bias = weights.pop(f"{name}.weight"), weights.pop(f"{name}.bias", None)
-        parts = quantize_matrix(matrix, bias, inputs, _bits(name, kind))
+        parts = quantize_matrix(matrix, bias, inputs, bits[name])
         if not all(part.isfinite().all() for part in parts.values() if part.is_floating_point()):
             raise InputError(f"{checkpoint.source} cannot be quantised: {name} meets NaN or huge numbers.")
         weights |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
@@ -39,15 +41,27 @@ def quantize_checkpoint(checkpoint: Checkpoint, kind: Quantization) -> Checkpoin
     return dataclasses.replace(checkpoint, weights=weights, quantization=kind)
 
 
-def _bits(layer: str, kind: Quantization) -> int:
-    if kind == "int8":
-        return 8
-    # No later layer averages out an error in the head.
-    return 6 if layer in ("embedding", "head") else 4
+def _four_or_six_bits(weights: dict[str, Tensor], statistics: dict[str, LayerStatistics]) -> dict[str, int]:
+    """Six for the embedding and the head, and for the layers where they do the most good for their size."""
+    bits = dict.fromkeys(statistics, 6)
+    matrices = {name: weights[f"{name}.weight"] for name in statistics if name.startswith("blocks.")}
+
+    def harm_per_weight(name: str) -> float:
+        matrix, layer = matrices[name], statistics[name]
+        column_sizes = matrix[:: math.ceil(len(matrix) / 256)].float().square().mean(0).sqrt()
+        noise = float((layer.spread * column_sizes).sum()) ** 2 / matrix.shape[1]  # in each output
+        return layer.sensitivity * noise / matrix.numel()
+
+    budget = _SHARE_AT_SIX_BITS * sum(matrix.numel() for matrix in matrices.values())
+    for name in sorted(matrices, key=harm_per_weight, reverse=True):
+        budget -= matrices[name].numel()
+        if budget < 0:
+            bits[name] = 4
+    return bits
 
 
 def quantize_matrix(
-    matrix: Tensor, bias: Tensor | None, inputs: InputStatistics, bits: int
+    matrix: Tensor, bias: Tensor | None, inputs: LayerStatistics, bits: int
 ) -> dict[str, Tensor]:
     """The state of a `QuantizedLinear`."""
     rows, columns = matrix.shape
@@ -78,19 +92,16 @@ def quantize_matrix(
     }
 
 
-SHRINKS = (0.9, 1.0, 1.1)
-
-
 def _choose_scales(groups: Tensor, importance: Tensor, bits: int) -> Tensor:
     """(rows, groups, GROUP) -> (rows, groups, 1)"""
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     # Codes reach one further below zero than above it, so a scale's sign puts the extreme there.
     fitting = torch.where(-low > high, low, high) / -(2 ** (bits - 1))
-    if bits > 4 or not SHRINKS:
+    if bits > 4:
         return fitting
     weighted = groups * importance
     best, best_gain = fitting, torch.zeros_like(fitting)
-    for shrink in SHRINKS:
+    for shrink in (0.9, 1.0, 1.1):  # clipping the extreme can serve the rest better
         integers = _round(groups, fitting * shrink, bits)
         agreement = (integers * weighted).sum(-1, keepdim=True)
         scale = agreement / integers.square_().mul_(importance).sum(-1, keepdim=True)  # by least squares
@@ -110,9 +121,6 @@ def _in_groups(matrix: Tensor) -> Tensor:
     return (F.pad(matrix, padding) if any(padding) else matrix).unflatten(1, (-1, GROUP))
 
 
-FLOOR = 0.3
-
-
 def _relative(sizes: Tensor) -> Tensor:
     """Sizes as multiples of their mean. None counts as tiny: the probe may just have missed its use."""
-    return (sizes / sizes.mean().clamp(min=1e-30)).clamp(min=FLOOR)
+    return (sizes / sizes.mean().clamp(min=1e-30)).clamp(min=0.1)

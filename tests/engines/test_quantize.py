@@ -1,0 +1,177 @@
+import dataclasses
+import sys
+
+import pytest
+import torch
+
+from gptcli import runtime
+from gptcli.checkpoint.format import WEIGHTS, load_checkpoint, save_checkpoint
+from gptcli.engines.calibration import LayerStatistics
+from gptcli.engines.quantize import quantize_checkpoint, quantize_matrix
+from gptcli.errors import InputError
+from gptcli.model.architecture import FAMILIES
+from gptcli.model.quantized import BITS, QuantizedLinear, pack, unpack
+from tests.support import hub_folder, shared_file, tiny_checkpoint
+
+TOKENS = torch.arange(5, 37)[None]
+
+
+def normal(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def layer_for(matrix, inputs, bits, bias=None):
+    layer = QuantizedLinear(*matrix.shape, bits)
+    layer.load_state_dict(quantize_matrix(matrix, bias, LayerStatistics.of(inputs[None]), bits))
+    return layer
+
+
+def error(found, expected):
+    return float((found - expected).detach().norm() / expected.detach().norm())
+
+
+def same_weights(first, second):
+    return first.weights.keys() == second.weights.keys() and all(
+        torch.equal(tensor, second.weights[name]) for name, tensor in first.weights.items()
+    )
+
+
+@pytest.mark.parametrize("bits", BITS)
+def test_packing_loses_nothing_and_wastes_nothing(bits):
+    codes = torch.randint(2**bits, (48, 5, 32), dtype=torch.uint8)
+    assert pack(codes, bits).nbytes == codes.numel() * bits // 8
+    assert torch.equal(unpack(pack(codes, bits)), codes)
+
+
+@pytest.mark.parametrize(("bits", "limit"), [(4, 0.088), (6, 0.024), (8, 0.006)])
+@pytest.mark.parametrize("shape", [(37, 70), (2001, 300)])
+def test_a_layer_is_as_close_as_its_bits_allow(shape, bits, limit):
+    matrix, bias, x = normal(*shape), normal(shape[0], seed=1), normal(64, shape[1], seed=2)
+    layer = layer_for(matrix, x, bits, bias)
+    assert error(layer(x), x @ matrix.T + bias) < limit
+    rows = torch.randperm(shape[0]).view(1, -1)
+    assert error(layer.read_rows(rows), matrix[rows]) < limit
+
+
+def test_constant_parts_of_inputs_and_rows_meet_no_rounding():
+    varying_rows, varying_inputs = normal(200, 64), normal(50, 64, seed=1)
+    matrix, x = varying_rows + 30 * normal(64, seed=2), varying_inputs + 30 * normal(64, seed=3)
+    mistake = layer_for(matrix, x, 4)(x) - x @ matrix.T
+    assert mistake.norm() < 0.1 * (varying_inputs @ varying_rows.T).norm()
+
+
+def test_a_column_with_large_inputs_gets_more_precision():
+    matrix, x = normal(200, 64), normal(50, 64, seed=1)
+    x[:, 3] *= 100
+    assert error(layer_for(matrix, x, 4)(x), x @ matrix.T) < 0.03
+
+
+def test_zeros_stay_zeros():
+    x = normal(4, 40)
+    assert not layer_for(torch.zeros(20, 40), torch.zeros(4, 40), 4)(x).any()
+
+
+@pytest.mark.parametrize(("kind", "limit"), [("int8", 0.04), ("int4", 0.4)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_quantised_model_predicts_much_the_same(family, kind, limit):
+    checkpoint = tiny_checkpoint(family)
+    quantised = quantize_checkpoint(checkpoint, kind)
+    assert 0 < error(quantised.build_module()(TOKENS), checkpoint.build_module()(TOKENS)) < limit
+    assert same_weights(checkpoint, tiny_checkpoint(family))
+
+
+def test_int4_spends_its_six_bits_where_errors_matter():
+    checkpoint = tiny_checkpoint("llama", layers=4)
+    for layer in (0, 1, 3):  # these blocks now hardly count
+        for name in ("attention.out", "mlp.down"):
+            checkpoint.weights[f"blocks.{layer}.{name}.weight"] *= 1e-3
+    weights = quantize_checkpoint(checkpoint, "int4").weights
+    six = {name for name, codes in weights.items() if name.endswith(".codes") and len(codes) == 6}
+    blocks = six - {"embedding.codes", "head.codes"}
+    assert len(six) == len(blocks) + 2
+    assert blocks and all(name.startswith("blocks.2.") for name in blocks)
+
+
+def test_the_result_depends_on_neither_threads_nor_random_state_nor_mode():
+    checkpoint = tiny_checkpoint(width=256, mlp_width=700, layers=1)
+    state = torch.get_rng_state()
+    with runtime.torch_threads(1):
+        first = quantize_checkpoint(checkpoint, "int4")
+    assert torch.equal(torch.get_rng_state(), state)
+    with runtime.torch_threads(3), torch.inference_mode():
+        assert same_weights(first, quantize_checkpoint(checkpoint, "int4"))
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_a_stored_model_comes_back_the_same(tmp_path, kind):
+    checkpoint = tiny_checkpoint("gpt2")
+    checkpoint.weights = {name: tensor.bfloat16() for name, tensor in checkpoint.weights.items()}
+    quantised = quantize_checkpoint(checkpoint, kind)
+    save_checkpoint(tmp_path / "stored", quantised)
+    loaded = load_checkpoint(tmp_path / "stored")
+    assert loaded.quantization == kind and same_weights(loaded, quantised)
+    assert quantize_checkpoint(loaded, kind) is loaded
+    with pytest.raises(InputError, match=f"stored as {kind}"):
+        quantize_checkpoint(loaded, "int4" if kind == "int8" else "int8")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_native_engine_reads_a_stored_model_in_its_file(tmp_path):
+    native = pytest.importorskip("gptcli.engines.native_engine", exc_type=ImportError)
+    save_checkpoint(tmp_path / "stored", quantize_checkpoint(tiny_checkpoint(), "int4"))
+    arrays = native._arrays(load_checkpoint(tmp_path / "stored"))
+    with open("/proc/self/maps") as maps:  # noqa: PTH123
+        spans = [line.split()[0].split("-") for line in maps if str(tmp_path / "stored" / WEIGHTS) in line]
+    for name in arrays.keys() - {"frequencies"}:
+        assert any(int(start, 16) <= arrays[name].ctypes.data < int(end, 16) for start, end in spans), name
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e30])
+def test_broken_weights_are_refused(value, kind):
+    checkpoint = tiny_checkpoint()
+    checkpoint.weights["blocks.1.mlp.up.weight"][3, 4] = value
+    with pytest.raises(InputError, match="cannot be quantised"):
+        quantize_checkpoint(checkpoint, kind)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("head.codes", lambda codes: codes[:5]),
+        ("head.codes", lambda codes: codes[:, 1:]),
+        ("head.codes", lambda codes: codes.flatten()[0]),
+        ("head.codes", lambda codes: codes.float()),
+        ("head.scales", lambda scales: scales.bfloat16()),
+    ],
+)
+def test_damaged_tensors_are_refused_by_name(name, damage):
+    quantised = quantize_checkpoint(tiny_checkpoint(), "int8")
+    quantised.weights[name] = damage(quantised.weights[name])
+    with pytest.raises(InputError, match=name):
+        quantised.build_module()
+
+
+def test_weights_that_belie_the_manifest_are_refused():
+    with pytest.raises(InputError, match="missing"):
+        dataclasses.replace(tiny_checkpoint(), quantization="int8").check()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+def test_real_models_lose_little(model):
+    from gptcli.checkpoint.huggingface import load_huggingface
+    from gptcli.engines.base import Feed
+    from gptcli.engines.select import open_engine
+
+    checkpoint = load_huggingface(str(hub_folder(model)))
+    tokens = checkpoint.tokenizer.encode(shared_file("wikitext2_test.txt").read_text("utf-8")[:4000])[:512]
+
+    def log_probabilities(**options):
+        engine = open_engine(checkpoint, device=torch.device("cpu"), threads=2, **options)
+        return engine.forward(engine.new_cache(1, 512), [Feed(0, 0, tokens, 512)]).log_softmax(-1)
+
+    exact = log_probabilities(engine="torch")
+    for kind, most_nats in ((None, 1e-5), ("int8", 0.01), ("int4", 0.15)):
+        divergence = (exact.exp() * (exact - log_probabilities(quantize=kind))).sum(-1).mean()
+        assert divergence < most_nats, kind

@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+from gptcli.engines import select
+from gptcli.engines.base import Feed
+from gptcli.engines.quantize import quantize_checkpoint
+from gptcli.errors import InputError
+from tests.support import tiny_checkpoint
+
+ENGINES = ["torch", "native"] if select.native_is_built() else ["torch"]
+
+
+def opened(checkpoint=None, device="cpu", **options):
+    return select.open_engine(
+        checkpoint or tiny_checkpoint(), device=torch.device(device), threads=1, **options
+    )
+
+
+def logits(engine):
+    cache = engine.new_cache(1, 8)
+    engine.forward(cache, [Feed(0, 0, [5, 6, 7], 0)])
+    return engine.forward(cache, [Feed(0, 3, [8])])
+
+
+def test_auto_prefers_the_native_engine_on_a_cpu():
+    assert opened().name == ENGINES[-1]
+    assert opened(engine="torch").name == "torch"
+
+
+def test_the_native_engine_is_for_the_cpu_alone():
+    assert opened(device="meta").name == "torch"
+    with pytest.raises(InputError, match="runs on the CPU"):
+        opened(engine="native", device="meta")
+
+
+def test_without_the_extension_torch_runs_and_says_so_once(monkeypatch, caplog):
+    monkeypatch.setattr(select, "native_is_built", lambda: False)
+    monkeypatch.setattr(select.notes, "propagate", True)
+    select._note_fallback.cache_clear()
+    assert [opened().name, opened().name] == ["torch", "torch"]
+    assert caplog.text.count("no native engine") == 1
+    with pytest.raises(InputError, match="compiler"):
+        opened(engine="native")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_stored_model_needs_no_flag_and_refuses_another(engine):
+    stored = quantize_checkpoint(tiny_checkpoint(), "int4")
+    assert torch.equal(logits(opened(stored, engine=engine)), logits(opened(engine=engine, quantize="int4")))
+    assert not torch.equal(logits(opened(stored, engine=engine)), logits(opened(engine=engine)))
+    with pytest.raises(InputError, match="stored as int4"):
+        opened(stored, engine=engine, quantize="int8")
