@@ -9,6 +9,7 @@ few tokens are left. A row's result thus depends neither on its batch nor on its
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from gptcli.errors import InputError, RunError
 
-__all__ = ["draw", "penalize", "probabilities"]
+__all__ = ["choose", "draw", "penalize", "probabilities"]
 
 
 def penalize(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
@@ -32,10 +33,9 @@ def probabilities(
     logits = torch.as_tensor(logits)
     rows = _rows(logits)
     result = np.zeros(rows.shape, rows.dtype)
-    with np.errstate(over="ignore", under="ignore"):  # both give a weight of 0, as they should
-        for row, distribution in zip(rows, result, strict=True):
-            ids, weights = _survivors(row, temperature, top_k, top_p, min_p)
-            distribution[ids] = weights / weights.sum()
+    for row, distribution in zip(rows, result, strict=True):
+        ids, shares = _survivors(row, temperature, top_k, top_p, min_p)
+        distribution[ids] = shares
     return _beside(logits, result.reshape(logits.shape))
 
 
@@ -45,26 +45,46 @@ def draw(distribution: Tensor, uniform: Tensor) -> Tensor:
     The caller owns the randomness, so a sample depends on its own seed and not on its batch.
     """
     drawn = []
-    for row, number in zip(_rows(distribution), uniform.numpy(force=True).flat, strict=True):
+    for row, number in zip(_rows(distribution), uniform.flatten().tolist(), strict=True):
         (ids,) = (row > 0).nonzero()
-        cumulative = row[ids].astype(np.float64).cumsum()
-        drawn.append(ids[cumulative.searchsorted((1 - float(number)) * cumulative[-1])])
+        drawn.append(ids[_place(row[ids], number)])
     return _beside(distribution, np.array(drawn, np.int64).reshape(distribution.shape[:-1]))
+
+
+def choose(
+    logits: Tensor,
+    uniform: Sequence[float],
+    *,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+) -> list[int]:
+    """The ids that `draw(probabilities(...))` gives, without spelling out all the zeros on the way."""
+    _check_settings(temperature, top_k, top_p, min_p)
+    rows, chosen = _rows(logits), []
+    if len(rows) != len(uniform):
+        raise InputError(f"{len(rows)} rows of logits need as many random numbers, not {len(uniform)}.")
+    for index, number in enumerate(uniform):
+        ids, shares = _survivors(rows[index], temperature, top_k, top_p, min_p)
+        chosen.append(ids.item(_place(shares, number)))
+    return chosen
 
 
 _SMALLEST_TEMPERATURE = 1e-20  # below it, only rounding could tell the result from the argmax
 
 
+@np.errstate(over="ignore", under="ignore")  # both give a weight of 0, as they should
 def _survivors(
     logits: np.ndarray, temperature: float, top_k: int, top_p: float, min_p: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The ids in one row that pass the filters, and their probabilities up to a common factor."""
+    """The ids in one row that pass the filters, in rising order, and their probabilities."""
     best = logits.argmax()  # a NaN, if there is one
-    largest = logits[best]
+    largest = logits.item(best)
     if not math.isfinite(largest):
         raise RunError("The logits hold NaN or infinity, so no token can be chosen. The weights are broken.")
     if temperature < _SMALLEST_TEMPERATURE:
-        return np.array([best]), np.ones(1)
+        return np.array([best]), np.ones(1, logits.dtype)
 
     ids = _all_ids(len(logits))
     if 0 < top_k < len(logits):
@@ -80,17 +100,20 @@ def _survivors(
     if min_p:
         kept = weights >= min_p
         ids, weights = ids[kept], weights[kept]
+    weights /= np.add.reduce(weights)
     return ids, weights
 
 
 def _nucleus(logits: np.ndarray, weights: np.ndarray, top_p: float) -> np.ndarray:
     """The places of the fewest tokens that hold `top_p` of the weight (Holtzman et al., 2020)."""
-    total = float(weights.sum(dtype=np.float64))
+    total = float(np.add.reduce(weights, dtype=np.float64))
     # Tokens lighter than this hold less than 1 - top_p even all together, so they need no sorting.
-    (candidates,) = (weights >= (1 - top_p) * total / len(weights)).nonzero()
-    cumulative = np.sort(weights[candidates])[::-1].astype(np.float64).cumsum()
-    count = cumulative[:-1].searchsorted(top_p * total) + 1  # with the one that crosses
-    return candidates[_largest(logits[candidates], int(count))]
+    heavy = weights.compress(weights >= (1 - top_p) * total / len(weights))
+    heavy.sort()
+    count = int(_running_total(heavy[:0:-1]).searchsorted(top_p * total)) + 1  # with the one that crosses
+    (places,) = (weights >= heavy[-count]).nonzero()
+    # Different logits can round to the same weight.
+    return places if len(places) == count else places[_largest(logits[places], count)]
 
 
 def _largest(values: np.ndarray, count: int) -> np.ndarray:
@@ -103,6 +126,16 @@ def _largest(values: np.ndarray, count: int) -> np.ndarray:
     return places
 
 
+def _place(shares: np.ndarray, uniform: float) -> int:
+    cumulative = _running_total(shares)
+    # Aiming at (0, total] from the left can never land on a token of probability 0.
+    return int(cumulative.searchsorted((1 - uniform) * cumulative.item(-1)))
+
+
+def _running_total(values: np.ndarray) -> np.ndarray:
+    return np.add.accumulate(values.astype(np.float64))
+
+
 @functools.lru_cache(maxsize=4)
 def _all_ids(vocab_size: int) -> np.ndarray:
     return np.arange(vocab_size)
@@ -111,11 +144,12 @@ def _all_ids(vocab_size: int) -> np.ndarray:
 def _rows(tensor: Tensor) -> np.ndarray:
     if tensor.dtype not in (torch.float32, torch.float64):
         tensor = tensor.float()
-    return tensor.numpy(force=True).reshape(-1, tensor.shape[-1])
+    array = (tensor.detach() if tensor.requires_grad else tensor).cpu().numpy()
+    return array.reshape(-1, array.shape[-1])
 
 
 def _beside(tensor: Tensor, result: np.ndarray) -> Tensor:
-    return torch.from_numpy(result) if tensor.is_cpu else torch.from_numpy(result).to(tensor.device)
+    return torch.from_numpy(result).to(tensor.device)
 
 
 def _check_settings(temperature: float, top_k: int, top_p: float, min_p: float) -> None:

@@ -19,7 +19,9 @@ void multiply(const Kernels& kernels, const FloatProduct<Half>& product) {
 }
 
 void convert(const Kernels&, const float* x, Index size, float* out) { std::copy_n(x, size, out); }
-void convert(const Kernels& kernels, const float* x, Index size, Half* out) { kernels.to_halves(x, size, out); }
+void convert(const Kernels& kernels, const float* x, Index size, Half* out) {
+    kernels.to_halves(x, size, out);
+}
 
 }  // namespace
 
@@ -35,7 +37,8 @@ void Attention::remember(Cache& cache, Index layer, std::span<const Token> token
 }
 
 template <typename Number>
-void Attention::remember_head(Cache& cache, Index layer, Index head, const Token& token, const float* qkv) const {
+void Attention::remember_head(Cache& cache, Index layer, Index head, const Token& token,
+                              const float* qkv) const {
     const float* key = qkv + (arch_.heads + head) * arch_.head_dim;
     const float* value = key + arch_.kv_heads * arch_.head_dim;
     Number* keys = cache.keys<Number>(token.slot, layer, head) +
@@ -57,12 +60,14 @@ void Attention::attend(const Cache& cache, Index layer, std::span<const Token> t
     Index most_visible = 0, cost = 0;
     runs_.clear();
     for (Index t = 0; t < std::ssize(tokens); t++) {
-        if (t > 0 && tokens[t].slot == tokens[t - 1].slot && runs_.back().count < longest_run) runs_.back().count++;
+        if (t > 0 && tokens[t].slot == tokens[t - 1].slot && runs_.back().count < longest_run)
+            runs_.back().count++;
         else runs_.push_back({t, 1});
         most_visible = std::max(most_visible, tokens[t].position + 1);
         cost += 4 * (tokens[t].position + 1) * arch_.query_width();
     }
-    for (auto& scratch : scratch_) room(scratch, longest_run * sharing * (arch_.head_dim + most_visible + kTile + 1));
+    for (auto& scratch : scratch_)
+        room(scratch, longest_run * sharing * (arch_.head_dim + most_visible + kTile + 1));
 
     pool_.run(arch_.kv_heads * std::ssize(runs_), cost, [&](Index task, Index thread) {
         const Index head = task / std::ssize(runs_);
@@ -89,16 +94,28 @@ void Attention::attend_head(const Cache& cache, Index layer, Index head, std::sp
         const float* query = qkv + q / sharing * arch_.qkv_width() + (head * sharing + q % sharing) * dim;
         for (Index i = 0; i < dim; i++) vectors[q * dim + i] = query[i] * scale;
     }
-    multiply(kernels_, FloatProduct<Number>{cache.keys<Number>(slot, layer, head), cache.key_tile_stride(), stride,
-                                            dim, vectors, dim, queries, {scores, stride}});
+    multiply(kernels_, FloatProduct<Number>{cache.keys<Number>(slot, layer, head),
+                                            cache.key_tile_stride(),
+                                            stride,
+                                            dim,
+                                            vectors,
+                                            dim,
+                                            queries,
+                                            {scores, stride}});
     for (Index q = 0; q < queries; q++) {
         // The future gets a weight of exactly 0, which changes no bit of the sums below.
         const Index seen = run[q / sharing].position + 1;
         totals[q] = kernels_.exponentiate(scores + q * stride, seen);
         std::fill(scores + q * stride + seen, scores + q * stride + visible, 0.0f);
     }
-    multiply(kernels_, FloatProduct<Number>{cache.values<Number>(slot, layer, head), cache.value_tile_stride(), dim,
-                                            visible, scores, stride, queries, {vectors, dim}});
+    multiply(kernels_, FloatProduct<Number>{cache.values<Number>(slot, layer, head),
+                                            cache.value_tile_stride(),
+                                            dim,
+                                            visible,
+                                            scores,
+                                            stride,
+                                            queries,
+                                            {vectors, dim}});
     for (Index q = 0; q < queries; q++) {
         float* result = out + q / sharing * arch_.query_width() + (head * sharing + q % sharing) * dim;
         const float share = 1 / totals[q];

@@ -32,8 +32,8 @@ private:
     template <typename Number>
     void remember_head(Cache& cache, Index layer, Index head, const Token& token, const float* qkv) const;
     template <typename Number>
-    void attend_head(const Cache& cache, Index layer, Index head, std::span<const Token> run, const float* qkv,
-                     float* out, float* scratch) const;
+    void attend_head(const Cache& cache, Index layer, Index head, std::span<const Token> run,
+                     const float* qkv, float* out, float* scratch) const;
 
     const Architecture& arch_;
     const Kernels& kernels_;

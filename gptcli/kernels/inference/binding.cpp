@@ -38,13 +38,23 @@ Architecture read_architecture(nb::handle arch, float rope_amplitude) {
     using enum Positions;
     using enum Activation;
     return {
-        size("vocab_size"), size("context"), size("layers"), size("width"),
-        size("heads"), size("kv_heads"), size("head_dim"), size("mlp_width"),
-        choose<Positions>(word("positions"), {{"rope", rope}, {"learned", learned}, {"sinusoidal", sinusoidal}}),
+        size("vocab_size"),
+        size("context"),
+        size("layers"),
+        size("width"),
+        size("heads"),
+        size("kv_heads"),
+        size("head_dim"),
+        size("mlp_width"),
+        choose<Positions>(word("positions"),
+                          {{"rope", rope}, {"learned", learned}, {"sinusoidal", sinusoidal}}),
         choose<Activation>(word("mlp"), {{"swiglu", swiglu}, {"gelu", gelu}, {"relu", relu}}),
         choose<bool>(word("norm"), {{"layer", true}, {"rms", false}}),
-        flag("norm_first"), flag("qk_norm"), flag("tied_head"),
-        nb::cast<float>(arch.attr("norm_eps")), rope_amplitude,
+        flag("norm_first"),
+        flag("qk_norm"),
+        flag("tied_head"),
+        nb::cast<float>(arch.attr("norm_eps")),
+        rope_amplitude,
     };
 }
 
@@ -67,14 +77,16 @@ const Kernels& kernels_named(const std::string& name) {
 }
 
 struct BoundModel {
-    BoundModel(nb::handle arch, float rope_amplitude, Arrays weights, const std::string& kernels, Index threads)
+    BoundModel(nb::handle arch, float rope_amplitude, Arrays weights, const std::string& kernels,
+               Index threads)
         : arrays(std::move(weights)),
           model(read_architecture(arch, rope_amplitude), describe(arrays), kernels_named(kernels), threads) {}
 
     template <auto Method>
     void feed(Cache& cache, FeedTuples tuples, const Result& out) {
         std::vector<Feed> feeds;
-        for (auto& [slot, start, tokens, outputs] : tuples) feeds.push_back({slot, start, std::move(tokens), outputs});
+        for (auto& [slot, start, tokens, outputs] : tuples)
+            feeds.push_back({slot, start, std::move(tokens), outputs});
         nb::gil_scoped_release other_python_threads_may_run;
         std::lock_guard one_at_a_time(mutex);
         (model.*Method)(cache, feeds, {out.data(), out.size()});
@@ -109,8 +121,8 @@ NB_MODULE(_inference, module) {
 
     nb::class_<BoundModel>(module, "Model")
         .def(nb::init<nb::handle, float, Arrays, const std::string&, Index>())
-        .def("new_cache",
-             [](const BoundModel& self, Index slots, Index capacity) { return self.model.new_cache(slots, capacity); })
+        .def("new_cache", [](const BoundModel& self, Index slots,
+                             Index capacity) { return self.model.new_cache(slots, capacity); })
         .def("forward", &BoundModel::feed<&Model::forward>, "cache"_a, "feeds"_a, "out"_a.noconvert())
         .def("hidden", &BoundModel::feed<&Model::hidden>, "cache"_a, "feeds"_a, "out"_a.noconvert())
         .def("logits", &BoundModel::logits, "hidden"_a, "out"_a.noconvert());

@@ -14,14 +14,20 @@ class Cache {
 public:
     // `halved` stores float16, which takes half the time to read.
     Cache(const Architecture& arch, Index slots, Index capacity, bool halved)
-        : slots(slots), capacity(capacity), layers(arch.layers), kv_heads(arch.kv_heads),
-          head_dim(arch.head_dim), halved(halved) {
-        if (slots < 1 || capacity < 1) throw std::invalid_argument("a cache needs a slot and room for a token");
+        : slots(slots),
+          capacity(capacity),
+          layers(arch.layers),
+          kv_heads(arch.kv_heads),
+          head_dim(arch.head_dim),
+          halved(halved) {
+        if (slots < 1 || capacity < 1)
+            throw std::invalid_argument("a cache needs a slot and room for a token");
         if (double(slots) * layers * kv_heads * (capacity + 16.0) * (head_dim + 16.0) > 0x1p56) {
             throw std::bad_alloc();
         }
         // calloc's pages cost nothing until they are written.
-        memory_.reset(std::calloc(slots * layers * kv_heads * head_size(), halved ? sizeof(Half) : sizeof(float)));
+        memory_.reset(
+            std::calloc(slots * layers * kv_heads * head_size(), halved ? sizeof(Half) : sizeof(float)));
         if (!memory_) throw std::bad_alloc();
     }
 
@@ -31,7 +37,8 @@ public:
     // A row for each position: (position / kTile, head_dim, position % kTile).
     template <typename Number>
     Number* keys(Index slot, Index layer, Index head) const {
-        return static_cast<Number*>(memory_.get()) + ((slot * layers + layer) * kv_heads + head) * head_size();
+        return static_cast<Number*>(memory_.get()) +
+               ((slot * layers + layer) * kv_heads + head) * head_size();
     }
     Index key_tile_stride() const { return head_dim * kTile; }
 
@@ -44,10 +51,12 @@ public:
     Index value_tile_stride() const { return (ceil_div(capacity, kTile) | 1) * kTile * kTile; }
 
     void copy(Index source, Index target, Index length) {
-        if (source < 0 || source >= slots || target < 0 || target >= slots || length < 0 || length > capacity) {
+        if (source < 0 || source >= slots || target < 0 || target >= slots || length < 0 ||
+            length > capacity) {
             throw std::invalid_argument("the copy reaches outside the cache");
         }
-        if (source != target) halved ? copy_as<Half>(source, target, length) : copy_as<float>(source, target, length);
+        if (source != target)
+            halved ? copy_as<Half>(source, target, length) : copy_as<float>(source, target, length);
     }
 
 private:
@@ -62,8 +71,8 @@ private:
                             keys_size(length) * sizeof(Number));
                 for (Index tile = 0; tile < ceil_div(head_dim, kTile); tile++) {
                     const Index at = tile * value_tile_stride();
-                    std::memcpy(values<Number>(target, layer, head) + at, values<Number>(source, layer, head) + at,
-                                length * kTile * sizeof(Number));
+                    std::memcpy(values<Number>(target, layer, head) + at,
+                                values<Number>(source, layer, head) + at, length * kTile * sizeof(Number));
                 }
             }
         }

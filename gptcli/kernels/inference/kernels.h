@@ -11,8 +11,8 @@ namespace gptcli {
 using Index = std::int64_t;
 using Half = std::uint16_t;  // the bits of a float16
 
-constexpr Index kTile = 16;   // rows of a matrix that are stored interleaved, to be read together
-constexpr Index kGroup = 32;  // numbers in a row that share a scale
+constexpr Index kTile = 16;              // rows of a matrix that are stored interleaved, to be read together
+constexpr Index kGroup = 32;             // numbers in a row that share a scale
 constexpr Index kTileBytes = 4 * kTile;  // what a group of a tile takes for each bit of its codes
 
 constexpr Index ceil_div(Index count, Index size) { return (count + size - 1) / size; }

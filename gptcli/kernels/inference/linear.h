@@ -34,23 +34,25 @@ public:
     void apply(const Matrix& m, const float* inputs, Index stride, Index tokens, float* out) {
         if (m.floats) {
             const FloatProduct<float> product{
-                m.floats, m.columns * kTile, m.rows, m.columns, inputs, stride, tokens, {out, m.rows, m.bias}};
+                m.floats, m.columns * kTile,    m.rows, m.columns, inputs, stride,
+                tokens,   {out, m.rows, m.bias}};
             return share(m, tokens, 4, kernels_.multiply_floats, product);
         }
         InputGroup* groups = room(groups_, m.groups() * tokens);
         float* shifts = room(shifts_, tokens);
         for_each_token(pool_, tokens, m.columns, [&](Index token) {
-            shifts[token] = kernels_.round_input(m.transform, inputs + token * stride, groups + token, tokens);
+            shifts[token] =
+                kernels_.round_input(m.transform, inputs + token * stride, groups + token, tokens);
         });
-        const IntegerProduct product{
-            m.codes, m.scales, m.transform.bits, m.rows, m.groups(), groups, tokens, {out, m.rows, m.bias, shifts}};
+        const IntegerProduct product{m.codes,    m.scales, m.transform.bits, m.rows,
+                                     m.groups(), groups,   tokens,           {out, m.rows, m.bias, shifts}};
         share(m, tokens, 2, kernels_.multiply_integers, product);
     }
 
 private:
     template <typename Product>
-    void share(const Matrix& m, Index tokens, Index tiles_per_task, void (*multiply)(const Product&, Index, Index),
-               const Product& product) {
+    void share(const Matrix& m, Index tokens, Index tiles_per_task,
+               void (*multiply)(const Product&, Index, Index), const Product& product) {
         pool_.run(ceil_div(m.tiles(), tiles_per_task), tokens * m.rows * m.columns, [&](Index task, Index) {
             multiply(product, task * tiles_per_task, std::min((task + 1) * tiles_per_task, m.tiles()));
         });

@@ -23,8 +23,12 @@ Index checked_threads(Index threads) {
 }  // namespace
 
 Model::Model(const Architecture& arch, const Tensors& tensors, const Kernels& kernels, Index threads)
-    : arch_(arch), weights_(arch, tensors), kernels_(kernels), pool_(checked_threads(threads)),
-      linear_(kernels, pool_), attention_(arch_, kernels, pool_) {}
+    : arch_(arch),
+      weights_(arch, tensors),
+      kernels_(kernels),
+      pool_(checked_threads(threads)),
+      linear_(kernels, pool_),
+      attention_(arch_, kernels, pool_) {}
 
 Cache Model::new_cache(Index slots, Index capacity) const {
     // Beside quantised weights, the rounding of float16 is lost in the noise.
@@ -60,19 +64,23 @@ void Model::logits(std::span<const float> hidden, std::span<float> out) {
 }
 
 std::vector<Token> Model::checked_tokens(const Cache& cache, std::span<const Feed> feeds) const {
-    require(cache.layers == arch_.layers && cache.kv_heads == arch_.kv_heads && cache.head_dim == arch_.head_dim,
-            "the cache belongs to another model");
+    require(
+        cache.layers == arch_.layers && cache.kv_heads == arch_.kv_heads && cache.head_dim == arch_.head_dim,
+        "the cache belongs to another model");
     std::vector<Token> tokens;
     std::vector<bool> taken(cache.slots);
     for (const Feed& feed : feeds) {
         const Index count = std::ssize(feed.tokens);
-        require(0 <= feed.slot && feed.slot < cache.slots && !taken[feed.slot], "each feed needs its own slot");
+        require(0 <= feed.slot && feed.slot < cache.slots && !taken[feed.slot],
+                "each feed needs its own slot");
         require(0 <= feed.start && feed.start <= cache.capacity - count, "the tokens do not fit the cache");
         require(feed.start + count <= arch_.context, "the tokens do not fit the model's context");
-        require(0 <= feed.outputs && feed.outputs <= count, "a feed asks for more outputs than it has tokens");
+        require(0 <= feed.outputs && feed.outputs <= count,
+                "a feed asks for more outputs than it has tokens");
         taken[feed.slot] = true;
         for (Index i = 0; i < count; i++) {
-            require(0 <= feed.tokens[i] && feed.tokens[i] < arch_.vocab_size, "a token is not in the vocabulary");
+            require(0 <= feed.tokens[i] && feed.tokens[i] < arch_.vocab_size,
+                    "a token is not in the vocabulary");
             tokens.push_back({feed.tokens[i], feed.slot, feed.start + i, i >= count - feed.outputs});
         }
     }
@@ -90,9 +98,8 @@ float* Model::pass(Cache& cache, std::span<Token> tokens, float* out) {
     float* mixed = room(mixed_, count * arch_.query_width());
     float* up = room(up_, count * up_width);
 
-    for_each_token(pool_, count, width, [&](Index t) {
-        embed(tokens[t], stream + t * width, rotations + t * arch_.head_dim);
-    });
+    for_each_token(pool_, count, width,
+                   [&](Index t) { embed(tokens[t], stream + t * width, rotations + t * arch_.head_dim); });
     for (Index layer = 0; layer < arch_.layers; layer++) {
         const Block& block = weights_.blocks[layer];
 
@@ -110,9 +117,8 @@ float* Model::pass(Cache& cache, std::span<Token> tokens, float* out) {
         add_branch(block.attention_norm, count);
 
         linear_.apply(block.up, branch_input(block.mlp_norm, count), width, count, up);
-        for_each_token(pool_, count, up_width, [&](Index t) {
-            kernels_.activate(arch_.mlp, up + t * up_width, arch_.mlp_width);
-        });
+        for_each_token(pool_, count, up_width,
+                       [&](Index t) { kernels_.activate(arch_.mlp, up + t * up_width, arch_.mlp_width); });
         linear_.apply(block.down, up, up_width, count, branch);
         add_branch(block.mlp_norm, count);
     }
@@ -127,7 +133,8 @@ void Model::embed(const Token& token, float* x, float* rotation) const {
         const float* position = weights_.position_embedding + token.position * arch_.width;
         for (Index i = 0; i < arch_.width; i++) x[i] += position[i];
     } else if (arch_.positions == Positions::sinusoidal) {
-        for (Index i = 0; i < arch_.width; i++) x[i] += i % 2 ? std::cos(angle(i / 2)) : std::sin(angle(i / 2));
+        for (Index i = 0; i < arch_.width; i++)
+            x[i] += i % 2 ? std::cos(angle(i / 2)) : std::sin(angle(i / 2));
     } else {
         const Index pairs = arch_.head_dim / 2;
         for (Index i = 0; i < pairs; i++) {
@@ -162,9 +169,8 @@ void Model::normalize(const Norm& norm, const float* x, float* out) const {
 // A model normalises either what a branch reads, or the stream once the branch is added.
 const float* Model::branch_input(const Norm& norm, Index count) {
     if (!arch_.norm_first) return stream_.data();
-    for_each_token(pool_, count, arch_.width, [&](Index t) {
-        normalize(norm, &stream_[t * arch_.width], &branch_[t * arch_.width]);
-    });
+    for_each_token(pool_, count, arch_.width,
+                   [&](Index t) { normalize(norm, &stream_[t * arch_.width], &branch_[t * arch_.width]); });
     return branch_.data();
 }
 

@@ -39,7 +39,9 @@ public:
 
     void notify() {
         if (sleepers_ == 0) return;
-        { std::lock_guard until_asleep(mutex_); }
+        {
+            std::lock_guard until_asleep(mutex_);
+        }
         woken_.notify_all();
     }
 

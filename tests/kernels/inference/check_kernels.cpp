@@ -27,10 +27,12 @@ void check_float_products(const Kernels& kernels) {
     const Index stride = columns * kTile, size = ceil_div(rows, kTile) * stride;
     const auto inputs = random_floats(tokens * columns), floats = random_floats(size);
     const auto halves = random_halves(size);
-    check_product<FloatProduct<float>>({floats.data(), stride, rows, columns, inputs.data(), columns, tokens, {}},
-                                       kernels.multiply_floats, reference.multiply_floats);
-    check_product<FloatProduct<Half>>({halves.data(), stride, rows, columns, inputs.data(), columns, tokens, {}},
-                                      kernels.multiply_halves, reference.multiply_halves);
+    check_product<FloatProduct<float>>(
+        {floats.data(), stride, rows, columns, inputs.data(), columns, tokens, {}}, kernels.multiply_floats,
+        reference.multiply_floats);
+    check_product<FloatProduct<Half>>(
+        {halves.data(), stride, rows, columns, inputs.data(), columns, tokens, {}}, kernels.multiply_halves,
+        reference.multiply_halves);
 }
 
 // `extreme` makes every product as large as it can be, where 16-bit sums would overflow.
@@ -58,7 +60,8 @@ void check_integer_product(const Kernels& kernels, Index bits, Index tokens, boo
 }
 
 void check_rowwise(const Kernels& kernels, Index size) {
-    const auto x = random_floats(2 * size, size % 2 ? 3 : 200), weight = random_floats(size), bias = random_floats(size);
+    const auto x = random_floats(2 * size, size % 2 ? 3 : 200), weight = random_floats(size),
+               bias = random_floats(size);
     const auto compare = [&](Index length, const auto& apply) {
         std::vector<float> found(x.begin(), x.begin() + length), expected = found;
         apply(kernels, found.data());
@@ -105,7 +108,8 @@ void check_halves(const Kernels& kernels) {
 void check_kernels(const Kernels& kernels) {
     for (Index round = 1; round <= 70; round++) {
         check_float_products(kernels);
-        for (Index bits : {4, 6, 8}) check_integer_product(kernels, bits, round % 3 ? round : 1, round % 5 == 0);
+        for (Index bits : {4, 6, 8})
+            check_integer_product(kernels, bits, round % 3 ? round : 1, round % 5 == 0);
         check_rowwise(kernels, round);
     }
     check_exponential(kernels);

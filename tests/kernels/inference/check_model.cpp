@@ -12,17 +12,32 @@ struct RandomModel {
 
     RandomModel(Index variant, Index bits) : bits_(bits) {
         const Index kv_heads = between(1, 3);
-        arch = {between(2, 70), variant == 0 ? 200 : between(2, 40), 2, between(8, 50), kv_heads * between(1, 3),
-                kv_heads, 2 * between(2, 12), between(1, 70), Positions(variant % 3), Activation(variant / 2 % 3),
-                bool(between(0, 1)), variant % 4 != 3, bool(between(0, 1)), variant % 2 == 1, 1e-5f, 1};
+        arch = {between(2, 70),
+                variant == 0 ? 200 : between(2, 40),
+                2,
+                between(8, 50),
+                kv_heads * between(1, 3),
+                kv_heads,
+                2 * between(2, 12),
+                between(1, 70),
+                Positions(variant % 3),
+                Activation(variant / 2 % 3),
+                bool(between(0, 1)),
+                variant % 4 != 3,
+                bool(between(0, 1)),
+                variant % 2 == 1,
+                1e-5f,
+                1};
         add_matrix("embedding", arch.vocab_size, arch.width);
         add_matrix("head", arch.vocab_size, arch.width);
         add("position_embedding.weight", {arch.context, arch.width});
         add("frequencies", {ceil_div(arch.positions == Positions::rope ? arch.head_dim : arch.width, 2)});
         add("norm.weight", {arch.width});
         for (std::string block : {"blocks.0.", "blocks.1."}) {
-            for (auto name : {"attention_norm.weight", "mlp_norm.weight", "mlp_norm.bias"}) add(block + name, {arch.width});
-            for (auto name : {"attention.q_norm.weight", "attention.k_norm.weight"}) add(block + name, {arch.head_dim});
+            for (auto name : {"attention_norm.weight", "mlp_norm.weight", "mlp_norm.bias"})
+                add(block + name, {arch.width});
+            for (auto name : {"attention.q_norm.weight", "attention.k_norm.weight"})
+                add(block + name, {arch.head_dim});
             add_matrix(block + "attention.qkv", arch.qkv_width(), arch.width);
             add_matrix(block + "attention.out", arch.width, arch.query_width());
             add_matrix(block + "mlp.up", arch.up_width(), arch.width);
@@ -49,7 +64,8 @@ private:
         if (between(0, 1)) add(name + ".bias", {rows});
         if (bits_ == 32) return add(name + ".weight", {tiles, columns, kTile}, 0.3f);
         keep(name + ".codes", {bits_, tiles, groups, 64}, random_bytes(tiles * groups * bits_ * 64));
-        keep(name + ".scales", {tiles, groups, kTile}, random_halves(tiles * groups * kTile, 1.0f / (1 << bits_)));
+        keep(name + ".scales", {tiles, groups, kTile},
+             random_halves(tiles * groups * kTile, 1.0f / (1 << bits_)));
         add(name + ".column_scales", {columns});
         for (auto part : {".center", ".mean_row"}) add(name + part, {columns}, 0.1f);
     }
@@ -74,7 +90,8 @@ void check_model(const Kernels& kernels) {
             const Architecture& arch = random.arch;
             std::vector<Index> tokens(arch.context);
             for (Index& token : tokens) token = between(0, arch.vocab_size - 1);
-            Model model(arch, random.tensors, kernels, 3), portable(arch, random.tensors, kPortableKernels, 1);
+            Model model(arch, random.tensors, kernels, 3),
+                portable(arch, random.tensors, kPortableKernels, 1);
             const auto expected = prefill(model, arch, tokens);
             // A last bit can tip the rounding of a quantised layer's input.
             CHECK(close(expected, prefill(portable, arch, tokens), bits == 32 ? 1e-4f : 2e-2f));
@@ -84,7 +101,8 @@ void check_model(const Kernels& kernels) {
             model.forward(cache, std::vector<Feed>{{1, 0, {tokens.begin(), tokens.begin() + half}, 0}}, {});
             cache.copy(1, 0, half);
             for (Index at = half; at < arch.context; at++) {
-                const std::vector<Feed> both{{0, at, {tokens[at]}, 1}, {1, at - 1, {tokens[at - 1], tokens[at]}, 1}};
+                const std::vector<Feed> both{{0, at, {tokens[at]}, 1},
+                                             {1, at - 1, {tokens[at - 1], tokens[at]}, 1}};
                 std::vector<float> logits(2 * vocab);
                 model.forward(cache, both, logits);
                 for (Index i = 0; i < 2 * vocab; i++) CHECK(logits[i] == expected[at * vocab + i % vocab]);

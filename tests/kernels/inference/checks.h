@@ -11,12 +11,15 @@
 
 using namespace gptcli;
 
-#define CHECK(condition) \
-    ((condition) ? void() : (std::fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition), std::exit(1)))
+#define CHECK(condition)  \
+    ((condition) ? void() \
+                 : (std::fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition), std::exit(1)))
 
 inline std::mt19937 generator;
 
-inline Index between(Index least, Index most) { return std::uniform_int_distribution(least, most)(generator); }
+inline Index between(Index least, Index most) {
+    return std::uniform_int_distribution(least, most)(generator);
+}
 
 // Buffers have their exact size, so that AddressSanitizer sees a step past the end.
 inline std::vector<float> random_floats(Index count, float size = 1) {

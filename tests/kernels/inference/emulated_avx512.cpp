@@ -10,14 +10,18 @@ namespace {
 
 // Not every release of SIMDe has the conversions, which are the 256-bit ones twice.
 __m512 widen(__m256i halves) {
-    struct { __m256 low, high; } both{_mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
-                                      _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
+    struct {
+        __m256 low, high;
+    } both{_mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
+           _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
     return std::bit_cast<__m512>(both);
 }
 
 template <int Rounding>
 __m256i narrow(__m512 floats) {
-    struct Both { __m256 low, high; };
+    struct Both {
+        __m256 low, high;
+    };
     const auto both = std::bit_cast<Both>(floats);
     return _mm256_set_m128i(_mm256_cvtps_ph(both.high, Rounding), _mm256_cvtps_ph(both.low, Rounding));
 }

@@ -18,13 +18,15 @@ void multiply_patch(const FloatProduct<Number>& p, Index tile, Index token) {
     for (Index column = 0; column < p.columns; column++, matrix += kTile) {
         Floats weights[kVectors];
         UNROLLED for (Index v = 0; v < kVectors; v++) {
-            const Number* source = matrix + v / kVectorsPerTile * p.tile_stride + v % kVectorsPerTile * kLanes;
+            const Number* source =
+                matrix + v / kVectorsPerTile * p.tile_stride + v % kVectorsPerTile * kLanes;
             if (v % kVectorsPerTile == 0) prefetch(source, 512);
             weights[v] = load(source);
         }
         UNROLLED for (Index t = 0; t < Tokens; t++) {
             const Floats input = splat(inputs[t * p.input_stride + column]);
-            UNROLLED for (Index v = 0; v < kVectors; v++) sums[t][v] = multiply_add(weights[v], input, sums[t][v]);
+            UNROLLED for (Index v = 0; v < kVectors; v++) sums[t][v] =
+                multiply_add(weights[v], input, sums[t][v]);
         }
     }
     UNROLLED for (Index t = 0; t < Tokens; t++) {

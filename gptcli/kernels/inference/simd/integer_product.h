@@ -37,7 +37,8 @@ template <int Bits, Index Tokens>
                                              const InputGroup* inputs, Floats (*sums)[kVectorsPerTile]) {
     Ints exact[Tokens][kVectorsPerTile];
     UNROLLED for (Index t = 0; t < Tokens; t++) {
-        UNROLLED for (Ints& start : exact[t]) start = Ints{} + (kOffsetRemoved<Bits> ? 0 : inputs[t].correction);
+        UNROLLED for (Ints& start : exact[t]) start =
+            Ints{} + (kOffsetRemoved<Bits> ? 0 : inputs[t].correction);
     }
     UNROLLED for (Index pair = 0; pair < kPairs; pair++) {
         QuadPair weights[kVectorsPerTile];
@@ -47,7 +48,8 @@ template <int Bits, Index Tokens>
         UNROLLED for (Index t = 0; t < Tokens; t++) {
             const auto quad = [&](Index q) { return Words{} + read<std::uint32_t>(inputs[t].codes + 4 * q); };
             const QuadPair input{quad(pair), quad(pair + kPairs)};
-            UNROLLED for (Index v = 0; v < kVectorsPerTile; v++) exact[t][v] = dot(exact[t][v], weights[v], input);
+            UNROLLED for (Index v = 0; v < kVectorsPerTile; v++) exact[t][v] =
+                dot(exact[t][v], weights[v], input);
         }
     }
     UNROLLED for (Index v = 0; v < kVectorsPerTile; v++) {

@@ -33,7 +33,8 @@ inline Ints dot(Ints sum, QuadPair weights, QuadPair input) {
         return Shorts(w & 0x00FF00FF) * (Shorts(x << 8 & 0xFF00FF00) >> 8) +
                Shorts(w >> 8 & 0x00FF00FF) * (Shorts(x) >> 8);
     };
-    const Words fours = Words(two_products(weights.first, input.first) + two_products(weights.second, input.second));
+    const Words fours =
+        Words(two_products(weights.first, input.first) + two_products(weights.second, input.second));
     return sum + (Ints(fours << 16) >> 16) + (Ints(fours) >> 16);
 }
 

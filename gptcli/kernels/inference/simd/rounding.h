@@ -24,7 +24,8 @@ inline float reach(const float (&values)[kGroup], Index bits) {
         const Floats a = load(values + i), b = load(values + i + kGroup / 2);
         const Floats size_a = magnitude(a), size_b = magnitude(b);
         const Floats sizes = size_a + size_b, sums = a + b;
-        const Floats one_sign = 0.5f * (sizes + swap_neighbours(sizes) + magnitude(sums + swap_neighbours(sums)));
+        const Floats one_sign =
+            0.5f * (sizes + swap_neighbours(sizes) + magnitude(sums + swap_neighbours(sums)));
         largest = larger(largest, bits == 8 ? one_sign : larger(size_a, size_b));
     }
     return highest(largest);

@@ -10,8 +10,16 @@ namespace gptcli {
 namespace {
 
 constexpr Kernels table(const char* name) {
-    return {name,      multiply_floats<float>, multiply_floats<Half>, multiply_integers, round_input,
-            normalize, activate,               exponentiate,          to_halves,         to_floats};
+    return {name,
+            multiply_floats<float>,
+            multiply_floats<Half>,
+            multiply_integers,
+            round_input,
+            normalize,
+            activate,
+            exponentiate,
+            to_halves,
+            to_floats};
 }
 
 }  // namespace

@@ -46,7 +46,8 @@ inline Floats load(const float* source) { return read<Floats>(source); }
 
 // For the ends of rows: these touch only the `left` numbers that exist.
 inline Floats load(const float* source, Index left, float filler = 0) {
-    if (left >= kLanes) [[likely]] return load(source);
+    if (left >= kLanes) [[likely]]
+        return load(source);
     float lanes[kLanes];
     for (Index i = 0; i < kLanes; i++) lanes[i] = i < left ? source[i] : filler;
     return load(lanes);
