@@ -1,5 +1,6 @@
 """Writing so that a kill or a full disk leaves the old state or the new one, never a mix."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -59,5 +60,8 @@ def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some shared file systems have no fsync
+            raise
     finally:
         os.close(descriptor)

@@ -3,8 +3,10 @@
 Importing this does not import torch, so a folder that cannot be used is refused at once.
 """
 
+import json
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -48,7 +50,8 @@ class RunFolder:
         return read_versioned(self._record, RunRecord, FORMAT_VERSION)
 
     def write_record(self, record: RunRecord) -> None:
-        write_text(self._record, record.model_dump_json(indent=2) + "\n")
+        # Unlike pydantic's encoder, this one can write a file name that is not UTF-8.
+        write_text(self._record, json.dumps(record.model_dump(), indent=2) + "\n")
 
     def checkpoint(self, step: int) -> Path:
         return self._checkpoints / f"step-{step:06d}"
@@ -62,7 +65,8 @@ class RunFolder:
         for step in set(self.saved_steps()) - keep:
             remove_folder(self.checkpoint(step))
         for leftover in self._checkpoints.glob(".step-*.partial"):  # from a save that was killed
-            remove_folder(leftover)
+            if _CHECKPOINT_NAME.fullmatch(leftover.stem.removeprefix(".")):
+                shutil.rmtree(leftover, ignore_errors=True)
 
     def check_unused(self) -> None:
         if self.exists():
@@ -73,7 +77,8 @@ class RunFolder:
         ours = {_LOCK, partial_name(self._record).name}  # left by a kill at the very start
         if self.path.exists() and (not self.path.is_dir() or {p.name for p in self.path.iterdir()} - ours):
             raise InputError(
-                f"{self.path} holds other files, and no run to --resume. Choose a new or empty folder for --out."
+                f"{self.path} holds other files, and no run to --resume. "
+                "Choose a new or empty folder for --out."
             )
 
     @contextmanager

@@ -75,11 +75,13 @@ def _plan_lines(plan: Started) -> list[tuple[str, str]]:
         (
             "model",
             f"{train.start_from or arch.family}, {plan.parameters:,} parameters{adapters}: "
-            f"{arch.layers} layer{'s' * (arch.layers > 1)}, width {arch.width}, {heads}, context {model.context}",
+            f"{arch.layers} layer{'s' * (arch.layers > 1)}, width {arch.width}, {heads}, "
+            f"context {model.context}",
         ),
         (
             "training",
-            f"{steps} of {train.batch_size} sequences ({plan.epochs:.1f} epochs), {rates}, dropout {model.dropout:g}",
+            f"{steps} of {train.batch_size} sequences ({plan.epochs:.1f} epochs), {rates}, "
+            f"dropout {model.dropout:g}",
         ),
         ("device", plan.device),
     ]

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from gptcli.data.batches import ExampleRows, Sequences, TextWindows
 from gptcli.data.corpus import Corpus, Document, text_of
 from gptcli.data.tokens import ExampleEncoder, token_stream
@@ -55,9 +57,10 @@ class ExampleDataset:
         self._train, self._val = encode(corpus.train), encode(corpus.val)
         self.train_tokens = sum(len(example.tokens) for example in self._train)
         self.val_tokens = sum(len(example.tokens) for example in self._val)
+        sizes = np.array(tokenizer.byte_counts)  # the end token alone is no answer
         for split, examples in (("training", self._train), ("validation", self._val)):
             unanswered = sum(not example.scored.any() for example in examples)
-            if unanswered == len(examples):
+            if not any(sizes[example.tokens[example.scored]].any() for example in examples):
                 raise InputError(
                     f"No {split} example in {self._name} has an assistant's answer to learn from."
                 )

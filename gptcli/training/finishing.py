@@ -1,5 +1,6 @@
 """The end of a run: the exact score of its best checkpoint, and a sample from it."""
 
+from gptcli import runtime
 from gptcli.checkpoint.locating import load_model
 from gptcli.checkpoint.runs import RunFolder
 from gptcli.config.schema import SamplingConfig, ScoringConfig
@@ -18,8 +19,10 @@ def score_and_sample(folder: RunFolder, plan: Plan) -> tuple[TextScore, str]:
     checkpoint = load_model(str(folder.path))
     engine = open_engine(checkpoint, device=plan.device, threads=plan.threads)
     documents = ([item] if isinstance(item, str) else item for item in plan.corpus.val)
-    score = score_text(engine, checkpoint, documents, ScoringConfig())
-    return score, _sample(Decoder(engine, checkpoint), plan.corpus, plan.config.train.seed)
+    # Beside the native engine's threads, torch's would only spin on the same cores.
+    with runtime.torch_threads(1 if engine.name == "native" else plan.threads):
+        score = score_text(engine, checkpoint, documents, ScoringConfig())
+        return score, _sample(Decoder(engine, checkpoint), plan.corpus, plan.config.train.seed)
 
 
 def _sample(decoder: Decoder, corpus: Corpus, seed: int) -> str:

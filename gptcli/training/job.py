@@ -14,6 +14,7 @@ from gptcli.model.lora import add_lora
 from gptcli.model.transformer import Transformer
 from gptcli.training.events import Interrupted, Listener, Started, Summary
 from gptcli.training.finishing import score_and_sample
+from gptcli.training.hardware import borrowed
 from gptcli.training.learner import Learner
 from gptcli.training.loop import Loop
 from gptcli.training.origin import Origin
@@ -33,8 +34,7 @@ def carry_out(
     started -= progress.seconds
     signal = None
     if progress.stop_reason is None:  # otherwise it was stopped while taking its final score
-        # The caller's random state is none of our business.
-        with torch.random.fork_rng([plan.device] if plan.device.type == "cuda" else []):
+        with borrowed(plan.device):
             learner = _learner(plan, origin, folder)
             listener(_announcement(plan, folder, learner.module, progress))
             signal = Loop(plan, learner, progress, folder, started, listener).run()

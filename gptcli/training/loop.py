@@ -9,9 +9,11 @@ from torch import Tensor
 
 from gptcli.checkpoint.format import save_checkpoint
 from gptcli.checkpoint.runs import RunFolder
+from gptcli.data.batches import Batch
 from gptcli.data.shuffle import derive_seed
-from gptcli.errors import RunError
+from gptcli.errors import RunError, notes
 from gptcli.training.events import Evaluated, Listener, Stepped
+from gptcli.training.hardware import seed_device
 from gptcli.training.learner import Learner
 from gptcli.training.metrics import MetricsLog
 from gptcli.training.planning import Plan
@@ -20,6 +22,7 @@ from gptcli.training.schedule import Budget, rate_scale
 from gptcli.training.signals import deferred_signals
 
 _STEPS_BETWEEN_GPU_READS = 10  # reading a loss makes the host wait for the device
+_SECONDS_TO_SAVE_AND_LOAD = 0.3
 _EVALUATION_SHARE = 0.06  # sequences evaluated for each one trained on; each costs a third as much
 
 
@@ -43,6 +46,8 @@ class Loop:
         self.budget = Budget(train.steps, train.time, started, plan.expected_steps)
         self._listener = listener
         self._log = MetricsLog(folder.metrics)
+        self._has_evaluated = False
+        self._fastest_step: float | None = None
         self._unread: list[tuple[Stepped, Tensor, Tensor]] = []
         wanted = max(_EVALUATION_SHARE * self.eval_every * self.batch_size, 2048 / self._sequence_length, 8)
         self._validation = plan.val.batch(range(min(round(wanted), plan.val.count)))
@@ -55,6 +60,7 @@ class Loop:
             self._evaluate()  # the result is then never worse than what it started from
             self._save()
 
+        self.budget.begin()
         with deferred_signals() as signals:
             while progress.stop_reason is None:
                 self._step()
@@ -76,14 +82,21 @@ class Loop:
                     self._save()
                 if interrupted:
                     break
+        if progress.stop_reason == "time" and self.budget.reserve > (train.time or 0) / 2:
+            notes.warning(
+                f"Scoring the validation text takes about {self.budget.reserve:.0f} s, which left little of "
+                "the time for training. Give more --time, or a shorter --val."
+            )
         return signals[0] if signals else None
 
     def _step(self) -> None:
         train, progress = self.train, self.progress
         begun = time.perf_counter()
         progress.step += 1
-        torch.manual_seed(derive_seed(train.seed, "dropout", progress.sequences))  # so no state to save
-        batch = self.plan.train.batch(range(progress.sequences, progress.sequences + self.batch_size))
+        seed_device(
+            self.plan.device, derive_seed(train.seed, "dropout", progress.sequences)
+        )  # no state to save
+        batch = self._next_batch()
         position = self.budget.middle_of_next_step(progress.fraction)
         scale = rate_scale(position, train.warmup or 0.0, train.cooldown or 0.0)
 
@@ -92,7 +105,8 @@ class Loop:
 
         progress.sequences += self.batch_size
         progress.tokens += batch.scored
-        progress.step_seconds += time.perf_counter() - begun
+        seconds = time.perf_counter() - begun
+        progress.step_seconds += seconds
         progress.fraction = self.budget.advance(progress.step, progress.fraction)
         event = Stepped(
             step=progress.step,
@@ -107,8 +121,14 @@ class Loop:
         self._unread.append((event, loss, norm))
         if loss.is_cpu or len(self._unread) >= _STEPS_BETWEEN_GPU_READS:
             self._read_losses()
-        if progress.step <= 3 and not self.budget.reserve:
-            self._reserve(progress.step_seconds / (progress.step * self.batch_size) / 3)
+        # Until an evaluation has been timed, the fastest step stands in. The first is far slower.
+        if not self._has_evaluated and self._fastest_step is not None:
+            self._reserve(min(self._fastest_step, seconds) / self.batch_size / 3)
+        self._fastest_step = min(self._fastest_step or seconds, seconds)
+
+    def _next_batch(self) -> Batch:
+        first = self.progress.sequences
+        return self.plan.train.batch(range(first, first + self.batch_size))
 
     def _read_losses(self) -> None:
         begun = time.perf_counter()
@@ -128,9 +148,11 @@ class Loop:
         begun = time.perf_counter()
         loss = self.learner.mean_loss(self._validation)
         self._reserve((time.perf_counter() - begun) / len(self._validation.inputs))
+        self._has_evaluated = True
         self._require_finite(self.progress.step, loss)
         self.progress.record_evaluation(loss)
         self._report(Evaluated(self.progress.step, loss, best=self.progress.best_step == self.progress.step))
+        self._log.flush()
 
     def _save(self) -> None:
         self._read_losses()
@@ -154,10 +176,8 @@ class Loop:
     def _reserve(self, seconds_per_sequence: float) -> None:
         """The final score reads all validation text twice, as its windows overlap by half."""
         scoring = seconds_per_sequence * (2.5 * self.plan.val.count + len(self._validation.inputs))
-        saving_and_sampling = 0.3 + 1e-7 * self.plan.arch.block_parameters * self.plan.device.type.count(
-            "cpu"
-        )
-        self.budget.reserve = scoring + saving_and_sampling
+        sampling = 1e-7 * self.plan.arch.block_parameters if self.plan.device.type == "cpu" else 0.0
+        self.budget.reserve = scoring + sampling + _SECONDS_TO_SAVE_AND_LOAD
 
     def _report(self, event: Stepped | Evaluated) -> None:
         self._log.add(event)

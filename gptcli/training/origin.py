@@ -12,7 +12,7 @@ from gptcli.config.schema import Config, ModelConfig
 from gptcli.data.corpus import Corpus, read_corpus
 from gptcli.errors import InputError
 from gptcli.training.progress import Progress
-from gptcli.training.request import Request
+from gptcli.training.request import Request, read_resumed_corpus
 
 
 @dataclass
@@ -24,13 +24,8 @@ class Origin:
 
 
 def resumed(request: Request) -> Origin:
-    assert request.folder is not None and request.resumes is not None
-    corpus = read_corpus(request.config.data)
-    if corpus.fingerprint != request.resumes.data_fingerprint:
-        raise InputError(
-            f"{corpus.name} is not the text that {request.folder.path} was training on, so it cannot resume. "
-            f"Bring that back, or train on this as a new run with --from {request.folder.path}."
-        )
+    assert request.folder is not None
+    corpus = read_resumed_corpus(request)
     latest = _latest(request.folder)
     return Origin(request.config, corpus, load_checkpoint(latest), _progress_of(latest))
 
@@ -39,6 +34,7 @@ def continued(config: Config, name: str) -> Origin:
     checkpoint = load_model(name)
     if checkpoint.quantization:
         raise InputError(f"{name} is quantised, and cannot be trained. Name the model that it came from.")
+    checkpoint.check()
     _refuse_changes(config, checkpoint)
     run = run_of(name)
     if not config.data.path:

@@ -42,7 +42,8 @@ def _portable(config: Config, corpus: Corpus, copies: dict[str, str]) -> dict[st
     data["documents"] = corpus.documents
     for key in ("path", "val"):
         data[key] = [
-            copies.get(path) or (path if is_url(path) else os.path.abspath(path)) for path in data[key]
+            copies.get(path) or (path if is_url(path) else os.path.abspath(path))  # noqa: PTH100 (keeps links)
+            for path in data[key]
         ]
     if os.path.exists(train.get("from", "")):  # noqa: PTH110 (otherwise it is a Hub id)
         train["from"] = os.path.abspath(train["from"])  # noqa: PTH100

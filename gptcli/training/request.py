@@ -9,12 +9,21 @@ from gptcli.checkpoint.runs import RunFolder, RunRecord
 from gptcli.config.loading import load_config
 from gptcli.config.schema import Config
 from gptcli.config.yaml_file import Setting
+from gptcli.data.corpus import Corpus, read_corpus
 from gptcli.errors import InputError
 
 SECTIONS = ("data", "tokenizer", "model", "train")
 
 # These say how to carry a run out, not what it is, so they may change on a resume.
-_HOW = ("train.device", "train.threads", "train.micro_batch_size", "train.save_every", "train.precision")
+_HOW = (
+    "train.device",
+    "train.threads",
+    "train.micro_batch_size",
+    "train.save_every",
+    "train.precision",
+    "train.compile",
+    "train.activation_checkpointing",
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,7 @@ class Request:
     folder: RunFolder | None  # None: a new one under ./runs
     resumes: RunRecord | None = None
     may_restart: bool = False  # the folder may hold a run that never got as far as a checkpoint
+    names_other_data: bool = False  # than the run that it resumes was given
 
 
 def make_request(given: Config, out: Path | None, resume: Path | None, resume_if_exists: bool) -> Request:
@@ -53,6 +63,25 @@ def make_request(given: Config, out: Path | None, resume: Path | None, resume_if
     elif folder.read_record().summary is not None:
         raise InputError(f"{out} holds a finished run whose checkpoints are gone. Choose another --out.")
     return Request(_checked(given), folder, may_restart=resume_if_exists)
+
+
+def read_resumed_corpus(request: Request) -> Corpus:
+    assert request.folder is not None and request.resumes is not None
+    run = request.folder.path
+    try:
+        corpus = read_corpus(request.config.data)
+    except InputError as error:
+        if request.names_other_data:
+            raise
+        raise InputError(
+            f"{error} If the text has moved, name it: gptcli train TEXT --resume {run}"
+        ) from error
+    if corpus.fingerprint != request.resumes.data_fingerprint:
+        raise InputError(
+            f"{corpus.name} is not the text that {run} was training on, so it cannot resume. "
+            f"Bring that back, or train on this as a new run with --from {run}."
+        )
+    return corpus
 
 
 def training_settings(config: Config) -> dict[str, Any]:
@@ -93,4 +122,7 @@ def _resuming(given: Config, folder: RunFolder) -> Request:
                 f"{key} cannot become {value} on a resume: {folder.path} {had}. Leave it out, "
                 f"or train the run further as a new one with --from {folder.path}."
             )
-    return Request(load_config(stored, changes), folder, resumes=record)
+    other_data = any(
+        key.startswith("data.") and value != record.requested.get(key) for key, value, _ in changes
+    )
+    return Request(load_config(stored, changes), folder, resumes=record, names_other_data=other_data)

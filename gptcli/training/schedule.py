@@ -25,6 +25,10 @@ class Budget:
     def elapsed(self) -> float:
         return time.monotonic() - self.started
 
+    def begin(self) -> None:
+        """What came before the first step uses up time, but none of the schedule."""
+        self._last_tick = time.monotonic()
+
     def middle_of_next_step(self, fraction: float) -> float:
         """Taking the rate there wastes neither the first step nor the last on a rate of zero."""
         return fraction + min(self._pace, 1 - fraction) / 2

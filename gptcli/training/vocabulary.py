@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from gptcli.config.schema import Config
+from gptcli.config.schema import BYTE_VOCAB_SIZE, Config
 from gptcli.data.corpus import Corpus, text_of
 from gptcli.errors import notes
 from gptcli.tokenizer.base import Tokenizer
@@ -44,7 +44,7 @@ class Vocabulary:
         wanted = self._config.vocab_size
         if wanted is not None and learned.vocab_size < wanted:
             notes.warning(f"The text fills only {learned.vocab_size:,} of the {wanted:,} vocabulary entries.")
-        merged = learned.pieces[256:-1][: (wanted or derived_size) - 257]
+        merged = learned.pieces[256:-1][: (wanted or derived_size) - BYTE_VOCAB_SIZE]
         return BpeTokenizer.from_merged("bpe", filter(None, merged))
 
     def _learn(self, corpus: Corpus, seconds: float | None) -> Tokenizer:
@@ -58,7 +58,10 @@ class Vocabulary:
 
             return named_tokenizer(self._kind)
         size = self._config.vocab_size or sizing.largest_vocabulary(corpus.train_bytes)
-        return learn_bpe(_spread_sample(corpus, sizing.vocabulary_sample_bytes(seconds)), size)
+        sample = _spread_sample(corpus, sizing.vocabulary_sample_bytes(seconds))
+        # The learner reserves room for every entry at once, and aborts the process if it cannot.
+        fillable = BYTE_VOCAB_SIZE + 2 * sum(map(len, sample))
+        return learn_bpe(sample, min(size, fillable))
 
 
 def _spread_sample(corpus: Corpus, size: int) -> list[str]:

@@ -1,0 +1,182 @@
+"""The run folder: what survives a failure, what is chosen, and what is refused."""
+
+import errno
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+
+import gptcli
+from gptcli import InputError, RunError
+from gptcli.checkpoint import runs
+from gptcli.checkpoint.format import load_checkpoint, save_checkpoint
+from gptcli.checkpoint.locating import load_model
+from tests.pretrained import edit_json
+from tests.support import tiny_checkpoint
+from tests.training.tiny_runs import files, interrupted, same_weights, saved_steps, text_file, train
+
+
+def disk_full(*_, **__):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def only_for(name, original):
+    return lambda path, *rest, **options: (disk_full if path.name == name else original)(
+        path, *rest, **options
+    )
+
+
+def half_written(tensors, path, metadata):
+    path.write_bytes(b"half")
+    disk_full()
+
+
+STAGES = {
+    "folder": (Path, "mkdir", only_for(".step-000008.partial", Path.mkdir)),
+    "vocabulary": (Path, "write_text", only_for("vocabulary.json", Path.write_text)),
+    "weights": (safetensors.torch, "save_file", half_written),
+    "trainer state": (Path, "touch", only_for("trainer.safetensors", Path.touch)),
+    "manifest": (Path, "write_text", only_for("checkpoint.json", Path.write_text)),
+    "flush": (os, "fsync", disk_full),
+    "rename": (Path, "replace", disk_full),
+}
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_failed_save_leaves_the_earlier_checkpoint(stage, monkeypatch):
+    interrupted(at=4)
+    before = files("run/checkpoints")
+    with monkeypatch.context() as patch:
+        patch.setattr(*STAGES[stage])
+        with pytest.raises(RunError, match=r"Could not write run.checkpoints.step-000008: No space"):
+            gptcli.train(resume="run")
+    assert files("run/checkpoints") == before
+
+
+@pytest.mark.parametrize("stage", ["prune", "summary"])
+def test_a_failure_after_a_save_loses_nothing(stage, monkeypatch):
+    train("whole")
+    interrupted(at=4)
+    with monkeypatch.context() as patch:
+        patch.setattr(runs, "remove_folder" if stage == "prune" else "write_text", disk_full)
+        with pytest.raises(OSError, match="No space"):
+            gptcli.train(resume="run")
+    assert gptcli.train(resume="run").stop_reason == "steps"
+    assert same_weights("whole", "run")
+    assert saved_steps() == [10]
+
+
+def test_a_file_system_without_fsync(monkeypatch):
+    def unsupported(descriptor):
+        raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+
+    monkeypatch.setattr(os, "fsync", unsupported)
+    assert train().steps == 10
+
+
+def test_only_our_own_names_are_chosen_and_pruned():
+    train("whole")
+    interrupted()
+    folder = Path("run/checkpoints")
+    theirs = ["step-100.backup", "step-000100.backup", "step-100", "step-0000100", ".step-mine.partial"]
+    for name in [*theirs, ".step-000007.partial", ".step-000008.partial"]:  # the last two: killed saves
+        shutil.copytree(folder / "step-000004", folder / name)
+    gptcli.train(resume="run")
+    assert same_weights("whole", "run")
+    assert sorted(path.name for path in folder.iterdir()) == sorted([*theirs, "step-000010"])
+
+
+def test_a_moved_run_works_without_its_data():
+    summary = train()
+    tokens = gptcli.load("run").generate("The", seed=1, max_tokens=8)[0].token_ids
+    Path("text.txt").unlink()
+    Path("run").rename("elsewhere")
+    model = gptcli.load("elsewhere")
+    assert model.generate("The", seed=1, max_tokens=8)[0].token_ids == tokens
+    assert model.evaluate().loss == summary.val_loss
+
+
+def test_out_never_overwrites():
+    train(steps=1)
+    Path("papers").mkdir()
+    Path("papers/thesis.tex").write_text("years of work")
+    before = files()
+    for out in ("run", "papers", "text.txt"):
+        with pytest.raises(InputError, match=f"{out} .*--resume"):
+            train(out)
+    with pytest.raises(InputError, match="holds other files"):
+        gptcli.train("text.txt", out="papers", resume_if_exists=True)
+    assert files() == before
+
+
+def test_default_folders_are_new_and_the_newest_is_used():
+    assert [train(None, steps=1).run for _ in range(2)] == [str(Path("runs/text")), str(Path("runs/text-2"))]
+    assert gptcli.load().name == str(Path("runs/text-2"))
+    train(None, text_file("a [draft] é.txt"), steps=1)
+    assert gptcli.load().name == str(Path("runs/a-draft-é"))
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "vocabulary.json", "trainer.safetensors"])
+def test_damaged_files_are_refused(name):
+    interrupted(at=4)
+    path = Path("run/checkpoints/step-000004", name)
+    good = path.read_bytes()
+    for damaged in (good[:-10], good[:-1] + bytes([good[-1] ^ 1])):
+        path.write_bytes(damaged)
+        with pytest.raises(InputError, match=f"{name} is truncated or altered"):
+            gptcli.train(resume="run")
+    path.unlink()
+    with pytest.raises(InputError, match="The checkpoint is incomplete"):
+        gptcli.train(resume="run")
+
+
+@pytest.mark.parametrize("name", ["run.json", "checkpoints/step-000004/checkpoint.json"])
+def test_a_newer_or_broken_record_is_refused(name):
+    interrupted(at=4)
+    path = Path("run", name)
+    edit_json(path, format_version=2, something_new=1)
+    for attempt in (lambda: load_model("run"), lambda: gptcli.train(resume="run")):
+        with pytest.raises(InputError, match=r"has format version 2.*Upgrade gptcli"):
+            attempt()
+    for content, message in [
+        ("{", "not JSON"),
+        ("[]", "no format_version"),
+        ('{"format_version": 1}', "at "),
+    ]:
+        path.write_text(content)
+        with pytest.raises(InputError, match=f"is damaged.*{message}"):
+            load_model("run")
+
+
+def test_a_missing_or_stray_tensor_is_an_error():
+    checkpoint = tiny_checkpoint()
+    weight = checkpoint.weights.pop("norm.weight")
+    save_checkpoint(Path("missing"), checkpoint)
+    checkpoint.weights |= {"norm.weight": weight, "_orig_mod.norm.weight": weight.clone()}
+    save_checkpoint(Path("stray"), checkpoint)
+    with pytest.raises(InputError, match=r"norm\.weight is missing"):
+        load_checkpoint(Path("missing")).build_module()
+    with pytest.raises(InputError, match=r"_orig_mod\.norm\.weight has no place"):
+        load_checkpoint(Path("stray")).build_module()
+
+
+def test_a_pickle_is_never_opened():
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, ("opened",)
+
+    Path("model.pt").write_bytes(pickle.dumps(Trap()))
+    with pytest.raises(InputError, match=r"model\.pt is a pickle"):
+        gptcli.load("model.pt")
+    assert not Path("opened").exists()
+
+
+def test_a_mistyped_run_is_never_looked_up_on_the_hub():
+    train("runs/bard", steps=1)
+    with pytest.raises(InputError, match=r"There is no folder runs/brad\."):
+        load_model("runs/brad")
+    with pytest.raises(InputError, match=r"Did you mean runs.bard"):
+        load_model("bard")

@@ -1,0 +1,39 @@
+# Every setting of this run, given or derived. Run it again with: gptcli train -c config.yaml
+data:
+  path:
+  - ../text.txt
+  format: auto
+  documents: file
+  text_field: text
+tokenizer:
+  kind: bpe
+  vocab_size: 264
+model:
+  family: modern
+  layers: 1
+  heads: 2
+  kv_heads: 2
+  width: 8
+  mlp_width: 8
+  context: 8
+  dropout: 0.0
+  bias: false
+  tied_head: true
+train:
+  device: cpu
+  steps: 24
+  patience: 0
+  batch_size: 4
+  optimizer: muon
+  lr: 0.05
+  muon_lr: 0.02
+  weight_decay: 0.1
+  warmup: 0.2
+  cooldown: 0.5
+  clip: 1.0
+  average: 0.2
+  precision: auto
+  compile: auto
+  activation_checkpointing: false
+  eval_every: 20
+  seed: 0

@@ -1,0 +1,200 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import gptcli
+from gptcli import InputError
+from gptcli.checkpoint.locating import load_model
+from gptcli.data.batches import IGNORED
+from gptcli.export.huggingface import export_huggingface
+from gptcli.model.lora import add_lora, merge_lora
+from gptcli.model.transformer import Transformer
+from gptcli.tokenizer.chat import DEFAULT_TEMPLATE
+from gptcli.training.learner import Learner
+from tests.pretrained import CHAT_TEMPLATE, hub_tokenizer, our_logits, some_ids
+from tests.support import tiny_checkpoint, tiny_model
+from tests.training.tiny_runs import last_weights, metrics, records_file, settings, train
+
+ANSWER = "The miller"
+QUESTIONS = [f"Who crosses bridge {number}?" for number in range(30)]
+
+
+def chat(*contents):
+    roles = ["user", "assistant"] * len(contents)
+    return {"messages": [{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)]}
+
+
+SHAPES = {
+    "messages": lambda question: chat(question, ANSWER),
+    "instruction": lambda question: {"instruction": "Say:", "input": question, "output": ANSWER},
+    "completion": lambda question: {"prompt": question, "completion": ANSWER},
+}
+
+
+def make_base(template=None):
+    checkpoint = tiny_checkpoint("llama", hub_tokenizer("smollm"), context=64)
+    checkpoint.chat_template = template
+    export_huggingface(checkpoint, Path("base"), "f32")
+    return checkpoint
+
+
+def tune(records, **changes):
+    return train("run", records_file(records), **{"from": "base", "model": {"dropout": 0.0}} | changes)
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    seen, accumulate = [], Learner.accumulate
+
+    def recording(self, batch):
+        seen.append(batch)
+        return accumulate(self, batch)
+
+    monkeypatch.setattr(Learner, "accumulate", recording)
+    return seen
+
+
+def scored_rows(batches):
+    return [row[row != IGNORED].tolist() for batch in batches for row in batch.targets]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_only_answers_are_learned(shape, batches):
+    tokenizer = make_base().tokenizer
+    summary = tune(map(SHAPES[shape], QUESTIONS))
+    answer = [*tokenizer.encode(ANSWER), tokenizer.end_id]
+    assert scored_rows(batches) == [answer] * 40
+    assert summary.tokens == 40 * len(answer)
+    assert "crosses bridge" in tokenizer.decode(batches[0].inputs[0])
+    assert summary.val_loss < metrics()[0]["val_loss"] / 2
+    assert summary.val_loss == pytest.approx(metrics()[-1]["val_loss"], rel=1e-3)
+    assert summary.val_loss == gptcli.load("run").evaluate().loss
+    assert load_model("run").chat_template == (None if shape == "completion" else DEFAULT_TEMPLATE)
+
+
+@pytest.mark.parametrize("template", [None, CHAT_TEMPLATE], ids=["default", "its own"])
+def test_the_tuned_model_chats(template, cli):
+    make_base(template)
+    summary = tune(map(SHAPES["messages"], QUESTIONS), steps=40, eval_every=40)
+    assert load_model("run").chat_template == (template or DEFAULT_TEMPLATE)
+    reply = cli(
+        "generate", "Who crosses bridge 77?", "-m", "run", "--chat", "--temperature", 0, "--json"
+    ).json
+    assert (reply["text"], reply["finish_reason"]) == (ANSWER, "eos")
+    assert summary.sample.startswith("Who crosses bridge")
+
+
+def test_every_answer_of_a_conversation_is_scored(batches):
+    tokenizer = make_base().tokenizer
+    tune([chat(question, "one", "And?", "two") for question in QUESTIONS], steps=1)
+    assert tokenizer.decode(scored_rows(batches)[0]) == "onetwo"
+
+
+def test_examples_without_an_answer_are_counted_and_left_out(batches, caplog):
+    make_base()
+    validation = records_file([chat("Who?"), chat("Who else?", ANSWER)], "val.jsonl")
+    data = records_file([*map(chat, QUESTIONS), chat("Who now?", ANSWER)])
+    gptcli.train(data, val=validation, config=settings(**{"from": "base"}, micro_batch_size=1), out="run")
+    assert "30 training examples have no assistant's answer" in caplog.text
+    assert all(scored_rows(batches))
+    assert np.isfinite([line["train_loss"] for line in metrics(having="train_loss")]).all()
+
+
+def test_data_without_any_answer_is_refused():
+    make_base()
+    with pytest.raises(InputError, match=r"No training example in records\.jsonl has an assistant's answer"):
+        tune(map(chat, QUESTIONS))
+    assert not Path("run").exists()
+
+
+def test_answers_that_are_all_empty_are_refused():
+    make_base()
+    with pytest.raises(InputError, match=r"No training example in records\.jsonl has an assistant's answer"):
+        tune(chat(question, "") for question in QUESTIONS)
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(("question", "answer"), [("Who? " * 80, ANSWER), ("Who?", "The miller. " * 40)])
+def test_an_example_longer_than_the_context_keeps_all_of_its_answer(question, answer, batches, caplog):
+    tokenizer = make_base().tokenizer
+    wanted = [*tokenizer.encode(answer), tokenizer.end_id]
+    rows = -(-len(wanted) // 64)
+    data, validation = (
+        records_file([chat(question, answer)]),
+        records_file([chat(question, "a")], "val.jsonl"),
+    )
+    config = settings(**{"from": "base"}, steps=1, batch_size=rows)
+    summary = gptcli.train(data, val=validation, config=config, out="run")
+    assert "longer than the context of 64" in caplog.text
+    assert sorted(token for row in scored_rows(batches) for token in row) == sorted(wanted)
+    assert batches[0].inputs.shape[1] == 64
+    assert np.isfinite(summary.val_loss)
+
+
+@pytest.mark.parametrize("micro_batch_size", [1, 3, 8])
+def test_micro_batches_of_unequal_answers_give_the_gradient_of_one_batch(
+    micro_batch_size, batches, monkeypatch
+):
+    module, gradients = make_base().build_module(), {}
+
+    def noting(self, step, rate_scale):
+        gradients.update({name: weight.grad for name, weight in self.module.named_parameters()})
+        return torch.zeros(())
+
+    monkeypatch.setattr(Learner, "update", noting)
+    records = [chat(question, "no " * (1 + index % 7)) for index, question in enumerate(QUESTIONS)]
+    summary = tune(records, steps=1, batch_size=8, micro_batch_size=micro_batch_size)
+    assert len(set(map(len, scored_rows(batches)))) > 2
+    inputs, targets = map(torch.from_numpy, batches[0])
+    loss = F.cross_entropy(module(inputs).flatten(0, 1), targets.flatten())
+    loss.backward()
+    assert summary.train_loss == pytest.approx(loss.item(), rel=1e-5)
+    torch.testing.assert_close(gradients, {name: weight.grad for name, weight in module.named_parameters()})
+
+
+@pytest.mark.parametrize("family", ["modern", "gpt2"])
+@torch.no_grad()
+def test_lora_starts_unchanged_and_merges_to_the_same_function(family):
+    module, ids = tiny_model(family), torch.arange(32)[None]
+    before = module(ids)
+    add_lora(module, rank=2, seed=0)
+    assert torch.equal(module(ids), before)
+    for weight in module.parameters():
+        if weight.requires_grad:
+            weight.normal_(std=0.1, generator=torch.Generator().manual_seed(0))
+    plain = Transformer(module.arch).eval()
+    plain.load_state_dict(merge_lora(module, module.state_dict()))
+    assert not torch.allclose(module(ids), before, atol=0.1)
+    torch.testing.assert_close(plain(ids), module(ids), rtol=0, atol=1e-4)
+
+
+def test_a_lora_run_changes_only_the_matrices_and_exports_merged(cli):
+    base = make_base()
+    summary = tune(map(SHAPES["messages"], QUESTIONS), lora=2)
+    assert summary.val_loss < metrics()[0]["val_loss"] - 1
+    assert summary.val_loss == pytest.approx(metrics()[-1]["val_loss"], rel=1e-3)  # merged, and adapted
+    for name, weight in last_weights("run").items():
+        change = weight - base.weights[name]
+        if name.startswith("blocks.") and weight.ndim == 2:
+            assert torch.linalg.matrix_rank(change, atol=1e-5) == 2
+        else:
+            assert not change.any()
+
+    Path("base").rename("gone")
+    assert cli("export", "-m", "run", "--format", "hf", "--out", "exported").status == 0
+    assert json.loads(Path("exported/config.json").read_text())["model_type"] == "llama"
+    tuned, exported = load_model("run"), load_model("exported")
+    assert torch.equal(our_logits(exported, some_ids(tuned)), our_logits(tuned, some_ids(tuned)))
+    assert exported.chat_template == DEFAULT_TEMPLATE
+
+
+@pytest.mark.parametrize("lora", [None, 4])
+def test_plain_text_with_the_derived_settings(lora):
+    make_base()
+    Path("text.txt").write_text("The miller crosses the river at dawn. " * 200)
+    summary = gptcli.train("text.txt", start_from="base", lora=lora, steps=8, device="cpu", out="run")
+    assert summary.val_loss < gptcli.load("base").evaluate("run/validation.jsonl").loss

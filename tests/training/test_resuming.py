@@ -1,0 +1,209 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+import gptcli
+from gptcli import InputError
+from gptcli.checkpoint.runs import RunFolder
+from gptcli.training import hardware
+from tests.support import prose
+from tests.training.tiny_runs import (
+    files,
+    interrupted,
+    metrics,
+    records_file,
+    same_weights,
+    saved_steps,
+    settings,
+    signal_at,
+    text_file,
+    train,
+)
+
+
+class Killed(BaseException):
+    """Ends a run without the save that a signal gets."""
+
+
+def kill_at(step):
+    def listener(event):
+        if isinstance(event, gptcli.Stepped) and event.step == step:
+            raise Killed
+
+    return listener
+
+
+def assert_resumed_equals_unbroken(data=None, at=5, **changes):
+    whole = train("whole", data, **changes)
+    stopped = interrupted("parts", data, at, **changes)
+    assert (stopped.steps, stopped.stop_reason, stopped.val_loss) == (at, "signal", None)
+    resumed = gptcli.train(resume="parts")
+    assert same_weights("whole", "parts")
+    assert metrics("whole") == metrics("parts")
+    for field in ("steps", "best_step", "tokens", "train_loss", "val_loss", "stop_reason", "sample"):
+        assert getattr(resumed, field) == getattr(whole, field)
+
+
+@pytest.mark.parametrize("average", [0.0, 0.5])
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_resumed_equals_unbroken(optimizer, average):
+    assert_resumed_equals_unbroken(optimizer=optimizer, average=average)
+
+
+@pytest.mark.parametrize("at", [1, 4, 10])
+def test_a_signal_at_the_first_step_an_evaluation_or_the_last_step(at):
+    assert_resumed_equals_unbroken(at=at, model={"family": "gpt2"}, micro_batch_size=3)
+
+
+@pytest.mark.parametrize("changes", [{}, {"lora": 2}, {"lora": 2, "average": 0.5, "optimizer": "muon"}])
+def test_resumed_equals_unbroken_when_starting_from_a_model(changes):
+    train("base")
+    assert_resumed_equals_unbroken(**{"from": "base"}, **changes)
+
+
+def test_resumed_equals_unbroken_on_examples():
+    lines = prose(80).split(". ")
+    assert_resumed_equals_unbroken(
+        records_file({"instruction": line[:9], "output": line[9:]} for line in lines)
+    )
+
+
+def test_evaluating_and_saving_do_not_disturb_training():
+    train("often", eval_every=1, average=0.5)
+    train("never", eval_every=100, average=0.5)
+    assert same_weights("often", "never")
+
+
+def test_steps_logged_after_the_last_checkpoint_are_not_logged_twice():
+    train("whole")
+    with pytest.raises(Killed):
+        train("run", on_event=kill_at(7))
+    with Path("run/metrics.jsonl").open("a") as file:
+        file.write('{"step": 5, "train_loss": 1.0}\n{"step": 6, "train_l')
+    assert saved_steps() == [4]
+    gptcli.train(resume="run")
+    assert metrics("run") == metrics("whole")
+    assert [line["step"] for line in metrics("run", "train_loss")] == list(range(1, 11))
+
+
+@pytest.mark.parametrize(("at", "saved"), [(2, []), (6, [4])])
+def test_one_command_line_survives_a_kill(at, saved):
+    train("whole")
+    command = {"data": "text.txt", "config": settings(), "out": "run", "resume_if_exists": True}
+    with pytest.raises(Killed):
+        gptcli.train(**command, on_event=kill_at(at))
+    assert saved_steps() == saved
+    events = []
+    summary = gptcli.train(**command, on_event=events.append)
+    assert events[0].step == max(saved, default=0)
+    assert same_weights("whole", "run")
+    assert metrics("run") == metrics("whole")
+    assert gptcli.train(**command, on_event=pytest.fail) == summary
+
+
+def test_a_kill_while_the_folder_is_being_made():
+    Path("run").mkdir()
+    Path("run/.run.json.partial").write_text("{")
+    assert gptcli.train(text_file(), config=settings(), out="run", resume_if_exists=True).steps == 10
+
+
+def test_nothing_to_resume():
+    with pytest.raises(InputError, match="no run to resume in run"):
+        gptcli.train(resume="run")
+    assert not files()
+    with pytest.raises(Killed):
+        train(on_event=kill_at(1))
+    with pytest.raises(InputError, match=r"no checkpoint to resume.*--resume-if-exists"):
+        gptcli.train(resume="run")
+
+
+@pytest.mark.parametrize("finished", [False, True])
+def test_other_data_shape_or_budget_is_refused(finished):
+    train() if finished else interrupted()
+    other = text_file("other.txt", seed=1)
+    before = files()
+    for changes, message in [
+        ({"data": other}, "other.txt is not the text that run was training on"),
+        ({"val": other}, "is not the text that run was training on"),
+        ({"config": {"model.width": 64}}, "model.width cannot become 64 on a resume: run has 32"),
+        ({"steps": 20}, "train.steps cannot become 20.*--from run"),
+        ({"time": "1m"}, "train.time cannot become 60.*--from run"),
+        ({"seed": 1}, "train.seed cannot become 1"),
+        ({"out": "elsewhere"}, "use --from with --out"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            gptcli.train(resume="run", **changes)
+    assert files() == before
+
+
+def test_data_that_changed_in_place_is_refused():
+    interrupted()
+    text_file(seed=1)
+    with pytest.raises(InputError, match="is not the text that run was training on"):
+        gptcli.train(resume="run")
+
+
+def test_the_run_and_its_data_may_move():
+    train("whole")
+    interrupted()
+    Path("text.txt").rename("moved.txt")
+    Path("run").rename("moved")
+    with pytest.raises(InputError, match=r"text\.txt.*gptcli train TEXT --resume moved"):
+        gptcli.train(resume="moved")
+    assert gptcli.train("moved.txt", resume="moved").run == "moved"
+    assert same_weights("whole", "moved")
+
+
+def test_a_finished_run_gives_its_summary_without_its_data():
+    summary = train()
+    Path("text.txt").unlink()
+    before = files()
+    assert gptcli.train(resume="run") == summary
+    assert files() == before
+
+
+def test_how_a_run_is_carried_out_may_change():
+    interrupted()
+    how = {"train": {"micro_batch_size": 1, "save_every": 1, "activation_checkpointing": False}}
+    assert gptcli.train(resume="run", config=how, threads=1).steps == 10
+
+
+def test_lora_notices_that_its_base_was_replaced():
+    train("base")
+    interrupted(**{"from": "base"}, lora=2)
+    shutil.rmtree("base")
+    train("base", seed=1)
+    with pytest.raises(InputError, match="base has changed since run began to adapt it"):
+        gptcli.train(resume="run")
+
+
+def test_a_resume_adds_no_step_limit_to_a_time_budget(monkeypatch):
+    monkeypatch.setattr(hardware, "measure_flops", lambda *_: 1e3)
+    interrupted(steps=None, time=1000)
+    monkeypatch.setattr(hardware, "measure_flops", lambda *_: 1e15)
+    events = []
+    with pytest.raises(gptcli.Interrupted):
+        gptcli.train(resume="run", on_event=lambda event: (events.append(event), signal_at(6)(event)))
+    assert events[0].config.train.steps is None
+
+
+def test_two_trainers_cannot_share_a_folder():
+    interrupted()
+    before = files()
+    with RunFolder(Path("run")).locked():
+        with pytest.raises(InputError, match="Another gptcli is training in run"):
+            gptcli.train(resume="run")
+        with pytest.raises(InputError, match="Another gptcli is training in run"):
+            gptcli.train("text.txt", config=settings(), out="run", resume_if_exists=True)
+    assert files() == before
+    assert gptcli.train(resume="run").steps == 10
+
+
+def test_a_file_name_that_is_not_utf8():
+    try:
+        name = text_file(os.fsdecode(b"caf\xe9.txt"))
+    except (OSError, UnicodeError):
+        pytest.skip("this file system takes only UTF-8 names")
+    assert_resumed_equals_unbroken(name)

@@ -1,0 +1,87 @@
+"""Runs that take a moment, with every size and rate set, so that no test depends on the sizing rule."""
+
+import json
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+import gptcli
+from gptcli.checkpoint.format import load_checkpoint
+from gptcli.checkpoint.runs import RunFolder
+from gptcli.config.yaml_file import dump_settings
+from tests.support import prose
+
+SHAPE = {"layers": 1, "width": 32, "heads": 2, "mlp_width": 32, "context": 16, "dropout": 0.1}
+RECIPE = {"steps": 10, "batch_size": 4, "lr": 0.01, "warmup": 0.2, "cooldown": 0.5, "average": 0.0}
+RECIPE |= {"eval_every": 4, "patience": 0, "device": "cpu"}
+
+
+def settings(tokenizer=None, model=None, **train):
+    """A run that starts from a model takes its shape and tokenizer from there."""
+    if "from" in train:
+        return {"model": {"dropout": 0.1} | (model or {}), "train": RECIPE | train}
+    return {
+        "tokenizer": tokenizer or {"kind": "byte"},
+        "model": SHAPE | (model or {}),
+        "train": RECIPE | train,
+    }
+
+
+def text_file(name="text.txt", sentences=60, seed=0):
+    Path(name).write_text(prose(sentences, seed), encoding="utf-8")
+    return name
+
+
+def records_file(records, name="records.jsonl"):
+    Path(name).write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
+    return name
+
+
+def config_file(name="tiny.yaml", **changes):
+    Path(name).write_text(dump_settings(settings(**changes)), encoding="utf-8")
+    return name
+
+
+def train(out="run", data=None, on_event=None, **changes):
+    return gptcli.train(data or text_file(), config=settings(**changes), out=out, on_event=on_event)
+
+
+def signal_at(step):
+    def listener(event):
+        if isinstance(event, gptcli.Stepped) and event.step == step:
+            signal.raise_signal(signal.SIGINT)
+
+    return listener
+
+
+def interrupted(out="run", data=None, at=5, **changes):
+    with pytest.raises(gptcli.Interrupted) as caught:
+        train(out, data, signal_at(at), **changes)
+    return caught.value.summary
+
+
+def saved_steps(run="run"):
+    return RunFolder(Path(run)).saved_steps()
+
+
+def last_weights(run):
+    return load_checkpoint(RunFolder(Path(run)).checkpoint(saved_steps(run)[-1])).weights
+
+
+def same_weights(first, second):
+    first, second = last_weights(first), last_weights(second)
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def metrics(run="run", having="step"):
+    """The lines of metrics.jsonl that have a certain field, without the timings."""
+    lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
+    return [{k: v for k, v in line.items() if "second" not in k} for line in lines if having in line]
+
+
+def files(folder="."):
+    """All that is in a folder, to show that nothing has changed. The lock file may come and go."""
+    paths = (path for path in Path(folder).rglob("*") if path.name != ".lock")
+    return {path: path.is_file() and path.read_bytes() for path in paths}
