@@ -46,3 +46,23 @@ def cli(capsys, monkeypatch):
         return Finished(status, *capsys.readouterr())
 
     return command
+
+
+@pytest.fixture(params=["torch", "native", pytest.param("cuda", marks=pytest.mark.cuda)])
+def placement(request):
+    """The `engine` and `device` of each way to run a model."""
+    if request.param == "native":
+        pytest.importorskip("gptcli.kernels._inference", reason="the native engine is not built")
+    if request.param == "cuda":
+        return {"engine": "torch", "device": "cuda"}
+    return {"engine": request.param, "device": "cpu"}
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return torch.device(request.param)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")

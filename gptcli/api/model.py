@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 from gptcli import runtime
-from gptcli.api.training import StrPath
 from gptcli.checkpoint.locating import load_model, name_or_newest, run_of
-from gptcli.config.loading import arguments, load_config, load_section
+from gptcli.config.loading import StrPath, arguments, load_config, load_section
 from gptcli.config.schema import DataConfig, SamplingConfig, ScoringConfig, WithModel
 from gptcli.data.documents import DocumentReader
 from gptcli.data.questions import read_questions
@@ -68,7 +68,7 @@ class Model:
         sampling = load_section(SamplingConfig, "generate", options)
         if sampling.num_samples != 1:
             raise InputError("stream() writes one sample. For several, use generate().")
-        return (event.text for event in self._events([prompt], sampling) if isinstance(event, Piece))
+        return self._pieces(self._decoder.run([text_prompt(prompt, self._checkpoint, sampling)], sampling))
 
     def evaluate(
         self,
@@ -93,21 +93,31 @@ class Model:
         return lambda text: self._decoding(conversation.reply(text))
 
     def _decoding(self, events: Iterator[Piece | Sample]) -> Iterator[Piece | Sample]:
+        with self._computing("Lower --batch-size or --max-tokens."):
+            yield from events
+
+    def _pieces(self, events: Iterator[Piece | Sample]) -> Iterator[str]:
+        """The caller's code runs between the pieces, and has its own thread count back meanwhile."""
+        while True:
+            with self._computing("Lower max_tokens."):
+                event = next(events)
+            if isinstance(event, Sample):
+                return
+            yield event.text
+
+    @contextmanager
+    def _computing(self, advice: str) -> Iterator[None]:
         # Beside the native engine's threads, torch's would only spin on the same cores.
         threads = 1 if self._engine.name == "native" else self._threads
-        with (
-            runtime.torch_threads(threads),
-            runtime.out_of_memory_advice("Lower --batch-size or --max-tokens."),
-        ):
-            yield from events
+        with runtime.torch_threads(threads), runtime.out_of_memory_advice(advice):
+            yield
 
     def _score(
         self, paths: Sequence[str], reading: DataConfig, options: ScoringConfig, on_progress: ProgressListener
     ) -> Score:
         if not paths:
             paths, reading = [os.fspath(self._own_validation_text(options))], DataConfig()
-        threads = 1 if self._engine.name == "native" else self._threads
-        with runtime.torch_threads(threads), runtime.out_of_memory_advice("Lower --batch-size or --context."):
+        with self._computing("Lower --batch-size or --context."):
             if options.task != "text":
                 questions = read_questions(paths, reading, options)
                 return score_task(

@@ -7,6 +7,7 @@ from gptcli.cli import options, terminal
 from gptcli.cli.meter import byte_size
 from gptcli.cli.options import option
 from gptcli.errors import InputError
+from gptcli.export.destination import check_destination
 
 
 def export(
@@ -45,6 +46,7 @@ def export(
         )
     flags = {"model": model, "device": device, "threads": threads}
     settings = options.gather_config(config_file, assignments, generate=flags).generate
+    check_destination(out)  # before a model is downloaded and loaded for nothing
 
     from gptcli import runtime
     from gptcli.api import exporting

@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 
 from gptcli.cli import terminal
+from gptcli.errors import InputError
 from gptcli.generation.decoding import Piece
 from gptcli.generation.sequence import Sample
 
@@ -43,6 +44,8 @@ def converse(reply: Callable[[str], Events], as_json: bool) -> None:
                 print_samples(reply(line.strip().encode(errors="replace").decode()), [""], 1, as_json)
             except KeyboardInterrupt:
                 terminal.note("\n(cut short, and left out of the conversation)")
+            except InputError as error:  # one bad message need not end the chat
+                terminal.error(str(error))
 
 
 def _in_order(events: Events) -> Iterator[tuple[int, Piece | Sample]]:

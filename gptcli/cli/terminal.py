@@ -15,6 +15,7 @@ from typing import Any, TextIO
 from gptcli.errors import notes
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_UNPRINTABLE = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # the other surrogates are bytes of a file name
 _RED, _YELLOW = 31, 33
 
 
@@ -42,7 +43,7 @@ def result_json(record: Any) -> None:
 def note(text: str, label: str = "", colour: int = 0) -> None:
     if colour and sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
         label = f"\x1b[{colour}m{label}\x1b[0m"
-    line = label + _harmless(text, sys.stderr)
+    line = label + _harmless(_UNPRINTABLE.sub("\ufffd", text), sys.stderr)
     try:
         if "tqdm" in sys.modules and sys.stderr.isatty():
             sys.modules["tqdm"].tqdm.write(line, file=sys.stderr)  # above a bar, not through it

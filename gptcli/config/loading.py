@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 
 import pydantic
 
-from gptcli.config.schema import KEYS, Config, Section
+from gptcli.config.schema import KEYS, SECTIONS, Config, Section
 from gptcli.config.suggestions import unknown_key_message
 from gptcli.config.yaml_file import Setting, read_settings
 from gptcli.errors import InputError
 
-ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config | None
+StrPath = str | os.PathLike[str]
+ConfigSource = StrPath | Mapping[str, Any] | Config | None
 SectionT = TypeVar("SectionT", bound=Section)
 
 _BUDGET_KEYS = {"train.steps", "train.time"}
@@ -82,14 +83,13 @@ def _mapping_settings(mapping: Mapping[str, Any]) -> Iterable[Setting]:
     for key, value in mapping.items():
         if isinstance(value, Mapping):
             yield from (Setting(f"{key}.{name}", item, "config") for name, item in value.items())
-        else:
-            yield Setting(key, value, "config")
+        elif value is not None or key not in SECTIONS:  # a section may be empty
+            yield Setting(str(key), value, "config")
 
 
 def _find_file(name: str) -> Path:
-    path = Path(name)
-    if path.exists() and not path.is_dir():
-        return path
+    if os.path.exists(name) and not os.path.isdir(name):  # noqa: PTH110, PTH112 (these never raise)
+        return Path(name)
     known = recipes()
     if recipe := known.get(name.removeprefix("configs/").removesuffix(".yaml")):
         return recipe

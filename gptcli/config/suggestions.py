@@ -48,7 +48,7 @@ def _closest(section: str, name: str) -> str | None:
     if not section:
         spellings |= {known: known for known in SECTIONS}
     # Where several sections have a name, the user's own section wins, and then the earliest.
-    for key in sorted(reversed(KEYS), key=lambda key: key.startswith(f"{section}.")):
-        spellings[key.partition(".")[2]] = key
+    own = [key for key in KEYS if key.startswith(f"{section}.")]
+    spellings |= {key.partition(".")[2]: key for key in [*reversed(KEYS), *own]}
     matches = difflib.get_close_matches(name, spellings, n=1, cutoff=0.7)
     return spellings[matches[0]] if matches else None

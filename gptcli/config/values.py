@@ -27,7 +27,7 @@ def _whole_number(value: Any) -> Any:
 def _seconds(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    number = r"\s*(\d+\.?\d*|\.\d+)\s*"
+    number = r"\s*+(\d++\.?\d*+|\.\d++)\s*+"
     match = re.fullmatch(rf"(?:{number}d)?(?:{number}h)?(?:{number}m(?:in)?)?(?:{number}s?)?", value.lower())
     if not match or not any(match.groups()):
         raise ValueError("should be a time such as 90s, 5m, 2h or 1h30m")
@@ -45,8 +45,12 @@ def _unicode(value: Any) -> Any:
 
 
 def _path(value: Any) -> str:
-    if not isinstance(value, str | os.PathLike) or not (path := os.fspath(value)) or "\0" in path:
+    if not isinstance(value, str | os.PathLike) or not (path := os.fsdecode(value)) or "\0" in path:
         raise ValueError("should be a path")
+    try:
+        os.fsencode(path)
+    except UnicodeError:  # from a UTF-8 file, under an ASCII locale: the name on disk is UTF-8 too
+        return os.fsdecode(_unicode(path).encode())
     return path
 
 

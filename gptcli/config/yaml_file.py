@@ -7,6 +7,7 @@ to convert. So each key has its line, `prompt: 007` stays text, and no tag or al
 import io
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from gptcli.config.suggestions import unknown_key_message
 from gptcli.errors import InputError
 
 LARGEST_FILE = 1 << 20  # bytes
+_PARSER_ERRORS = (YAMLError, ValueError, OverflowError, AssertionError, RecursionError)
+_DEEPEST = 16
 _PLAIN_TAGS = {
     f"tag:yaml.org,2002:{name}"
     for name in ("str", "int", "float", "bool", "null", "timestamp", "value", "seq", "map")
@@ -52,8 +55,8 @@ def parse_assignment(assignment: str) -> Setting:
     value: Any = None if text in ("", "null", "~") else text
     if text.startswith(("'", '"', "[") if key in LIST_KEYS else ("'", '"')):
         try:
-            value = _value(YAML(typ="safe", pure=True).compose(text), key, "--set")
-        except (YAMLError, RecursionError, InputError):
+            value = _value(_compose(text), key, "--set")
+        except _PARSER_ERRORS:
             value = text  # such as the path [draft].txt
     return Setting(key, value, "--set")
 
@@ -68,6 +71,12 @@ def dump_settings(sections: dict[str, dict[str, Any]]) -> str:
     return text.getvalue()
 
 
+def _compose(content: str | bytes) -> Node:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.max_depth = _DEEPEST  # its time grows with the square of the depth
+    return yaml.compose(content)
+
+
 def _compose_file(path: Path) -> Node | None:
     try:
         with path.open("rb") as file:
@@ -77,13 +86,15 @@ def _compose_file(path: Path) -> Node | None:
     if len(content) > LARGEST_FILE:
         raise InputError(f"{path} is too large for a config, which may have up to 1 MiB.")
     try:
-        return YAML(typ="safe", pure=True).compose(content)
-    except RecursionError:
-        raise InputError(f"{path} is nested too deeply. A config has sections, and keys in them.") from None
-    except (YAMLError, ValueError, OverflowError, AssertionError) as error:
+        return _compose(content)
+    except _PARSER_ERRORS as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else str(path)
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        if problem.startswith("maximum"):  # depth: ruamel's limit, or before its 0.19 Python's
+            raise InputError(
+                f"{place}: nested too deeply. A config has sections, and keys in them."
+            ) from None
         raise InputError(f"{place}: not valid YAML in UTF-8: {problem}.") from error
 
 
@@ -122,7 +133,8 @@ def _relative_to(folder: Path, key: str, value: Any) -> Any:
         return [_relative_to(folder, key, item) for item in value]
     if not value or key not in PATH_KEYS + MODEL_KEYS or value == "-" or "://" in value:
         return value
-    value = os.path.expanduser(value)  # noqa: PTH111 (Path's raises on an unknown user)
+    with suppress(ValueError):  # no user can have that name
+        value = os.path.expanduser(value)  # noqa: PTH111 (Path's raises on an unknown user)
     is_hub_id = key in MODEL_KEYS and not os.path.exists(folder / value.split("/")[0])  # noqa: PTH110
     return value if is_hub_id else str(folder / value)
 

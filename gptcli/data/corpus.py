@@ -52,12 +52,14 @@ class Corpus:
 
 def read_corpus(options: DataConfig) -> Corpus:
     readers = [DocumentReader(locations, options) for locations in (options.path, options.val)]
+    if options.val:
+        readers[0].leave_out(readers[1], "given as validation text")
     by_line = options.documents == "line"
     if options.documents == "auto" and readers[0].looks_like_a_list():
         by_line = True
         notes.info("This looks like a list, so each line is a document. If not: --set data.documents=file")
 
-    documents = _read_all(readers[0], by_line) if options.path else [*language_reference()]
+    documents: list[Document] = _read_all(readers[0], by_line) if options.path else [*language_reference()]
     # Hash order is a shuffle that is the same on every machine. A sorted list of names needs one.
     documents.sort(key=_hash)
     if options.val:

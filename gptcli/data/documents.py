@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
@@ -27,6 +28,15 @@ class DocumentReader:
         self.options = options
         self._skipped: Counter[str] = Counter()
         self.sources = find_sources(locations, options.exclude, self._skipped)
+
+    def leave_out(self, other: "DocumentReader", reason: str) -> None:
+        """Skip the files that `other` reads, where a folder brought them in."""
+        taken = {source.path.resolve() for source in other.sources}
+        kept = [
+            source for source in self.sources if not (source.in_folder and source.path.resolve() in taken)
+        ]
+        self._skipped += Counter({reason: len(self.sources) - len(kept)})
+        self.sources = kept
 
     def read(self, *, by_line: bool) -> Iterator[StreamedDocument]:
         skipped = self._skipped.copy()
@@ -110,10 +120,11 @@ def holds_records(source: Source, file: TextIO, data_format: str) -> bool:
 
 
 def _mentions(file: TextIO, field: str) -> bool:
-    """Whether the first line begins a record of data, however broken."""
+    """Whether the file or one of its first lines begins with a record of data, however broken."""
     file.seek(0)
-    start = file.read(_CHUNK_CHARS).lstrip().partition("\n")[0]
-    return any(start.startswith(f'{{"{name}"') for name in (field, "messages", "instruction", "prompt"))
+    names = "|".join([re.escape(field), "messages", "instruction", "completion"])
+    record = rf'(\A[\s\[]*|\n)\{{[^{{}}]*"({names})"\s*:\s*["\[]'
+    return bool(re.search(record, file.read(_CHUNK_CHARS)))
 
 
 def _from_text(file: TextIO, by_line: bool) -> Iterator[StreamedDocument]:

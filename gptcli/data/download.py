@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import urllib.request
 from pathlib import Path
-from urllib.parse import quote, urldefrag
+from urllib.parse import quote
 
 import platformdirs
 
@@ -22,7 +22,7 @@ def cache_folder() -> Path:
 
 
 def download(location: str) -> Path:
-    url, fragment = urldefrag(location)
+    url, _, fragment = location.partition("#")
     expected = _checksum_in(fragment, location)
     cached = cache_folder() / "downloads" / hashlib.sha256(os.fsencode(url)).hexdigest()
     if cached.is_file() and (expected is None or _sha256(cached) == expected):

@@ -9,7 +9,8 @@ from gptcli.errors import InputError
 
 
 def read_stdin_prompt(data: DataConfig) -> str:
-    with open_text(open_source(STDIN), data.encoding) as file:
+    source = open_source(STDIN)  # its copy of the pipe lasts as long as it does
+    with open_text(source, data.encoding) as file:
         return file.read()
 
 

@@ -104,9 +104,8 @@ def _parse(text: str, name: str, first_line: int) -> Any:
     try:
         return json.loads(text, strict=False)  # a raw tab in a string can only mean a tab
     except json.JSONDecodeError as error:
-        raise InputError(
-            f"{name}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}, column {error.colno})."
-        ) from None
+        place = f"{name}, line {first_line + error.lineno - 1}"
+        raise InputError(f"{place}: not valid JSON ({error.msg}, column {error.colno}).") from None
     except (RecursionError, ValueError):
         raise InputError(
             f"{name}, line {first_line}: the JSON is nested too deeply, or a number is too long."

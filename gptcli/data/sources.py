@@ -36,7 +36,7 @@ def find_sources(locations: Sequence[str], exclude: Sequence[str], skipped: Coun
     """`skipped` counts what was left out of folders, by reason."""
     sources: list[Source] = []
     for location in locations:
-        if not is_url(location) and location != STDIN and Path(location).is_dir():
+        if not is_url(location) and location != STDIN and os.path.isdir(location):  # noqa: PTH112
             sources += _walk(Path(location), Path(location), exclude, skipped, visited=set())
         else:
             sources.append(open_source(location))

@@ -6,6 +6,7 @@ import numpy as np
 
 _BLOCK_TOKENS = 512
 _FEWEST_BLOCKS = 8
+_MOST_BLOCKS = 2048  # then neighbours are joined, so that memory does not grow with the text
 
 
 class LossTally:
@@ -13,6 +14,7 @@ class LossTally:
 
     def __init__(self) -> None:
         self.tokens = 0
+        self._block_tokens = _BLOCK_TOKENS
         self._blocks: list[list[float]] = []  # nats, bytes
 
     @property
@@ -25,9 +27,12 @@ class LossTally:
 
     def add(self, nats: np.ndarray, sizes: np.ndarray) -> None:
         while len(nats):
-            if self.tokens % _BLOCK_TOKENS == 0:
+            if self.tokens == _MOST_BLOCKS * self._block_tokens:
+                self._blocks = np.reshape(self._blocks, (-1, 2, 2)).sum(axis=1).tolist()
+                self._block_tokens *= 2
+            if self.tokens % self._block_tokens == 0:
                 self._blocks.append([0.0, 0.0])
-            taken = min(_BLOCK_TOKENS - self.tokens % _BLOCK_TOKENS, len(nats))
+            taken = min(self._block_tokens - self.tokens % self._block_tokens, len(nats))
             self._blocks[-1][0] += float(nats[:taken].sum())
             self._blocks[-1][1] += float(sizes[:taken].sum())
             self.tokens += taken

@@ -92,6 +92,8 @@ def _encode_all(questions: Sequence[Question], tokenizer: Tokenizer, window: int
             tokenizer.encode(f"{question.query} {choice}")[len(context) :] for choice in question.choices
         ]
         item = _Encoded(context or tokenizer.encode_prompt(""), endings)
+        if not item.context:
+            raise InputError(f"{question.place}: this model has no start token, so it needs a query.")
         excess = max(item.length - window, 0)
         if excess >= len(item.context) or not all(endings):
             raise InputError(
@@ -136,7 +138,8 @@ def _score_endings(engine: Engine, batch: list[_Encoded]) -> list[list[Scores]]:
                 cache.copy(homes[number], slot, len(known))
             feeds.append(Feed(slot, len(known), [last, *ending[:-1]], outputs=len(ending)))
 
-    scores = score_targets(engine, engine.hidden(cache, feeds), [t for _, ending in endings for t in ending])
+    targets = [token for _, ending in endings for token in ending]
+    scores = score_targets(engine, engine.hidden(cache, feeds), targets, greedy=True)
     cuts = np.cumsum([len(ending) for _, ending in endings])[:-1]
     each = map(Scores, np.split(scores.logprobs, cuts), np.split(scores.is_likeliest, cuts))
     return [list(itertools.islice(each, len(item.endings))) for item in batch]

@@ -16,9 +16,8 @@ class Conversation:
             raise InputError(
                 "A conversation has one answer a turn. Leave out --num-samples, or give a prompt."
             )
-        chat_prompt(
-            [{"role": "user", "content": "Hello"}], decoder.checkpoint, options
-        )  # fail before anyone types
+        # A model that cannot chat should say so before anyone types.
+        chat_prompt([{"role": "user", "content": "a"}], decoder.checkpoint, options)
         self.messages: list[dict[str, str]] = []
         self._decoder = decoder
         self._options = options

@@ -14,6 +14,7 @@ from gptcli.config.schema import SamplingConfig
 from gptcli.config.values import SEED_LIMIT
 from gptcli.data.shuffle import derive_seed
 from gptcli.engines.base import Engine
+from gptcli.errors import notes
 from gptcli.generation.prompts import Prompt
 from gptcli.generation.sequence import Sample, Sequence
 from gptcli.generation.slots import Slots
@@ -43,6 +44,9 @@ class Decoder:
         self, prompts: list[Prompt], options: SamplingConfig, slots: Slots | None = None
     ) -> Iterator[Piece | Sample]:
         """The text of each sample as it comes, then the sample itself. A conversation brings its `slots`."""
+        context = self.engine.arch.context
+        if (longest := max(len(prompt.tokens) for prompt in prompts)) > context:
+            notes.warning(f"A prompt has {longest:,} tokens. It is cut to the last {context:,}, the context.")
         slots = slots or self._slots_for(prompts, options)
         waiting = self._sequences(prompts, options)
         free = list(range(slots.cache.slots))

@@ -11,6 +11,7 @@ from gptcli.errors import InputError, notes
 class Prompt(NamedTuple):
     text: str
     tokens: list[int]
+    end_ids: frozenset[int]  # the tokens that end a sample
     # With healing: the bytes of the last token, which was taken off. The first one drawn starts with them.
     unfinished: bytes = b""
 
@@ -26,13 +27,13 @@ def text_prompt(text: str, checkpoint: Checkpoint, options: SamplingConfig) -> P
         raise InputError("This model has no start token, so it needs a prompt.")
     last = tokenizer.pieces[tokens[-1]] or b""
     if options.heal and (stem := tokens[:-1] or tokenizer.encode_prompt("")) and last:
-        return Prompt(text, _fit(stem, checkpoint), last)
+        return Prompt(text, stem, tokenizer.stop_ids, last)
     if last == b" " and any(piece and len(piece) > 1 and piece[0] == 0x20 for piece in tokenizer.pieces):
         notes.warning(
             "The prompt ends in a space, but this model's words begin with theirs, so it may go astray. "
             "Drop the space, or add --heal."
         )
-    return Prompt(text, _fit(tokens, checkpoint))
+    return Prompt(text, tokens, tokenizer.stop_ids)
 
 
 def chat_prompt(
@@ -46,14 +47,8 @@ def chat_prompt(
             f"or teach it to answer: gptcli train chats.jsonl --from {checkpoint.source}"
         )
     system = [] if options.system is None else [{"role": "system", "content": options.system}]
-    tokens = ChatFormat(checkpoint.tokenizer, checkpoint.chat_template).prompt([*system, *messages])
-    return Prompt(messages[-1]["content"], _fit(tokens, checkpoint))
-
-
-def _fit(tokens: list[int], checkpoint: Checkpoint) -> list[int]:
-    context = checkpoint.arch.context
-    if len(tokens) > context:
-        notes.warning(
-            f"The prompt has {len(tokens):,} tokens. It is cut to the last {context:,}, the context."
-        )
-    return tokens
+    chat = ChatFormat(checkpoint.tokenizer, checkpoint.chat_template)
+    tokens = chat.prompt([*system, *messages])
+    if not tokens:
+        raise InputError("The chat template makes nothing of this message. Give a prompt.")
+    return Prompt(messages[-1]["content"], tokens, chat.stop_ids)

@@ -51,7 +51,7 @@ class Sequence:
         self.started = self.prefilled = time.perf_counter()
         self._tokenizer = tokenizer
         self._context = context
-        self._end_ids = frozenset() if options.ignore_eos else tokenizer.stop_ids
+        self._end_ids = frozenset() if options.ignore_eos else prompt.end_ids
         self._decoder = StreamDecoder()
         self._stops = StopMatcher(options.stop)
         self._texts: list[str] = []

@@ -3,7 +3,7 @@
 import json
 import re
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NoReturn
 
 import jinja2.ext
@@ -174,6 +174,7 @@ class _GenerationTag(jinja2.ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+@lru_cache(maxsize=4)  # each prompt of a batch asks for it
 def _compile(template: str) -> jinja2.Template:
     """With the settings and helpers that templates written for transformers expect."""
 

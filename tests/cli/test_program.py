@@ -1,0 +1,115 @@
+"""What holds for every command. The tests that start a process are those where a real one matters."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import gptcli
+from tests.rigged import reciting, saved
+from tests.support import ROOT, prose
+
+COMMANDS = ["train", "generate", "eval", "export"]
+
+
+def start(*arguments, **environment):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | environment
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen([sys.executable, *arguments], env=environment, stdin=subprocess.DEVNULL, **pipes)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_shows_examples(cli, command):
+    finished = cli(command, "--help")
+    assert finished.status == 0 and f"gptcli {command} " in finished.out.partition("Examples:")[2]
+
+
+def test_version_and_bad_usage(cli):
+    assert cli("--version").out == f"gptcli {gptcli.__version__}\n"
+    finished = cli("generate", "--temprature", 1)
+    assert (finished.status, finished.out) == (2, "") and "--temperature" in finished.err
+
+
+def test_help_version_completion_and_config_errors_need_no_torch():
+    Path("c.yaml").write_text("model:\n  n_layer: 2\n")
+    lines = [["--help"], ["--version"], *([command, "--help"] for command in COMMANDS)]
+    lines += [[command, "-c", "c.yaml"] for command in ("train", "generate", "eval")]
+    lines += [["export", "--format", "hf", "--out", "c.yaml"]]
+    script = f"""
+import os, sys
+from gptcli.cli.main import run
+statuses = [run(line) for line in {lines}]
+os.environ.update(_GPTCLI_COMPLETE="complete_bash", COMP_WORDS="gptcli generate --temp", COMP_CWORD="2")
+run([])
+print(statuses, "torch" in sys.modules)
+"""
+    out, _ = start("-c", script).communicate(timeout=60)
+    assert out.decode().splitlines()[-2:] == ["--temperature", f"{[0] * 6 + [2] * 4} False"]
+
+
+def test_debug_shows_the_traceback(cli, monkeypatch):
+    monkeypatch.setenv("GPTCLI_DEBUG", "1")
+    with pytest.raises(gptcli.InputError, match="top_p"):
+        cli("generate", "--top-p", 2)
+
+
+@pytest.mark.parametrize(("no_color", "label"), [("", "\x1b[31merror: \x1b[0m"), ("1", "error: ")])
+def test_colour_is_for_terminals_that_want_it(cli, monkeypatch, no_color, label):
+    monkeypatch.setenv("NO_COLOR", no_color)
+    assert cli("generate", "--top-p", 2).err.startswith("error: --top-p")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert cli("generate", "--top-p", 2).err.startswith(f"{label}--top-p")
+
+
+def test_a_message_may_quote_what_cannot_be_printed(cli):
+    Path("p.jsonl").write_text('{"\\ud800": 1}')
+    finished = cli("generate", "--prompts", "p.jsonl")
+    assert finished.status == 2 and "found are: \ufffd." in finished.err
+
+
+def test_an_ascii_locale_changes_nothing():
+    model = saved(reciting([*"é中🙂".encode(), 256]), "modèle")
+    Path("c.yaml").write_text(f"generate:\n  model: {model}\n", encoding="utf-8")
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    process = start("-m", "gptcli", "generate", "é", "-c", "c.yaml", **locale)
+    assert (*process.communicate(timeout=60), process.returncode) == ("é中🙂\n".encode(), b"", 0)
+
+
+@pytest.mark.parametrize(
+    ("end", "status"),
+    [
+        pytest.param(lambda process: process.stdout.close(), 0, id="closed pipe"),
+        pytest.param(lambda process: process.send_signal(signal.SIGTERM), 143, id="SIGTERM"),
+    ],
+)
+def test_a_closed_pipe_or_a_signal_ends_generation_quietly(end, status):
+    with start("-m", "gptcli", "generate", "a", "-m", saved(reciting(b"aba")), "--max-tokens=1e9") as process:
+        try:
+            assert process.stdout.read(5) == b"ababa"
+            end(process)
+            assert (process.wait(timeout=60), process.stderr.read()) == (status, b"")
+        finally:
+            process.kill()
+
+
+def test_ctrl_c_exits_with_130(cli, monkeypatch):
+    monkeypatch.setattr(
+        "gptcli.sampling.draw", lambda *arguments: signal.default_int_handler(signal.SIGINT, None)
+    )
+    assert cli("generate", "-m", saved()).status == 130
+
+
+def test_generate_and_eval_need_no_flags_after_train(cli):
+    assert cli("generate").status == cli("eval").status == 2
+    Path("my [old] café.txt").write_bytes(prose().replace("\n", "\r\n").encode("utf-16"))
+    trained = cli("train", "my [old] café.txt", "--steps", 2, "--json").json
+    sample, score = cli("generate", "--max-tokens", 3, "--json"), cli("eval", "--json")
+    assert sample.json["model"] == score.json["model"] == trained["run"]
+    assert sample.err == score.err == f"Using {trained['run']}, the newest run.\n"
+    assert score.json["loss"] == pytest.approx(trained["val_loss"], rel=1e-4)
+
+    clean = cli("train", "-", "--steps", 2, "--json", stdin=prose().encode()).json
+    assert (clean["train_loss"], clean["val_loss"]) == (trained["train_loss"], trained["val_loss"])

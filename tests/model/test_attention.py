@@ -1,0 +1,38 @@
+import math
+
+import pytest
+import torch
+
+from gptcli.model.attention import attend
+from tests.support import tiny_model
+
+
+def explicit_attention(q, k, v):
+    group = q.shape[1] // k.shape[1]
+    k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+    mask = torch.full((q.shape[2], q.shape[2]), -math.inf, device=q.device).triu(1)
+    return (q @ k.mT / math.sqrt(q.shape[3]) + mask).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("kv_heads", [4, 2, 1])
+def test_a_layer_is_softmax_of_scaled_masked_scores_times_values(kv_heads, device):
+    layer = tiny_model("llama", kv_heads=kv_heads).blocks[0].attention.to(device)
+    x = torch.randn(2, 7, 32, generator=torch.Generator().manual_seed(0)).to(device)
+    matrices = layer.qkv.weight.split([32, 8 * kv_heads, 8 * kv_heads])
+    q, k, v = ((x @ matrix.T).view(2, 7, -1, 8).transpose(1, 2) for matrix in matrices)
+    expected = explicit_attention(q, k, v).transpose(1, 2).reshape(2, 7, 32) @ layer.out.weight.T
+    torch.testing.assert_close(layer(x, None, None), expected, atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_the_worked_case():
+    layer = tiny_model("gpt2", width=4, heads=1, kv_heads=1, head_dim=3, bias=False).blocks[0].attention
+    wq = [[1, 0, 1], [1, 0, 0], [0, 0, 1], [0, 1, 1]]
+    wk = [[0, 0, 1], [1, 1, 0], [0, 1, 0], [1, 1, 0]]
+    wv = [[0, 2, 0], [0, 3, 0], [1, 0, 3], [1, 1, 0]]
+    layer.qkv.weight.copy_(torch.cat([torch.tensor(matrix).T for matrix in (wq, wk, wv)]))
+    q, k, v = layer.project(torch.tensor([[[1.0, 0, 1, 0], [0, 2, 0, 2], [1, 1, 1, 1]]]), None)
+    assert (q @ k.mT)[0, 0, 0].tolist() == [2, 4, 4]
+    # The case has no scale and no mask: undo the one, and let every token see every other.
+    mixed = attend(q * math.sqrt(3), k, v, torch.ones(3, 3, dtype=torch.bool))
+    assert mixed[0, 0, 0].tolist() == pytest.approx([1.937, 6.683, 1.595], abs=5e-4)

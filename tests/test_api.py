@@ -1,0 +1,58 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+import gptcli
+from tests.rigged import loaded, reciting, saved
+from tests.support import prose
+
+
+def test_every_public_name_exists_and_no_other():
+    assert all(callable(getattr(gptcli, name)) for name in gptcli.__all__)
+    assert gptcli.sampling.probabilities(torch.zeros(2)).tolist() == [0.5, 0.5]
+    assert not hasattr(gptcli, "Trainer")
+
+
+def test_train_then_load_generate_and_evaluate(capsys):
+    Path("a.txt").write_text(prose(), encoding="utf-8")
+    summary = gptcli.train(Path("a.txt"), config={"model": {"layers": 1, "width": 32}}, steps=3)
+    model = gptcli.load()
+    assert model.name == str(summary.run)
+    assert model.evaluate().bits_per_byte == pytest.approx(summary.val_bits_per_byte, rel=1e-4)
+    assert model.evaluate([Path("a.txt")]).bytes == len(prose().encode())
+    assert [sample.prompt for sample in model.generate(("a", "b"), max_tokens=2)] == ["a", "b"]
+    assert model.generate([]) == []
+    assert capsys.readouterr() == ("", "")
+
+
+def test_the_module_and_the_tokenizer_are_the_models_own(placement):
+    model = gptcli.load(Path(saved(reciting(b">word"))), **placement)
+    tokens = torch.tensor([model.tokenizer.encode(">wor")], device=placement["device"])
+    assert isinstance(model.module, torch.nn.Module) and not model.module.training
+    assert model.tokenizer.decode(model.module(tokens)[0].argmax(-1).tolist()) == "word"
+
+
+def test_the_caller_keeps_its_thread_count_also_between_pieces():
+    model = loaded(reciting(b">word"), engine="torch", threads=2)
+    assert [torch.get_num_threads() for _ in model.stream(">", max_tokens=3)] == [1, 1, 1]
+    model.generate(">", max_tokens=1)
+    assert torch.get_num_threads() == 1
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda model: model.generate(max_new_tokens=3), "no option max_new_tokens. .* max_tokens"),
+        (lambda model: model.generate(top_p=2), "top_p: .* less than or equal to 1, not 2"),
+        (lambda model: model.generate(max_tokens=True), "whole number"),
+        (lambda model: model.stream(num_samples=2), "one sample"),
+        (lambda model: model.stream(temperature=-1), "temperature"),
+        (lambda model: model.evaluate(3), "path"),
+        (lambda model: model.evaluate("a.txt", reading={"encoding": "none"}), "text encoding"),
+        (lambda model: gptcli.load(model.name, engine="fast"), "engine"),
+    ],
+)
+def test_bad_arguments_are_input_errors_at_the_call(call, message):
+    with pytest.raises(gptcli.InputError, match=message):
+        call(loaded())
