@@ -9,14 +9,14 @@ from torch import Tensor
 from gptcli.model.architecture import Architecture, RopeScaling
 
 
-def wave_frequencies(size: int, theta: float) -> Tensor:
+def wave_frequencies(size: int, theta: float, device: torch.device | str = "cpu") -> Tensor:
     """Radians per position for each pair of `size` numbers, from 1 down to about 1 / theta."""
-    return 1.0 / theta ** (torch.arange(0, size, 2, dtype=torch.float32, device="cpu") / size)
+    return 1.0 / theta ** (torch.arange(0, size, 2, dtype=torch.float32, device=device) / size)
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:
     """The fixed encoding that the 2017 transformer adds to its embeddings: sin, cos, sin, cos, ..."""
-    angles = positions[..., None] * wave_frequencies(width, 10_000.0).to(positions.device)
+    angles = positions[..., None] * wave_frequencies(width, 10_000.0, positions.device)
     return torch.stack((angles.sin(), angles.cos()), dim=-1).flatten(-2)[..., :width]
 
 

@@ -1,5 +1,6 @@
 """A model with what it takes to improve it: its optimizer, its number format, its average."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,12 +8,14 @@ import torch
 from torch import Tensor
 
 from gptcli.data.batches import Batch
-from gptcli.errors import InputError
+from gptcli.errors import InputError, notes
 from gptcli.model.lora import merge_lora
 from gptcli.model.transformer import Transformer
 from gptcli.training.hardware import autocast
 from gptcli.training.loss import summed_loss
+from gptcli.training.loss_scale import LossScale
 from gptcli.training.optimizers import Optimizer
+from gptcli.training.passes import should_compile, training_loss
 from gptcli.training.planning import Plan
 
 
@@ -32,24 +35,44 @@ class Learner:
             weight_decay=train.weight_decay or 0.0,
         )
         self._average = {name: w.detach().clone() for name, w in self._trained.items() if train.average}
-        # fp16 would round small gradients to zero, so the loss is scaled up and the gradients down again.
-        self._loss_scale = 1024.0 if plan.dtype == torch.float16 else 1.0
+        self._loss_scale = LossScale(plan.device) if plan.dtype == torch.float16 else None
+        self._micro_batch_size = plan.micro_batch_size
+        self._choose_pass(compiled=should_compile(plan))
+
+    @property
+    def starts_slowly(self) -> bool:
+        return self._compiled or self._plan.device.type != "cpu"
+
+    def warm_up(self, batch: Batch) -> None:
+        """Compile, and load the device's kernels, so that no step is timed with that in it."""
+        if self._compiled:
+            notes.info("Compiling the model. To start without that wait: --set train.compile=false")
+        self.accumulate(batch).item()
+        self.module.zero_grad()
 
     def accumulate(self, batch: Batch) -> Tensor:
-        """Add the gradient of the batch's mean loss, a micro-batch at a time, and return that loss."""
-        mean = torch.zeros((), device=self._plan.device)
-        for part in batch.split(self._plan.micro_batch_size):
-            # Dividing by the whole batch's count weighs every token alike, however they are split.
-            loss = self._summed_loss(part) / batch.scored
-            (loss * self._loss_scale).backward()
-            mean += loss.detach()
-        return mean
+        """Find the gradient of the batch's mean loss, a micro-batch at a time, and return that loss."""
+        while True:
+            try:
+                return self._accumulate(batch)
+            except torch.OutOfMemoryError:
+                if self._plan.config.train.micro_batch_size or self._micro_batch_size == 1:
+                    raise
+                self._micro_batch_size = math.ceil(self._micro_batch_size / 2)
+                notes.info(f"Out of memory, so the micro-batch is now {self._micro_batch_size}.")
+            except Exception as error:  # the compiler and its tools can fail in any way
+                if not self._compiled:
+                    raise
+                reason = str(error).strip().partition("\n")[0]
+                notes.warning(f"torch.compile failed, so training goes on without it: {reason}")
+                self._choose_pass(compiled=False)
+            self.module.zero_grad()
 
     def update(self, step: int, rate_scale: float) -> Tensor:
         """Take the optimizer's step. Returns the norm of the gradient before clipping."""
         train = self._plan.config.train
-        if self._plan.dtype == torch.float16 and not self._unscale(step):
-            return torch.zeros((), device=self._plan.device)
+        if self._loss_scale is not None:
+            self._loss_scale.unscale([w.grad for w in self._trained.values() if w.grad is not None], step)
         norm = self._optimizer.clip(train.clip)
         self._optimizer.step(rate_scale)
         if train.average:  # its window grows with the run, so the first weights are soon forgotten
@@ -60,8 +83,9 @@ class Learner:
     @torch.no_grad()
     def mean_loss(self, batch: Batch) -> float:
         """Of the weights that a checkpoint would hold, without dropout."""
-        with self._published():
-            total = sum(self._summed_loss(part) for part in batch.split(self._plan.micro_batch_size))
+        parts = batch.split(self._micro_batch_size)
+        with self._published(), autocast(self._plan.device, self._plan.dtype):
+            total = sum(summed_loss(self.module, *self._on_device(part)) for part in parts)
         return float(total) / batch.scored
 
     def weights(self) -> dict[str, Tensor]:
@@ -71,7 +95,9 @@ class Learner:
     def state(self) -> dict[str, Tensor]:
         """What resuming needs beyond `weights`."""
         state = {f"optimizer.{name}": tensor for name, tensor in self._optimizer.state_dict().items()}
-        return state | self._own_state() | {"loss_scale": torch.tensor(self._loss_scale)}
+        if self._loss_scale is not None:
+            state["loss_scale"] = self._loss_scale.value
+        return state | self._own_state()
 
     @torch.no_grad()
     def restore(self, state: dict[str, Tensor]) -> None:
@@ -80,8 +106,8 @@ class Learner:
             raise InputError("The saved trainer state does not fit the run's config.yaml. Was that edited?")
         for name, tensor in own.items():
             tensor.copy_(state[name])
-        if self._plan.dtype == torch.float16:
-            self._loss_scale = float(state["loss_scale"])
+        if self._loss_scale is not None and "loss_scale" in state:  # the precision may have changed
+            self._loss_scale.value.copy_(state["loss_scale"])
         prefix = "optimizer."
         self._optimizer.load_state_dict(
             {n.removeprefix(prefix): t for n, t in state.items() if n.startswith(prefix)}
@@ -94,23 +120,27 @@ class Learner:
             f"average.{name}": weight for name, weight in self._average.items()
         }
 
-    def _summed_loss(self, batch: Batch) -> Tensor:
-        device = self._plan.device
-        inputs, targets = (torch.from_numpy(ids).contiguous().to(device) for ids in batch)
-        with autocast(device, self._plan.dtype):
-            return summed_loss(self.module, inputs, targets)
+    def _choose_pass(self, *, compiled: bool) -> None:
+        checkpointed = self._plan.config.train.activation_checkpointing
+        self._compiled = compiled
+        self._summed_loss = training_loss(self.module, compiled=compiled, checkpointed=checkpointed)
 
-    def _unscale(self, step: int) -> bool:
-        """False if the gradients overflowed: the step is then skipped, and the scale halved."""
-        gradients = [weight.grad for weight in self._trained.values() if weight.grad is not None]
-        torch._foreach_div_(gradients, self._loss_scale)
-        if not self._optimizer.clip(0).isfinite():
-            self.module.zero_grad()
-            self._loss_scale /= 2
-            return False
-        if step % 500 == 0:
-            self._loss_scale *= 2
-        return True
+    def _accumulate(self, batch: Batch) -> Tensor:
+        mean, scored = torch.zeros((), device=self._plan.device), batch.scored
+        for part in batch.split(self._micro_batch_size):
+            with autocast(self._plan.device, self._plan.dtype):
+                # Dividing by the whole batch's count weighs every token alike, however they are split.
+                loss = self._summed_loss(*self._on_device(part)) / scored
+            (loss if self._loss_scale is None else loss * self._loss_scale.value).backward()
+            mean += loss.detach()
+        return mean
+
+    def _on_device(self, batch: Batch) -> list[Tensor]:
+        device = self._plan.device
+        tensors = [torch.from_numpy(ids).contiguous() for ids in batch]
+        if device.type == "cuda":  # a copy from ordinary memory would wait for all that the GPU has queued
+            return [tensor.pin_memory().to(device, non_blocking=True) for tensor in tensors]
+        return [tensor.to(device) for tensor in tensors]
 
     @contextmanager
     def _published(self) -> Iterator[None]:

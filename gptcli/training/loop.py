@@ -60,6 +60,8 @@ class Loop:
             self._evaluate()  # the result is then never worse than what it started from
             self._save()
 
+        if self.learner.starts_slowly:
+            self.learner.warm_up(self._next_batch())
         self.budget.begin()
         with deferred_signals() as signals:
             while progress.stop_reason is None:

@@ -1,5 +1,6 @@
 """The training loss: cross-entropy of the next token, without ever holding all the logits."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ IGNORED = -100  # a target that adds nothing to the loss
 # How many logits exist at once. A GPU needs large pieces to stay busy.
 _LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**27}
 _LOGITS_AT_ONCE_ELSEWHERE = 2**25
+_VOCAB_MULTIPLE = {"cuda": 64}  # the fast matrix kernels need aligned rows, and GPT-2 has 50,257 logits
+
+Score = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def summed_loss(module: Transformer, inputs: Tensor, targets: Tensor) -> Tensor:
@@ -23,8 +27,8 @@ def summed_loss(module: Transformer, inputs: Tensor, targets: Tensor) -> Tensor:
     return head_loss(module, module.hidden(inputs), targets) if fused is None else fused
 
 
-def head_loss(module: Transformer, hidden: Tensor, targets: Tensor) -> Tensor:
-    """The same sum, from the output of `module.hidden`."""
+def head_loss(module: Transformer, hidden: Tensor, targets: Tensor, score: Score | None = None) -> Tensor:
+    """The same sum, from the output of `module.hidden`. `score` stands in for `loss_and_slopes`."""
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
     if hidden.is_cpu:  # elsewhere, counting the rows would make the host wait for the device
         counted = targets != IGNORED
@@ -33,45 +37,52 @@ def head_loss(module: Transformer, hidden: Tensor, targets: Tensor) -> Tensor:
     head = module.embedding if module.head is None else module.head
     if type(head) not in (Linear, Embedding):  # replaced, so perhaps more than one product
         return F.cross_entropy(head(hidden).float(), targets, ignore_index=IGNORED, reduction="sum")
-    return _HeadLoss.apply(hidden, head.weight, targets, torch.is_grad_enabled())
+    return _HeadLoss.apply(hidden, head.weight, targets, torch.is_grad_enabled(), score or loss_and_slopes)
 
 
-def _loss_and_slopes(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def loss_and_slopes(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """The summed loss, and its gradient by the logits: the probabilities, less 1 at each target."""
     counted = (targets != IGNORED)[:, None]
     columns = targets[:, None].where(counted, 0)
     log_probs = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
     picked = log_probs.gather(1, columns)
-    slopes = log_probs.exp_().scatter_(1, columns, picked.expm1()).to(logits.dtype)
-    return -picked.where(counted, 0).sum(), slopes.mul_(counted)
+    slopes = log_probs.exp_().to(logits.dtype).mul_(counted)  # in this order, a compiler makes it one pass
+    slopes.scatter_(1, columns, picked.expm1().where(counted, 0).to(logits.dtype))
+    return -picked.where(counted, 0).sum(), slopes
 
 
 class _HeadLoss(torch.autograd.Function):
     """Works out the gradients of each chunk of rows at once, so that its logits can be dropped."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, with_grad: bool) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, with_grad: bool, score: Score
+    ) -> Tensor:
         device = hidden.device.type
         narrow = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         wide = torch.promote_types(weight.dtype, torch.float32)
         d_hidden = torch.empty_like(hidden, dtype=wide) if with_grad and hidden.requires_grad else None
         d_weight = torch.zeros_like(weight, dtype=wide) if with_grad and weight.requires_grad else None
-        hidden, weight = hidden.to(narrow), weight.to(narrow)
+        hidden, weight, vocab = hidden.to(narrow), weight.to(narrow), len(weight)
+        if padding := -vocab % _VOCAB_MULTIPLE.get(device, 1):
+            weight = F.pad(weight, (0, 0, 0, padding))
 
         total = hidden.new_zeros((), dtype=wide)
         rows = max(1, _LOGITS_AT_ONCE.get(device, _LOGITS_AT_ONCE_ELSEWHERE) // len(weight))
         rows = 1 << rows.bit_length() - 1  # a power of two suits the matrix kernels
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
-            loss, slopes = _loss_and_slopes(hidden[chunk] @ weight.T, targets[chunk])
+            logits = hidden[chunk] @ weight.T
+            logits[:, vocab:] = -torch.inf
+            loss, slopes = score(logits, targets[chunk])
             total += loss
             if d_hidden is not None:
                 d_hidden[chunk] = slopes @ weight
             if d_weight is not None:
-                d_weight += slopes.T @ hidden[chunk]
+                d_weight += (slopes.T @ hidden[chunk])[:vocab]
         ctx.save_for_backward(d_hidden, d_weight)
         return total
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if grad is None else grad * scale for grad in ctx.saved_tensors), None, None
+        return *(None if grad is None else grad * scale for grad in ctx.saved_tensors), None, None, None

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 
 from gptcli import runtime
 from gptcli.checkpoint.runs import new_run_folder
@@ -27,7 +28,7 @@ def start(request: Request, started: float, listener: Listener) -> Summary:
         notes.info(
             f"{folder.path} has finished already. To train it further: gptcli train --from {folder.path}"
         )
-        return Summary(**record.summary | {"run": str(folder.path)})
+        return replace(Summary(**record.summary), run=str(folder.path))
 
     threads = config.train.threads or runtime.default_threads()
     vocabulary = None
@@ -55,6 +56,7 @@ def start(request: Request, started: float, listener: Listener) -> Summary:
                 stack.enter_context(folder.locked())
                 origin = resumed(request)
             else:
+                assert config.train.start_from is not None
                 origin = continued(config, config.train.start_from)
             spent = time.monotonic() - started
             plan = Planner(origin.config, origin.corpus, threads, spent).from_model(origin)

@@ -57,7 +57,7 @@ def test_ignored_rows_add_nothing_where_they_cannot_be_skipped(batch):
     hidden, weight = torch.randn(33, 16, requires_grad=True), torch.randn(320, 16, requires_grad=True)
     targets = batch[1].flatten()
     totals = (
-        loss._HeadLoss.apply(hidden, weight, targets, True),
+        loss._HeadLoss.apply(hidden, weight, targets, True, loss.loss_and_slopes),
         F.cross_entropy(hidden @ weight.T, targets, reduction="sum"),
     )
     found, expected = ([total, *torch.autograd.grad(total, (hidden, weight))] for total in totals)
@@ -71,7 +71,7 @@ def test_with_every_target_ignored_all_is_zero(batch):
 
 
 def test_only_a_chunk_of_logits_exists_at_once(batch, monkeypatch):
-    rows, original = [], loss._loss_and_slopes
-    monkeypatch.setattr(loss, "_loss_and_slopes", lambda x, y: rows.append(len(x)) or original(x, y))
+    rows, original = [], loss.loss_and_slopes
+    monkeypatch.setattr(loss, "loss_and_slopes", lambda x, y: rows.append(len(x)) or original(x, y))
     chunked(tiny_model(), *batch)
     assert rows == [8, 8, 8, 4]

@@ -1,0 +1,66 @@
+"""The training pass with its blocks compiled, or run twice to save memory. The module stays as it is."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from gptcli.model.positions import Rotation
+from gptcli.model.transformer import Transformer
+from gptcli.training import sizing
+from gptcli.training.loss import head_loss, loss_and_slopes, summed_loss
+from gptcli.training.planning import Plan
+
+SummedLoss = Callable[[Tensor, Tensor], Tensor]
+
+# Rough on purpose, and not timed: without a time budget, the clock must decide nothing.
+_SECONDS_THAT_REPAY_COMPILING = 240
+_GPU_FLOPS = 1e14
+_SECONDS_TO_LAUNCH_A_BLOCK = 1e-3
+
+
+def should_compile(plan: Plan) -> bool:
+    train = plan.config.train
+    if train.compile != "auto":
+        return train.compile
+    tokens = (train.batch_size or 1) * plan.dataset.train_tokens / plan.train.count
+    arithmetic = tokens * sizing.flops_per_token(plan.arch, plan.config.model.context or 1) / _GPU_FLOPS
+    seconds = plan.expected_steps * max(arithmetic, plan.arch.layers * _SECONDS_TO_LAUNCH_A_BLOCK)
+    if train.time is not None:
+        seconds = train.time if train.steps is None else min(seconds, train.time)
+    return plan.device.type == "cuda" and seconds >= _SECONDS_THAT_REPAY_COMPILING
+
+
+def training_loss(module: Transformer, *, compiled: bool, checkpointed: bool) -> SummedLoss:
+    if not compiled and not checkpointed:
+        return partial(summed_loss, module)
+    run_block: Callable[..., Tensor] = _run_block_twice if checkpointed else _run_block
+    score = loss_and_slopes
+    if compiled:  # the blocks are alike, so one compilation serves them all
+        run_block, score = _compiled(run_block), _compiled(score)
+
+    def loss(inputs: Tensor, targets: Tensor) -> Tensor:
+        x, rotation = module.embed(inputs, torch.arange(inputs.shape[1], device=inputs.device)[None])
+        for block in module.blocks:
+            x = run_block(block, x, rotation)
+        return head_loss(module, module.norm(x), targets, score)
+
+    return loss
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Nothing happens before the first call, so that is where a missing compiler shows."""
+    get = cache(lambda: torch.compile(function))
+    return lambda *arguments: get()(*arguments)
+
+
+def _run_block(block: nn.Module, x: Tensor, rotation: Rotation | None) -> Tensor:
+    return block(x, rotation, None)
+
+
+def _run_block_twice(block: nn.Module, x: Tensor, rotation: Rotation | None) -> Tensor:
+    """Keep only the block's input, and work out the rest again in the backward pass (Chen et al., 2016)."""
+    return checkpoint(lambda x: block(x, rotation, None), x, use_reentrant=False)
