@@ -108,10 +108,12 @@ def _nucleus(logits: np.ndarray, weights: np.ndarray, top_p: float) -> np.ndarra
     """The places of the fewest tokens that hold `top_p` of the weight (Holtzman et al., 2020)."""
     total = float(np.add.reduce(weights, dtype=np.float64))
     # Tokens lighter than this hold less than 1 - top_p even all together, so they need no sorting.
-    heavy = weights.compress(weights >= (1 - top_p) * total / len(weights))
-    heavy.sort()
-    count = int(_running_total(heavy[:0:-1]).searchsorted(top_p * total)) + 1  # with the one that crosses
-    (places,) = (weights >= heavy[-count]).nonzero()
+    (places,) = (weights >= (1 - top_p) * total / len(weights)).nonzero()
+    heavy = weights[places]
+    rising = heavy.copy()
+    rising.sort()
+    count = int(_running_total(rising[:0:-1]).searchsorted(top_p * total)) + 1  # with the one that crosses
+    places = places[heavy >= rising[-count]]
     # Different logits can round to the same weight.
     return places if len(places) == count else places[_largest(logits[places], count)]
 

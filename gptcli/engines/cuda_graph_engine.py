@@ -42,9 +42,9 @@ class CudaGraphEngine:
     name = "cuda"
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        checkpoint.check()
         self.arch = checkpoint.arch
         self._checkpoint, self._device = checkpoint, device
+        self._generating = self._narrow() or self._exact
         self._can_capture = True
 
     def new_cache(self, slots: int, capacity: int) -> GraphCache:
@@ -72,11 +72,10 @@ class CudaGraphEngine:
     def _exact(self) -> TorchEngine:
         return TorchEngine(self._checkpoint.build_module().to(self._device))
 
-    @cached_property
-    def _generating(self) -> TorchEngine:
+    def _narrow(self) -> TorchEngine | None:
         is_bf16 = all(weight.dtype == torch.bfloat16 for weight in self._checkpoint.weights.values())
         if not (is_bf16 and runtime.has_bf16(self._device)):
-            return self._exact
+            return None
         module = self._checkpoint.build_module()
         # Not `module.bfloat16()`, which would round the rotary frequencies too.
         module.load_state_dict(self._checkpoint.weights, assign=True)

@@ -23,6 +23,15 @@ void convert(const Kernels& kernels, const float* x, Index size, Half* out) {
     kernels.to_halves(x, size, out);
 }
 
+template <typename Number>
+void prefetch_starts(const Number* matrix, Index tile_stride, Index tiles) {
+    for (Index tile = 0; tile < tiles; tile++) {
+        for (Index i = 0; i < std::min(tile_stride, kTile * kTile); i += 64 / sizeof(Number)) {
+            __builtin_prefetch(matrix + tile * tile_stride + i);
+        }
+    }
+}
+
 }  // namespace
 
 void Attention::remember(Cache& cache, Index layer, std::span<const Token> tokens, const float* qkv) {
@@ -44,6 +53,8 @@ void Attention::remember_head(Cache& cache, Index layer, Index head, const Token
     Number* keys = cache.keys<Number>(token.slot, layer, head) +
                    token.position / kTile * cache.key_tile_stride() + token.position % kTile;
     Number* values = cache.values<Number>(token.slot, layer, head) + token.position * kTile;
+    // A key touches many lines of the CPU's cache. Stores would wait for them one by one.
+    for (Index i = 0; i < arch_.head_dim; i += 2) __builtin_prefetch(keys + i * kTile, 1);
     for (Index start = 0; start < arch_.head_dim; start += kTile) {
         const Index size = std::min(kTile, arch_.head_dim - start);
         Number converted[kTile];
@@ -89,33 +100,29 @@ void Attention::attend_head(const Cache& cache, Index layer, Index head, std::sp
     float* vectors = scores + queries * stride;  // (queries, dim): first the queries, then the results
     float* totals = vectors + queries * dim;     // (queries)
 
+    // These streams are too short for the CPU to notice them in time.
+    const Number* keys = cache.keys<Number>(slot, layer, head);
+    const Number* values = cache.values<Number>(slot, layer, head);
+    prefetch_starts(keys, cache.key_tile_stride(), std::min<Index>(4, stride / kTile));
+    prefetch_starts(values, cache.value_tile_stride(), ceil_div(dim, kTile));
+
     const float scale = 1 / std::sqrt(float(dim));
     for (Index q = 0; q < queries; q++) {
         const float* query = qkv + q / sharing * arch_.qkv_width() + (head * sharing + q % sharing) * dim;
         for (Index i = 0; i < dim; i++) vectors[q * dim + i] = query[i] * scale;
     }
-    multiply(kernels_, FloatProduct<Number>{cache.keys<Number>(slot, layer, head),
-                                            cache.key_tile_stride(),
-                                            stride,
-                                            dim,
-                                            vectors,
-                                            dim,
-                                            queries,
-                                            {scores, stride}});
+    multiply(kernels_,
+             FloatProduct<Number>{
+                 keys, cache.key_tile_stride(), stride, dim, vectors, dim, queries, {scores, stride}});
     for (Index q = 0; q < queries; q++) {
         // The future gets a weight of exactly 0, which changes no bit of the sums below.
         const Index seen = run[q / sharing].position + 1;
         totals[q] = kernels_.exponentiate(scores + q * stride, seen);
         std::fill(scores + q * stride + seen, scores + q * stride + visible, 0.0f);
     }
-    multiply(kernels_, FloatProduct<Number>{cache.values<Number>(slot, layer, head),
-                                            cache.value_tile_stride(),
-                                            dim,
-                                            visible,
-                                            scores,
-                                            stride,
-                                            queries,
-                                            {vectors, dim}});
+    multiply(kernels_,
+             FloatProduct<Number>{
+                 values, cache.value_tile_stride(), dim, visible, scores, stride, queries, {vectors, dim}});
     for (Index q = 0; q < queries; q++) {
         float* result = out + q / sharing * arch_.query_width() + (head * sharing + q % sharing) * dim;
         const float share = 1 / totals[q];

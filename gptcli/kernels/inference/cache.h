@@ -6,6 +6,10 @@
 #include <memory>
 #include <stdexcept>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #include "weights.h"
 
 namespace gptcli {
@@ -25,10 +29,17 @@ public:
         if (double(slots) * layers * kv_heads * (capacity + 16.0) * (head_dim + 16.0) > 0x1p56) {
             throw std::bad_alloc();
         }
-        // calloc's pages cost nothing until they are written.
-        memory_.reset(
-            std::calloc(slots * layers * kv_heads * head_size(), halved ? sizeof(Half) : sizeof(float)));
+        const Index bytes = slots * layers * kv_heads * head_size() * (halved ? sizeof(Half) : sizeof(float));
+        memory_.reset(std::calloc(bytes, 1));  // its pages cost nothing until they are written
         if (!memory_) throw std::bad_alloc();
+#ifdef __linux__
+        // Huge pages are quicker to read, but a large cache that is never filled would waste them.
+        constexpr std::uintptr_t kHugePage = 2 << 20;
+        const auto start = reinterpret_cast<std::uintptr_t>(memory_.get());
+        const auto first = (start + kHugePage - 1) & -kHugePage, last = (start + bytes) & -kHugePage;
+        if (first < last && bytes <= 128 << 20)
+            madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
     }
 
     const Index slots, capacity, layers, kv_heads, head_dim;

@@ -82,7 +82,7 @@ struct ThreadPool::Team {
     void help(Index thread) {
         for (std::uint64_t done = 0, current = 0;; done = current) {
             // Patient enough to outlast the sampling between two tokens.
-            opened.wait(2ms, [&] { return ((current = job) % 2 == 1 && current != done) || disbanded; });
+            opened.wait(5ms, [&] { return ((current = job) % 2 == 1 && current != done) || disbanded; });
             if (disbanded) return;
             joined++;
             if (job == current) work(thread);  // else it closed while we were joining

@@ -35,10 +35,12 @@ inline QuadPair unpack(const std::uint8_t* codes, Index plane_size, Index pair) 
 template <int Bits, Index Tokens>
 [[gnu::always_inline]] inline void add_group(const std::uint8_t* codes, Index plane_size, const Half* scales,
                                              const InputGroup* inputs, Floats (*sums)[kVectorsPerTile]) {
+    // Hides from the compiler that the last tokens read the same codes, which it would copy to the stack.
+    asm volatile("" : "+r"(codes));
     Ints exact[Tokens][kVectorsPerTile];
     UNROLLED for (Index t = 0; t < Tokens; t++) {
-        UNROLLED for (Ints& start : exact[t]) start =
-            Ints{} + (kOffsetRemoved<Bits> ? 0 : inputs[t].correction);
+        const std::int32_t correction = kOffsetRemoved<Bits> ? 0 : inputs[t].correction;
+        UNROLLED for (Ints& start : exact[t]) start = Ints{} + correction;
     }
     UNROLLED for (Index pair = 0; pair < kPairs; pair++) {
         QuadPair weights[kVectorsPerTile];
@@ -48,8 +50,9 @@ template <int Bits, Index Tokens>
         UNROLLED for (Index t = 0; t < Tokens; t++) {
             const auto quad = [&](Index q) { return Words{} + read<std::uint32_t>(inputs[t].codes + 4 * q); };
             const QuadPair input{quad(pair), quad(pair + kPairs)};
-            UNROLLED for (Index v = 0; v < kVectorsPerTile; v++) exact[t][v] =
-                dot(exact[t][v], weights[v], input);
+            UNROLLED for (Index v = 0; v < kVectorsPerTile; v++) {
+                exact[t][v] = dot(exact[t][v], weights[v], input);
+            }
         }
     }
     UNROLLED for (Index v = 0; v < kVectorsPerTile; v++) {
@@ -76,7 +79,8 @@ void multiply_tile(const IntegerProduct& p, Index tile, Index token) {
         const InputGroup* inputs = p.inputs + group * p.tokens + token;
         Index t = 0;
         for (; t + 4 <= tokens; t += 4) add_group<Bits, 4>(codes, plane_size, scales, inputs + t, sums + t);
-        for (; t < tokens; t++) add_group<Bits, 1>(codes, plane_size, scales, inputs + t, sums + t);
+        for (; t + 2 <= tokens; t += 2) add_group<Bits, 2>(codes, plane_size, scales, inputs + t, sums + t);
+        if (t < tokens) add_group<Bits, 1>(codes, plane_size, scales, inputs + t, sums + t);
     }
     for (Index t = 0; t < tokens; t++) {
         for (Index v = 0; v < kVectorsPerTile; v++) {

@@ -1,0 +1,121 @@
+"""The CUDA engine against the torch engine. On the CPU, a stand-in takes the place of the capture."""
+
+import pytest
+import torch
+
+from gptcli import runtime
+from gptcli.config.schema import SamplingConfig, ScoringConfig
+from gptcli.engines import cuda_graph_engine, cuda_graph_step
+from gptcli.engines.base import Feed
+from gptcli.engines.cuda_graph_engine import CudaGraphEngine
+from gptcli.engines.select import open_engine
+from gptcli.engines.torch_engine import TorchEngine
+from gptcli.evaluation.text import score_text
+from gptcli.generation.decoding import Decoder
+from gptcli.generation.prompts import text_prompt
+from gptcli.generation.sequence import Sample
+from gptcli.model.architecture import FAMILIES
+from gptcli.model.transformer import Transformer
+from tests.devices import on_cpu_and_cuda
+from tests.support import prose, tiny_checkpoint
+
+
+def replayed(step, device):
+    """Like a graph, it has a trial run, and writes every result to the same tensor."""
+    output = step()
+    return lambda: output.copy_(step())
+
+
+@pytest.fixture
+def captures(device, monkeypatch, caplog):
+    made, capture = [], replayed if device == "cpu" else cuda_graph_step.capture
+    monkeypatch.setattr(cuda_graph_engine, "capture", lambda *both: made.append(both) or capture(*both))
+    monkeypatch.setattr(cuda_graph_step, "_FEWEST_VISIBLE", 8)
+    yield made
+    assert not [record for record in caplog.get_records("call") if "captured" in record.message]
+
+
+def engines(checkpoint, device):
+    return CudaGraphEngine(checkpoint, torch.device(device)), TorchEngine(
+        checkpoint.build_module().to(device)
+    )
+
+
+def generate(engine, checkpoint):
+    options = SamplingConfig(temperature=0, max_tokens=45, num_samples=2, batch_size=3, ignore_eos=True)
+    prompts = [text_prompt(text, checkpoint, options) for text in ("The", "A grey heron crosses the river")]
+    events = Decoder(engine, checkpoint).run(prompts, options)
+    return [event.token_ids for event in events if isinstance(event, Sample)]
+
+
+@on_cpu_and_cuda
+@pytest.mark.parametrize("family", FAMILIES)
+def test_steps_give_the_logits_of_the_torch_engine(device, family, captures):
+    calls = [[Feed(0, 0, [5, 6, 7]), Feed(2, 0, [8] * 6)], [Feed(1, 0, [9])]]
+    calls += [[Feed(0, 3 + n, [n]), Feed(1, 1 + n, [2 * n]), Feed(2, 6 + n, [3 * n])] for n in range(12)]
+    calls += [[Feed(2, 18 + n, [n]), Feed(0, 15 + n, [n])] for n in range(14)]  # to the end, one slot idle
+    calls += [[Feed(1, 13, [1])], [Feed(2, 4, [1])], [Feed(2, 5, [2, 3], outputs=2)], [Feed(2, 7, [4])]]
+    results = []
+    for engine in engines(tiny_checkpoint(family), device):
+        cache = engine.new_cache(3, 32)
+        results.append([engine.forward(cache, feeds) for feeds in calls])
+        with pytest.raises(ValueError, match="33 tokens do not fit"):
+            engine.forward(cache, [Feed(2, 32, [1])])
+    torch.testing.assert_close(*results, rtol=0, atol=1e-3)
+    assert len(captures) == 3  # for 8, 16 and 32 visible positions
+
+
+@on_cpu_and_cuda
+def test_batches_and_text_beyond_the_context(device, captures):
+    checkpoint = tiny_checkpoint()
+    ours, reference = engines(checkpoint, device)
+    assert generate(ours, checkpoint) == generate(reference, checkpoint)
+    assert captures
+
+
+@on_cpu_and_cuda
+def test_bf16_weights_generate_in_bf16_and_score_in_float32(device, captures, monkeypatch):
+    monkeypatch.setattr(runtime, "has_bf16", lambda device: True)
+    checkpoint = tiny_checkpoint()
+    checkpoint.weights = {name: weight.bfloat16() for name, weight in checkpoint.weights.items()}
+    results = []
+    for engine in engines(checkpoint, device):
+        cache = engine.new_cache(1, 32)
+        engine.forward(cache, [Feed(0, 0, list(range(30)))])
+        logits = engine.forward(cache, [Feed(0, 30, [7])])
+        results.append((logits, score_text(engine, checkpoint, [[prose(10)]], ScoringConfig()), cache))
+    (narrow, our_score, cache), (exact, reference_score, _) = results
+    torch.testing.assert_close(narrow, exact, rtol=0, atol=0.3)
+    assert cache.storage.cache.keys.dtype == torch.bfloat16
+    assert cache.storage.engine.module.frequencies.dtype == torch.float32
+    assert our_score.loss == pytest.approx(reference_score.loss, rel=1e-6)
+
+
+def test_a_capture_that_fails_costs_only_a_warning(monkeypatch, caplog):
+    def refuse(step, device):
+        raise RuntimeError("operation not permitted when stream is capturing\nand pages more")
+
+    monkeypatch.setattr(cuda_graph_engine, "capture", refuse)
+    checkpoint = tiny_checkpoint()
+    ours, reference = engines(checkpoint, "cpu")
+    assert generate(ours, checkpoint) == generate(reference, checkpoint)
+    assert len(caplog.messages) == 1
+    assert caplog.messages[0].endswith("slower: operation not permitted when stream is capturing")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_step_reads_no_value_back(family):
+    """A capture forbids that, and on the meta device it fails too."""
+    module = tiny_checkpoint(family).build_module().to("meta")
+    step = cuda_graph_step.StaticStep(module, TorchEngine(module).new_cache(2, 32), lambda step: step)
+    with torch.inference_mode():
+        assert step([Feed(1, 3, [7])]).shape == (1, 320)
+
+
+@pytest.mark.parametrize(
+    ("options", "name"), [({}, "cuda"), ({"engine": "torch"}, "torch"), ({"quantize": "int8"}, "torch")]
+)
+def test_it_is_the_default_on_a_gpu(options, name, monkeypatch):
+    monkeypatch.setattr(Transformer, "to", lambda module, device: module)
+    checkpoint = tiny_checkpoint()
+    assert open_engine(checkpoint, device=torch.device("cuda"), threads=1, **options).name == name
