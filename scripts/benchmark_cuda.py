@@ -1,0 +1,189 @@
+"""Training and decoding on a GPU beside transformers, in one run, and the time to a good model.
+
+The model has the shape of GPT-2 124M and random weights, so no network is needed.
+`--device cpu --tiny` only shows that this script works.
+"""
+
+import argparse
+import gc
+import itertools
+import random
+import statistics
+import string
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import transformers
+from measuring import GPTCLI, measure
+
+import gptcli
+from gptcli import runtime
+from gptcli.checkpoint.contents import Checkpoint
+from gptcli.checkpoint.format import save_checkpoint
+from gptcli.model.architecture import FAMILIES, Architecture
+from gptcli.model.transformer import Transformer
+from gptcli.tokenizer.bpe import BpeTokenizer
+
+BATCH, LR = 16, 1e-4
+UNTIMED_STEPS, TIMED_STEPS = 10, 50
+PROMPT, SAMPLING = "Once upon a time", {"temperature": 0.8, "top_p": 0.9, "top_k": 0}
+
+
+def architecture(tiny: bool) -> Architecture:
+    vocab, context, layers, heads, head_dim = (401, 32, 1, 2, 8) if tiny else (50_257, 1024, 12, 12, 64)
+    width = heads * head_dim
+    sizes = {
+        "vocab_size": vocab,
+        "context": context,
+        "layers": layers,
+        "width": width,
+        "mlp_width": 4 * width,
+    }
+    return Architecture(**FAMILIES["gpt2"], **sizes, heads=heads, kv_heads=heads, head_dim=head_dim)
+
+
+def save_ours(arch: Architecture, folder: Path) -> None:
+    module = Transformer(arch)
+    for name, weight in module.named_parameters():
+        if weight.ndim == 2:  # not `initialize`: a GPU multiplies its zeros faster than real numbers
+            weight.data.normal_(std=0.02)
+        elif name.endswith("bias"):
+            weight.data.zero_()
+    pairs = itertools.islice(map(bytes, itertools.product(range(256), repeat=2)), arch.vocab_size - 257)
+    save_checkpoint(
+        folder, Checkpoint("random", arch, module.state_dict(), BpeTokenizer.from_merged("bpe", pairs))
+    )
+
+
+def peer(arch: Architecture, device: torch.device) -> transformers.PreTrainedModel:
+    sizes = {"n_positions": arch.context, "n_embd": arch.width, "n_layer": arch.layers, "n_head": arch.heads}
+    ends = dict.fromkeys(("bos_token_id", "eos_token_id"), arch.vocab_size - 1)
+    dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    config = transformers.GPT2Config(vocab_size=arch.vocab_size, **sizes, **ends, **dropouts)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa").to(device)
+
+
+def our_training_seconds(arch: Architecture, device: torch.device, scratch: Path) -> float:
+    """The product's own loop, with its data and its log. A step is reported once the device has done it."""
+    text = scratch / "letters.txt"
+    text.write_text("".join(random.choices(string.ascii_letters + " " * 10, k=200 * arch.context)))
+    reported = {}
+
+    def note(event: object) -> None:
+        if isinstance(event, gptcli.Stepped):
+            reported[event.step] = time.perf_counter()
+
+    steps = UNTIMED_STEPS + TIMED_STEPS
+    train = {"steps": steps, "eval_every": steps, "batch_size": BATCH, "optimizer": "adamw", "lr": LR}
+    train |= {
+        "from": scratch / "model",
+        "average": 0,
+        "device": str(device),
+        "compile": device.type == "cuda",
+    }
+    config = {"train": train, "model": {"context": arch.context, "dropout": 0}}
+    gptcli.train(text, config=config, out=scratch / "speed", on_event=note)
+    return reported[steps] - reported[UNTIMED_STEPS]
+
+
+def peer_training_seconds(arch: Architecture, device: torch.device) -> float:
+    model = peer(arch, device).train()
+    on_gpu = device.type == "cuda"
+    compiled = torch.compile(model) if on_gpu else model
+    optimizer = torch.optim.AdamW(model.parameters(), lr=LR, fused=True)
+
+    def run(steps: int) -> float:
+        begun = time.perf_counter()
+        for _ in range(steps):
+            ids = torch.randint(arch.vocab_size, (BATCH, arch.context), device=device)
+            with torch.autocast(device.type, torch.bfloat16, enabled=on_gpu):
+                loss = compiled(input_ids=ids, labels=ids, use_cache=False).loss
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        loss.item()  # waits for the device
+        return time.perf_counter() - begun
+
+    run(UNTIMED_STEPS)
+    return run(TIMED_STEPS)
+
+
+def median_seconds(work: Callable[[], object]) -> float:
+    seconds = []
+    for _ in range(6):
+        begun = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - begun)
+    return statistics.median(seconds[1:])
+
+
+def decoding_speeds(arch: Architecture, device: torch.device, scratch: Path) -> tuple[float, float]:
+    """Whole calls, so ours pays for capturing its graphs. The peer has the better of its two types."""
+    count = arch.context // 4
+    ours = gptcli.load(scratch / "model", device=str(device))
+    our_seconds = median_seconds(lambda: ours.generate(PROMPT, max_tokens=count, ignore_eos=True, **SAMPLING))
+    ids = torch.tensor([ours.tokenizer.encode(PROMPT)], device=device)
+    options = {"do_sample": True, "min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 0}
+
+    def peer_seconds(dtype: torch.dtype) -> float:
+        model = peer(arch, device).to(dtype).eval()
+        mask = torch.ones_like(ids)
+        return median_seconds(
+            lambda: model.generate(ids, attention_mask=mask, **options, **SAMPLING).tolist()
+        )
+
+    return count / our_seconds, count / min(map(peer_seconds, (torch.float32, torch.bfloat16)))
+
+
+def row(label: str, result: str, target: str, met: bool) -> None:
+    print(f"| {label} | {result} | {target} | {'met' if met else 'MISSED'} |", flush=True)
+
+
+def compare(label: str, ours: float, theirs: float, target: float) -> None:
+    result = f"{ours / theirs:.2f} times: {ours:,.0f} tokens/s against {theirs:,.0f}"
+    row(label, result, f"{target:g} times", ours >= target * theirs)
+
+
+def main(text: Path | None, device: torch.device, tiny: bool, scratch: Path) -> None:
+    name = runtime.describe_device(device, runtime.default_threads())
+    print(f"{name}; torch {torch.__version__}; transformers {transformers.__version__}")
+    print("\n| measure | result | target | |\n|---|---|---|---|")
+    if text is not None:  # first, while this process holds nothing on the card
+        seconds = 4 if tiny else 20
+        command = [
+            "train",
+            text,
+            "--time",
+            seconds - 1,
+            "--device",
+            device,
+            "--out",
+            scratch / "run",
+            "--json",
+        ]
+        run = measure(*GPTCLI, *command)
+        score = run.json["val_bits_per_byte"]
+        result = f"{score:.3f} bits/byte in {run.seconds:.1f} s"
+        row(f"`train {text.name}`", result, f"2.12 in {seconds} s", score <= 2.12 and run.seconds <= seconds)
+
+    arch = architecture(tiny)
+    save_ours(arch, scratch / "model")
+    compare("decoding, against `generate`", *decoding_speeds(arch, device, scratch), 5)
+    tokens = TIMED_STEPS * BATCH * arch.context
+    ours = tokens / our_training_seconds(arch, device, scratch)
+    gc.collect()
+    compare("training, against a compiled loop", ours, tokens / peer_training_seconds(arch, device), 1.1)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path, nargs="?", help="Tiny Shakespeare, for the time to 2.12 bits/byte")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--tiny", action="store_true")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        main(options.text, runtime.pick_device(options.device), options.tiny, Path(folder))
