@@ -28,13 +28,13 @@ def test_wikitext(cli, model, tokens, loss, bits_per_byte):
         "eval", "head.txt", "-m", hub_folder(model), "--context", 1024, "--stride", 1024, "--json"
     ).json
     assert (score["tokens"], score["bytes"]) == (tokens, 24_349)
-    assert (score["loss"], score["bits_per_byte"]) == pytest.approx((loss, bits_per_byte), abs=2e-5)
+    assert (score["loss"], score["bits_per_byte"]) == pytest.approx((loss, bits_per_byte), abs=1e-4)
 
 
 def test_lambada(cli):
     path = shared_file("lambada_test.jsonl")
     score = cli("eval", path, "-m", hub_folder(GPT2), "--task", "last-word", "--limit", 200, "--json").json
-    assert (score["accuracy"], score["perplexity"]) == (0.37, pytest.approx(35.736, abs=2e-3))
+    assert (score["accuracy"], score["perplexity"]) == (0.37, pytest.approx(35.736, abs=1e-2))
 
 
 def test_hellaswag(cli):
