@@ -53,12 +53,16 @@ def test_float_logits_match_torch(family, changes, kernels):
 @pytest.mark.parametrize("kind", ["int8", "int4"])
 @pytest.mark.parametrize(("family", "changes"), VARIANTS)
 def test_quantised_logits_match_torch_but_for_rounded_inputs(family, changes, kind):
-    checkpoint, tokens = quantize_checkpoint(tiny_checkpoint(family, **changes), kind), some_tokens(32)
+    checkpoint = tiny_checkpoint(family, **changes)
+    for name, weight in checkpoint.weights.items():
+        if name.startswith("blocks.") and weight.ndim == 2:
+            weight *= 0.4  # so that the layers do not amplify the rounding
+    checkpoint, tokens = quantize_checkpoint(checkpoint, kind), some_tokens(32)
     expected = checkpoint.build_module()(torch.tensor([tokens]))[0]
     for kernels in KERNELS:
         found = all_logits(NativeEngine(checkpoint, 2, kernels), tokens)
         errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
-        assert errors.median() < 0.05 and errors.max() < 0.4
+        assert errors.median() < 0.025 and errors.max() < 0.05
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
