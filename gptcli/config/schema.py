@@ -115,6 +115,8 @@ class TrainConfig(OnDevice):
     cooldown: Share | None = key(None, "Share of the run in which the rates fall to zero.")
     clip: NonNegative = key(1.0, "Largest norm of the gradient. 0: no clipping.")
     average: Share | None = key(None, "Keep a moving average of the weights over this share of the run.")
+    token_splitting: Probability | None = key(None, "Share of tokens shown as their two halves.")
+    token_noise: Probability | None = key(None, "Share of input tokens replaced by random ones.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = key("auto", "Number format of the matrix products.")
     compile: bool | Literal["auto"] = key("auto", "Use `torch.compile`. `auto`: on CUDA, in a long run.")
     activation_checkpointing: bool = key(False, "Save memory by running each block again for its gradient.")

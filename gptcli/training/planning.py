@@ -8,8 +8,10 @@ import torch
 from gptcli import runtime
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.schema import Config, ModelConfig, TokenizerConfig, TrainConfig
-from gptcli.data.batches import Sequences
+from gptcli.data.batches import Batch, Sequences
 from gptcli.data.corpus import Corpus
+from gptcli.data.shuffle import derive_seed
+from gptcli.data.variation import Variation
 from gptcli.errors import notes
 from gptcli.model.architecture import Architecture
 from gptcli.tokenizer.base import Tokenizer
@@ -30,6 +32,7 @@ class Plan:
     dataset: Dataset
     train: Sequences
     val: Sequences
+    variation: Variation
     arch: Architecture
     tokenizer: Tokenizer
     chat_template: str | None
@@ -38,6 +41,12 @@ class Plan:
     threads: int
     micro_batch_size: int
     expected_steps: int
+
+    def batch(self, first: int, fraction: float) -> Batch:
+        """The batch that begins with sequence number `first`, when `fraction` of the run is over."""
+        train = self.config.train
+        plain = self.train.batch(range(first, first + (train.batch_size or 1)))
+        return self.variation.apply(plain, derive_seed(train.seed, "variation", first), fraction)
 
     def checkpoint(self, source: str, weights: dict[str, torch.Tensor]) -> Checkpoint:
         return Checkpoint(
@@ -120,15 +129,15 @@ class Planner:
         cost = sizing.flops_per_token(arch, context)
 
         if fine_tuning:
-            tokens = _FINE_TUNING_EPOCHS * dataset.train_tokens * (2 if train.time else 1)
-            batch_size = min(_FINE_TUNING_BATCH_TOKENS / length, 16)
+            tokens: float = _FINE_TUNING_EPOCHS * dataset.train_tokens * (2 if train.time else 1)
+            rows = min(_FINE_TUNING_BATCH_TOKENS / length, 16)
         else:
             useful = sizing.useful_compute(self.corpus.train_bytes)
             tokens = min(
                 (useful if train.time else self._compute()) / cost, sizing.MOST_EPOCHS * dataset.train_tokens
             )
-            batch_size = sizing.batch_tokens(min(tokens, self.affordable / cost)) / length
-        batch_size = train.batch_size or _even(min(batch_size, sequences.count))
+            rows = sizing.batch_tokens(min(tokens, self.affordable / cost)) / length
+        batch_size = train.batch_size or _even(min(rows, sequences.count))
 
         most_steps = train.steps or max(round(tokens / (batch_size * length)), 10)
         affordable_steps = self.affordable / (cost * batch_size * length)
@@ -154,6 +163,7 @@ class Planner:
             dataset=dataset,
             train=sequences,
             val=val,
+            variation=Variation(tokenizer, train.token_splitting or 0.0, train.token_noise or 0.0),
             arch=arch,
             tokenizer=tokenizer,
             chat_template=chat_template or dataset.chat_template,

@@ -11,15 +11,17 @@ from gptcli.model.architecture import FAMILIES, Architecture
 
 # Widths are multiples of 32, which the quantised formats need.
 _SHAPES = (  # (layers, width)
-    (1, 64), (1, 96), (2, 96), (2, 128), (3, 128), (4, 128), (4, 160), (4, 192), (5, 192), (5, 256), (6, 256),
-    (6, 320), (6, 384), (8, 384), (8, 512), (10, 640), (12, 768), (16, 1024), (20, 1280), (24, 1536), (24, 2048),
+    (1, 64), (2, 64), (3, 64), (2, 96), (3, 96), (4, 96), (3, 128), (4, 128), (5, 128), (4, 160), (5, 160),
+    (5, 192), (6, 192), (5, 256), (6, 256), (6, 320), (6, 384), (8, 384), (8, 512), (10, 640), (12, 768),
+    (16, 1024), (20, 1280), (24, 1536), (24, 2048),
 )  # fmt: skip
 MOST_EPOCHS = 60
+_MUON_RATE = 0.025
 _TERA = 1e12
 
 
 def default_compute(corpus_bytes: int) -> float:
-    return min(8e6 * corpus_bytes, useful_compute(corpus_bytes))
+    return min(12 * _TERA * (corpus_bytes / 1e6) ** 0.75, useful_compute(corpus_bytes))
 
 
 def useful_compute(corpus_bytes: int) -> float:
@@ -40,7 +42,7 @@ def largest_vocabulary(corpus_bytes: int) -> int:
 
 
 def vocabulary_size(compute: float, corpus_bytes: int) -> int:
-    affordable = _power_of_two(1024 * (compute / _TERA) ** 0.2, 512, 32_768)
+    affordable = _power_of_two(800 * (compute / _TERA) ** 0.25, 512, 32_768)
     return min(affordable, largest_vocabulary(corpus_bytes))
 
 
@@ -50,7 +52,7 @@ def vocabulary_sample_bytes(seconds: float | None) -> int:
 
 
 def context_length(compute: float) -> int:
-    return _power_of_two(48 * (compute / _TERA) ** 0.25, 32, 2048)
+    return _power_of_two(44 * (compute / _TERA) ** 0.25, 32, 2048)
 
 
 def size_model(model: ModelConfig, compute: float, corpus_bytes: int) -> ModelConfig:
@@ -93,26 +95,30 @@ def flops_per_token(arch: Architecture, context: int) -> int:
 
 
 def batch_tokens(training_tokens: float) -> float:
-    return min(max(2048 * (training_tokens / 2e6) ** 0.5, 256), 1 << 19)
+    return min(max(2048 * (training_tokens / 1.5e6) ** 0.4, 256), 1 << 19)
 
 
 def dropout_for(epochs: float) -> float:
-    """Nothing while the text is new, and more the more often it repeats."""
-    return round(min(max(0.06 * math.log2(max(epochs, 1) / 3), 0.0), 0.3), 2)
+    return round(0.1 * max(_repetition(epochs) - 0.5, 0), 2)
 
 
 def pretraining_recipe(train: TrainConfig, arch: Architecture, steps: int, epochs: float) -> TrainConfig:
     optimizer = train.optimizer or "muon"
     narrowness = (128 / arch.width) ** 0.5
+    # Decay makes the weights forget in 1 / (rate * decay) steps. That should happen about once in a
+    # short run, and once in three epochs of a long one.
+    turnovers = max((steps / 400) ** 0.5, epochs / 3)
     return train.fill(
         optimizer=optimizer,
         lr=_rounded(0.004 * narrowness),
-        muon_lr=0.02 if optimizer == "muon" else None,
-        embedding_lr=None if arch.tied_head else 0.05,
-        weight_decay=0.1,
+        muon_lr=_rounded(_MUON_RATE * min(narrowness * 1.1, 1)) if optimizer == "muon" else None,
+        embedding_lr=None if arch.tied_head else 0.07,
+        weight_decay=_rounded(min(turnovers / (_MUON_RATE * steps), 0.3)),
         warmup=0.01 if optimizer == "muon" else 0.05,
         cooldown=0.6,
         average=0.0,
+        token_splitting=round(min(0.35 * _repetition(epochs) ** 0.5, 0.45), 2),
+        token_noise=round(0.1 * max(_repetition(epochs) - 0.3, 0), 2),
     )
 
 
@@ -129,11 +135,18 @@ def fine_tuning_recipe(train: TrainConfig, arch: Architecture) -> TrainConfig:
         warmup=0.05,
         cooldown=0.8,
         average=0.0,
+        token_splitting=0.0,
+        token_noise=0.0,
     )
 
 
+def _repetition(epochs: float) -> float:
+    """0 up to three epochs, while the text is still fresh, and 1 at about twenty."""
+    return min(math.log(max(epochs / 3, 1), 7), 2.0)
+
+
 def _block_parameters(compute: float, corpus_bytes: int) -> float:
-    return min(190_000 * (compute / _TERA) ** 0.5, 2 * corpus_bytes)
+    return min(145_000 * (compute / _TERA) ** 0.5, 2 * corpus_bytes)
 
 
 def _steps_for(compute: float, corpus_bytes: int) -> float:

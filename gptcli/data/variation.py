@@ -1,0 +1,52 @@
+"""Showing the same text differently each time it comes round, so that it is learned and not memorised."""
+
+import numpy as np
+
+from gptcli.data.batches import IGNORED, Batch
+from gptcli.tokenizer.base import Tokenizer
+
+# Evaluation and prompts use the tokenizer's own split, so the end of the run settles on that one.
+_SPLITTING_ENDS_AT = 0.85
+_WHOLE = -1
+
+
+class Variation:
+    def __init__(self, tokenizer: Tokenizer, splitting: float, noise: float) -> None:
+        self._splitting = splitting
+        self._noise = noise
+        self._halves = _halves(tokenizer.pieces if splitting else [])
+
+    def apply(self, batch: Batch, seed: int, fraction: float) -> Batch:
+        """`fraction` is how much of the run is over. Examples, with their masks and padding, stay as they are."""
+        if not (self._splitting or self._noise) or (batch.targets == IGNORED).any():
+            return batch
+        random = np.random.default_rng(seed)
+        if self._splitting and fraction < _SPLITTING_ENDS_AT:
+            batch = self._split(batch, random)
+        if self._noise:  # the targets stay true, so the model learns not to lean on any one token
+            others = random.permutation(batch.inputs.ravel()).reshape(batch.inputs.shape)
+            batch = Batch(
+                np.where(random.random(others.shape) < self._noise, others, batch.inputs), batch.targets
+            )
+        return batch
+
+    def _split(self, batch: Batch, random: np.random.Generator) -> Batch:
+        """Undo some merges, much as BPE-dropout does (Provilkov et al., 2020). The window's end falls off."""
+        windows = np.concatenate([batch.inputs, batch.targets[:, -1:]], axis=1)
+        halves = self._halves[windows]  # (sequences, time + 1, 2)
+        chosen = (random.random(windows.shape) < self._splitting) & (halves[..., 0] != _WHOLE)
+        kept = np.stack([windows, np.full_like(windows, _WHOLE)], axis=-1)
+        spelled = np.where(chosen[..., None], halves, kept).reshape(len(windows), -1)
+        windows = np.stack([row[row != _WHOLE][: windows.shape[1]] for row in spelled])
+        return Batch(windows[:, :-1], windows[:, 1:])
+
+
+def _halves(pieces: list[bytes | None]) -> np.ndarray:
+    """For each token, the two earliest tokens that spell it together, if there are any."""
+    ids = {piece: token for token, piece in enumerate(pieces) if piece}
+    halves = np.full((len(pieces), 2), _WHOLE)
+    for piece, token in ids.items():
+        cuts = ((piece[:cut], piece[cut:]) for cut in range(1, len(piece)))
+        if pairs := [(ids[left], ids[right]) for left, right in cuts if left in ids and right in ids]:
+            halves[token] = min(pairs, key=max)
+    return halves
