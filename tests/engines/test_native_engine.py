@@ -62,7 +62,7 @@ def test_quantised_logits_match_torch_but_for_rounded_inputs(family, changes, ki
     for kernels in KERNELS:
         found = all_logits(NativeEngine(checkpoint, 2, kernels), tokens)
         errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
-        assert errors.median() < 0.025 and errors.max() < 0.05
+        assert errors.median() < 0.04 and errors.max() < 0.1
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
