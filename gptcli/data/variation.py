@@ -17,7 +17,7 @@ class Variation:
         self._halves = _halves(tokenizer.pieces if splitting else [])
 
     def apply(self, batch: Batch, seed: int, fraction: float) -> Batch:
-        """`fraction` is how much of the run is over. Examples, with their masks and padding, stay as they are."""
+        """`fraction` is how much of the run is over. Examples, which have masks, stay as they are."""
         if not (self._splitting or self._noise) or (batch.targets == IGNORED).any():
             return batch
         random = np.random.default_rng(seed)
