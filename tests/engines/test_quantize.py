@@ -164,7 +164,7 @@ def test_real_models_lose_little(model):
     from gptcli.engines.base import Feed
     from gptcli.engines.select import open_engine
 
-    checkpoint = load_huggingface(str(hub_folder(model)))
+    checkpoint = load_huggingface(hub_folder(model))
     tokens = checkpoint.tokenizer.encode(shared_file("wikitext2_test.txt").read_text("utf-8")[:4000])[:512]
 
     def log_probabilities(**options):
