@@ -4,7 +4,8 @@ The order is repetition penalty, temperature, top-k, top-p, min-p, renormalise, 
 Nothing here changes its input.
 
 The work is done in NumPy, a row at a time: once the filters have run, rows differ in length, and
-few tokens are left. A row's result thus depends neither on its batch nor on its device.
+few tokens are left. A row's result thus does not depend on its batch. Only `choose` on a GPU takes
+the same steps in torch, since copying the logits back would cost more than the model's step.
 """
 
 import functools
@@ -62,9 +63,11 @@ def choose(
 ) -> list[int]:
     """The ids that `draw(probabilities(...))` gives, without spelling out all the zeros on the way."""
     _check_settings(temperature, top_k, top_p, min_p)
+    if (count := math.prod(logits.shape[:-1])) != len(uniform):
+        raise InputError(f"{count} rows of logits need as many random numbers, not {len(uniform)}.")
+    if logits.is_cuda:
+        return _choose_on_device(logits.reshape(count, -1), uniform, temperature, top_k, top_p, min_p)
     rows, chosen = _rows(logits), []
-    if len(rows) != len(uniform):
-        raise InputError(f"{len(rows)} rows of logits need as many random numbers, not {len(uniform)}.")
     for index, number in enumerate(uniform):
         ids, shares = _survivors(rows[index], temperature, top_k, top_p, min_p)
         chosen.append(ids.item(_place(shares, number)))
@@ -72,6 +75,7 @@ def choose(
 
 
 _SMALLEST_TEMPERATURE = 1e-20  # below it, only rounding could tell the result from the argmax
+_BROKEN = "The logits hold NaN or infinity, so no token can be chosen. The weights are broken."
 
 
 @np.errstate(over="ignore", under="ignore")  # both give a weight of 0, as they should
@@ -82,7 +86,7 @@ def _survivors(
     best = logits.argmax()  # a NaN, if there is one
     largest = logits.item(best)
     if not math.isfinite(largest):
-        raise RunError("The logits hold NaN or infinity, so no token can be chosen. The weights are broken.")
+        raise RunError(_BROKEN)
     if temperature < _SMALLEST_TEMPERATURE:
         return np.array([best]), np.ones(1, logits.dtype)
 
@@ -102,6 +106,27 @@ def _survivors(
         ids, weights = ids[kept], weights[kept]
     weights /= np.add.reduce(weights)
     return ids, weights
+
+
+def _choose_on_device(
+    logits: Tensor, uniform: Sequence[float], temperature: float, top_k: int, top_p: float, min_p: float
+) -> list[int]:
+    """`_survivors` and `_place` for all rows at once, with fixed shapes. Only the ids come back."""
+    aims = 1 - torch.tensor(uniform, dtype=torch.float64).to(logits.device, non_blocking=True)[:, None]
+    ranked, ids = logits.float().sort(descending=True, stable=True)  # lower ids first in ties, and NaN first
+    kept = 1 if temperature < _SMALLEST_TEMPERATURE else min(top_k or logits.shape[1], logits.shape[1])
+    temperature = min(max(temperature, _SMALLEST_TEMPERATURE), 1 / _SMALLEST_TEMPERATURE)
+    weights = ((ranked[:, :kept] - ranked[:, :1]) / temperature).exp().double()
+    if top_p < 1:
+        cumulative = weights.cumsum(1)
+        weights *= cumulative - weights < top_p * cumulative[:, -1:]
+    weights *= weights >= min_p
+    cumulative = weights.new_zeros(logits.shape).scatter_(1, ids[:, :kept], weights).cumsum(1)
+    drawn = torch.searchsorted(cumulative, aims * cumulative[:, -1:])
+    chosen: list[int] = drawn.where(ranked[:, :1].isfinite(), -1).flatten().tolist()
+    if -1 in chosen:
+        raise RunError(_BROKEN)
+    return chosen
 
 
 def _nucleus(logits: np.ndarray, weights: np.ndarray, top_p: float) -> np.ndarray:

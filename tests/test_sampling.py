@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from gptcli import InputError, RunError
+from gptcli import InputError, RunError, sampling
 from gptcli.sampling import draw, penalize, probabilities
 
 LOGITS = torch.tensor([0.49, 2.15, 1.03, 0.45, -0.76, 1.46, -0.62, 3.92, 4.64, -1.17])
@@ -139,3 +139,28 @@ def test_draws_follow_the_distribution(device):
 def test_the_ends_of_the_range_never_draw_an_impossible_token():
     ends = torch.tensor([0, math.nextafter(1, 0)], dtype=torch.float64)
     assert sorted(draw(torch.tensor([[0, 0.5, 0.5, 0]] * 2), ends).tolist()) == [1, 2]
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-30, 0.7, 1.5])
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "min_p"),
+    [(0, 1, 0), (7, 1, 0), (500, 0.9, 0), (20, 0.6, 0.1), (0, 1e-9, 0), (0, 1, 1)],
+)
+def test_the_gpu_steps_choose_the_same_ids(device, temperature, top_k, top_p, min_p):
+    generator = torch.Generator().manual_seed(0)
+    logits = (torch.randn(200, 300, generator=generator) * 8).round() / 4  # with many ties
+    logits[:, 5] = -torch.inf
+    uniform = torch.rand(200, generator=generator).tolist()
+    expected = sampling.choose(
+        logits, uniform, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p
+    )
+    assert (
+        sampling._choose_on_device(logits.to(device), uniform, temperature, top_k, top_p, min_p) == expected
+    )
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_the_gpu_steps_refuse_nan(device, temperature):
+    logits = torch.tensor([[1.0, 2.0], [1.0, torch.nan]], device=device)
+    with pytest.raises(RunError, match="NaN"):
+        sampling._choose_on_device(logits, [0.5, 0.5], temperature, 0, 1.0, 0.0)

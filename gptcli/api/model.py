@@ -14,6 +14,7 @@ from gptcli.config.schema import DataConfig, SamplingConfig, ScoringConfig, With
 from gptcli.data.documents import DocumentReader
 from gptcli.data.questions import read_questions
 from gptcli.engines.base import Engine
+from gptcli.engines.quantize import quantize_checkpoint
 from gptcli.engines.select import open_engine
 from gptcli.errors import InputError
 from gptcli.evaluation.tasks import ChoiceScore, LastWordScore, score_task
@@ -32,7 +33,6 @@ class Model:
     """A loaded model. Keyword options are the keys of the config's `generate` and `eval` sections."""
 
     def __init__(self, options: WithModel) -> None:
-        self._options = options
         self._device = runtime.pick_device(
             "cpu" if options.engine == "native" and options.device == "auto" else options.device
         )
@@ -41,10 +41,11 @@ class Model:
         self._checkpoint = load_model(self.name)
         self.tokenizer = self._checkpoint.tokenizer
         with runtime.torch_threads(self._threads), runtime.out_of_memory_advice("Try --quantize int8."):
+            if options.quantize is not None:  # here, so that the float weights are let go
+                self._checkpoint = quantize_checkpoint(self._checkpoint, options.quantize)
             self._engine: Engine = open_engine(
                 self._checkpoint,
                 engine=options.engine,
-                quantize=options.quantize,
                 device=self._device,
                 threads=self._threads,
             )

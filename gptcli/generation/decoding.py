@@ -89,17 +89,19 @@ class Decoder:
             allowed = torch.stack([self._beginning_with(sequence.unfinished) for sequence in sequences])
             scores = scores.where(allowed.to(logits.device), -torch.inf)
 
-        distribution = sampling.probabilities(
+        tokens = sampling.choose(
             scores,
+            [sequence.random.random() for sequence in sequences],
             temperature=options.temperature,
             top_k=options.top_k,
             top_p=options.top_p,
             min_p=options.min_p,
         )
-        uniform = torch.tensor([sequence.random.random() for sequence in sequences], dtype=torch.float64)
-        tokens = sampling.draw(distribution, uniform)
-        logprobs = logits.log_softmax(-1).gather(-1, tokens[:, None])
-        return tokens.tolist(), logprobs.flatten().tolist()
+        logprobs = logits.log_softmax(-1)
+        if logprobs.is_cpu:  # for a tiny model, indexing through torch would be felt
+            table = logprobs.numpy()
+            return tokens, [table.item(row, token) for row, token in enumerate(tokens)]
+        return tokens, logprobs[range(len(tokens)), tokens].tolist()
 
     def _beginning_with(self, start: bytes) -> Tensor:
         pieces = self.checkpoint.tokenizer.pieces

@@ -42,7 +42,7 @@ def largest_vocabulary(corpus_bytes: int) -> int:
 
 
 def vocabulary_size(compute: float, corpus_bytes: int) -> int:
-    affordable = _power_of_two(800 * (compute / _TERA) ** 0.25, 512, 32_768)
+    affordable = _power_of_two(1400 * (compute / _TERA) ** 0.25, 512, 32_768)
     return min(affordable, largest_vocabulary(corpus_bytes))
 
 
