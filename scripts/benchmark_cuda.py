@@ -84,6 +84,7 @@ def our_training_seconds(arch: Architecture, device: torch.device, scratch: Path
         "device": str(device),
         "compile": device.type == "cuda",
     }
+    train |= {"token_splitting": 0, "token_noise": 0}
     config = {"train": train, "model": {"context": arch.context, "dropout": 0}}
     gptcli.train(text, config=config, out=scratch / "speed", on_event=note)
     return reported[steps] - reported[UNTIMED_STEPS]

@@ -129,8 +129,7 @@ class Loop:
         self._fastest_step = min(self._fastest_step or seconds, seconds)
 
     def _next_batch(self) -> Batch:
-        first = self.progress.sequences
-        return self.plan.train.batch(range(first, first + self.batch_size))
+        return self.plan.batch(self.progress.sequences, self.progress.fraction)
 
     def _read_losses(self) -> None:
         begun = time.perf_counter()

@@ -63,6 +63,13 @@ def test_resumed_equals_unbroken_when_starting_from_a_model(changes):
     assert_resumed_equals_unbroken(**{"from": "base"}, **changes)
 
 
+@pytest.mark.parametrize("key", ["token_splitting", "token_noise"])
+def test_varied_text_reaches_the_model_and_resumes(key):
+    assert_resumed_equals_unbroken(tokenizer={"vocab_size": 300}, **{key: 0.3})
+    train("plain", tokenizer={"vocab_size": 300})
+    assert not same_weights("plain", "whole")
+
+
 def test_resumed_equals_unbroken_on_examples():
     lines = prose(80).split(". ")
     assert_resumed_equals_unbroken(

@@ -15,7 +15,7 @@ from tests.support import prose
 
 SHAPE = {"layers": 1, "width": 32, "heads": 2, "mlp_width": 32, "context": 16, "dropout": 0.1}
 RECIPE = {"steps": 10, "batch_size": 4, "lr": 0.01, "warmup": 0.2, "cooldown": 0.5, "average": 0.0}
-RECIPE |= {"eval_every": 4, "patience": 0, "device": "cpu"}
+RECIPE |= {"eval_every": 4, "patience": 0, "token_splitting": 0.0, "token_noise": 0.0, "device": "cpu"}
 
 
 def settings(tokenizer=None, model=None, **train):

@@ -26,12 +26,14 @@ train:
   batch_size: 4
   optimizer: muon
   lr: 0.05
-  muon_lr: 0.02
-  weight_decay: 0.1
+  muon_lr: 0.025
+  weight_decay: 0.3
   warmup: 0.2
   cooldown: 0.5
   clip: 1.0
   average: 0.2
+  token_splitting: 0.0
+  token_noise: 0.0
   precision: auto
   compile: auto
   activation_checkpointing: false
