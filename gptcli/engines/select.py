@@ -8,6 +8,7 @@ import torch
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.engines.base import Engine
+from gptcli.engines.cuda_graph_engine import CudaGraphEngine
 from gptcli.engines.quantize import quantize_checkpoint
 from gptcli.engines.torch_engine import TorchEngine
 from gptcli.errors import InputError, notes
@@ -39,6 +40,8 @@ def open_engine(
 
             return NativeEngine(checkpoint, threads)
         _note_fallback()
+    if engine == "auto" and device.type == "cuda" and checkpoint.quantization is None:
+        return CudaGraphEngine(checkpoint, device)
     return TorchEngine(checkpoint.build_module().to(device))
 
 
