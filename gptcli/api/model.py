@@ -16,7 +16,7 @@ from gptcli.data.questions import read_questions
 from gptcli.engines.base import Engine
 from gptcli.engines.quantize import quantize_checkpoint
 from gptcli.engines.select import open_engine
-from gptcli.errors import InputError
+from gptcli.errors import InputError, notes
 from gptcli.evaluation.tasks import ChoiceScore, LastWordScore, score_task
 from gptcli.evaluation.text import TextScore, score_text
 from gptcli.generation.conversation import Conversation
@@ -144,6 +144,7 @@ class Model:
             raise InputError(f"Name the file of examples: gptcli eval FILE --task {options.task}")
         if run is None or not run.validation.exists():
             raise InputError(f"{self.name} has no validation text of its own. Name some: gptcli eval FILE")
+        notes.info(f"Scoring the validation text of {run.path}.")
         return run.validation
 
 

@@ -78,6 +78,8 @@ def evaluate(
     config = options.gather_config(config_file, assignments, eval=flags)
     settings = config.eval
     _check_gates_apply(settings)
+    if not settings.path and any(text.startswith(("data.path=", "data.val=")) for text in assignments or ()):
+        raise InputError("data.path and data.val are for training. Name the text to score: gptcli eval FILE")
 
     from gptcli.api.model import Model
 

@@ -68,6 +68,7 @@ def generate(
     Examples:
       gptcli generate --temperature 0.8 --top-p 0.9
       gptcli generate "ROMEO:" --top-k 40 --max-tokens 200 --num-samples 4 --seed 1
+      gptcli generate --max-tokens 50 -- "- a prompt that starts with a dash"
       cat prompt.txt | gptcli generate - -m openai-community/gpt2 --quantize int8
       gptcli generate --chat -m HuggingFaceTB/SmolLM2-135M-Instruct --temperature 0.3
     """
@@ -103,7 +104,7 @@ def generate(
     from gptcli.data.prompts import read_prompts, read_stdin_prompt
 
     texts: list[str] | None
-    if settings.prompts is not None and prompt is None:
+    if settings.prompts is not None:
         texts = read_prompts(settings.prompts, config.data)
     elif settings.chat and settings.prompt is None and sys.stdin.isatty():
         texts = None

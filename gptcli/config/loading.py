@@ -16,16 +16,17 @@ StrPath = str | os.PathLike[str]
 ConfigSource = StrPath | Mapping[str, Any] | Config | None
 SectionT = TypeVar("SectionT", bound=Section)
 
-_BUDGET_KEYS = {"train.steps", "train.time"}
+# Setting one of a pair in a later layer unsets the other: `--time` replaces a recipe's steps.
+_ALTERNATIVES = ({"train.steps", "train.time"}, {"generate.prompt", "generate.prompts"})
 
 
 def load_config(source: ConfigSource = None, *layers: Sequence[Setting]) -> Config:
     """`source` is a file, a recipe's name, or a mapping of sections or of dotted keys."""
     merged: dict[str, Setting] = {}
     for layer in (_settings_of(source), *layers):
-        # `--time` replaces a recipe's steps, and `--steps` its time.
-        if any(setting.key in _BUDGET_KEYS and setting.value is not None for setting in layer):
-            merged = {key: setting for key, setting in merged.items() if key not in _BUDGET_KEYS}
+        for keys in _ALTERNATIVES:
+            if any(setting.key in keys and setting.value is not None for setting in layer):
+                merged = {key: setting for key, setting in merged.items() if key not in keys}
         merged |= {setting.key: setting for setting in layer}
 
     sections: dict[str, dict[str, Any]] = {}

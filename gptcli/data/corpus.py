@@ -89,11 +89,17 @@ def _read_all(reader: DocumentReader, by_line: bool) -> list[Document]:
 
 
 def _split(documents: list[Document], *, keep_whole: bool) -> tuple[list[Document], list[Document]]:
+    texts = [document for document in documents if isinstance(document, str)]
+    examples: list[Document] = [document for document in documents if isinstance(document, Example)]
+    if texts and examples:
+        notes.warning("The data mixes plain text with examples, so each text is read as one long answer.")
+        parts = [_split([*texts], keep_whole=keep_whole), _split(examples, keep_whole=True)]
+        return parts[0][0] + parts[1][0], parts[0][1] + parts[1][1]
+
     total = sum(map(_size, documents))
     # A tenth, until more would only slow evaluation down: 256 KiB, growing to 4 MiB for the largest.
     wanted = min(total / 10, max(1 << 18, total / 200), 1 << 22)
-    texts = [document for document in documents if isinstance(document, str)]
-    keep_whole |= len(texts) < len(documents)
+    keep_whole |= bool(examples)
     if keep_whole or len(documents) >= _MANY_DOCUMENTS:
         train, val = _hold_out_documents(documents, wanted, largest=total / 2 if keep_whole else wanted)
         if keep_whole or sum(map(_size, val)) >= wanted / 2:

@@ -30,11 +30,9 @@ class DocumentReader:
         self.sources = find_sources(locations, options.exclude, self._skipped)
 
     def leave_out(self, other: "DocumentReader", reason: str) -> None:
-        """Skip the files that `other` reads, where a folder brought them in."""
+        """Skip the files that `other` reads, as `train *.txt --val val.txt` means."""
         taken = {source.path.resolve() for source in other.sources}
-        kept = [
-            source for source in self.sources if not (source.in_folder and source.path.resolve() in taken)
-        ]
+        kept = [source for source in self.sources if source.path.resolve() not in taken]
         self._skipped += Counter({reason: len(self.sources) - len(kept)})
         self.sources = kept
 

@@ -143,6 +143,12 @@ class Planner:
         affordable_steps = self.affordable / (cost * batch_size * length)
         steps = max(round(min(most_steps, affordable_steps)), 1)
         epochs = (seen + steps * batch_size) / sequences.count
+        if steps * batch_size > 2 * sizing.MOST_EPOCHS * sequences.count and steps > 100:
+            enough = max(sizing.MOST_EPOCHS * sequences.count // batch_size, 10)
+            notes.warning(
+                f"{steps:,} steps read this text {steps * batch_size / sequences.count:,.0f} times, so the "
+                f"model will memorise it. About {enough:,} steps, or more text, should give a better one."
+            )
         train = train.fill(
             # Under a time budget, steps are a limit only where the time might outlast the text's use.
             steps=most_steps if most_steps < 3 * affordable_steps else None,
