@@ -1,5 +1,6 @@
 """`gptcli train`."""
 
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -75,9 +76,10 @@ def train(
             )
         except Interrupted as interruption:
             summary, status = interruption.summary, 128 + interruption.signal
-    if as_json:
-        terminal.result_json(summary)
-    else:
-        display.print_summary(summary)
+    with suppress(SystemExit):  # Ctrl-C also ends `| tee`, and the status must still say what happened
+        if as_json:
+            terminal.result_json(summary)
+        else:
+            display.print_summary(summary)
     display.print_next_command(summary)
     raise typer.Exit(status)

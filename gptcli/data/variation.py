@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gptcli.data.batches import IGNORED, Batch
+from gptcli.data.batches import Batch
 from gptcli.tokenizer.base import Tokenizer
 
 # Evaluation and prompts use the tokenizer's own split, so the end of the run settles on that one.
@@ -17,8 +17,8 @@ class Variation:
         self._halves = _halves(tokenizer.pieces if splitting else [])
 
     def apply(self, batch: Batch, seed: int, fraction: float) -> Batch:
-        """`fraction` is how much of the run is over. Examples, which have masks, stay as they are."""
-        if not (self._splitting or self._noise) or (batch.targets == IGNORED).any():
+        """`fraction` is how much of the run is over."""
+        if not (self._splitting or self._noise):
             return batch
         random = np.random.default_rng(seed)
         if self._splitting and fraction < _SPLITTING_ENDS_AT:

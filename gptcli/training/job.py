@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from contextlib import suppress
 
 import torch
 
@@ -20,6 +21,7 @@ from gptcli.training.loop import Loop
 from gptcli.training.origin import Origin
 from gptcli.training.planning import Plan
 from gptcli.training.progress import Progress
+from gptcli.training.signals import caught_signals
 
 
 def carry_out(
@@ -40,7 +42,11 @@ def carry_out(
             signal = Loop(plan, learner, progress, folder, started, listener).run()
         del learner  # its memory is needed for scoring
 
-    score, sample = (None, None) if signal else score_and_sample(folder, plan)
+    score, sample = None, None
+    if signal is None:
+        with caught_signals(wait=False) as signals, suppress(KeyboardInterrupt):  # all is saved by now
+            score, sample = score_and_sample(folder, plan)
+        signal = signals[0] if signals else None
     summary = Summary(
         run=str(folder.path),
         steps=progress.step,

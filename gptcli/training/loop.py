@@ -19,7 +19,7 @@ from gptcli.training.metrics import MetricsLog
 from gptcli.training.planning import Plan
 from gptcli.training.progress import Progress
 from gptcli.training.schedule import Budget, rate_scale
-from gptcli.training.signals import deferred_signals
+from gptcli.training.signals import caught_signals
 
 _STEPS_BETWEEN_GPU_READS = 10  # reading a loss makes the host wait for the device
 _SECONDS_TO_SAVE_AND_LOAD = 0.3
@@ -63,7 +63,7 @@ class Loop:
         if self.learner.starts_slowly:
             self.learner.warm_up(self._next_batch())
         self.budget.begin()
-        with deferred_signals() as signals:
+        with caught_signals(wait=True) as signals:
             while progress.stop_reason is None:
                 self._step()
                 if progress.fraction == 1:

@@ -136,7 +136,8 @@ class Planner:
             tokens = min(
                 (useful if train.time else self._compute()) / cost, sizing.MOST_EPOCHS * dataset.train_tokens
             )
-            rows = sizing.batch_tokens(min(tokens, self.affordable / cost)) / length
+            on_gpu = self.device.type == "cuda"
+            rows = sizing.batch_tokens(min(tokens, self.affordable / cost), on_gpu=on_gpu) / length
         batch_size = train.batch_size or _even(min(rows, sequences.count))
 
         most_steps = train.steps or max(round(tokens / (batch_size * length)), 10)
@@ -155,6 +156,10 @@ class Planner:
             batch_size=batch_size,
             eval_every=_steps_between_evaluations(steps, sequences.count / batch_size),
         )
+        if self.corpus.has_examples:
+            if train.token_splitting or train.token_noise:
+                notes.warning("train.token_splitting and train.token_noise are ignored for examples.")
+            train = train.model_copy(update={"token_splitting": 0.0, "token_noise": 0.0})
         if fine_tuning:
             train = sizing.fine_tuning_recipe(train, arch)
         else:

@@ -32,7 +32,7 @@ class Request:
     folder: RunFolder | None  # None: a new one under ./runs
     resumes: RunRecord | None = None
     may_restart: bool = False  # the folder may hold a run that never got as far as a checkpoint
-    names_other_data: bool = False  # than the run that it resumes was given
+    names_data: bool = False  # the command says what to read, and does not leave it to the run
 
 
 def make_request(given: Config, out: Path | None, resume: Path | None, resume_if_exists: bool) -> Request:
@@ -71,7 +71,7 @@ def read_resumed_corpus(request: Request) -> Corpus:
     try:
         corpus = read_corpus(request.config.data)
     except InputError as error:
-        if request.names_other_data:
+        if request.names_data:
             raise
         raise InputError(
             f"{error} If the text has moved, name it: gptcli train TEXT --resume {run}"
@@ -122,7 +122,5 @@ def _resuming(given: Config, folder: RunFolder) -> Request:
                 f"{key} cannot become {value} on a resume: {folder.path} {had}. Leave it out, "
                 f"or train the run further as a new one with --from {folder.path}."
             )
-    other_data = any(
-        key.startswith("data.") and value != record.requested.get(key) for key, value, _ in changes
-    )
-    return Request(load_config(stored, changes), folder, resumes=record, names_other_data=other_data)
+    names_data = any(setting.key.startswith("data.") for setting in changes)
+    return Request(load_config(stored, changes), folder, resumes=record, names_data=names_data)

@@ -8,14 +8,15 @@ from types import FrameType
 
 
 @contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Yields the list that signals are added to. A second Ctrl-C does not wait."""
+def caught_signals(*, wait: bool) -> Iterator[list[int]]:
+    """Yields the list that signals are added to. Without `wait`, or at a second Ctrl-C, they also raise."""
     received: list[int] = []
 
     def note(number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
+        repeated = number == signal.SIGINT and number in received
         received.append(number)
+        if repeated or not wait:
+            raise KeyboardInterrupt
 
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, note) for number in numbers}

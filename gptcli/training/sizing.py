@@ -38,7 +38,7 @@ def compute_for_steps(steps: int, corpus_bytes: int) -> float:
 
 
 def largest_vocabulary(corpus_bytes: int) -> int:
-    return _power_of_two(1.2 * corpus_bytes**0.5, 512, 32_768)
+    return _power_of_two(1024 * (corpus_bytes / 5e5) ** 0.4, 512, 32_768)
 
 
 def vocabulary_size(compute: float, corpus_bytes: int) -> int:
@@ -94,8 +94,10 @@ def flops_per_token(arch: Architecture, context: int) -> int:
     return 6 * (weight_count(arch) + arch.layers * arch.heads * arch.head_dim * context)
 
 
-def batch_tokens(training_tokens: float) -> float:
-    return min(max(2048 * (training_tokens / 1.5e6) ** 0.4, 256), 1 << 19)
+def batch_tokens(training_tokens: float, *, on_gpu: bool = False) -> float:
+    # On a GPU a small step takes as long as a larger one, since launching its kernels is what costs.
+    least = min(16_384, training_tokens / 400) if on_gpu else 0
+    return min(max(2048 * (training_tokens / 1.5e6) ** 0.4, least, 256), 1 << 19)
 
 
 def dropout_for(epochs: float) -> float:
@@ -117,7 +119,7 @@ def pretraining_recipe(train: TrainConfig, arch: Architecture, steps: int, epoch
         warmup=0.01 if optimizer == "muon" else 0.05,
         cooldown=0.6,
         average=0.0,
-        token_splitting=round(min(0.35 * _repetition(epochs) ** 0.5, 0.45), 2),
+        token_splitting=round(min(0.28 * _repetition(epochs) ** 0.5, 0.35), 2),
         token_noise=round(0.1 * max(_repetition(epochs) - 0.3, 0), 2),
     )
 

@@ -23,7 +23,7 @@ def start(request: Request, started: float, listener: Listener) -> Summary:
     """`started` is when the time budget began, on the monotonic clock."""
     config, folder, record = request.config, request.folder, request.resumes
     if folder is not None and record is not None and record.summary is not None:
-        if request.names_other_data:
+        if request.names_data:
             read_resumed_corpus(request)  # the summary of a run on other text is no answer
         notes.info(
             f"{folder.path} has finished already. To train it further: gptcli train --from {folder.path}"

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from gptcli.data.batches import IGNORED, Batch, TextWindows
+from gptcli.data.batches import TextWindows
 from gptcli.data.variation import Variation
 from gptcli.tokenizer.learning import learn_alphabet
 from tests.support import prose, tiny_tokenizer
@@ -49,8 +49,3 @@ def test_it_is_a_function_of_the_seed():
     first, again, other = (variation.apply(batch, seed, fraction=0).inputs for seed in (1, 1, 2))
     assert (first == again).all()
     assert (first != other).any()
-
-
-def test_examples_are_left_alone():
-    batch = Batch(np.array([[300, 301, 302]]), np.array([[IGNORED, 302, 303]]))
-    assert Variation(tiny_tokenizer(), 0.9, 0.9).apply(batch, seed=1, fraction=0) is batch
