@@ -1,6 +1,6 @@
 """Time to a good model, against nanoGPT's CPU recipe: whole commands, one after the other.
 
-Run it on Tiny Shakespeare, with nothing else running. It takes about nine times as long as the baseline.
+Run it on Tiny Shakespeare, with nothing else running. It takes about ten times as long as the baseline.
 """
 
 import argparse
@@ -66,9 +66,16 @@ def main(text: Path, budgets: list[str], scratch: Path) -> None:
     speed = baseline.json["tokens_per_second"]
     row("baseline", f"{reached:.3f} bits/byte in {baseline.seconds:.0f} s, {speed:,.0f} tokens/s")
 
-    assignments = (word for setting in BASELINE_SETTINGS.split() for word in ("--set", setting))
-    ratio = train("shape", "--steps", 500, *assignments).json["tokens_per_second"] / speed
-    row("tokens/s with its shape, batch and AdamW", f"{ratio:.2f} times", "1.3", ratio >= 1.3)
+    # Short runs in turns, so that a busy spell on the machine slows both sides.
+    assignments = [word for setting in BASELINE_SETTINGS.split() for word in ("--set", setting)]
+    ratios = [
+        train(f"shape-{turn}", "--steps", 200, *assignments).json["tokens_per_second"]
+        / measure(*BASELINE, "train", text, scratch / "short.pt", 200).json["tokens_per_second"]
+        for turn in range(3)
+    ]
+    ratio = statistics.median(ratios)
+    result = f"{ratio:.2f} times (median of {', '.join(f'{one:.2f}' for one in ratios)})"
+    row("tokens/s with its shape, batch and AdamW", result, "1.3", ratio >= 1.3)
 
     runs = []
     for name in budgets:

@@ -72,7 +72,7 @@ def rate_at(step: int) -> float:
     )
 
 
-def train(path: Path, weights: Path) -> dict[str, float]:
+def train(path: Path, weights: Path, steps: int = STEPS) -> dict[str, float]:
     torch.manual_seed(1337)
     vocab_size, *splits, _ = read_splits(path)
     model = CharModel(vocab_size)
@@ -82,7 +82,7 @@ def train(path: Path, weights: Path) -> dict[str, float]:
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99))
     step_seconds = 0.0
-    for step in range(STEPS + 1):
+    for step in range(steps + 1):
         if step % 250 == 0:
             with torch.no_grad():
                 losses = [
@@ -90,7 +90,7 @@ def train(path: Path, weights: Path) -> dict[str, float]:
                 ]
             print(f"step {step}: train {losses[0]:.3f}, validation {losses[1]:.3f}", file=sys.stderr)
             torch.save(model.state_dict(), weights)
-        if step == STEPS:
+        if step == steps:
             break
         begun = time.perf_counter()
         for group in optimizer.param_groups:
@@ -100,7 +100,7 @@ def train(path: Path, weights: Path) -> dict[str, float]:
         optimizer.step()
         optimizer.zero_grad()
         step_seconds += time.perf_counter() - begun
-    return {"tokens_per_second": STEPS * BATCH * CONTEXT / step_seconds}
+    return {"tokens_per_second": steps * BATCH * CONTEXT / step_seconds}
 
 
 @torch.no_grad()
@@ -115,5 +115,5 @@ def score(path: Path, weights: Path) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    action = {"train": train, "score": score}[sys.argv[1]]
-    print(json.dumps(action(Path(sys.argv[2]), Path(sys.argv[3]))))
+    action, text, weights, *steps = sys.argv[1:]
+    print(json.dumps({"train": train, "score": score}[action](Path(text), Path(weights), *map(int, steps))))

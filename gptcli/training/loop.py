@@ -1,6 +1,7 @@
 """The one training loop. Pretraining, fine-tuning and LoRA differ only in the learner and the data."""
 
 import math
+import statistics
 import time
 from dataclasses import replace
 
@@ -22,7 +23,7 @@ from gptcli.training.schedule import Budget, rate_scale
 from gptcli.training.signals import caught_signals
 
 _STEPS_BETWEEN_GPU_READS = 10  # reading a loss makes the host wait for the device
-_SECONDS_TO_SAVE_AND_LOAD = 0.3
+_SECONDS_TO_SAVE_AND_LOAD = 0.4
 _EVALUATION_SHARE = 0.06  # sequences evaluated for each one trained on; each costs a third as much
 
 
@@ -46,7 +47,7 @@ class Loop:
         self.budget = Budget(train.steps, train.time, started, plan.expected_steps)
         self._listener = listener
         self._log = MetricsLog(folder.metrics)
-        self._has_evaluated = False
+        self._evaluation_times: list[float] = []  # seconds a sequence
         self._fastest_step: float | None = None
         self._unread: list[tuple[Stepped, Tensor, Tensor]] = []
         wanted = max(_EVALUATION_SHARE * self.eval_every * self.batch_size, 2048 / self._sequence_length, 8)
@@ -124,7 +125,7 @@ class Loop:
         if loss.is_cpu or len(self._unread) >= _STEPS_BETWEEN_GPU_READS:
             self._read_losses()
         # Until an evaluation has been timed, the fastest step stands in. The first is far slower.
-        if not self._has_evaluated and self._fastest_step is not None:
+        if not self._evaluation_times and self._fastest_step is not None:
             self._reserve(min(self._fastest_step, seconds) / self.batch_size / 3)
         self._fastest_step = min(self._fastest_step or seconds, seconds)
 
@@ -148,8 +149,8 @@ class Loop:
         self._read_losses()
         begun = time.perf_counter()
         loss = self.learner.mean_loss(self._validation)
-        self._reserve((time.perf_counter() - begun) / len(self._validation.inputs))
-        self._has_evaluated = True
+        self._evaluation_times.append((time.perf_counter() - begun) / len(self._validation.inputs))
+        self._reserve(statistics.median(self._evaluation_times[-9:]))
         self._require_finite(self.progress.step, loss)
         self.progress.record_evaluation(loss)
         self._report(Evaluated(self.progress.step, loss, best=self.progress.best_step == self.progress.step))
@@ -175,8 +176,8 @@ class Loop:
         )
 
     def _reserve(self, seconds_per_sequence: float) -> None:
-        """The final score reads all validation text twice, as its windows overlap by half."""
-        scoring = seconds_per_sequence * (2.5 * self.plan.val.count + len(self._validation.inputs))
+        """The final score reads all validation text twice, as its windows overlap. A third time is margin."""
+        scoring = seconds_per_sequence * (3 * self.plan.val.count + len(self._validation.inputs))
         sampling = 1e-7 * self.plan.arch.block_parameters if self.plan.device.type == "cpu" else 0.0
         self.budget.reserve = scoring + sampling + _SECONDS_TO_SAVE_AND_LOAD
 
