@@ -45,6 +45,14 @@ def median_seconds(*command: object) -> float:
     return statistics.median(measure(*command).seconds for _ in range(5))
 
 
+def start_ratio(text: Path, out: Path) -> float:
+    """Each start is set against an import just before it, as the machine's speed drifts."""
+    import_torch = measure(sys.executable, "-c", "import torch").seconds
+    run = measure(*GPTCLI, "train", text, "--out", out, "--time", 60, "--steps", 1)
+    # The plan's last line is printed just before the first step.
+    return next(at for at, line in run.stderr if line.startswith("device")) / import_torch
+
+
 def achieved_flops(run: Measured) -> float:
     manifest = next(Path(run.json["run"]).glob("checkpoints/step-*/checkpoint.json"))
     arch = Architecture(**json.loads(manifest.read_text())["architecture"])
@@ -59,6 +67,8 @@ def main(text: Path, budgets: list[str], scratch: Path) -> None:
     import_torch = median_seconds(sys.executable, "-c", "import torch")
     ratio = median_seconds(*GPTCLI, "--help") / import_torch
     row("`gptcli --help`", f"{ratio:.2f} of `import torch` ({import_torch:.2f} s)", "0.25", ratio <= 0.25)
+    ratio = statistics.median(start_ratio(text, scratch / f"start-{turn}") for turn in range(5))
+    row("start of the command to the first step", f"{ratio:.2f} of `import torch`", "1.5", ratio <= 1.5)
     peak = float(measure(sys.executable, "-c", MATMUL_PEAK).stdout)
 
     baseline = measure(*BASELINE, "train", text, scratch / "baseline.pt")
@@ -95,10 +105,6 @@ def main(text: Path, budgets: list[str], scratch: Path) -> None:
         )
         runs += group
 
-    # The plan's last line is printed just before the first step.
-    starts = [next(at for at, line in run.stderr if line.startswith("device")) for run in runs]
-    ratio = statistics.median(starts) / import_torch
-    row("start of the command to the first step", f"{ratio:.2f} of `import torch`", "1.5", ratio <= 1.5)
     memory = max(run.peak_bytes for run in runs)
     row(
         "peak memory",

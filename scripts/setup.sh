@@ -24,4 +24,5 @@ echo "Installing into .venv. The first time takes a few minutes." >&2
 install() { .venv/bin/python -m pip install --quiet "$@" >&2; }
 install --requirement scripts/constraints.txt ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"}
 install --constraint scripts/constraints.txt --editable ".${extra:+[$extra]}"
+.venv/bin/python -m compileall -q gptcli  # as pip does for a wheel
 echo "$inputs" | tee "$stamp" > .venv/installed-base
