@@ -97,7 +97,8 @@ def test_a_closed_pipe_or_a_signal_ends_generation_quietly(end, status):
 
 def test_ctrl_c_exits_with_130(cli, monkeypatch):
     monkeypatch.setattr(
-        "gptcli.sampling.draw", lambda *arguments: signal.default_int_handler(signal.SIGINT, None)
+        "gptcli.sampling.choose",
+        lambda *arguments, **settings: signal.default_int_handler(signal.SIGINT, None),
     )
     assert cli("generate", "-m", saved()).status == 130
 
@@ -108,7 +109,8 @@ def test_generate_and_eval_need_no_flags_after_train(cli):
     trained = cli("train", "my [old] café.txt", "--steps", 2, "--json").json
     sample, score = cli("generate", "--max-tokens", 3, "--json"), cli("eval", "--json")
     assert sample.json["model"] == score.json["model"] == trained["run"]
-    assert sample.err == score.err == f"Using {trained['run']}, the newest run.\n"
+    assert sample.err == f"Using {trained['run']}, the newest run.\n"
+    assert score.err == sample.err + f"Scoring the validation text of {trained['run']}.\n"
     assert score.json["loss"] == pytest.approx(trained["val_loss"], rel=1e-4)
 
     clean = cli("train", "-", "--steps", 2, "--json", stdin=prose().encode()).json

@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -214,3 +215,26 @@ def test_a_file_name_that_is_not_utf8():
     except (OSError, UnicodeError):
         pytest.skip("this file system takes only UTF-8 names")
     assert_resumed_equals_unbroken(name)
+
+
+def test_a_restarted_job_does_not_get_the_summary_of_other_text():
+    train()
+    text_file(seed=1)
+    with pytest.raises(InputError, match="is not the text"):
+        gptcli.train("text.txt", config=settings(), out="run", resume_if_exists=True)
+
+
+def test_a_signal_during_the_final_score_is_reported_and_a_resume_finishes(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(gptcli.Interrupted) as caught:
+        patch.setattr("gptcli.training.job.score_and_sample", lambda *_: signal.raise_signal(signal.SIGTERM))
+        train()
+    assert (caught.value.signal, caught.value.summary.stop_reason) == (signal.SIGTERM, "signal")
+    assert gptcli.train(resume="run").val_loss == train("unbroken").val_loss
+
+
+def test_varied_text_resumes_exactly():
+    varied = {"tokenizer": {"vocab_size": 300}, "token_splitting": 0.3, "token_noise": 0.1}
+    unbroken = train("unbroken", **varied)
+    interrupted(**varied)
+    assert gptcli.train(resume="run").val_loss == unbroken.val_loss
+    assert train("plain", tokenizer=varied["tokenizer"]).val_loss != unbroken.val_loss
