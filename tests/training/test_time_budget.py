@@ -49,9 +49,9 @@ def test_without_time_the_clock_decides_nothing(clock, monkeypatch):
 
 
 def test_the_schedule_is_spread_over_the_time(clock):
-    summary = train(steps=None, time=30.5)
+    summary = train(steps=None, time=30.5, eval_every=1)  # so it learns at once that scoring is free
     assert (summary.stop_reason, summary.steps, summary.seconds) == ("time", 30, 30)
-    assert rates()[2:6] == pytest.approx([2.5 / 6, 3.5 / 6, 4.5 / 6, 5.5 / 6], abs=0.1)
+    assert rates()[2:6] == pytest.approx([2.5 / 6, 3.5 / 6, 4.5 / 6, 5.5 / 6], abs=0.02)
     assert rates()[8:14] == [1] * 6
     assert rates()[15:] == sorted(rates()[15:], reverse=True)
     assert 0 < rates()[-1] < 0.1
