@@ -17,13 +17,18 @@ cmake --build $folder --parallel "$(nproc)" --target _training >/dev/null
 # Python itself is not built with the sanitizer, so its runtime has to be loaded first.
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
     "$python" - $folder/gptcli/kernels/training <<'PYTHON'
+import importlib.machinery
+import importlib.util
 import sys
 
 import pytest
 
 from gptcli.kernels import training
 
-training.__path__.insert(0, sys.argv[1])  # found before any installed build
+# Loaded by hand, since an editable install finds its own build first, whatever the path says.
+spec = importlib.machinery.PathFinder.find_spec("gptcli.kernels.training._training", [sys.argv[1]])
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules[spec.name])
 assert sys.argv[1] in training.extension().__file__
 tests = ["tests/training/test_fused.py", "tests/training/test_optimizers.py"]
 sys.exit(pytest.main(["-q", "--capture=sys", *tests]))
