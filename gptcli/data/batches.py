@@ -20,13 +20,18 @@ class Batch(NamedTuple):
     def scored(self) -> int:
         return int(np.count_nonzero(self.targets != IGNORED))
 
-    def split(self, size: int) -> Iterator["Batch"]:
-        """Micro-batches of `size` sequences, without the padding that none of them needs."""
-        for start in range(0, len(self.inputs), size):
-            rows = slice(start, start + size)
-            used = np.flatnonzero((self.targets[rows] != IGNORED).any(axis=0))
-            if used.size:
-                yield Batch(self.inputs[rows, : used[-1] + 1], self.targets[rows, : used[-1] + 1])
+    def split(self, size: int, room: int = 0) -> Iterator["Batch"]:
+        """Micro-batches of `size` sequences, without the padding that none of them needs.
+
+        If each of those has `room` for that many tokens, several short sequences take the place of one.
+        """
+        ends = np.where(self.targets != IGNORED, np.arange(1, self.targets.shape[1] + 1), 0).max(axis=1)
+        start = 0
+        while longest := int(ends[start:].max(initial=0)):
+            rows = slice(start, start + size * max(room // longest, 1))
+            if length := ends[rows].max():
+                yield Batch(self.inputs[rows, :length], self.targets[rows, :length])
+            start = rows.stop
 
 
 class Sequences(Protocol):

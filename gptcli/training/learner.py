@@ -37,6 +37,8 @@ class Learner:
         self._average = {name: w.detach().clone() for name, w in self._trained.items() if train.average}
         self._loss_scale = LossScale(plan.device) if plan.dtype == torch.float16 else None
         self._micro_batch_size = plan.micro_batch_size
+        # A derived size counts full windows, and most examples are far shorter than one.
+        self._room = 0 if plan.config.train.micro_batch_size else plan.config.model.context or 0
         self._choose_pass(compiled=should_compile(plan))
 
     @property
@@ -83,7 +85,7 @@ class Learner:
     @torch.no_grad()
     def mean_loss(self, batch: Batch) -> float:
         """Of the weights that a checkpoint would hold, without dropout."""
-        parts = batch.split(self._micro_batch_size)
+        parts = batch.split(self._micro_batch_size, self._room)
         with self._published(), autocast(self._plan.device, self._plan.dtype):
             total = sum(summed_loss(self.module, *self._on_device(part)) for part in parts)
         return float(total) / batch.scored
@@ -127,7 +129,7 @@ class Learner:
 
     def _accumulate(self, batch: Batch) -> Tensor:
         mean, scored = torch.zeros((), device=self._plan.device), batch.scored
-        for part in batch.split(self._micro_batch_size):
+        for part in batch.split(self._micro_batch_size, self._room):
             with autocast(self._plan.device, self._plan.dtype):
                 # Dividing by the whole batch's count weighs every token alike, however they are split.
                 loss = self._summed_loss(*self._on_device(part)) / scored

@@ -54,3 +54,11 @@ def test_micro_batches_drop_padding_and_rows_with_nothing_to_score():
     assert batch.scored == 3
     assert [part.inputs.tolist() for part in batch.split(1)] == [[[0, 1, 2]], [[3]]]
     assert [part.scored for part in batch.split(2)] == [3]
+
+
+def test_short_sequences_share_the_room_of_a_full_one():
+    lengths = np.array([8, 4, 4, 2, 2, 1])
+    targets = np.where(np.arange(8) < lengths[:, None], 1, IGNORED)
+    parts = list(Batch(np.zeros_like(targets), targets).split(1, room=8))
+    assert [part.inputs.shape for part in parts] == [(1, 8), (2, 4), (3, 2)]
+    assert sum(part.scored for part in parts) == lengths.sum()
