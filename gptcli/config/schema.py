@@ -165,7 +165,9 @@ class TrainConfig(OnDevice):
         "auto",
         "What computes: `torch` is the module as written. `auto` is the native kernels where they apply.",
     )
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = key("auto", "Number format of the matrix products.")
+    precision: Literal["auto", "fp32", "bf16", "fp16", "int16"] = key(
+        "auto", "Number format of the matrix products."
+    )
     quantize: Literal["int8"] | None = key(None, "With `lora`: hold and multiply frozen weights in 8 bits.")
     compile: bool | Literal["auto"] = key("auto", "Use `torch.compile`. `auto`: on CUDA, in a long run.")
     activation_checkpointing: bool = key(False, "Save memory by running each block again for its gradient.")

@@ -11,10 +11,11 @@ from gptcli.errors import InputError
 from gptcli.kernels import training as kernels
 from gptcli.training.distributed import sharding
 
-Precision = Literal["fp32", "bf16", "fp16"]
+Precision = Literal["fp32", "bf16", "fp16", "int16"]
 
 # Below these widths, converting costs more than the products gain: in PyTorch, and in the native kernels.
-_NARROWEST_FOR_CPU_BF16, _NARROWEST_FOR_NATIVE_BF16 = 512, 64
+_NARROWEST_FOR_CPU_BF16, _NARROWEST_FOR_NATIVE_16_BITS = 512, 64
+_ZEN_3 = 25  # its CPUID family
 _FIRST_SCALE = 2.0**14
 _LARGEST_SCALE = 2.0**24
 _STEPS_BETWEEN_RISES = 500
@@ -34,12 +35,14 @@ def choose_precision(wanted: Precision | Literal["auto"], device: torch.device, 
 
 
 def native_precision(wanted: Precision | Literal["auto"], width: int) -> Precision:
-    """Choose fp32 or bf16 for the native kernels, and a model of this width."""
+    """Choose fp32, bf16 or int16 for the native kernels, and a model of this width."""
     if wanted != "auto":
         return wanted
-    # AMD's cores multiply twice as many numbers in bf16. Intel's issue that instruction at a lower rate.
-    is_faster = kernels.instruction_set("bf16") is not None and kernels.extension().is_amd()
-    return "bf16" if is_faster and width >= _NARROWEST_FOR_NATIVE_BF16 else "fp32"
+    # Since Zen 3, AMD's cores multiply twice as many numbers in 16 bits. Others have fewer ports for that.
+    if width < _NARROWEST_FOR_NATIVE_16_BITS or kernels.extension().amd_family() < _ZEN_3:
+        return "fp32"
+    formats = kernels.extension().formats(kernels.instruction_sets()[0])
+    return "bf16" if "bf16" in formats else "int16" if "int16" in formats else "fp32"
 
 
 def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[object]:

@@ -49,12 +49,13 @@ inline bool has_avx512_bf16() {
 #endif
 }
 
-inline bool is_amd() {
+// Of an AMD CPU, and otherwise 0. Zen 1 and 2 are family 23, Zen 3 and 4 are 25, and Zen 5 is 26.
+inline unsigned amd_family() {
 #if defined(__x86_64__)
-    return __builtin_cpu_is("amd");
-#else
-    return false;
+    unsigned a, b, c, d;
+    if (__builtin_cpu_is("amd") && __get_cpuid(1, &a, &b, &c, &d)) return (a >> 8 & 15) + (a >> 20 & 255);
 #endif
+    return 0;
 }
 
 inline bool has_neon_dot() {

@@ -33,7 +33,7 @@ def instruction_sets() -> list[str]:
 
 
 def instruction_set(*formats: str) -> str | None:
-    """The best one that multiplies in all these formats (fp32, bf16, int8), if this CPU has any."""
+    """The best one that multiplies in all these formats (fp32, bf16, int16, int8), if this CPU has any."""
     able = (name for name in instruction_sets() if set(formats) <= set(extension().formats(name)))
     return next(able, None)
 

@@ -99,7 +99,7 @@ private:
                            {oldest, end - oldest},
                            task % arch.heads,
                            thread,
-                           work.weights.format});
+                           unscaled(work.weights.format)});
             }
         });
     }

@@ -25,7 +25,7 @@ inline std::vector<InstructionSet> claimed_instruction_sets() {
         if (cpu::has_avx512_bf16()) sets.back().formats.push_back(bf16);
     }
     if (cpu::has_avx512()) sets.push_back({"avx512", &avx512_operations, {fp32, int8}});
-    if (cpu::has_avx2()) sets.push_back({"avx2", &avx2_operations, {fp32, int8}});
+    if (cpu::has_avx2()) sets.push_back({"avx2", &avx2_operations, {fp32, int16, int8}});
 #endif
     sets.push_back({"baseline", &baseline_operations, {fp32, int8}});
     return sets;

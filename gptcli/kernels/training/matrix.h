@@ -35,14 +35,24 @@ struct Matrix {
 };
 
 // What the factors of a product are rounded to.
-enum class Format { fp32, bf16, int8 };
+enum class Format { fp32, bf16, int16, int8 };
 
-constexpr Index kGroup = 64;                            // int8 numbers that share a scale
+constexpr Index kGroup = 64, kLongGroup = 256;          // numbers that share a scale, in int8 and in int16
 constexpr Index kWidestVector = 16, kWidestPanel = 64;  // of any instruction set
 
-// The 32-bit words that a packed column of `count` numbers takes. An int8 group has two besides its bytes.
+// The rows of a matrix that are packed together.
+GPTCLI_INLINE constexpr Index group_of(Format format) { return format == Format::int16 ? kLongGroup : kGroup; }
+
+// For products too small or too ragged to repay finding scales.
+GPTCLI_INLINE constexpr Format unscaled(Format format) {
+    return format == Format::bf16 ? Format::bf16 : Format::fp32;
+}
+
+// The 32-bit words that a packed column of `count` numbers takes. Besides its numbers, a group has two
+// words in int8 and one in int16.
 GPTCLI_INLINE constexpr Index words_for(Index count, Format format) {
     if (format == Format::int8) return ceil_div(count, kGroup) * (kGroup / 4 + 2);
+    if (format == Format::int16) return ceil_div(count, 2) + ceil_div(count, kLongGroup);
     return format == Format::bf16 ? ceil_div(count, 2) : count;
 }
 

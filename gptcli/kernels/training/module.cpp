@@ -29,7 +29,7 @@ void require(bool condition, const char* message) {
     if (!condition) throw std::invalid_argument(message);
 }
 
-constexpr const char* kFormatNames[] = {"fp32", "bf16", "int8"};  // in the order of Format
+constexpr const char* kFormatNames[] = {"fp32", "bf16", "int16", "int8"};  // in the order of Format
 
 const InstructionSet& find_set(const std::string& name) {
     for (const InstructionSet& set : instruction_sets())
@@ -337,7 +337,7 @@ NB_MODULE(_training, m) {
             names.push_back(kFormatNames[int(format)]);
         return names;
     });
-    m.def("is_amd", gptcli::cpu::is_amd);
+    m.def("amd_family", gptcli::cpu::amd_family);
     nb::class_<Schedule>(m, "Schedule")
         .def(nb::init<Index, bool, Index>(), "threads"_a, "replicas"_a, "rows_per_pass"_a);
     nb::class_<BoundBatch>(m, "Batch")

@@ -11,7 +11,8 @@ namespace gptcli::training {
 enum class Triangle {
     none,
     lower_result,  // only the diagonal and below are wanted; above it, anything may be left
-    lower_a,       // `a`, before any transposing, counts as zero above its diagonal (and must be, near it)
+    // `a`, before any transposing, counts as zero above its diagonal (and must be, near it). Floats only.
+    lower_a,
 };
 
 struct Product {
@@ -26,7 +27,7 @@ struct Product {
 struct LowRank {
     static constexpr Index kMostRank = 64;
 
-    Packed down, up;  // `down` has the format of `b`, and `up` is not int8
+    Packed down, up;  // `down` has the format of `b`, and `up` is in floats
     Matrix middle;    // receives a down, unless its data is null
 
     // For a block of c. Blocks side by side find the same `middle`, and the first of them writes it.
@@ -70,7 +71,8 @@ struct Operations {
     void (*multiply_packed)(Matrix c, Matrix a, Packed b, Product how);
     // c = a b + (a down) up, which rounds `a` once and writes `c` once.
     void (*multiply_adapted)(Matrix c, Matrix a, Packed b, LowRank low_rank);
-    // Puts `from`, or its transpose, at a place in `to` that is a multiple of kGroup in both directions.
+    // Puts `from`, or its transpose, at a place in `to` that is a whole number of groups down, and
+    // a multiple of kWidestPanel across.
     void (*pack)(Packed to, Index top, Index left, Matrix from, bool transposed);
     void (*transpose)(Matrix to, Matrix from);
     // Copies the lower triangle onto the upper.

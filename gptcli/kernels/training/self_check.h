@@ -32,8 +32,8 @@ inline bool multiplies_correctly(const Operations& ops, Format format) {
             for (Index k = 0; k < kDepth; ++k) sum += a[i][k] * b[k][j];
             error += (c[i][j] - sum) * (c[i][j] - sum), size += sum * sum;
         }
-    const double rounding = format == Format::fp32 ? 1e-5 : format == Format::bf16 ? 0.01 : 0.05;
-    return std::sqrt(error / size) < rounding;
+    constexpr double kRounding[] = {1e-5, 0.01, 0.001, 0.05};  // in the order of Format
+    return std::sqrt(error / size) < kRounding[int(format)];
 }
 
 }  // namespace gptcli::training

@@ -137,8 +137,8 @@ public:
         if (rank == 0 || rank > LowRank::kMostRank) return nullptr;
         joint.a.values = memory.matrix(rank, inputs);
         joint.b.values = {memory.floats(outputs * rank), outputs, rank, rank};
-        allocate(joint.a, matrix.forward.format, format, true);
-        allocate(joint.b, format, matrix.forward.format, true);
+        allocate(joint.a, matrix.forward.format, unscaled(format), true);
+        allocate(joint.b, unscaled(format), matrix.forward.format, true);
         JointAdapter& placed = joints[layer] = std::move(joint);
         changing.insert(changing.end(), {&placed.a, &placed.b});
         return &placed;
@@ -153,7 +153,8 @@ public:
     void pack(const std::vector<Parameter*>& matrices, bool backward, ThreadPool& pool) const {
         std::vector<std::pair<const Parameter*, Index>> tasks;
         for (const Parameter* matrix : matrices)
-            for (Index row = 0; row < matrix->values.rows; row += kGroup) tasks.emplace_back(matrix, row);
+            for (Index row = 0; row < matrix->values.rows; row += piece_height(*matrix))
+                tasks.emplace_back(matrix, row);
         pool.run(std::ssize(tasks),
                  [&](Index i, Index) { pack_rows(*tasks[i].first, tasks[i].second, backward); });
     }
@@ -188,11 +189,13 @@ private:
         if (backward) matrix.backward.data = memory.floats(matrix.backward.words());
     }
 
+    static Index piece_height(const Parameter& matrix) { return group_of(matrix.backward.format); }
+
     // Both copies are made from a piece while it is in the cache.
     void pack_rows(const Parameter& matrix, Index row, bool backward) const {
-        constexpr Index kColumns = 8 * kGroup;
+        constexpr Index kColumns = 2 * kLongGroup;
         for (Index column = 0; column < matrix.values.columns; column += kColumns) {
-            const Index height = smaller(kGroup, matrix.values.rows - row);
+            const Index height = smaller(piece_height(matrix), matrix.values.rows - row);
             const Index width = smaller(kColumns, matrix.values.columns - column);
             const Matrix piece = matrix.bf16 ? Matrix{thread_scratch(), height, width, padded_stride(width)}
                                              : matrix.values.part(row, column, height, width);

@@ -30,18 +30,19 @@ def with_engine(
 ) -> Execution:
     """Settle the engine and its precision. Only the request and the kind of CPU decide, never a clock."""
     execution = replace(execution, precision=choose_precision(precision, execution.device, arch.width))
-    if wanted == "torch" and execution.quantize:
-        raise InputError("--quantize needs the native engine. Leave out either it or --engine torch.")
+    only_native = "--quantize" if execution.quantize else "train.precision=int16" * (precision == "int16")
+    if wanted == "torch" and only_native:
+        raise InputError(f"{only_native} needs the native engine. Leave out either it or --engine torch.")
     if wanted == "torch":
         return replace(execution, engine="torch", as_written=True)
     edit = edits.find_edit()
     obstacle = edit or _obstacle(execution, arch, precision)
     if obstacle is None:
         return replace(execution, engine="native", precision=native_precision(precision, arch.width))
-    if execution.quantize:
+    if only_native:
         advice = "Leave it out." if execution.device.type == "cpu" else "Leave it out, or add --device cpu."
         raise InputError(
-            f"--quantize needs the native kernels, which cannot be used, as {obstacle}. {advice}"
+            f"{only_native} needs the native kernels, which cannot be used, as {obstacle}. {advice}"
         )
     if wanted == "native":
         raise InputError(f"The native kernels cannot train this run, as {obstacle}. Use --engine auto.")
@@ -58,6 +59,8 @@ def _obstacle(execution: Execution, arch: Architecture, precision: Precision | L
         return _NOT_BUILT
     if precision == "bf16" and kernels.instruction_set("bf16") is None:
         return "they have bf16 only for CPUs with AVX-512 BF16"
+    if precision == "int16" and kernels.instruction_set("int16") is None:
+        return "they have int16 only for CPUs with AVX2"
     if execution.compile:
         return "train.compile is for the torch engine"
     if execution.parallel == "fsdp" and execution.ranks.size > 1:

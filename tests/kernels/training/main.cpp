@@ -31,7 +31,8 @@ Matrix randomized(Matrix m, float mean, float size) {
 Matrix random_matrix(Index rows, Index columns) { return randomized(memory.matrix(rows, columns), 0, 1); }
 
 double tolerance(Format format) {
-    return format == Format::fp32 ? 1e-4 : format == Format::bf16 ? 0.03 : 0.15;
+    constexpr double kTolerances[] = {1e-4, 0.03, 0.002, 0.15};  // in the order of Format
+    return kTolerances[int(format)];
 }
 
 Packed packed(const Operations& ops, Matrix m, Format format, bool transposed = false) {
@@ -81,11 +82,30 @@ void check_adapted_product(const Operations& ops, Format format, Index rows, Ind
     add_plain_product(expected_middle, a, down);
     add_plain_product(expected, a, b);
     add_plain_product(expected, expected_middle, up);
-    const Format wide = format == Format::int8 ? Format::fp32 : format;
     ops.multiply_adapted(c, a, packed(ops, b, format),
-                         {packed(ops, down, format), packed(ops, up, wide), middle});
+                         {packed(ops, down, format), packed(ops, up, unscaled(format)), middle});
     check_close(middle, expected_middle, tolerance(format) * std::sqrt(depth + 4));
     check_close(c, expected, 2 * tolerance(format) * std::sqrt(depth + 4));
+}
+
+// Integer sums are largest where both factors point the same way, whether in all their numbers or in one.
+void check_extremes(const Operations& ops, Format format) {
+    constexpr Index kDepth = 700;
+    for (const float size : {0.0f, 1e-12f, 1.0f, -1e12f})
+        for (const Index used : {Index(1), kDepth}) {
+            const Matrix a = memory.matrix(1, kDepth), c = memory.matrix(1, 1);
+            std::fill_n(a.data, used, size);
+            ops.multiply_packed(c, a, packed(ops, a, format, true), {});
+            CHECK(std::abs(c[0][0] - used * size * size) <= tolerance(format) * used * size * size);
+        }
+    for (const float bad : {NAN, INFINITY}) {  // or a run that has diverged would go on unnoticed
+        const Matrix fine = random_matrix(1, kDepth), spoiled = random_matrix(1, kDepth);
+        const Matrix c = memory.matrix(1, 2);
+        spoiled[0][300] = bad;
+        ops.multiply_packed(c.band(0, 1), spoiled, packed(ops, fine, format, true), {});
+        ops.multiply_packed(c.band(1, 1), fine, packed(ops, spoiled, format, true), {});
+        CHECK(!std::isfinite(c[0][0]) && !std::isfinite(c[0][1]));
+    }
 }
 
 // Small shapes, and then ones that are more than a block tall, wide and deep.
@@ -195,7 +215,10 @@ int main() {
     check_that_a_wrong_product_is_noticed();
     CHECK(instruction_sets().size() == claimed_instruction_sets().size());
     for (const InstructionSet& set : instruction_sets()) {
-        for (const Format format : set.formats) check_products(*set.operations, format);
+        for (const Format format : set.formats) {
+            check_products(*set.operations, format);
+            check_extremes(*set.operations, format);
+        }
         std::printf("training, %s: passed\n", set.name.c_str());
     }
     for (const bool replicas : {true, false}) check_gradients(*instruction_sets()[0].operations, replicas);

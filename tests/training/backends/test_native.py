@@ -30,9 +30,9 @@ SHAPES = {
     "one token": ({}, 1, 1),
 }
 # How far a gradient may be from autograd's, as a share of its length. A wrong layout gives about 1.
-TOLERANCES = {"fp32": 1e-4, "bf16": 0.04, "int8": 0.2}
+TOLERANCES = {"fp32": 1e-4, "bf16": 0.04, "int16": 0.003, "int8": 0.2}
 # A ReLU's gradient jumps wherever rounding moves its input across zero.
-RELU_TOLERANCES = {"fp32": 2.5e-4, "bf16": 0.15, "int8": 0.5}
+RELU_TOLERANCES = {"fp32": 2.5e-4, "bf16": 0.15, "int16": 0.05, "int8": 0.5}
 
 both_schedules = pytest.mark.parametrize("replicas", [True, False], ids=["replicas", "shared"])
 
@@ -138,6 +138,9 @@ def test_loss_and_gradients_match_autograd(shape, family, instruction_set):
         (False, "bf16", None),
         (True, "bf16", None),
         (True, "bf16", "int8"),
+        (False, "int16", None),
+        (True, "int16", None),
+        (True, "int16", "int8"),
     ],
 )
 def test_adapters_and_narrow_formats_match_autograd(
@@ -358,7 +361,9 @@ def test_a_seed_gives_the_same_bits_and_evaluation_has_no_dropout():
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("name", ["blocks.0.attention.qkv.weight", "blocks.1.mlp.up.weight"])
-@pytest.mark.parametrize(("precision", "quantize"), [("fp32", None), ("bf16", None), ("fp32", "int8")])
+@pytest.mark.parametrize(
+    ("precision", "quantize"), [("fp32", None), ("bf16", None), ("int16", None), ("fp32", "int8")]
+)
 def test_a_diverged_weight_shows_in_the_loss(family, name, precision, quantize):
     require(precision, quantize or precision)
     module = adapted(tiny_model(family)) if quantize else tiny_model(family)

@@ -47,6 +47,8 @@ def test_every_objective_trains_as_it_does_in_torch(family):
     [
         {"precision": "bf16"},
         {"precision": "bf16", "lora": 2},
+        {"precision": "int16"},
+        {"precision": "int16", "lora": 2},
         {"lora": 2, "quantize": "int8"},
         {"lora": 2, "quantize": "int8", "lora_dropout": 0.1},
     ],
@@ -54,7 +56,7 @@ def test_every_objective_trains_as_it_does_in_torch(family):
 )
 def test_narrow_formats_resume_bit_for_bit(changes):
     if kernels.instruction_set(changes.get("precision", "fp32")) is None:
-        pytest.skip("this CPU has no bf16")
+        pytest.skip(f"this CPU has no {changes['precision']}")
     train("base", steps=4)
     assert_resumed_equals_unbroken(engine="native", **changes | {"from": "base"})
 

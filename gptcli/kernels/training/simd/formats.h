@@ -1,4 +1,4 @@
-// Arithmetic on bfloat16 and on bytes, which each instruction set writes in its own way.
+// Arithmetic on bfloat16 and on small integers, which each instruction set writes in its own way.
 #pragma once
 
 #if defined(__AVX2__)
@@ -77,6 +77,32 @@ GPTCLI_INLINE Ints total_of(Ints sum) {
     return (Ints(Words(sum) << 16) >> 16) + (sum >> 16);
 #endif
 }
+
+#endif
+
+// dot_shorts adds the two products of a word of 16-bit integers. AVX2 alone has need of it: wider CPUs have
+// bfloat16, or too few ports for integers to gain. round_to_shorts keeps the order of its numbers.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+
+constexpr bool kHasInt16 = true;
+
+GPTCLI_INLINE Ints dot_shorts(Ints sum, Words a, Words b) {
+    Ints pairs;  // in one piece of assembly, as in dot_bytes
+    asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(a), "x"(b));
+    return sum;
+}
+
+GPTCLI_INLINE Words round_to_shorts(Floats first, Floats second) {
+    const __m256i mixed = _mm256_packs_epi32(_mm256_cvtps_epi32(first), _mm256_cvtps_epi32(second));
+    return Words(_mm256_permute4x64_epi64(mixed, 0b11'01'10'00));
+}
+
+#else
+
+constexpr bool kHasInt16 = false;
+
+GPTCLI_INLINE Ints dot_shorts(Ints, Words, Words) { __builtin_trap(); }
+GPTCLI_INLINE Words round_to_shorts(Floats, Floats) { __builtin_trap(); }
 
 #endif
 

@@ -10,14 +10,14 @@ namespace {
 // A block of `a` has at most this many rows, and this many words in each. The deeper it is, the less often
 // the result is read and written, but a deep panel does not fit the first cache and has to be prefetched.
 constexpr bool kHasDeepBlocks = kLanes == 16;
-constexpr Index kBlockRows = 144, kBlockWords = kHasDeepBlocks ? 768 : 256;
+constexpr Index kBlockRows = 144, kBlockWords = kHasDeepBlocks ? 768 : kHasInt16 ? 400 : 256;
 constexpr Index kBlockColumns = 256;  // of a `b` that is packed on the way
 // Between rows of `a`, which in int8 end in their scales.
 constexpr Index kNarrowStride = kBlockWords + round_up(4 * kBlockWords / kGroup, 16);
 static_assert(kBlockWords * kBlockColumns + kNarrowStride * (kBlockRows + 8) <= kScratchFloats);
 
 constexpr Index per_word(Format format) {
-    return format == Format::fp32 ? 1 : format == Format::bf16 ? 2 : 4;
+    return format == Format::fp32 ? 1 : format == Format::int8 ? 4 : 2;
 }
 
 // A second, shallow product, which a tile adds to its sums before it stores them.
@@ -101,6 +101,38 @@ GPTCLI_INLINE void sum_bytes(Floats (&sums)[rows][vectors], const Tile& tile) {
     }
 }
 
+// As in int8, but a group starts with its scale, and the last may be short.
+template <bool transpose_a, int rows, int vectors>
+GPTCLI_INLINE void sum_shorts(Floats (&sums)[rows][vectors], const Tile& tile) {
+    constexpr Index a_down = transpose_a ? 1 : kNarrowStride, a_along = transpose_a ? kBlockRows : 1;
+    const Index b_stride = tile.b_stride;
+    const float *a = tile.a, *b = tile.b, *ahead = tile.ahead;
+    for (Index rest = tile.depth; rest > 0; rest -= words_for(kLongGroup, Format::int16)) {
+        const float *a_scales = a, *b_scales = b;
+        a += a_along, b += b_stride;
+        Ints exact[rows][vectors] = {};
+        const auto step = [&]() __attribute__((always_inline)) {
+            UNROLLED for (int i = 0; i < rows; ++i) {
+                UNROLLED for (int j = 0; j < vectors; ++j) exact[i][j] =
+                    dot_shorts(exact[i][j], repeat_word(a + i * a_down), read<Words>(b + j * kLanes));
+            }
+            a += a_along, b += b_stride;
+        };
+        Index left = smaller(rest - 1, kLongGroup / 2);
+        for (; left >= 4; left -= 4, ahead += 16) {
+            __builtin_prefetch(ahead, 0, 2);
+            step(), step(), step(), step();
+        }
+#pragma GCC unroll 1
+        for (; left > 0; --left) step();
+        UNROLLED for (int i = 0; i < rows; ++i) {
+            UNROLLED for (int j = 0; j < vectors; ++j) sums[i][j] +=
+                __builtin_convertvector(exact[i][j], Floats) * load(b_scales + j * kLanes) *
+                a_scales[i * a_down];
+        }
+    }
+}
+
 template <Format format, int rows, int vectors>
 GPTCLI_INLINE void sum_tail(Floats (&sums)[rows][vectors], const Tail& tail) {
     const Index stride = panel_width(tail.b.columns, format), depth = words_for(tail.b.rows, format);
@@ -118,6 +150,7 @@ template <Format format, bool transpose_a, int rows, int vectors>
     }
     Floats sums[rows][vectors] = {};
     if constexpr (format == Format::int8) sum_bytes(sums, tile);
+    else if constexpr (format == Format::int16) sum_shorts<transpose_a>(sums, tile);
     else sum_floats<format, transpose_a>(sums, tile);
     if (!transpose_a && tile.tail.b.rows > 0) {
         if (kHasBf16 && tile.tail.b.format == Format::bf16) sum_tail<Format::bf16>(sums, tile.tail);
@@ -174,6 +207,7 @@ GPTCLI_INLINE Index tile_height(Index left) {
 // The words of the depth that these rows of the result have to sum over.
 template <Format format, bool transpose_a>
 GPTCLI_INLINE Range nonzero_words(Range rows, Index depth, Product how) {
+    if (format == Format::int16) return {0, words_for(depth, format)};
     if (how.triangle != Triangle::lower_a) return {0, ceil_div(depth, per_word(format))};
     const auto within = [&](Index place) { return larger(Index(0), smaller(depth, place)); };
     const Index first = transpose_a ? within(rows.first - how.diagonal) / per_word(format) : 0;
@@ -225,6 +259,11 @@ GPTCLI_INLINE Matrix narrowed(Matrix a, Product how, bool is_large) {
             }
         return to;
     }
+    if constexpr (format == Format::int16) {
+        if (how.transpose_a) round_columns_to_shorts(to.data, to.stride, a);
+        for (Index i = 0; !how.transpose_a && i < a.rows; ++i) round_row_to_shorts(to[i], a[i], a.columns);
+        return to;
+    }
     if (how.transpose_a) pair_rows(to.data, to.stride, a);
     for (Index i = 0; !how.transpose_a && i < a.rows; ++i) {
         const Index read = how.triangle == Triangle::lower_a
@@ -259,9 +298,13 @@ GPTCLI_INLINE void multiply_slice(Matrix c, Matrix a, Panels b, Index near, Inde
     if (how.format == Format::fp32) multiply_slice<Format::fp32>(c, a, b, near, depth, how);
     else if (how.format == Format::int8) multiply_slice<Format::int8>(c, a, b, near, depth, how);
     else if constexpr (kHasBf16) multiply_slice<Format::bf16>(c, a, b, near, depth, how);
+    else if constexpr (kHasInt16) multiply_slice<Format::int16>(c, a, b, near, depth, how);
 }
 
 GPTCLI_INLINE Index slice_depth(Index depth, Format format) {
+    if (format == Format::int16)
+        return round_up(even_piece(depth, kBlockWords / words_for(kLongGroup, format) * kLongGroup),
+                        kLongGroup);
     const Index piece = even_piece(depth, kBlockWords * per_word(format));
     return format == Format::fp32 ? piece : round_up(piece, format == Format::bf16 ? 2 : kGroup);
 }
@@ -301,6 +344,7 @@ void multiply_adapted(Matrix c, Matrix a, Packed b, LowRank low_rank) {
         if (b.format == Format::fp32) multiply_adapted_block<Format::fp32>(c[rows], a[rows], b, own);
         else if (b.format == Format::int8) multiply_adapted_block<Format::int8>(c[rows], a[rows], b, own);
         else if constexpr (kHasBf16) multiply_adapted_block<Format::bf16>(c[rows], a[rows], b, own);
+        else if constexpr (kHasInt16) multiply_adapted_block<Format::int16>(c[rows], a[rows], b, own);
     }
 }
 

@@ -1,7 +1,7 @@
 // The operands of a product, in the order and the number format that the multipliers read.
 //
-// Every format is handled as 32-bit words. A word holds one float, two bfloat16s or four bytes, which
-// are neighbours along the depth, the dimension that the product sums over.
+// Every format is handled as 32-bit words. A word holds one float, two 16-bit numbers or four bytes,
+// which are neighbours along the depth, the dimension that the product sums over.
 #pragma once
 
 #include "../operations.h"
@@ -173,10 +173,77 @@ GPTCLI_INLINE void round_columns(float* to, const float (&from)[kGroup][kTileCol
     }
 }
 
+// In int16, a group is its scale and then its numbers, scaled to this length as a vector. So no number
+// overflows 16 bits, and by Cauchy and Schwarz no sum overflows 32. A typical number keeps 12 bits, where
+// bfloat16 keeps 8.
+constexpr float kLengthInShorts = 32'700;
+
+GPTCLI_INLINE void round_row_to_shorts(float* to, const float* from, Index count) {
+    for (; count > 0; count -= kLongGroup, from += kLongGroup) {
+        const Index size = smaller(count, kLongGroup);
+        Floats squares[2] = {};
+        for (Index j = 0; j < size; j += 2 * kLanes) UNROLLED for (int v = 0; v < 2; ++v) {
+                const Floats x = load(from + j + v * kLanes, size - j - v * kLanes);
+                squares[v] += x * x;
+            }
+        const float length = __builtin_sqrtf(fold(squares[0] + squares[1], plus) + kLeastSize * kLeastSize);
+        const float inverse = kLengthInShorts / length;
+        *to++ = length * (1 / kLengthInShorts);
+        for (Index j = 0; j < size; j += 2 * kLanes, to += kLanes)
+            write(to, round_to_shorts(load(from + j, size - j) * inverse,
+                                      load(from + j + kLanes, size - j - kLanes) * inverse));
+    }
+}
+
+// One group of at most a cache line of columns. `step` is the distance between two rows of `to`.
+template <int vectors>
+GPTCLI_INLINE void round_band_to_shorts(float* to, Index step, Matrix from) {
+    const auto at = [&](Index i, int v) { return load(from[i] + v * kLanes, from.columns - v * kLanes); };
+    const auto after = [&](Index i, int v) { return i + 1 < from.rows ? at(i + 1, v) : Floats{}; };
+    Floats even[vectors] = {}, odd[vectors] = {}, inverse[vectors];
+    for (Index i = 0; i < from.rows; i += 2)
+        UNROLLED for (int v = 0; v < vectors; ++v) even[v] += at(i, v) * at(i, v),
+                                                   odd[v] += after(i, v) * after(i, v);
+    UNROLLED for (int v = 0; v < vectors; ++v) {
+        Floats length = even[v] + odd[v] + kLeastSize * kLeastSize;
+        for (int lane = 0; lane < kLanes; ++lane) length[lane] = __builtin_sqrtf(length[lane]);
+        inverse[v] = kLengthInShorts / length;
+        store(to + v * kLanes, length * (1 / kLengthInShorts));
+    }
+    for (Index i = 0; i < from.rows; i += 2) {
+        to += step;
+        prefetch(from[i], 64), prefetch(from[i], 64 + 4 * from.stride);  // the next band
+        UNROLLED for (int v = 0; v < vectors; ++v)
+            write(to + v * kLanes, (Words(at(i, v) * inverse[v] + kRounder) & 0xFFFF) |
+                                       Words(after(i, v) * inverse[v] + kRounder) << 16);
+    }
+}
+
+void round_columns_to_shorts(float* to, Index step, Matrix from) {
+    for (Index i = 0; i < from.rows; i += kLongGroup, to += words_for(kLongGroup, Format::int16) * step) {
+        const Matrix group = from[Range{i, smaller(kLongGroup, from.rows - i)}];
+        Index j = 0;
+        for (; j + 2 * kLanes <= from.columns; j += 2 * kLanes)
+            round_band_to_shorts<2>(to + j, step, group.band(j, 2 * kLanes));
+        for (; j < from.columns; j += kLanes)
+            round_band_to_shorts<1>(to + j, step, group.band(j, from.columns - j));
+    }
+}
+
+// Rounding before transposing leaves half as many words to move.
+GPTCLI_INLINE void pack_shorts(float* to, Index width, Matrix from, bool transposed) {
+    if (!transposed) return round_columns_to_shorts(to, width, from);
+    alignas(64) float aside[kTileColumns][kLongGroup / 2 + 16];
+    const Matrix words = {aside[0], from.rows, words_for(from.columns, Format::int16), kLongGroup / 2 + 16};
+    for (Index i = 0; i < from.rows; ++i) round_row_to_shorts(words[i], from[i], from.columns);
+    transpose({to, words.columns, words.rows, width}, words);
+}
+
 // At most a group deep and a panel wide.
 GPTCLI_INLINE void pack_piece(float* to, Format format, Matrix from, bool transposed) {
     const Index rows = transposed ? from.columns : from.rows, columns = transposed ? from.rows : from.columns;
     const Index width = panel_width(columns, format);
+    if (kHasInt16 && format == Format::int16) return pack_shorts(to, width, from, transposed);
     alignas(64) float aside[kGroup][kTileColumns];
     if (transposed || format != Format::bf16) {
         const Matrix floats = {format == Format::fp32 ? to : aside[0], rows, columns, width};
@@ -192,9 +259,10 @@ GPTCLI_INLINE void pack_piece(float* to, Format format, Matrix from, bool transp
 
 void pack(Packed to, Index top, Index left, Matrix from, bool transposed) {
     const Index rows = transposed ? from.columns : from.rows, columns = transposed ? from.rows : from.columns;
+    const Index group = group_of(to.format);
     for (Index j = 0; j < columns; j += kTileColumns)
-        for (Index i = 0; i < rows; i += kGroup) {
-            const Index height = smaller(kGroup, rows - i), width = smaller(kTileColumns, columns - j);
+        for (Index i = 0; i < rows; i += group) {
+            const Index height = smaller(group, rows - i), width = smaller(kTileColumns, columns - j);
             float* panel =
                 to.band(left + j, width).data + words_for(top + i, to.format) * panel_width(width, to.format);
             pack_piece(panel, to.format,
