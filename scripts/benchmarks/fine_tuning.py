@@ -21,7 +21,7 @@ PEER = [sys.executable, Path(__file__).with_name("fine_tuning_peer.py")]
 ROWS = ("lora", "int8", "full", "epoch", "memory")
 TARGETS = {
     "bf16": {"lora": 2.5, "int8": 3.5, "full": 2.0, "epoch": 1 / 3, "memory": 1.3, "int8 memory": 1.0},
-    "fp32": {"lora": 1.5, "int8": 2.0, "full": 1.4, "epoch": 1 / 2, "memory": 1.8, "int8 memory": 1.1},
+    "AVX2": {"lora": 1.5, "int8": 2.0, "full": 1.4, "epoch": 1 / 2, "memory": 1.8, "int8 memory": 1.1},
 }
 FLAGS = {"lora": ["--lora", 8], "int8": ["--lora", 8, "--quantize", "int8"], "full": []}
 STEPS, EXAMPLES_A_STEP, MOST_LOSS_FROM_INT8 = 8, 16, 0.02
@@ -81,9 +81,13 @@ class Benchmark:
     def precision(self) -> str:
         return self.ours("lora").json["precision"]
 
+    @property
+    def targets(self) -> dict[str, float]:
+        return TARGETS["bf16" if self.precision == "bf16" else "AVX2"]
+
     def _peer(self, task: str) -> tuple[str, Measured]:
         """The fastest setting. Weights that are trained stay in fp32, as ours do."""
-        if self.setting or self.precision == "fp32":
+        if self.setting or self.precision != "bf16":
             settings = [self.setting or "fp32"]
         else:
             settings = ["autocast", "bf16" if task == "lora" else "fp32"]
@@ -98,7 +102,7 @@ class Benchmark:
     def speed(self, label: str, kind: str) -> None:
         ours = tokens_per_second(self.ours(kind))
         setting, peer = self.peer("full" if kind == "full" else "lora")
-        theirs, target = peer.json["tokens_per_second"], TARGETS[self.precision][kind]
+        theirs, target = peer.json["tokens_per_second"], self.targets[kind]
         ratio = ours / theirs
         row(
             label,
@@ -122,7 +126,7 @@ class Benchmark:
         setting = self.setting or self.peer("lora")[0]
         files = [self.scratch / name for name in ("train.jsonl", "val.jsonl", "trl")]
         peer = measure(*PEER, "epoch", self.model, setting, *files)
-        share, target = ours.seconds / peer.seconds, TARGETS[self.precision]["epoch"]
+        share, target = ours.seconds / peer.seconds, self.targets["epoch"]
         times = f"{ours.seconds:.0f} (int8: {rounded.seconds:.0f})", f"{peer.seconds:.0f} ({setting})"
         row("one epoch against TRL, seconds", *times, f"{share:.2f} of it", f"{target:.2f}", share <= target)
         own, theirs = ours.json["val_loss"], peer.json["val_loss"]
@@ -135,7 +139,7 @@ class Benchmark:
             ("LoRA's peak memory, GB", "lora", "memory"),
             ("with int8", "int8", "int8 memory"),
         ]:
-            ours, target = self.ours(kind).peak_bytes / 1e9, TARGETS[self.precision][key]
+            ours, target = self.ours(kind).peak_bytes / 1e9, self.targets[key]
             row(label, f"{ours:.2f}", theirs, "", f"{target}", ours <= target)
 
 
