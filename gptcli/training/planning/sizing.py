@@ -23,6 +23,8 @@ _STUDENT_SHARE = 1 / 3  # of its teacher's weights
 _LONGEST_CONTEXT_FOR_EXAMPLES = 1024  # beyond it, attention would take most of a small budget
 _LEAST_COMPUTE = 1e9
 _TERA = 1e12
+_BYTES_A_TOKEN = 3
+_SIZE_FOR_FRESH_TEXT = 0.55
 _COST_IN_INT8 = 0.65  # the frozen products take half the time, and the rest as long as before
 
 
@@ -139,11 +141,18 @@ def batch_tokens(training_tokens: float, *, on_gpu: bool = False) -> float:
 
 
 def _block_parameters(compute: float, corpus_bytes: int) -> float:
-    return min(145_000 * (compute / _TERA) ** 0.5, 2 * corpus_bytes)
+    """Tokens that repeat are worth less than weights, so a model for text that stays fresh is smaller."""
+    weights = 145_000 * (compute / _TERA) ** 0.5
+    epochs = _BYTES_A_TOKEN * _tokens_for(compute, weights) / corpus_bytes
+    return min(weights * min(max((epochs / 2) ** 0.4, _SIZE_FOR_FRESH_TEXT), 1), 2 * corpus_bytes)
+
+
+def _tokens_for(compute: float, block_parameters: float) -> float:
+    return compute / (6 * 1.4 * block_parameters)  # the head adds about 0.4
 
 
 def _steps_for(compute: float, corpus_bytes: int) -> float:
-    tokens = compute / (6 * 1.4 * _block_parameters(compute, corpus_bytes))  # the head adds about 0.4
+    tokens = _tokens_for(compute, _block_parameters(compute, corpus_bytes))
     return tokens / batch_tokens(tokens)
 
 

@@ -32,10 +32,16 @@ def sized(compute, corpus_bytes, **keys):
 
 @quickly
 @given(computes, corpora, growth, growth)
-def test_more_compute_or_text_never_gives_a_smaller_model(compute, corpus, more_compute, more_text):
-    small, large = sized(compute, corpus), sized(compute * more_compute, int(corpus * more_text))
+def test_more_compute_never_gives_a_smaller_model(compute, corpus, more_compute, more_text):
+    small, large = sized(compute, corpus), sized(compute * more_compute, corpus)
     assert large.block_parameters >= small.block_parameters
-    assert large.vocab_size >= small.vocab_size and large.context >= small.context
+    with_more_text = sized(compute * more_compute, int(corpus * more_text))
+    assert with_more_text.vocab_size >= small.vocab_size and with_more_text.context >= small.context
+
+
+def test_text_that_stays_fresh_gets_about_half_the_model_of_text_that_repeats():
+    repeated, fresh, endless = (sized(5e13, size).block_parameters for size in (5 * 10**6, 10**8, 10**12))
+    assert fresh == endless and 0.45 < fresh / repeated < 0.7
 
 
 @quickly
