@@ -20,6 +20,7 @@ _FEWEST_COMMON = 4096
 # Mapped weights give the first token soonest, and weights in huge pages are read faster. Moving them takes
 # about as long as that saves in this many passes.
 _PASSES_WHILE_MAPPED = 24
+_LOGITS_IN_CACHE = 1 << 16  # the softmax goes over them three times
 
 
 class NativeEngine:
@@ -81,10 +82,14 @@ class NativeEngine:
     @np.errstate(all="ignore")  # the caller reports logits that are not finite
     def score(self, hidden: np.ndarray, targets: np.ndarray, *, greedy: bool) -> Scores:
         logits = self.logits(hidden)
-        logprobs, likeliest = np.empty(len(logits), np.float32), logits.argmax(1)
-        for index, row in enumerate(logits):  # a row at a time, which stays in the CPU's cache
-            row -= row[likeliest[index]]
-            logprobs[index] = row[targets[index]] - np.log(np.exp(row, out=row).sum())
+        likeliest = logits.argmax(1)
+        places, count = np.arange(len(logits)), max(_LOGITS_IN_CACHE // logits.shape[1], 1)
+        peaks = logits[places, likeliest]
+        logprobs = logits[places, targets] - peaks
+        for start in range(0, len(logits), count):
+            rows = slice(start, start + count)
+            logits[rows] -= peaks[rows, None]
+            logprobs[rows] -= np.log(np.exp(logits[rows], out=logits[rows]).sum(1))
         return Scores(logprobs, likeliest == targets if greedy else np.empty(0, np.bool_))
 
     def future(self, checkpoint: Checkpoint, *, exact: bool = False) -> "NativeFuture":
