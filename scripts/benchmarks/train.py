@@ -22,7 +22,7 @@ BASELINE = [sys.executable, Path(__file__).with_name("nanogpt_baseline.py")]
 BUDGETS = {"tenth": (0.1, 1, 2.60), "half": (0.5, 3, 2.12), "same": (1.0, 1, 2.08), "five": (5.0, 1, 2.04)}
 ROWS = ("start", "shape", "goal", "budgets")
 GOAL, SHARE_FOR_GOAL = 2.12, {"bf16": 0.1, "int16": 0.3, "fp32": 0.3}
-SHARES_TO_TRY = (0.1, 0.15, 0.2, 0.3, 0.5)
+SHARES_TO_TRY = (0.1, 0.15, 0.2, 0.25, 0.3, 0.5)
 BASELINE_SETTINGS = (
     "tokenizer.kind=char model.family=gpt2 model.bias=false model.layers=4 model.heads=4 model.width=128 "
     "model.mlp_width=512 model.context=64 model.dropout=0 train.batch_size=12 train.optimizer=adamw "
