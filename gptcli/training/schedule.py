@@ -15,6 +15,8 @@ _SAMPLES_IN_A_RUN = 5
 _SECONDS_A_WEIGHT_TO_SAMPLE = 2.5e-8  # 64 tokens, each reading every weight at 10 GB/s
 _TIME_FOR_A_SAMPLE = 0.03  # of a time budget, at most
 _SECONDS_TO_FINISH = 0.4  # at least: to save, load and exit
+# The final score is taken in fp32, so it is this much slower than an evaluation in the kernels' formats.
+_SLOWER_IN_FP32 = {"int16": 1.5, "bf16": 2.0, "int8": 3.0}
 
 
 def rate_scale(fraction: float, warmup: float, cooldown: float) -> float:
@@ -123,7 +125,7 @@ class Budget:
     @property
     def reserve(self) -> float:
         """Seconds kept back for the last evaluation and save, the final score, and the final sample."""
-        plan, settings = self._plan, self._settings
+        plan, settings, execution = self._plan, self._settings, self._plan.execution
         if self._seconds["evaluate"]:
             per_sequence = statistics.median(self._seconds["evaluate"]) / plan.evaluation_sequences
         elif self._progress.step > self._first_step:  # the first step is far slower than the rest
@@ -132,7 +134,9 @@ class Budget:
             return 0.0
         # Rank 0 takes the final score alone, and reads its text twice, as the windows overlap.
         scored = plan.val.count * min(settings.val_bytes / plan.corpus.val_bytes, 1)
-        scoring = per_sequence * (2 * scored * plan.execution.ranks.size + plan.evaluation_sequences)
+        if execution.engine == "native":
+            scored *= _SLOWER_IN_FP32.get(execution.quantize or execution.precision, 1.0)
+        scoring = per_sequence * (2 * scored * execution.ranks.size + plan.evaluation_sequences)
         saving = 1.5 * statistics.median(self._seconds["save"] or [0.0])  # and loading what was saved
         sampling = 2 * plan.arch.matrix_parameters * _SECONDS_A_WEIGHT_TO_SAMPLE
         return scoring + saving + min(sampling, _TIME_FOR_A_SAMPLE * settings.seconds) + _SECONDS_TO_FINISH

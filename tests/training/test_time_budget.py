@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import gptcli
+from gptcli.kernels import training as kernels
 from gptcli.training.machine import Machine
 from tests.support import prose
 from tests.training.tiny_runs import interrupted, metrics, run_on, same_weights, text_file, train
@@ -94,6 +95,20 @@ def test_time_is_kept_for_the_final_score(clock):
     clock.sequence = 0.1
     summary = train(machine=clock, steps=None, time=40, eval_every=10)
     assert 36 < summary.seconds < 39  # the score itself takes no time on this clock
+
+
+def test_more_is_kept_when_the_steps_are_narrower_than_the_final_score():
+    if kernels.instruction_set("fp32") is None:
+        pytest.skip("the training kernels are not built")
+    train("base", steps=2)
+
+    def kept(name, **changes):
+        clock = Slow()
+        clock.sequence = 0.1
+        changes |= {"from": "base", "lora": 2, "steps": None, "time": 60, "eval_every": 10}
+        return 60 - train(name, machine=clock, engine="native", **changes).seconds
+
+    assert kept("narrow", quantize="int8") > 1.5 * kept("plain")
 
 
 def test_a_slow_first_step_does_not_end_the_run(clock):
