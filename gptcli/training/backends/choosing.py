@@ -31,8 +31,10 @@ def with_engine(
     """Settle the engine and its precision. Only the request and the kind of CPU decide, never a clock."""
     execution = replace(execution, precision=choose_precision(precision, execution.device, arch.width))
     only_native = "--quantize" if execution.quantize else "train.precision=int16" * (precision == "int16")
+    # A resumed run has its precision from its config, where there is no flag to leave out.
+    undo = "Leave it out" if execution.quantize else "Set train.precision=auto"
     if wanted == "torch" and only_native:
-        raise InputError(f"{only_native} needs the native engine. Leave out either it or --engine torch.")
+        raise InputError(f"{only_native} needs the native engine. {undo}, or leave out --engine torch.")
     if wanted == "torch":
         return replace(execution, engine="torch", as_written=True)
     edit = edits.find_edit()
@@ -40,7 +42,7 @@ def with_engine(
     if obstacle is None:
         return replace(execution, engine="native", precision=native_precision(precision, arch.width))
     if only_native:
-        advice = "Leave it out." if execution.device.type == "cpu" else "Leave it out, or add --device cpu."
+        advice = f"{undo}." if execution.device.type == "cpu" else f"{undo}, or add --device cpu."
         raise InputError(
             f"{only_native} needs the native kernels, which cannot be used, as {obstacle}. {advice}"
         )

@@ -79,7 +79,8 @@ class Planner:
         size, compute = self.corpus.train_bytes, self._compute()
         tokenizer = vocabulary.tokenizer(sizing.vocabulary_size(compute, size))
         dataset = self._tokenize(tokenizer, None)
-        self._update(model=sizing.size_model(self.config.model, compute, size))
+        fixed = self.config.train.steps is not None
+        self._update(model=sizing.size_model(self.config.model, compute, size, fixed_steps=fixed))
         self._fit_context(dataset, sizing.context_length(compute, dataset.needed_context()))
         is_learned = tokenizer.kind in LEARNED_TOKENIZERS
         vocab_size = tokenizer.vocab_size if is_learned else None
@@ -90,7 +91,8 @@ class Planner:
     def _for_new_student(self, teacher: Checkpoint) -> Plan:
         size, compute = self.corpus.train_bytes, self._compute()
         dataset = self._tokenize(teacher.tokenizer, teacher.chat_template)
-        self._update(model=sizing.size_student(self.config.model, teacher.arch, compute, size))
+        model, fixed = self.config.model, self.config.train.steps is not None
+        self._update(model=sizing.size_student(model, teacher.arch, compute, size, fixed_steps=fixed))
         # It gets the teacher's context too, within reason, so that it can draft for it anywhere.
         context = sizing.context_length(compute, dataset.needed_context())
         self._fit_context(dataset, max(context, FINE_TUNING_CONTEXT))

@@ -65,9 +65,11 @@ def context_length(compute: float, needed: int = 0) -> int:
     return max(_power_of_two(44 * (compute / _TERA) ** 0.25, 32, 2048), fitting)
 
 
-def size_model(model: ModelConfig, compute: float, corpus_bytes: int) -> ModelConfig:
+def size_model(
+    model: ModelConfig, compute: float, corpus_bytes: int, *, fixed_steps: bool = False
+) -> ModelConfig:
     """Fill in the unset keys. Every family gets the same shape, and as many weights in its MLP."""
-    wanted = _block_parameters(compute, corpus_bytes)
+    wanted = _block_parameters(compute, corpus_bytes, fixed_steps=fixed_steps)
     shapes = [(model.layers or layers, model.width or width) for layers, width in _SHAPES]
     layers, width = min(shapes, key=lambda shape: abs(math.log(10 * shape[0] * shape[1] ** 2 / wanted)))
     if model.width is None:  # room for the heads that were asked for
@@ -95,10 +97,12 @@ def architecture_of(model: ModelConfig, vocab_size: int) -> Architecture:
     return Architecture(**preset | keys, vocab_size=vocab_size, head_dim=keys["width"] // keys["heads"])
 
 
-def size_student(model: ModelConfig, teacher: Architecture, compute: float, corpus_bytes: int) -> ModelConfig:
+def size_student(
+    model: ModelConfig, teacher: Architecture, compute: float, corpus_bytes: int, *, fixed_steps: bool = False
+) -> ModelConfig:
     """Size a student as any model, but to at most a third of its teacher if the unset keys allow."""
     while True:
-        sized = size_model(model, compute, corpus_bytes)
+        sized = size_model(model, compute, corpus_bytes, fixed_steps=fixed_steps)
         student = architecture_of(sized.fill(context=teacher.context), teacher.vocab_size)
         share = student.matrix_parameters / teacher.matrix_parameters
         if share <= _STUDENT_SHARE or compute < _LEAST_COMPUTE:
@@ -140,11 +144,13 @@ def batch_tokens(training_tokens: float, *, on_gpu: bool = False) -> float:
     return min(max(2048 * (training_tokens / 1.5e6) ** 0.4, least, 256), 1 << 19)
 
 
-def _block_parameters(compute: float, corpus_bytes: int) -> float:
-    """Tokens that repeat are worth less than weights, so a model for text that stays fresh is smaller."""
+def _block_parameters(compute: float, corpus_bytes: int, *, fixed_steps: bool) -> float:
+    """While text stays fresh, a smaller model gains more from its extra steps than it loses in weights."""
     weights = 145_000 * (compute / _TERA) ** 0.5
-    epochs = _BYTES_A_TOKEN * _tokens_for(compute, weights) / corpus_bytes
-    return min(weights * min(max((epochs / 2) ** 0.4, _SIZE_FOR_FRESH_TEXT), 1), 2 * corpus_bytes)
+    if not fixed_steps:
+        epochs = _BYTES_A_TOKEN * _tokens_for(compute, weights) / corpus_bytes
+        weights *= min(max((epochs / 2) ** 0.4, _SIZE_FOR_FRESH_TEXT), 1)
+    return min(weights, 2 * corpus_bytes)
 
 
 def _tokens_for(compute: float, block_parameters: float) -> float:
@@ -152,7 +158,7 @@ def _tokens_for(compute: float, block_parameters: float) -> float:
 
 
 def _steps_for(compute: float, corpus_bytes: int) -> float:
-    tokens = _tokens_for(compute, _block_parameters(compute, corpus_bytes))
+    tokens = _tokens_for(compute, _block_parameters(compute, corpus_bytes, fixed_steps=True))
     return tokens / batch_tokens(tokens)
 
 

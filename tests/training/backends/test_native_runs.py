@@ -85,7 +85,9 @@ def test_auto_takes_16_bits_only_where_they_are_faster(amd_family, best_set, wid
 
 @pytest.mark.parametrize("changes", [{"engine": "torch"}, {"compile": True}], ids=str)
 def test_int16_is_refused_where_pytorch_would_train(changes):
-    with pytest.raises(InputError, match=r"train\.precision=int16 needs the native"):
+    with pytest.raises(
+        InputError, match=r"train\.precision=int16 needs the native.*Set train\.precision=auto"
+    ):
         train(precision="int16", **changes)
     assert not Path("run").exists()
 

@@ -39,6 +39,15 @@ def test_more_compute_never_gives_a_smaller_model(compute, corpus, more_compute,
     assert with_more_text.vocab_size >= small.vocab_size and with_more_text.context >= small.context
 
 
+def test_fixed_steps_keep_their_model_as_a_smaller_one_would_get_no_more_of_them():
+    def shape(corpus_bytes):
+        compute = sizing.compute_for_steps(1000, corpus_bytes)
+        model = sizing.size_model(ModelConfig(), compute, corpus_bytes, fixed_steps=True)
+        return model.layers, model.width
+
+    assert shape(10**6) == shape(10**9) == (3, 128)
+
+
 def test_text_that_stays_fresh_gets_about_half_the_model_of_text_that_repeats():
     repeated, fresh, endless = (sized(5e13, size).block_parameters for size in (5 * 10**6, 10**8, 10**12))
     assert fresh == endless and 0.45 < fresh / repeated < 0.7

@@ -1,5 +1,5 @@
 // Matrix products (after Goto and van de Geijn, 2008): a tile of the result stays in registers while
-// a panel of `b`, as wide as the tile, and a block of `a` stay in the caches. Sums are always fp32.
+// a panel of `b`, as wide as the tile, and a block of `a` stay in the caches. Results are always fp32.
 #pragma once
 
 #include "packing.h"
