@@ -16,7 +16,7 @@ _SECONDS_A_WEIGHT_TO_SAMPLE = 2.5e-8  # 64 tokens, each reading every weight at 
 _TIME_FOR_A_SAMPLE = 0.03  # of a time budget, at most
 _SECONDS_TO_FINISH = 0.4  # at least: to save, load and exit
 # The final score is taken in fp32, so it is this much slower than an evaluation in the kernels' formats.
-_SLOWER_IN_FP32 = {"int16": 1.5, "bf16": 2.0, "int8": 3.0}
+_SLOWER_IN_FP32 = {"int16": 1.5, "bf16": 2.0, "int8": 2.0}
 
 
 def rate_scale(fraction: float, warmup: float, cooldown: float) -> float:
