@@ -134,9 +134,9 @@ class Budget:
             return 0.0
         # Rank 0 takes the final score alone, and reads its text twice, as the windows overlap.
         scored = plan.val.count * min(settings.val_bytes / plan.corpus.val_bytes, 1)
-        if execution.engine == "native":
-            scored *= _SLOWER_IN_FP32.get(execution.quantize or execution.precision, 1.0)
-        scoring = per_sequence * (2 * scored * execution.ranks.size + plan.evaluation_sequences)
+        narrow = execution.quantize or execution.precision
+        slower = _SLOWER_IN_FP32.get(narrow, 1.0) if execution.engine == "native" else 1.0
+        scoring = per_sequence * (2 * scored * slower * execution.ranks.size + plan.evaluation_sequences)
         saving = 1.5 * statistics.median(self._seconds["save"] or [0.0])  # and loading what was saved
         sampling = 2 * plan.arch.matrix_parameters * _SECONDS_A_WEIGHT_TO_SAMPLE
         return scoring + saving + min(sampling, _TIME_FOR_A_SAMPLE * settings.seconds) + _SECONDS_TO_FINISH
