@@ -48,6 +48,11 @@ def test_fixed_steps_keep_their_model_as_a_smaller_one_would_get_no_more_of_them
     assert shape(10**6) == shape(10**9) == (3, 128)
 
 
+def test_a_run_of_fixed_steps_is_planned_with_the_unshrunk_model(cli):
+    planned = cli("train", text_file(sentences=30_000), "--steps", 300, "--dry-run")
+    assert "2 layers, width 64" in planned.out
+
+
 def test_text_that_stays_fresh_gets_about_half_the_model_of_text_that_repeats():
     repeated, fresh, endless = (sized(5e13, size).block_parameters for size in (5 * 10**6, 10**8, 10**12))
     assert fresh == endless and 0.45 < fresh / repeated < 0.7
