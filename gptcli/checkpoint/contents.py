@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from gptcli.checkpoint.adapters import Adapters
 from gptcli.checkpoint.weights import FLOAT_TYPES, entries, type_name
@@ -34,6 +34,9 @@ class Checkpoint:
     chat_template_file: str | None = None  # for messages, if the template came from a file of its own
     adapters: Adapters | None = None  # `weights` has these merged in already, or is empty
     edits: dict[str, str] = field(default_factory=dict)  # to the model's code, when it was trained
+    # The model's own defaults for keys of the config's `generate` section, such as its temperature.
+    generate: dict[str, Any] = field(default_factory=dict)
+    answer_end: int | None = None  # the token that it ends answers with, if not the chat template's
 
     @property
     def future_tokens(self) -> int:

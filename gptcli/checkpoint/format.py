@@ -32,7 +32,8 @@ from gptcli.tokenizer.storage import tokenizer_from_json
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT_VERSION = 2  # version 1 had no adapters, no `imported`, and fewer switches in its architecture
+# Version 2 had no `generate` or `answer_end`. Version 1 had no adapters or `imported`, and fewer switches.
+FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
 WEIGHTS = "model.safetensors"  # a LoRA run writes it only at its end
 ADAPTERS = "adapters.safetensors"
@@ -60,6 +61,8 @@ class Manifest(pydantic.BaseModel, extra="forbid", defer_build=True):
     imported: bool | None = None  # None in older checkpoints, where a Hugging Face tokenizer is the sign
     lora: Lora | None = None
     edits: dict[str, str] = {}  # to the model's code, when it was trained; see model/edits.py
+    generate: dict[str, Any] = {}
+    answer_end: int | None = None
     progress: dict[str, Any] | None = None  # how far training had come
     sha256: dict[str, str]
 
@@ -97,6 +100,8 @@ def save_checkpoint(
             imported=checkpoint.imported,
             lora=lora,
             edits=checkpoint.edits,
+            generate=checkpoint.generate,
+            answer_end=checkpoint.answer_end,
             progress=progress,
             sha256={file.name: file_sha256(file) for file in sorted(partial.iterdir())},
         )
@@ -132,6 +137,8 @@ def load_checkpoint(folder: Path, *, mapped: bool = MAY_MAP) -> Checkpoint:
         imported=tokenizer.kind == "huggingface" if manifest.imported is None else manifest.imported,
         adapters=adapters,
         edits=manifest.edits,
+        generate=manifest.generate,
+        answer_end=manifest.answer_end,
     )
 
 

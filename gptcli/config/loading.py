@@ -18,7 +18,7 @@ SectionT = TypeVar("SectionT", bound=Section)
 
 # Setting one of a group in a later layer unsets the others: `--time` replaces a recipe's steps.
 _ALTERNATIVES = (
-    {"train.steps", "train.time"},
+    {"train.steps", "train.epochs", "train.time"},
     {"generate.prompt", "generate.prompts"},
     {"generate.json_schema", "generate.regex", "generate.choice"},
 )

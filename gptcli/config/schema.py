@@ -31,6 +31,8 @@ TIKTOKEN_NAMES = ("gpt2", "r50k_base", "p50k_base", "cl100k_base", "o200k_base")
 OWN_DRAFTS = ("none", "lookup", "heads")  # any other draft is a model
 BYTE_VOCAB_SIZE = 257  # every byte, and end-of-text
 
+ControlTokens = bool | Literal["outside-messages"]
+
 
 def key(default: Any, description: str, **options: Any) -> Any:
     return Field(default, description=description, **options)
@@ -66,8 +68,10 @@ class DataConfig(Section):
     prompt_field: Text | None = key(None, "The field or column that holds a question. Unset: by its name.")
     answer_field: Text | None = key(None, "The field or column that holds the answer to `prompt_field`.")
     list_field: Text | None = key(None, "The key of a JSON object that holds the records, if several could.")
-    control_tokens: bool = key(
-        False, "Read the tokenizer's control tokens, spelled in a text, as those tokens."
+    control_tokens: ControlTokens | None = key(
+        None,
+        "Read control tokens that the text spells out as those tokens. "
+        "Unset: outside messages, if most records are formatted with them.",
     )
 
 
@@ -145,6 +149,7 @@ class TrainConfig(OnDevice):
         None, "Freeze the model, and train its future-token heads. Unset: if `from` has fewer of them."
     )
     steps: Count | None = key(None, "Optimizer steps.")
+    epochs: Positive | None = key(None, "Passes over the training data, in place of `steps`.")
     time: Seconds | None = key(None, "Time for the whole command: `90s`, `5m`, `2h`.")
     patience: CountOrZero = key(5, "Stop after this many evaluations without a new best. 0: never.")
     batch_size: Count | None = key(None, "Sequences for each optimizer step, over all ranks.")

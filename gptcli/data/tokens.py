@@ -32,6 +32,11 @@ def document_opening(tokenizer: Tokenizer, *, first: bool) -> list[int]:
     return [] if token is None else [token]
 
 
+def begins_with_control_token(text: str, tokenizer: Tokenizer) -> bool:
+    """Such a text is formatted for the model already, and does not merely mention the token."""
+    return text.lstrip().startswith(tuple(tokenizer.control_names.values()))
+
+
 def warnings_of(oddities: Mapping[str, int]) -> Iterator[str]:
     """Each has the number of examples that show it, or 0 if they were not counted."""
     for oddity, count in sorted(oddities.items()):
@@ -102,6 +107,15 @@ class TextEncoder:
                 self._warned = True
                 notes.warning(*warnings_of({SPELLED: 0}))
             yield self.encode_segment(segment, first=not index)
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """As the tokenizer's, with one BOS also where the text spells it."""
+        if not text:
+            return self.tokenizer.encode_prompt("")
+        segments = enumerate(self.segments([text]))
+        ids = [token for at, part in segments for token in self.encode_segment(part, first=not at).tolist()]
+        prefix = self.tokenizer.prompt_prefix
+        return ids if ids[: len(prefix)] == prefix else prefix + ids
 
     def spell(self, tokens: Iterable[int]) -> str:
         """The text of tokens, with the names of control tokens."""

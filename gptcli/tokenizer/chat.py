@@ -94,6 +94,19 @@ class ChatFormat:
         self._append(ids, self._render(self._quoted(messages), self._variables(tools, options), ask=True))
         return ids
 
+    def continuation(
+        self, messages: Messages, tools: Tools = (), options: dict[str, Any] | None = None
+    ) -> list[int]:
+        """The conversation with its last message left open, as transformers' `continue_final_message`."""
+        *before, last = self._quoted(messages)
+        marked = last | {"content": last["content"] + _MARK + " "}
+        text, mark, rest = self._render([*before, marked], self._variables(tools, options)).rpartition(_MARK)
+        if not mark:
+            raise InputError("The chat template does not write the last message, so it cannot be continued.")
+        ids: list[int] = []
+        self._append(ids, text if rest.startswith(" ") else text.rstrip())  # some templates trim a message
+        return ids
+
     def example(
         self, messages: Messages, tools: Tools = (), options: dict[str, Any] | None = None
     ) -> tuple[list[int], list[bool]]:

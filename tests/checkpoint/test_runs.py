@@ -88,9 +88,9 @@ def test_damaged_files_are_refused(name):
 def test_a_newer_or_broken_record_is_refused(name):
     interrupted(at=4)
     path = Path("run", name)
-    edit_json(path, format_version=3, something_new=1)
+    edit_json(path, format_version=99, something_new=1)
     for attempt in (lambda: load_model("run"), lambda: gptcli.train(resume="run")):
-        with pytest.raises(InputError, match=r"has format version 3.*Upgrade gptcli"):
+        with pytest.raises(InputError, match=r"has format version 99.*Upgrade gptcli"):
             attempt()
     for content, message in [
         ("{", "not JSON"),
