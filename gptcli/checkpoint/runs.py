@@ -23,7 +23,7 @@ from gptcli.data.readers.sources import CHECKPOINT_MANIFEST, RUN_RECORD
 from gptcli.errors import InputError, notes
 from gptcli.shell import quoted
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a run of version 1 resumes under the defaults of its time: see data/legacy
 RUNS = Path("runs")
 
 _LOCK = ".lock"
