@@ -1,4 +1,4 @@
-"""A model's tokenizer, chat template and context, without reading or downloading its weights."""
+"""A model's tokenizer, chat template and architecture, without reading or downloading its weights."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from gptcli.checkpoint.limits import refusing_bad_tokenizer
 from gptcli.checkpoint.reading import read_json
 from gptcli.checkpoint.runs import RUNS, RunFolder
 from gptcli.errors import InputError
+from gptcli.model.architecture import Architecture
 from gptcli.tokenizer import hub
 from gptcli.tokenizer.base import Tokenizer
 from gptcli.tokenizer.storage import tokenizer_from_json
@@ -32,6 +33,7 @@ class TextSide(NamedTuple):
     tokenizer: Tokenizer
     chat_template: str | None
     context: int | None
+    arch: Architecture | None = None
 
 
 def load_text_side(name: str, *, adapters_above: int = 0) -> TextSide:
@@ -46,7 +48,9 @@ def load_text_side(name: str, *, adapters_above: int = 0) -> TextSide:
         stored = read_json(folder / VOCABULARY)
         with refusing_bad_tokenizer(f"{folder / VOCABULARY} does not describe a tokenizer"):
             tokenizer = tokenizer_from_json(stored)
-        return TextSide(tokenizer, manifest.chat_template, manifest.architecture.context)
+        return TextSide(
+            tokenizer, manifest.chat_template, manifest.architecture.context, manifest.architecture
+        )
     if not folder.is_dir():
         if folder.exists() or folder.parts[0] == RUNS.name or Path(folder.parts[0]).is_dir():
             raise InputError(f"There is no folder {name}.")
@@ -57,12 +61,14 @@ def load_text_side(name: str, *, adapters_above: int = 0) -> TextSide:
             raise InputError(f"{name} is an adapter that names no base model. Name that model instead.")
         side = load_text_side(base, adapters_above=adapters_above + 1)
         template = read_chat_template(folder)[0] or side.chat_template
-        return TextSide(peft.own_tokenizer(folder, side.tokenizer, name), template, side.context)
+        return side._replace(
+            tokenizer=peft.own_tokenizer(folder, side.tokenizer, name), chat_template=template
+        )
     if not (folder / files.CONFIG).is_file():
         raise InputError(f"{name} is not a model: it has no run.json, {MANIFEST} or {files.CONFIG}.")
     config = files.read_json(folder / files.CONFIG)
-    context = architecture_from_config(config, name).context
-    return TextSide(read_tokenizer(folder, config, name), read_chat_template(folder)[0], context)
+    arch = architecture_from_config(config, name)
+    return TextSide(read_tokenizer(folder, config, name), read_chat_template(folder)[0], arch.context, arch)
 
 
 def _from_hub(model_id: str) -> Path:
