@@ -1,6 +1,6 @@
 """Every setting, with its meaning. None means unset: the value is then derived, or the feature is off."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
@@ -13,6 +13,8 @@ from gptcli.config.values import (
     JsonSchema,
     Location,
     Locations,
+    ModelName,
+    Names,
     NonNegative,
     Positive,
     Probability,
@@ -132,7 +134,7 @@ class OnDevice(Section):
 
 
 class TrainConfig(OnDevice):
-    start_from: Location | None = key(None, "A run or a pretrained model to train further.", alias="from")
+    start_from: ModelName | None = key(None, "A run or a pretrained model to train further.", alias="from")
     lora: Count | None = key(None, "Train only adapters of this rank. Needs `from`.")
     lora_alpha: Positive | None = key(None, "An adapter is scaled by alpha / rank. Unset: by √(8 / rank).")
     lora_targets: Annotated[list[Text], BeforeValidator(_listed)] = key(
@@ -140,7 +142,7 @@ class TrainConfig(OnDevice):
     )
     lora_dropout: Probability = key(0.0, "Share of each adapter's inputs dropped in training.")
     dpo_beta: Positive = key(0.1, "For preference pairs: higher keeps the model closer to where it began.")
-    teacher: Location | None = key(None, "A model to distil: its predictions are the targets.")
+    teacher: ModelName | None = key(None, "A model to distil: its predictions are the targets.")
     teacher_share: Share = key(0.9, "How much of each target is the teacher's. The rest is the true token.")
     teacher_layers: Annotated[list[CountOrZero], BeforeValidator(_listed)] = key(
         [], "Start as a copy of the teacher with only these layers, counted from 0."
@@ -189,8 +191,10 @@ class TrainConfig(OnDevice):
 
 
 class WithModel(OnDevice):
-    model: Location | None = key(None, "A run, checkpoint, Hugging Face folder or Hub id. Unset: newest run.")
-    adapter: Location | None = key(None, "A PEFT adapter or a LoRA run, to apply to `model`.")
+    model: ModelName | None = key(
+        None, "A run, checkpoint, Hugging Face folder or Hub id. Unset: newest run."
+    )
+    adapter: ModelName | None = key(None, "A PEFT adapter or a LoRA run, to apply to `model`.")
     engine: Literal["auto", "torch", "native"] = key("auto", "`auto` is the native engine on a CPU.")
     quantize: Literal["int8", "int4"] | None = key(None, "Round the weights to this many bits.")
     calibration: Location | None = key(None, "Text to calibrate int4 on. Unset: the model writes its own.")
@@ -217,7 +221,7 @@ class SamplingConfig(Section):
     joint: Annotated[Count, Field(le=3)] = key(1, "Choose this many tokens as one unit: 1, 2 or 3.")
     joint_width: Count | None = key(None, "Continuations that `joint` expands at each place.")
     beams: Count = key(1, "Above 1: beam search for the likeliest text, with this many beams.")
-    draft: Location = key("none", "Guess ahead, for speed alone: `none`, `lookup`, `heads` or a model.")
+    draft: ModelName = key("none", "Guess ahead, for speed alone: `none`, `lookup`, `heads` or a model.")
     draft_tokens: Count | None = key(None, "The most tokens guessed for one pass. The number adapts.")
     chat: bool = key(False, "Put the prompt in the model's chat template.")
     system: Text | None = key(None, "The system message of a chat.")
@@ -250,7 +254,7 @@ class ScoringConfig(Section):
     limit: Count | None = key(None, "Score only the first examples or documents.")
     max_tokens: Count | None = key(None, "The most tokens of a generated answer. Unset: by the true one.")
     mistakes: Location | None = key(None, "A JSONL file to write the examples to that the model gets wrong.")
-    baseline: Location | None = key(None, "A model to compare with, on the same data.")
+    baseline: ModelName | None = key(None, "A model to compare with, on the same data.")
 
 
 class EvalConfig(ScoringConfig, WithModel):
@@ -281,31 +285,18 @@ SECTIONS: dict[str, Any] = {name: field.annotation for name, field in Config.mod
 KEYS = flatten(
     {name: {f.alias or n: f for n, f in section.model_fields.items()} for name, section in SECTIONS.items()}
 )
-PATH_KEYS = (
-    "data.path",
-    "data.val",
-    "eval.path",
-    "eval.mistakes",
-    "generate.prompts",
-    "generate.json_schema",
-)
-# A path or a Hub id.
-MODEL_KEYS = (
-    "train.from",
-    "train.teacher",
-    "generate.model",
-    "generate.adapter",
-    "generate.draft",
-    "eval.model",
-    "eval.adapter",
-    "eval.baseline",
-)
-LIST_KEYS = (
-    "data.path",
-    "data.val",
-    "data.exclude",
-    "eval.path",
-    "generate.stop",
-    "generate.choice",
-    "generate.logit_bias",
-)
+
+
+def _parts(kind: Any) -> list[Any]:
+    """All that a type is made of: its containers, the types in them, and their marks."""
+    return [get_origin(kind) or kind, *(part for inner in get_args(kind) for part in _parts(inner))]
+
+
+def _keys_with(*wanted: Any) -> tuple[str, ...]:
+    return tuple(name for name, parts in _PARTS.items() if any(part in wanted for part in parts))
+
+
+_PARTS = {name: _parts(field.annotation) + field.metadata for name, field in KEYS.items()}
+PATH_KEYS = _keys_with(Names.PATH)
+MODEL_KEYS = _keys_with(Names.MODEL)
+LIST_KEYS = _keys_with(list, dict)  # a dict is written as a list of KEY=VALUE

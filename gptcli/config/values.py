@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
+from enum import Enum
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
@@ -17,6 +18,13 @@ class Setting(NamedTuple):
     key: str  # "section.name"
     value: Any
     origin: str  # where it was given, for messages
+
+
+class Names(Enum):
+    """A mark on a type whose values name something on disk, which in a config file is relative to it."""
+
+    PATH = "a file or folder"
+    MODEL = "a folder, or else a Hub id"
 
 
 def _whole_number(value: Any) -> Any:
@@ -120,7 +128,9 @@ Text = Annotated[str, BeforeValidator(_unicode)]
 Texts = Annotated[
     list[Annotated[str, Field(min_length=1), BeforeValidator(_unicode)]], BeforeValidator(_one_or_many)
 ]
-Location = Annotated[Any, AfterValidator(_path)]  # not `str`, which refuses the escaped bytes of a file name
+# `Any`, since `str` refuses the escaped bytes of a file name.
+Location = Annotated[Any, AfterValidator(_path), Names.PATH]
+ModelName = Annotated[Any, AfterValidator(_path), Names.MODEL]
 Locations = Annotated[list[Location], BeforeValidator(_one_or_many)]
 Shift = Annotated[float, Field(ge=-(10**6), le=10**6, allow_inf_nan=False)]  # of a logit
 # These two are written as a config file can hold them.
@@ -133,6 +143,7 @@ JsonSchema = Annotated[
     Any,
     AfterValidator(_json_schema),
     PlainSerializer(lambda schema: json.dumps(schema) if isinstance(schema, dict) else schema),
+    Names.PATH,
 ]
 Device = Annotated[str, AfterValidator(_device)]
 Encoding = Annotated[str, AfterValidator(_encoding)]

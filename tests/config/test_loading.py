@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from gptcli import InputError
 from gptcli.config.loading import load_config, recipes
-from gptcli.config.schema import KEYS, Config
+from gptcli.config.schema import KEYS, LIST_KEYS, MODEL_KEYS, PATH_KEYS, Config
 from gptcli.config.yaml_file import dump_settings, parse_assignment
 
 
@@ -41,6 +41,9 @@ def refusal(content, *assignments):
         ("generate.prompt", "'null'", "null"),
         ("generate.stop", "END", ["END"]),
         ("generate.stop", r'["\n", 1]', ["\n", "1"]),
+        ("train.lora_targets", "[q_proj,v_proj]", ["q_proj", "v_proj"]),
+        ("train.lora_targets", "q_proj,v_proj", ["q_proj", "v_proj"]),
+        ("train.teacher_layers", "[0, 3]", [0, 3]),
     ],
 )
 def test_values_are_read_as_meant_in_a_file_and_in_set(key, text, expected):
@@ -147,6 +150,30 @@ def test_paths_in_a_file_are_relative_to_it():
     assert config.data.path == ["project/a.txt", "-", "https://example.org/b"]
     assert config.data.val == ["[draft].txt"]
     assert (config.train.start_from, config.eval.model) == ("openai-community/gpt2", "project/runs/bard")
+
+
+def accepts(key, value):
+    try:
+        load_config({key: value})
+    except InputError:
+        return False
+    return True
+
+
+def test_every_key_that_takes_a_path_or_a_list_is_known_as_one():
+    assert {key for key in KEYS if accepts(key, Path("a"))} == {*PATH_KEYS, *MODEL_KEYS}
+    assert {key for key in KEYS if accepts(key, [])} == set(LIST_KEYS)
+    assert not set(PATH_KEYS) & set(MODEL_KEYS)
+    assert {"generate.calibration", "eval.calibration"} <= set(PATH_KEYS)
+
+
+@pytest.mark.parametrize("key", PATH_KEYS + MODEL_KEYS)
+def test_every_path_is_relative_to_its_file_and_a_hub_id_is_not(key):
+    Path("project/here").mkdir(parents=True)
+    for value, is_path in (("here", True), ("owner/name", key in PATH_KEYS)):
+        Path("project/c.yaml").write_text("{}:\n  {}: {}\n".format(*key.split("."), value))
+        meant = str(Path("project", value)) if is_path else value
+        assert load_config("project/c.yaml").flat()[key] in (meant, [meant])
 
 
 def test_recipes_are_found_by_name():
