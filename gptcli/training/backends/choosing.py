@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Literal
 
+from gptcli import runtime
 from gptcli.errors import InputError, notes
 from gptcli.kernels import training as kernels
 from gptcli.model import edits
@@ -26,9 +27,43 @@ def with_engine(
     precision: Precision | Literal["auto"],
     arch: Architecture,
     *,
+    began_with: tuple[Engine, Precision] | None = None,
     quiet: bool = False,
 ) -> Execution:
-    """Settle the engine and its precision. Only the request and the kind of CPU decide, never a clock."""
+    """Settle the engine and its precision. Only the request and the kind of CPU decide, never a clock.
+
+    `began_with` is what a resumed run has used so far. On a CPU, `auto` keeps that precision if it can.
+    """
+    execution = _choose(execution, wanted, precision, arch, quiet)
+    if began_with is None or precision != "auto" or execution.precision == began_with[1]:
+        return execution
+    engine, former = began_with
+    if _cpu_computes_in(former, execution):
+        return replace(execution, precision=former)
+    if not quiet:
+        notes.warning(
+            f"The run began in {former} on the {engine} engine, and goes on in {execution.precision}, which "
+            f"is what the {execution.engine} engine offers on this {execution.device.type}. "
+            "Its results will differ by rounding from those of an unbroken run."
+        )
+    return execution
+
+
+def _cpu_computes_in(precision: Precision, execution: Execution) -> bool:
+    if execution.device.type != "cpu":
+        return False
+    if execution.engine == "native":
+        return kernels.instruction_set(precision) is not None
+    return precision == "fp32" or (precision == "bf16" and runtime.has_bf16(execution.device))
+
+
+def _choose(
+    execution: Execution,
+    wanted: Engine | Literal["auto"],
+    precision: Precision | Literal["auto"],
+    arch: Architecture,
+    quiet: bool,
+) -> Execution:
     execution = replace(execution, precision=choose_precision(precision, execution.device, arch.width))
     only_native = "--quantize" if execution.quantize else "train.precision=int16" * (precision == "int16")
     # A resumed run has its precision from its config, where there is no flag to leave out.
