@@ -17,6 +17,8 @@ from gptcli.training.objectives.base import Objective
 from gptcli.training.objectives.cross_entropy import SoftTargets
 from gptcli.training.precision import LossScale, Precision, autocast
 
+SHORT_SEQUENCE = 512  # tokens; up to here, sequences of any lengths may be padded to share a pass
+
 Engine = Literal["torch", "native"]
 Distributed = tuple[Callable[..., Tensor], Callable[[], AbstractContextManager[object]]]
 
@@ -31,11 +33,12 @@ class Execution:
     precision: Precision = "fp32"
     quantize: Literal["int8"] | None = None  # the frozen matrices of a LoRA run
     micro_batch_size: int = 1
-    # Above 0, the size was derived for sequences of this length. It then takes more of shorter ones,
-    # and shrinks if memory runs out.
+    # Above 0, the size was derived for sequences of this length. It then takes more of shorter ones and
+    # fewer of longer ones, and shrinks if memory runs out.
     derived_for_length: int = 0
     compile: bool = False
-    activation_checkpointing: bool = False
+    activation_checkpointing: bool = False  # in every pass
+    longest_kept: float = math.inf  # a longer sequence gets a pass of its own, with activation checkpointing
     parallel: Literal["ddp", "fsdp"] = "ddp"
     ranks: Ranks = field(default_factory=Ranks)
 

@@ -1,5 +1,9 @@
 """How much memory a run needs on each device, worked out before anything is allocated."""
 
+import math
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -10,6 +14,7 @@ from gptcli.errors import InputError
 from gptcli.kernels import training as kernels
 from gptcli.model.architecture import Architecture
 from gptcli.model.lora import lora_parameters
+from gptcli.training.backends.base import SHORT_SEQUENCE, Execution
 from gptcli.training.backends.native_model import suits_replicas
 from gptcli.training.distributed.ranks import Ranks
 from gptcli.training.precision import native_precision
@@ -21,17 +26,31 @@ ADVICE = (
 
 _CPU_ACTIVATION_BYTES = 1 << 29  # larger micro-batches are no faster on a CPU
 _OVERHEAD_BYTES = {"cuda": 1 << 31, "cpu": 1 << 28}  # the driver or the libraries, and a piece of the logits
+_USABLE_SHARE = 0.7  # of what the weights leave; the rest is for fragmentation and for other programs
 _BYTES_PER_BATCH_TOKEN = 32  # its place in the text, and its id as an input and as a target
 
 
 class Footprint(NamedTuple):
-    """The memory of a run, in bytes on each device."""
+    """The memory of a run, in bytes on each device. The functions take the length of a sequence."""
 
     fixed: int
-    per_sequence: int
+    context: int
+    kept: Callable[[int], int]  # the activations of a sequence, in an ordinary pass
+    recomputed: Callable[[int], int]  # the same with activation checkpointing
 
     def at(self, sequences: int, device: torch.device) -> int:
-        return self.fixed + sequences * self.per_sequence + _OVERHEAD_BYTES.get(device.type, 0)
+        return self.fixed + sequences * self.kept(self.context) + _OVERHEAD_BYTES.get(device.type, 0)
+
+    def peak(self, execution: Execution, sequences: int, *, pairs: bool = False) -> int:
+        """The most that a run takes, with this many sequences in an ordinary micro-batch."""
+        longest_kept = int(min(execution.longest_kept, self.context))
+        ordinary = sequences * self.kept(execution.derived_for_length or longest_kept)
+        longest = (1 + pairs) * max(self.kept(longest_kept), self.recomputed(self.context))
+        return self.fixed + max(ordinary, longest) + _OVERHEAD_BYTES.get(execution.device.type, 0)
+
+    def room(self, device: torch.device, memory: int) -> float:
+        """The bytes that activations may take."""
+        return _USABLE_SHARE * (memory - self.fixed - _OVERHEAD_BYTES.get(device.type, 0))
 
 
 def footprint(
@@ -60,15 +79,21 @@ def footprint(
     numbers += 0 if teacher is None else teacher.matrix_parameters
 
     saved_per_layer = 8 * arch.width + 3 * sum(arch.qkv_widths) + 2 * arch.up_width + arch.mlp_width
-    if math_attention:  # the scores and their softmax, and a copy of the keys and values for each head
-        saved_per_layer += 2 * arch.heads * ((model.context or arch.context) + arch.head_dim)
-    if train.activation_checkpointing or train.heads_only:  # each block's input, and one block at a time
-        per_token = arch.layers * arch.width + 2 * saved_per_layer
-    else:
-        per_token = arch.layers * saved_per_layer
-    per_token += 20 * future_tokens * arch.width + (0 if teacher is None else 2 * teacher.up_width)
-    per_token += 3 * arch.vocab_size * (1 + future_tokens) * whole_logits
-    return Footprint(4 * numbers, 4 * (model.context or arch.context) * per_token)
+    at_head = 20 * future_tokens * arch.width + (0 if teacher is None else 2 * teacher.up_width)
+    at_head += 3 * arch.vocab_size * (1 + future_tokens) * whole_logits
+
+    def per_layer(length: int) -> int:
+        # Plain attention keeps the scores and their softmax, and a copy of the keys and values for each head.
+        return saved_per_layer + 2 * arch.heads * (length + arch.head_dim) * math_attention
+
+    def kept(length: int) -> int:
+        return 4 * length * (arch.layers * per_layer(length) + at_head)
+
+    def recomputed(length: int) -> int:  # each block's input, and one block at a time
+        return 4 * length * (arch.layers * arch.width + 2 * per_layer(length) + at_head)
+
+    always = train.activation_checkpointing or train.heads_only
+    return Footprint(4 * numbers, model.context or arch.context, recomputed if always else kept, recomputed)
 
 
 def native_footprint(
@@ -85,18 +110,22 @@ def native_footprint(
     # Every matrix is packed twice, for the forward and the backward pass. int8 has a scale for each 64.
     packed = 2 * arch.matrix_parameters * (9 / 8 if train.quantize else narrow)
     # A LoRA run frees the blocks' own matrices as it packs them. Any other keeps its module whole.
-    kept = arch.matrix_parameters - (arch.block_parameters if train.lora else 0) if is_frozen else 0
-    fixed = 4 * (trained * (4 + bool(train.average)) + kept) + round(packed)
+    unpacked = arch.matrix_parameters - (arch.block_parameters if train.lora else 0) if is_frozen else 0
+    fixed = 4 * (trained * (4 + bool(train.average)) + unpacked) + round(packed)
     fixed += 0 if teacher is None else (4 + narrow) * teacher.matrix_parameters
 
     saved_per_layer = (2 + 2 * arch.sandwich_norm) * arch.width + arch.heads * arch.head_dim + arch.up_width
     saved_per_layer += (1 + arch.qk_norm) * sum(arch.qkv_widths)
-    if train.activation_checkpointing or train.heads_only:
-        per_token = arch.layers * arch.width + 3 * saved_per_layer
-    else:
-        per_token = (arch.layers + 2) * saved_per_layer  # scratch takes about as much as two layers
-    per_token += 20 * future_tokens * arch.width + (0 if teacher is None else 4 * teacher.up_width)
-    return Footprint(fixed, 4 * (model.context or arch.context) * per_token)
+    at_head = 20 * future_tokens * arch.width + (0 if teacher is None else 4 * teacher.up_width)
+
+    def kept(length: int) -> int:  # scratch takes about as much as two layers
+        return 4 * length * ((arch.layers + 2) * saved_per_layer + at_head)
+
+    def recomputed(length: int) -> int:
+        return 4 * length * (arch.layers * arch.width + 3 * saved_per_layer + at_head)
+
+    always = train.activation_checkpointing or train.heads_only
+    return Footprint(fixed, model.context or arch.context, recomputed if always else kept, recomputed)
 
 
 def footprint_on(
@@ -132,18 +161,77 @@ def device_memory(device: torch.device, ranks: Ranks) -> int:
     return runtime.total_memory(device) // (ranks.local_size if device.type == "cpu" else 1)
 
 
+def longest_sequence(
+    arch: Architecture,
+    model: ModelConfig,
+    train: TrainConfig,
+    device: torch.device,
+    ranks: Ranks,
+    teacher: Architecture | None,
+    as_written: bool,
+    *,
+    pairs: bool = False,
+) -> int:
+    """The most tokens of one example, or of each side of a pair, that fit with activation checkpointing.
+
+    It follows from the device's total memory, and from `train.parallel`, which should be settled first.
+    A model that cannot fit at all still gets a short window, so that `size_passes` names the true cause.
+    """
+    unlimited = model.model_copy(update={"context": arch.context})
+    needs = footprint_on(device, arch, unlimited, train, ranks.size, teacher, as_written)
+    room = needs.room(device, device_memory(device, ranks)) / (1 + pairs)
+    return max(_longest(needs.recomputed, room, arch.context), min(SHORT_SEQUENCE, arch.context))
+
+
+def size_passes(
+    execution: Execution, needs: Footprint, train: TrainConfig, examples: int, length: float, *, pairs: bool
+) -> Execution:
+    """Settle the micro-batch, and the length beyond which a pass recomputes its activations.
+
+    A rank takes this many `examples` a step, of this mean `length`. A pair is one example of two sequences.
+    Passes are sized for the usual example and not for the window, so a rare long one costs the rest nothing.
+    """
+    device, rows = execution.device, 1 + pairs
+    memory = device_memory(device, execution.ranks)
+    usual = max(math.ceil(2 * length / rows), SHORT_SEQUENCE)
+    longest_kept = _longest(needs.kept, needs.room(device, memory) / rows, needs.context)
+    if device.type != "cuda":  # other programs share this memory, so a rare example does not take it all
+        longest_kept = min(longest_kept, 2 * usual // rows)
+    if longest_kept < needs.context:
+        _check_fits(needs.fixed + needs.recomputed(needs.context), 1, train, device, memory)
+    usual = max(min(usual, longest_kept), 1)
+    fitting, sequences = (
+        fitting_micro_batch(needs._replace(context=usual), train, device, memory),
+        rows * examples,
+    )
+    return replace(
+        execution,
+        micro_batch_size=train.micro_batch_size or math.ceil(sequences / math.ceil(sequences / fitting)),
+        derived_for_length=0 if train.micro_batch_size else usual,
+        longest_kept=longest_kept,
+    )
+
+
 def fitting_micro_batch(needs: Footprint, train: TrainConfig, device: torch.device, memory: int) -> int:
     """How many sequences fit at once in `memory` bytes. Refuses a model that cannot fit at all."""
-    sequences = min(train.micro_batch_size or 1, train.batch_size or 1)
-    if (needed := needs.fixed + sequences * needs.per_sequence) > memory:
+    sequences, each = min(train.micro_batch_size or 1, train.batch_size or 1), needs.kept(needs.context)
+    _check_fits(needs.fixed + sequences * each, sequences, train, device, memory)
+    room = needs.room(device, memory) if device.type == "cuda" else _CPU_ACTIVATION_BYTES
+    return max(int(room // each), 1)
+
+
+def _longest(activations: Callable[[int], int], room: float, context: int) -> int:
+    return bisect_right(range(1, context + 1), room, key=activations)
+
+
+def _check_fits(needed: int, sequences: int, train: TrainConfig, device: torch.device, memory: int) -> None:
+    if needed > memory:
         raise InputError(
             f"Training this model on {sequences:,} sequence{'s' * (sequences > 1)} at once needs about "
             f"{needed / 1e9:,.0f} GB of memory, and the {device.type} has {memory / 1e9:,.0f} GB. Lower "
             f"{'train.lora, ' * bool(train.lora)}model.width, model.layers, model.context or "
             "train.micro_batch_size, or spread it over more GPUs with train.parallel=fsdp."
         )
-    room = 0.7 * (memory - needs.at(0, device)) if device.type == "cuda" else _CPU_ACTIVATION_BYTES
-    return max(int(room // needs.per_sequence), 1)
 
 
 def check_batch_fits(batch_size: int, context: int) -> None:

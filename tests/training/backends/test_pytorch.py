@@ -343,4 +343,4 @@ def test_the_estimate_knows_where_grouped_attention_keeps_its_scores(
         for way in (False, math_attention)
     )
     scores = 4 * arch.layers * arch.heads * 1024**2
-    assert (found.per_sequence - fused.per_sequence >= scores) == falls_back
+    assert (found.kept(1024) - fused.kept(1024) >= scores) == falls_back
