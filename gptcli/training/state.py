@@ -1,6 +1,5 @@
 """The train state: model, optimizer, averaged (EMA) weights and progress. A checkpoint saves all of it."""
 
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,6 +10,7 @@ from torch import Tensor
 from gptcli.checkpoint.adapters import Adapters
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.format import load_trainer_state
+from gptcli.data.hashing import derive_seed
 from gptcli.errors import InputError
 from gptcli.model.future import FutureHeads
 from gptcli.model.lora import adapter_specs, add_lora
@@ -28,7 +28,10 @@ from gptcli.training.planning.start import Start
 
 _TOKENS_TO_MEASURE_STATES = 512
 _RESUMABLE = ("optimizer.", "trained.", "average.")
-_FORMER_NAMES = {"reduce": "adapters.0.a", "expand": "adapters.0.b"}  # in format version 1
+_FORMER_NAMES = {
+    "reduce": "adapters.0.a",
+    "expand": "adapters.0.b",
+}  # of LoRA's matrices, in format version 1
 
 
 class TrainState:
@@ -40,7 +43,8 @@ class TrainState:
         self.objective, self.progress = backend.objective, start.progress
         if backend.model.embedding.weight.is_meta:
             weights = start.checkpoint.weights if start.checkpoint else None
-            meta_device.materialize(backend.model, backend.execution.device, weights, settings.seed)
+            with _seeded(settings.seed):
+                meta_device.materialize(backend.model, backend.execution.device, weights, settings.seed)
         self.trained = {name: w for name, w in self.objective.tensors().items() if w.requires_grad}
         self._loss_scale = backend.loss_scale
         self._base = start.base
@@ -126,13 +130,11 @@ class TrainState:
     @torch.no_grad()
     def restore(self, saved: dict[str, Tensor]) -> None:
         """The inverse of `save`."""
-        saved = {
-            re.sub(r"reduce|expand", lambda m: _FORMER_NAMES[m[0]], name): t for name, t in saved.items()
-        }
+        own, checksums = self._resumable(), self.objective.checksums()
+        saved = {name if name in own else _renamed(name): tensor for name, tensor in saved.items()}
         scale = saved.pop("loss_scale", None)
         if self._loss_scale is not None and scale is not None:  # the precision may have changed
             self._loss_scale.value.copy_(scale)
-        own, checksums = self._resumable(), self.objective.checksums()
         if self.progress.step == 0:  # format version 1 saved them even before the first step
             saved = {name: tensor for name, tensor in saved.items() if not name.startswith(_RESUMABLE)}
         if {name: t.shape for name, t in saved.items()} != {n: t.shape for n, t in (own | checksums).items()}:
@@ -164,8 +166,25 @@ class TrainState:
             )
 
 
+def _renamed(name: str) -> str:
+    return ".".join(_FORMER_NAMES.get(part, part) for part in name.split("."))
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Seed torch's global generator, from which any layer that an edit adds draws its first weights."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(derive_seed(seed, "added layers"))
+        yield
+
+
 def build_objective(plan: Plan, start: Start) -> Objective:
     """Build the model and its loss. Every rank builds the same, from the seed or from the same files."""
+    with _seeded(plan.settings.seed):
+        return _build_objective(plan, start)
+
+
+def _build_objective(plan: Plan, start: Start) -> Objective:
     settings, model = plan.settings, _build_model(plan, start)
     if settings.dpo_beta:
         return Dpo(model, settings.dpo_beta, plan.train.count + plan.val.count, plan.execution.device)
