@@ -5,6 +5,7 @@ import json
 import tiktoken
 
 from gptcli.errors import InputError
+from gptcli.network import cause_of, retrying
 from gptcli.tokenizer import hub
 from gptcli.tokenizer.base import END_OF_TEXT
 from gptcli.tokenizer.bpe import BpeTokenizer, unspell
@@ -27,7 +28,7 @@ def _gpt2_from_hub() -> BpeTokenizer:
             hub.list_files(_GPT2_MODEL)
             folder = hub.download(_GPT2_MODEL, [_GPT2_VOCABULARY])
         except InputError as error:
-            raise _unavailable("gpt2", f"{_GPT2_MODEL} on the Hugging Face Hub", error.__cause__) from error
+            raise _unavailable("gpt2", str(error)) from error
     path = folder / _GPT2_VOCABULARY
     try:
         ids = json.loads(path.read_bytes())
@@ -42,9 +43,9 @@ def _from_tiktoken(name: str) -> BpeTokenizer:
     if name not in TIKTOKEN_PATTERNS:
         raise InputError(f"No vocabulary is named {name!r}. There are gpt2, {', '.join(TIKTOKEN_PATTERNS)}.")
     try:
-        encoding = tiktoken.get_encoding(name)
+        encoding = retrying(lambda: tiktoken.get_encoding(name), name)
     except (OSError, ValueError) as error:
-        raise _unavailable(name, "OpenAI, through tiktoken", error) from error
+        raise _unavailable(name, f"tiktoken could not fetch and store it: {cause_of(error)}.") from error
     # These attributes are how tiktoken's own README builds one encoding from another.
     pieces = _pieces(encoding._mergeable_ranks, list(encoding._special_tokens.values()))
     return BpeTokenizer(name, pieces, encoding.eot_token, TIKTOKEN_PATTERNS[name])
@@ -55,8 +56,7 @@ def _pieces(ranks: dict[bytes, int], control_ids: list[int]) -> list[bytes | Non
     return [by_id.get(token) for token in range(max(by_id) + 1)]
 
 
-def _unavailable(name: str, origin: str, cause: BaseException | None) -> InputError:
+def _unavailable(name: str, problem: str) -> InputError:
     return InputError(
-        f"The {name} vocabulary is not cached, and could not be downloaded from {origin} "
-        f"({type(cause).__name__}). Check the network, or set tokenizer.kind to bpe, which needs none."
+        f"The {name} vocabulary is not cached. {problem} With tokenizer.kind set to bpe, none is downloaded."
     )
