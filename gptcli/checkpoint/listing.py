@@ -76,7 +76,8 @@ def _fill(row: RunRow, run: RunFolder) -> None:
         return
     config = run.read_config()
     row.data = row.data or ", ".join(config.data.path) or "built-in"
-    run.verified_validation()
+    if os.access(run.validation, os.R_OK) or not run.validation.exists():  # another user's may be private
+        run.verified_validation()
     best = best_step(run, steps[-1])
     if best not in steps:
         raise Damaged(f"{run.path} has lost its best checkpoint, of step {best}.")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from gptcli.data.cache import cache_folder
+from gptcli.data.cache import PRIVATE, cache_folder, private_folder
 
 TRUSTED_SECONDS = 7 * 24 * 3600  # a failing disk changes a file and not its times, so it is read again
 
@@ -22,7 +22,8 @@ def remembered(kind: str, key: str, compute: Callable[[], bytes]) -> bytes:
             return result
     result = compute()
     with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
+        private_folder(kind)
+        record.touch(PRIVATE)
         record.write_bytes(hashlib.sha256(result).digest() + result)
         for other in folder.iterdir():
             if not _is_fresh(other):

@@ -7,17 +7,21 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
 from gptcli.atomic import remove_folder, staged_name, write_text
+from gptcli.checkpoint.checksums import checksum
+from gptcli.checkpoint.moving import relocated
 from gptcli.checkpoint.reading import LARGEST_FILE, Damaged, reading
 from gptcli.checkpoint.versioned import dump_versioned, read_versioned
 from gptcli.config.loading import load_config
 from gptcli.config.schema import MODEL_KEYS, PATH_KEYS, Config
+from gptcli.config.urls import Url, concealed, is_url
+from gptcli.data.cache import unversioned_download
 from gptcli.data.hashing import file_sha256
 from gptcli.data.readers.sources import CHECKPOINT_MANIFEST, RUN_RECORD
 from gptcli.errors import InputError, notes
@@ -35,10 +39,18 @@ class RunRecord(pydantic.BaseModel, extra="forbid", defer_build=True):
     updated: float  # Unix time of the start, then of the finish; the highest is the newest run
     requested: dict[str, Any]  # the settings that the user gave, before any was derived
     data_fingerprint: str
+    place: str | None = None  # the folder's absolute path at the start, to find what has moved with it
     # These two show whether config.yaml and validation.jsonl are still as they were written.
     resolved: dict[str, Any] | None = None
     validation_sha256: str | None = None
     summary: dict[str, Any] | None = None  # once the run has finished
+
+    @pydantic.field_validator("requested")
+    @classmethod
+    def _without_secrets(cls, requested: dict[str, Any]) -> dict[str, Any]:
+        """gptcli 0.1 stored URLs whole."""
+        lists = (key for key in ("data.path", "data.val") if isinstance(requested.get(key), list))
+        return requested | {key: [str(concealed(str(path))) for path in requested[key]] for key in lists}
 
 
 class RunFolder:
@@ -108,8 +120,9 @@ class RunFolder:
         return record
 
     def read_config(self) -> Config:
-        config, resolved = self._load_config(), self.read_record().resolved
-        if resolved is not None:
+        """The run's settings, with its data and models at the places where they are now."""
+        config, record = self._load_config(), self.read_record()
+        if (resolved := record.resolved) is not None:
             found = _fixed_settings(config)
             for key in resolved | found:
                 if found.get(key) != resolved.get(key):
@@ -117,7 +130,20 @@ class RunFolder:
                         f"{self.config} is damaged or was edited: {key} is {found.get(key, 'unset')}, "
                         f"and was {resolved.get(key, 'unset')} when the run began. Put that back."
                     )
-        return config
+
+        def found_again(stored: str) -> str:
+            if is_url(stored):
+                return _as_first_read(Url(stored))
+            return relocated(stored, self.path, record.place, record.updated)
+
+        data, train = config.data, config.train
+        texts = {key: [*map(found_again, paths)] for key in ("path", "val") if (paths := getattr(data, key))}
+        models = {
+            key: found_again(name) for key in ("start_from", "teacher") if (name := getattr(train, key))
+        }
+        return config.model_copy(
+            update={"data": data.model_copy(update=texts), "train": train.model_copy(update=models)}
+        )
 
     def validation_hash(self) -> str | None:
         """A hash of the validation text, if there is one. Only runs that share it have comparable scores."""
@@ -192,6 +218,13 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+
+def _as_first_read(url: Url) -> Url:
+    if not url.pin:
+        with suppress(OSError):
+            url.pin = f"sha256={checksum(unversioned_download(url.address))}"
+    return url
 
 
 def _fixed_settings(config: Config) -> dict[str, Any]:

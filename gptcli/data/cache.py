@@ -1,7 +1,10 @@
-"""The user's cache folder, and what keeps the stores in it from piling up."""
+"""The user's cache folder, which only they can read, and what keeps the stores in it from piling up."""
 
+import errno
+import hashlib
 import os
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +14,11 @@ import platformdirs
 
 from gptcli.errors import notes
 
+PRIVATE, PRIVATE_FOLDER = (
+    0o600,
+    0o700,
+)  # the modes of all that is cached, as any of it may copy a private file
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 LARGE_BYTES = 64 << 20  # a store beyond this takes long enough to build that it is only removed by age
 _SMALL_STORES_BYTES = 1 << 30
 _UNUSED_SECONDS = 30 * 24 * 3600
@@ -24,13 +32,46 @@ def stores_folder() -> Path:
     return cache_folder() / "stores"
 
 
+def unversioned_download(address: str) -> Path:
+    """Where gptcli 0.1 kept its one copy of a URL. Its runs name no version, and need that copy."""
+    return cache_folder() / "downloads" / hashlib.sha256(os.fsencode(address)).hexdigest()
+
+
+def private_folder(kind: str) -> Path:
+    """Make the cache's folder for one kind of entry. One that others could read is closed to them."""
+    folder = cache_folder() / kind
+    for path in (folder.parent, folder):
+        path.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+    if (mode := folder.stat().st_mode) & 0o077:
+        with suppress(OSError):  # it is another user's, or the file system has no modes
+            folder.chmod(mode & PRIVATE_FOLDER)
+    return folder
+
+
+def write_private(entry: Path, content: bytes) -> None:
+    """Write a small entry of the cache, which appears whole or not at all."""
+    with tempfile.TemporaryDirectory(dir=private_folder(entry.parent.name)) as staging:
+        partial = Path(staging, entry.name)
+        partial.touch(PRIVATE)
+        partial.write_bytes(content)
+        partial.replace(entry)
+
+
+def why_unwritable(error: OSError, *, temporary: bool = False) -> str:
+    """The message for a failed write to the cache, or to the `temporary` folder."""
+    place = f"the temporary folder {tempfile.gettempdir()}" if temporary else f"the cache in {cache_folder()}"
+    remedy = "Make room there, or set" if error.errno in DISK_FULL else "Set"
+    variable = "TMPDIR" if temporary else "GPTCLI_CACHE"
+    return f"Could not write to {place}: {error.strerror or error}. {remedy} {variable} to another folder."
+
+
 @contextmanager
 def building(store: Path, *, wait: bool) -> Iterator[None]:
     """Only one process at a time changes a store. Without `wait`, this may raise TimeoutError."""
     import filelock  # slow to import
 
     path = store.with_suffix(".lock")
-    lock = filelock.FileLock(path)
+    lock = filelock.FileLock(path, mode=PRIVATE)
     try:
         lock.acquire(timeout=5 if wait else 0)
     except filelock.Timeout:

@@ -15,7 +15,7 @@ from gptcli.checkpoint.checksums import checksum
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.format import MAY_MAP, WEIGHTS, save_tensors
 from gptcli.checkpoint.weights import entries, load_tensors, origin_of
-from gptcli.data.cache import building, cache_folder
+from gptcli.data.cache import PRIVATE, PRIVATE_FOLDER, building, cache_folder, private_folder
 from gptcli.data.hashing import file_sha256
 from gptcli.engines.quantize_key import quantizer_key
 from gptcli.errors import InputError, RunError, notes
@@ -60,7 +60,7 @@ def quantize_once(
         return kept
     with ExitStack() as held:
         with suppress(OSError):  # a cache that cannot be locked cannot be written either, which `_write` says
-            folder.parent.mkdir(parents=True, exist_ok=True)
+            private_folder(folder.parent.name)
             fits = 1.1 * checkpoint.arch.matrix_parameters < most_bytes  # at 8 bits, with the scales
             if fill_cache and fits and os.access(folder.parent, os.W_OK):
                 fill_cache()
@@ -108,9 +108,11 @@ def _write(folder: Path, quantized: Checkpoint, most_bytes: int) -> None:
     try:
         if folder.exists():  # and is damaged
             remove_folder(folder)
-        _prune(folder.parent, most_bytes - size)
+        _prune(private_folder(folder.parent.name), most_bytes - size)
         with atomically(folder) as partial:
-            partial.mkdir()
+            partial.mkdir(PRIVATE_FOLDER)
+            for name in (WEIGHTS, _CHECKSUM):
+                (partial / name).touch(PRIVATE)
             save_tensors(partial / WEIGHTS, quantized.weights)
             (partial / _CHECKSUM).write_text(file_sha256(partial / WEIGHTS), "ascii")
         checksum(folder / WEIGHTS)  # so that the next start finds it remembered

@@ -118,7 +118,8 @@ def holds(check: str, arch: Architecture, compare: Callable[[Architecture], bool
         return json.loads(path.read_text()) is True
     verdict = bool(compare(probe))
     with suppress(OSError):  # a read-only cache only costs the comparison again
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)  # private, like all of the cache
+        path.touch(0o600)
         path.write_text(json.dumps(verdict))
     return verdict
 

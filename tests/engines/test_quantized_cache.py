@@ -21,6 +21,7 @@ from gptcli.data.cache import cache_folder
 from gptcli.engines import quantize, quantize_key
 from gptcli.engines.quantized_cache import quantize_once
 from gptcli.export.huggingface import export_huggingface
+from tests.faults.failing_disk import FailingDisk
 from tests.rigged import saved
 from tests.support import ROOT, RUN_THE_COPY, prose, tiny_checkpoint
 from tests.training.tiny_runs import interrupted
@@ -146,7 +147,7 @@ def test_of_two_at_once_one_quantises_and_the_other_waits(made):
     assert len(made) == len(kept()) == 1
 
 
-@pytest.mark.parametrize("fault", ["full", "not a folder"])
+@pytest.mark.parametrize("fault", ["full", "read-only", "not a folder"])
 def test_a_cache_that_cannot_be_written_costs_a_warning(fault, cli, monkeypatch):
     def full(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -155,10 +156,13 @@ def test_a_cache_that_cannot_be_written_costs_a_warning(fault, cli, monkeypatch)
     with monkeypatch.context() as patch:
         if fault == "full":
             patch.setattr(os, "fsync", full)
+        elif fault == "read-only":
+            FailingDisk(patch, cache_folder(), errno.EROFS, failing_from=0)
         else:
             patch.setenv("GPTCLI_CACHE", f"model/{WEIGHTS}")
         failed = cli(*command)
     assert failed.status == 0 and "will be quantised again at each start" in failed.err
+    assert {"full": "No space left", "read-only": "Read-only file system"}.get(fault, "written") in failed.err
     assert not list(cache_folder().glob("quantized/*"))
     assert cli(*command).out == cli(*command).out == failed.out
 

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import signal
@@ -9,11 +10,13 @@ import torch
 import gptcli
 from gptcli import InputError
 from gptcli.checkpoint.runs import RunFolder
+from gptcli.model import layers, transformer
 from gptcli.training.machine import Machine
 from tests.support import prose
 from tests.training.tiny_runs import (
     files,
     interrupted,
+    last_weights,
     metrics,
     records_file,
     same_weights,
@@ -162,6 +165,108 @@ def test_the_run_and_its_data_may_move():
         gptcli.train(resume="moved")
     assert gptcli.train("moved.txt", resume="moved").run == "moved"
     assert same_weights("whole", "moved")
+
+
+def unfinished_runs_in(project, monkeypatch, *, first_release=False):
+    """A LoRA run and a student in PROJECT/runs, beside their base and a finished twin of each."""
+    Path(project, "data").mkdir(parents=True)
+    with monkeypatch.context() as patch:
+        patch.chdir(project)
+        data = text_file("data/text.txt")
+        train("runs/base", data)
+        for name, changes in {
+            "lora": {"from": "runs/base", "lora": 2},
+            "student": {"teacher": "runs/base"},
+        }.items():
+            train(f"../whole-{name}", data, **changes)
+            interrupted(f"runs/{name}", data, **changes)
+            if first_release:  # which did not record where a run was
+                path = Path("runs", name, "run.json")
+                record = json.loads(path.read_text())
+                del record["place"], record["checksum"]
+                path.write_text(json.dumps(record))
+
+
+def assert_both_resume(folder):
+    for name in ("lora", "student"):
+        gptcli.train(resume=f"{folder}/{name}")
+        assert metrics(f"whole-{name}") == metrics(f"{folder}/{name}")
+
+
+@pytest.mark.parametrize("first_release", [False, True])
+def test_runs_find_the_data_and_the_models_that_moved_with_them(monkeypatch, cli, first_release):
+    unfinished_runs_in("project", monkeypatch, first_release=first_release)
+    Path("far").mkdir()
+    Path("project").rename("far/away")
+    assert_both_resume("far/away/runs")
+    assert cli("inspect", "run", "far/away/runs/lora", "--json").json["copying_unknown"] is None
+
+
+@pytest.mark.parametrize("first_release", [False, True])
+def test_runs_that_moved_alone_are_not_misled_by_files_of_the_same_names(monkeypatch, first_release):
+    unfinished_runs_in("project", monkeypatch, first_release=first_release)
+    Path("other/data").mkdir(parents=True)
+    train("other/runs/base", text_file("other/data/text.txt", seed=1))
+    for name in ("lora", "student"):
+        Path("project/runs", name).rename(f"other/runs/{name}")
+    assert_both_resume("other/runs")
+
+
+def test_moved_runs_are_not_misled_by_a_new_project_in_their_old_place(monkeypatch):
+    unfinished_runs_in("project", monkeypatch)
+    Path("project").rename("archived")
+    Path("project/data").mkdir(parents=True)
+    train("project/runs/base", text_file("project/data/text.txt", seed=1))
+    assert_both_resume("archived/runs")
+
+
+def test_a_teacher_that_moved_alone_can_be_named(monkeypatch):
+    unfinished_runs_in("project", monkeypatch)
+    Path("project/runs/base").rename("teacher")
+    with pytest.raises(InputError, match="has changed since this run began with it as its teacher"):
+        gptcli.train(resume="project/runs/student", teacher="whole-student")
+    gptcli.train(resume="project/runs/student", teacher="teacher")
+    assert same_weights("whole-student", "project/runs/student")
+
+
+class WithAddedLayers(layers.MLP):
+    """Its layers draw their weights from torch's global generator, and two have LoRA's former names."""
+
+    def __init__(self, arch):
+        super().__init__(arch)
+        self.expand = torch.nn.Linear(arch.width, 8)
+        self.reduce = torch.nn.Conv1d(8, arch.width, 1)
+        self.expanded_gain = torch.nn.Parameter(torch.rand(arch.width))
+
+    def forward(self, x):
+        return super().forward(x) + self.reduce(self.expand(x).mT).mT * self.expanded_gain
+
+
+@pytest.mark.parametrize(
+    "changes", [{"average": 0.5}, {"optimizer": "adamw"}, {"model": {"future_tokens": 1}}]
+)
+def test_added_layers_are_fixed_by_the_seed_and_resume(monkeypatch, changes):
+    monkeypatch.setattr(transformer, "MLP", WithAddedLayers)
+    monkeypatch.setattr("gptcli.model.future.MLP", WithAddedLayers)
+    for seed, out in enumerate(["first", "second"]):
+        torch.manual_seed(seed)
+        train(out, **changes)
+    assert metrics("first") == metrics("second")
+    assert_resumed_equals_unbroken(**changes)
+
+
+def test_another_seed_gives_added_layers_other_weights(monkeypatch):
+    monkeypatch.setattr(transformer, "MLP", WithAddedLayers)
+    for seed in (0, 1):
+        train(f"run-{seed}", seed=seed, steps=1, lr=1e-9)
+    first, second = (last_weights(f"run-{seed}")["blocks.0.mlp.reduce.weight"] for seed in (0, 1))
+    assert (first - second).abs().max() > 0.1
+
+
+def test_lora_resumes_on_a_model_with_added_layers(monkeypatch):
+    monkeypatch.setattr(transformer, "MLP", WithAddedLayers)
+    train("base")
+    assert_resumed_equals_unbroken(**{"from": "base"}, lora=2)
 
 
 def test_a_finished_run_gives_its_summary_without_its_data():

@@ -24,7 +24,7 @@ from gptcli.errors import RunError, notes
 
 # Part of every key. Raise it when the same inputs would give other contents: a change of layout, or of how
 # files are read, split or tokenized.
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 _MANIFEST = "store.json"
 _BUFFER_BYTES = 1 << 18
 
@@ -46,7 +46,10 @@ class Workspace(ExitStack):
         self._files: dict[str, IO[bytes]] = {}
 
     def create(self, name: str) -> IO[bytes]:
-        file = io.BytesIO() if self._folder is None else (self._folder / name).open("w+b", _BUFFER_BYTES)
+        file: IO[bytes] = io.BytesIO()
+        if self._folder is not None:
+            (self._folder / name).touch(cache.PRIVATE)
+            file = (self._folder / name).open("w+b", _BUFFER_BYTES)
         self._files[name] = self.enter_context(file)
         return file
 
@@ -90,11 +93,9 @@ def stored(kind: str, inputs: object, build: Build, *, input_bytes: int, dry: bo
     try:
         store = store or _build_once(path, build, announce=input_bytes > cache.LARGE_BYTES)
     except OSError as error:
-        problem = f"Could not write to the cache in {cache.cache_folder()}: {error.strerror or error}."
-        advice = "Make room there, or set GPTCLI_CACHE to another folder."
         if input_bytes > cache.LARGE_BYTES:
-            raise RunError(f"{problem} {advice}") from error
-        notes.warning(f"{problem} This run keeps its {kind} in memory. {advice}")
+            raise RunError(cache.why_unwritable(error)) from error
+        notes.warning(f"{cache.why_unwritable(error)} This run keeps its {kind} in memory.")
         return _build_in_memory(build)
     with suppress(OSError):  # a cache that we can only read serves as well
         os.utime(path)
@@ -107,7 +108,7 @@ def _path_of(kind: str, inputs: object) -> Path:
 
 
 def _build_once(path: Path, build: Build, *, announce: bool) -> Store:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    cache.private_folder(path.parent.name)
     cache.prune()
     with cache.building(path, wait=True):
         if store := _open(path):  # whoever had the lock has built it
@@ -119,7 +120,7 @@ def _build_once(path: Path, build: Build, *, announce: bool) -> Store:
             notes.info(f"Preparing the {path.name.partition('-')[0]}. Later runs will find it in the cache.")
         partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
         try:
-            partial.mkdir()
+            partial.mkdir(cache.PRIVATE_FOLDER)
             _write(build, partial)
             with suppress(OSError):  # without locks, another process may have been first
                 partial.rename(path)
@@ -138,6 +139,7 @@ def _write(build: Build, folder: Path) -> None:
         store = workspace.result(build(workspace))
         # No fsync is needed: whatever a power cut loses, the checksums find.
         manifest = {"format_version": FORMAT_VERSION, "facts": store.facts, "crc32": _checksums(store)}
+        (folder / _MANIFEST).touch(cache.PRIVATE)
         (folder / _MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
 
 

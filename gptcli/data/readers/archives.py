@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
+from gptcli.data.cache import DISK_FULL, why_unwritable
 from gptcli.data.readers.compression import BOMB_BYTES, compression_of, damaged, open_bytes
 from gptcli.data.readers.sources import Source, suffix_of
-from gptcli.errors import InputError
+from gptcli.errors import InputError, RunError
 
 MOST_MEMBERS = 250_000
 DEEPEST_NESTING = 2  # an archive in an archive
@@ -144,6 +145,8 @@ class Archive:
         ) as error:
             raise damaged(self._source.name, error) from None
         except (OSError, OverflowError, RecursionError, IndexError) as error:
+            if isinstance(error, OSError) and error.errno in DISK_FULL:
+                raise RunError(why_unwritable(error, temporary=True)) from None
             if getattr(error, "errno", None):
                 raise InputError(f"Cannot unpack {self._source.name}: {error}.") from None
             raise damaged(self._source.name, error) from None

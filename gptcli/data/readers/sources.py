@@ -14,10 +14,11 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 from urllib.parse import urlsplit
 
-from gptcli.data.cache import cache_folder
+from gptcli.config.urls import Url, is_url
+from gptcli.data.cache import DISK_FULL, cache_folder, why_unwritable
 from gptcli.data.readers.report import Report
 from gptcli.data.readers.splits import Use, choose, names_splits, split_of
-from gptcli.errors import InputError
+from gptcli.errors import InputError, RunError
 
 STDIN = "-"
 RUN_RECORD = "run.json"
@@ -39,7 +40,7 @@ _ABOUT_THE_DATA = re.compile(
 
 @dataclass(frozen=True)
 class Source:
-    name: str  # as the user typed it, for messages
+    name: str  # for messages: as the user typed it, but without the secrets of a URL
     path: Path
     suffix: str  # of what it holds: .jsonl for a.jsonl.gz
     in_folder: bool = False  # nobody named it, so it is skipped where a named file is refused
@@ -50,10 +51,6 @@ class Source:
 
     def open(self) -> IO[bytes]:
         return self.path.open("rb") if self.content is None else io.BytesIO(self.content)
-
-
-def is_url(location: str) -> bool:
-    return location.lower().startswith(("http://", "https://", "hf://"))
 
 
 def suffix_of(name: str) -> str:
@@ -112,8 +109,8 @@ def open_source(location: str, *, dry: bool = False) -> Source:
         from gptcli.data.readers.download import download  # urllib and ssl are slow to import
 
         spool = tempfile.TemporaryDirectory(prefix="gptcli-") if dry else None
-        path = download(location, Path(spool.name) if spool else None)
-        return Source(location, path, suffix_of(urlsplit(location).path), spool=spool)
+        path = download(url := Url(location), Path(spool.name) if spool else None)
+        return Source(url.name, path, suffix_of(urlsplit(url.name).path), spool=spool)
     path = Path(location)
     try:
         with path.open("rb") as file:
@@ -142,7 +139,8 @@ def _hub_sources(location: str, exclude: Sequence[str], report: Report, use: Use
     """Only the files that will be read are downloaded."""
     from gptcli.data.readers.hub import HubDataset
 
-    dataset, location = HubDataset(location, dry=dry), location.rstrip("/")
+    url = Url(location)
+    dataset, location = HubDataset(url, dry=dry), url.name.rstrip("/")
     if dataset.names == [""]:
         return [Source(location, dataset.fetch(""), suffix_of(dataset.path))]
     names = []
@@ -187,8 +185,13 @@ def _without_card(sources: list[Source], folder: Path, report: Report) -> list[S
 def _spool(name: str, pipe: IO[bytes]) -> Source:
     folder = tempfile.TemporaryDirectory(prefix="gptcli-")
     path = Path(folder.name) / "piped"
-    with path.open("wb") as copy:
-        shutil.copyfileobj(pipe, copy)
+    try:
+        with path.open("wb") as copy:
+            shutil.copyfileobj(pipe, copy)
+    except OSError as error:
+        if error.errno not in DISK_FULL:
+            raise
+        raise RunError(why_unwritable(error, temporary=True)) from error
     return Source(name, path, "", spool=folder)
 
 

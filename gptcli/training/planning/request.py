@@ -8,6 +8,7 @@ from typing import Any
 from gptcli.checkpoint.runs import RunFolder, RunRecord
 from gptcli.config.loading import load_config
 from gptcli.config.schema import Config
+from gptcli.config.urls import Url, concealed
 from gptcli.config.values import Setting
 from gptcli.data.corpus import Corpus, find_corpus
 from gptcli.errors import InputError, notes
@@ -47,6 +48,9 @@ class Request:
 
 
 def make_request(given: Config, out: Path | None, resume: Path | None, resume_if_exists: bool) -> Request:
+    texts = {key: [*map(concealed, paths)] for key in ("path", "val") if (paths := getattr(given.data, key))}
+    if texts:
+        given = given.model_copy(update={"data": given.data.model_copy(update=texts)})
     if resume is not None:
         if out is not None and out.resolve() != resume.resolve():
             raise InputError(
@@ -163,11 +167,26 @@ def _resuming(given: Config, folder: RunFolder) -> Request:
         # The data and the base of adapters may move, and are checked by their content.
         if key in _HOW or key.startswith("data.") or (key == "train.from" and may_move_base):
             changes.append(Setting(key, value, "--resume"))
-        elif value not in (resolved[key], record.requested.get(key)):
+        elif value in (resolved[key], record.requested.get(key)):
+            continue
+        elif key == "train.teacher" and resolved[key] and record.summary is None:  # so may a teacher
+            changes.append(Setting(key, value, "--resume"))
+        else:
             had = "does not set it" if resolved[key] is None else f"has {resolved[key]}"
             raise InputError(
                 f"{key} cannot become {value} on a resume: {folder.path} {had}. Leave it out, "
                 f"or train the run further as a new one with --from {quoted(folder.path)}."
             )
     names_data = any(setting.key.startswith("data.") for setting in changes)
+    if record.summary is None:
+        _keep_versions(given.data.path, stored.data.path)
+        _keep_versions(given.data.val, stored.data.val)
     return Request(load_config(stored, changes), folder, resumes=record, names_data=names_data)
+
+
+def _keep_versions(given: list[str], stored: list[str]) -> None:
+    """Pin a URL that is named again, perhaps with a new signature, to what it held when the run began."""
+    for new, old in zip(given, stored, strict=False):
+        if isinstance(new, Url) and isinstance(old, Url) and new.name == old.name and old.pin and not new.pin:
+            notes.info(f"Reading {new.name} as it was when the run began.")
+            new.pin = old.pin
