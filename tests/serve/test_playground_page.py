@@ -10,6 +10,7 @@ import pytest
 from gptcli.inspect.labels import label
 from gptcli.tokenizer.chat import DEFAULT_TEMPLATE
 from tests.browser import chromium, is_in_view, open_page
+from tests.inspect.made_runs import EMOJI
 from tests.rigged import loaded, reciting
 from tests.serve.serving import Gate, serving
 from tests.support import prose, tiny_checkpoint
@@ -183,6 +184,11 @@ def test_tokens_are_spelled_as_inspect_spells_them(browser, served):
         "\u3000",
         "\U000e0041",
         "中🙂",
+        "\u200d♂",
+        "♂\u200d",
+        "\ufe0f",
+        "\U0001faff",
+        *EMOJI,
     ]
     script = """async (tokens) => {
         const { spelled } = await import("/playground/drawing.js");
@@ -264,15 +270,138 @@ def test_the_reply_and_stop_stay_in_view_and_stop_frees_the_slot(browser, device
             served.await_health(busy=0)
 
 
-def test_a_refusal_takes_the_place_of_the_last_reply(browser):
+@pytest.mark.parametrize(("mode", "button"), [("Chat", "#retry"), ("Continue", "#generate")])
+def test_a_failed_request_keeps_the_earlier_reply_and_its_error_goes_with_its_cause(
+    browser, served, mode, button
+):
+    with open_page(browser, served.url, expected_errors=["net::"], **PHONE) as page:
+        ready(page)
+        page.click(f"#modes >> text={mode}")
+        ending, earlier = send(page, "The miller"), replies(page)
+
+        page.fill("#top_p", "7")
+        page.click(button)
+        assert finish(page).startswith("Top-p: ") and is_in_view(page, ".failed .ending")
+        assert replies(page) == earlier
+        page.fill("#top_p", "1")
+        assert finish(page) == ending and page.locator(".failed").count() == 0
+
+        page.context.set_offline(True)
+        page.click(button)
+        assert "does not answer" in finish(page) and replies(page) == earlier
+        page.context.set_offline(False)
+        page.wait_for_selector(".failed", state="detached")
+        page.reload()
+        assert (finish(page), replies(page)) == (ending, earlier)
+
+
+@pytest.mark.parametrize(("mode", "button", "kept"), [("Chat", "#retry", 1), ("Continue", "#generate", 2)])
+def test_a_reply_that_breaks_off_does_not_replace_a_whole_one(browser, served, mode, button, kept):
+    def cut_short(route):
+        events = route.fetch().text().split("\n\n")
+        route.fulfill(body="\n\n".join([*events[: len(events) // 2], ""]), content_type="text/event-stream")
+
+    with open_page(browser, served.url) as page:
+        ready(page)
+        page.click(f"#modes >> text={mode}")
+        page.fill("#seed", "1")
+        send(page, "The miller")
+        (earlier,) = replies(page)
+        page.route("**/v1/**", cut_short)
+        page.click(button)
+        assert "connection to the server was lost" in finish(page)
+        assert (replies(page)[0], len(replies(page))) == (earlier, kept)
+        page.unroute("**/v1/**")
+        page.click(button)
+        finish(page)
+        assert replies(page) == [earlier]
+
+
+def test_a_refusal_goes_when_the_prompt_is_shortened(browser):
     with serving() as served, open_page(browser, served.url, expected_errors=["400"], **PHONE) as page:
         ready(page)
-        send(page, "The miller")
         assert "40 tokens" in send(page, "#" * 40)
         assert replies(page) == [] and is_in_view(page, ".failed .ending")
         assert shown(page, 1) == [] and "40 tokens" in page.text_content("#summary")
-        page.fill("#top_p", "7")
-        assert send(page, "The miller").startswith("Top-p: ")
+        page.fill("#prompt", "#")
+        assert shown(page, 1) and "40 tokens" not in page.inner_text("main")
+
+
+def test_enter_in_a_setting_does_not_send_a_half_written_message(browser, served):
+    with open_page(browser, served.url) as page:
+        ready(page)
+        page.fill("#prompt", "Who is")
+        page.press("#temperature", "Enter")
+        page.wait_for_selector("#stop:disabled")
+        assert (page.input_value("#prompt"), page.locator(".turn").count()) == ("Who is", 0)
+
+
+def test_a_click_on_a_line_break_opens_its_alternatives(browser):
+    with serving(reciting(b"!a\nb!"), max_tokens=4) as served, open_page(browser, served.url) as page:
+        ready(page)
+        send(page, "!")
+        page.click(".newline")
+        assert page.locator("#alternatives .drawn th").all_text_contents() == ["\\n"]
+
+
+@pytest.mark.parametrize("mode", ["Chat", "Continue"])
+def test_the_tokens_of_one_emoji_are_drawn_as_one(browser, mode):
+    checkpoint = chatting(reciting([ord("\n"), 1, 2, 3, 4, ord("!"), 256], context=256))
+    with serving(checkpoint) as served, open_page(browser, served.url) as page:
+        ready(page)
+        Gate(served.model, delay=0.05).open()  # so that a part is drawn before the next one comes
+        served.model.tokenizer.pieces[1:5] = [part.encode() for part in EMOJI[1]]
+        page.click(f"#modes >> text={mode}")
+        assert send(page, "Who?\n").startswith("Ended")
+        tokens = page.locator(".text:visible .token")
+        assert tokens.all_text_contents()[:2] == [EMOJI[1], "!"]
+        tokens.first.click()
+        assert page.locator("#alternatives table").count() == 4
+
+
+@pytest.mark.parametrize("height", [480, 568])
+def test_a_conversation_is_usable_at_320_pixels(browser, served, height):
+    phone = PHONE | {"viewport": {"width": 320, "height": height}}
+    with open_page(browser, served.url, expected_errors=["400"], **phone) as page:
+        ready(page)
+        send(page, "Who?")
+        page.fill("#prompt", "A long message. " * 20)
+        assert page.locator("#output").bounding_box()["height"] > height / 3
+        assert all(is_in_view(page, part) for part in ("#turns .token", "#generate", "#edit", "#clear"))
+        page.locator("#turns .token").last.tap()
+        assert page.locator("#output").bounding_box()["height"] > height / 5
+        assert is_in_view(page, "#turns .token") and is_in_view(page, "#close")
+        assert page.evaluate("document.documentElement.scrollWidth") == 320
+
+
+def test_a_server_with_no_limit_of_tokens_is_sent_none(browser, served):
+    def without_a_limit(route):
+        settings = route.fetch().json()
+        route.fulfill(json=settings | {"defaults": settings["defaults"] | {"max_tokens": None}})
+
+    with open_page(browser, served.url) as page:
+        page.route("**/playground/settings", without_a_limit)
+        page.reload()
+        ready(page)
+        sent = bodies_sent(page, CHAT)
+        assert page.input_value("#max_tokens") == ""
+        send(page, "Who?")
+        assert len(sent) == 1 and "max_tokens" not in sent[0]
+
+
+def test_the_controls_and_the_page_agree_after_back(browser, served):
+    """The tab's storage has the latest state, and the browser would put an older one in the controls."""
+    with open_page(browser, served.url) as page:
+        ready(page)
+        page.click("#modes >> text=Continue")
+        page.check("#constrain")
+        page.goto(f"{served.url}/?again")
+        page.click("#modes >> text=Chat")
+        page.uncheck("#constrain")
+        page.go_back()
+        ready(page)
+        assert page.is_checked("[value=chat]") == page.is_visible("#system")
+        assert page.is_checked("#constrain") == page.is_visible("#schema")
 
 
 def test_it_recovers_when_the_server_comes_back_with_another_model(browser):

@@ -30,15 +30,18 @@ export async function candidates(message) {
   throw new Error("Write a message to see how its answer may begin.");
 }
 
-export function retry(signal) {
-  const { record } = turns.at(-1).reply;
-  return send(takeBack(), signal, record);
+// The earlier answer comes back if the new one fails, or is stopped before its first token.
+export async function retry(signal) {
+  const { reply: earlier } = turns.at(-1);
+  const error = await send(takeBack(), signal, earlier.record);
+  if (!earlier.isAnswer || (!error && turns.at(-1).reply.isAnswer)) return;
+  add(takeBack(), earlier).reply.restored(error);
 }
 
 // `replaced` is the record of the answer that this one is to replace.
 export function send(message, signal, replaced) {
   const earlier = [...turns];
-  const { reply } = add(message);
+  const { reply } = add(message, new Reply());
   const { record } = reply;
   const open = async () => {
     const request = { ...sampler(), ...limits(), logprobs: true, top_logprobs: ALTERNATIVES, stream: true };
@@ -86,11 +89,9 @@ function whyTheSame({ temperature, seed }, replaced) {
   return seed === replaced.seed && "The seed is the same as before. Clear it for a new draw.";
 }
 
-const isAnswered = ({ reply: { record } }) => record.count > 0 || record.ending === "Ended";
-
 // As in `gptcli chat`, the oldest turns are left out when the context is full.
 async function askWithHistory(path, earlier, message, settings, signal) {
-  const answered = earlier.filter(isAnswered);
+  const answered = earlier.filter(({ reply }) => reply.isAnswer);
   const system = byId("system").value;
   const last = answered.at(-1)?.reply.record;
   for (let forgotten = last && last.model === server?.model ? last.forgotten : 0; ; forgotten++) {
@@ -110,10 +111,9 @@ async function askWithHistory(path, earlier, message, settings, signal) {
   }
 }
 
-function add(message, record) {
+function add(message, reply) {
   const before = turns.at(-1);
-  before?.element.classList.toggle("unanswered", !isAnswered(before));
-  const reply = new Reply(record);
+  before?.element.classList.toggle("unanswered", !before.reply.isAnswer);
   const said = Object.assign(element("div", "message", harmless(message)), { dir: "auto" });
   const parts = [element("h3", "unseen", "You"), said, element("h3", "unseen", "The model"), reply.element];
   const aside = element("p", "note left-out", "This turn has no answer, so the model does not see it.");
@@ -121,5 +121,5 @@ function add(message, record) {
   return turns.at(-1);
 }
 
-for (const { message, record } of recall("chat", [])) add(message, record);
+for (const { message, record } of recall("chat", [])) add(message, new Reply(record));
 turns.at(-1)?.reply.takeTabStop();

@@ -5,6 +5,7 @@ import { ask, useKey } from "./server.js";
 
 const EVERY_MS = 2000;
 const PATIENCE_MS = 15000; // a server that is loading its model accepts connections, and answers none
+const ABOUT_THE_KEY = "It is the one given as --api-key or GPTCLI_API_KEY. This page does not store it.";
 let onChange;
 let checks = 0;
 let settled = 0;
@@ -44,7 +45,7 @@ function show(found, failure) {
   const locked = failure?.status === 401;
   if (locked && byId("unlock").hidden) {
     byId("unlock").hidden = false;
-    note("It is the one given as --api-key or GPTCLI_API_KEY. This page does not store it.");
+    note(ABOUT_THE_KEY);
     byId("key").focus();
   } else if (found && !byId("unlock").hidden) {
     byId("unlock").hidden = true;
@@ -71,6 +72,7 @@ function note(text, isAlarm = false) {
   byId("key-note").classList.toggle("alarm", isAlarm);
 }
 
+byId("key").addEventListener("input", () => note(ABOUT_THE_KEY));
 byId("unlock").addEventListener("submit", async (event) => {
   event.preventDefault();
   const key = byId("key").value.trim();

@@ -1,12 +1,13 @@
 // The mode that continues a text, through /v1/completions.
 
 import { byId } from "./drawing.js";
+import { toEnd } from "./output.js";
 import { ALTERNATIVES, Reply } from "./reply.js";
 import { ask } from "./server.js";
 import { limits, sampler } from "./settings.js";
 import { keep, recall } from "./storage.js";
 
-let reply = null;
+let shown = []; // the last whole reply, and any that broke off since
 
 export const labels = {
   prompt: "Prompt",
@@ -15,15 +16,18 @@ export const labels = {
   bars: "Next token",
 };
 
-export const replies = () => (reply ? [reply] : []);
-export const save = () => keep("continuation", reply?.record ?? null);
+export const replies = () => shown;
+export const save = () => keep("continuations", shown.map((reply) => reply.record));
 
 export function candidates(prompt) {
   return ask("playground/next", { prompt, ...sampler() });
 }
 
-export function send(prompt, signal) {
-  show({ prompt });
+// The earlier replies come back if the new one fails, or is stopped before its first token.
+export async function send(prompt, signal) {
+  const earlier = shown.filter((reply) => reply.isAnswer);
+  const reply = new Reply({ prompt });
+  show([reply]);
   const open = async () => {
     // Text that is held back for a stop string would part from its token.
     const request = { prompt, ...sampler(), ...limits(), logprobs: ALTERNATIVES, stop: [], stream: true };
@@ -37,14 +41,17 @@ export function send(prompt, signal) {
     });
     return draws.length && (text || finish_reason) ? [{ text, draws: draws.splice(0) }] : [];
   };
-  return reply.write(open, read, signal);
+  const error = await reply.write(open, read, signal);
+  if (!earlier.length || (!error && reply.isAnswer)) return;
+  show(reply.isAnswer ? [...earlier, reply] : earlier);
+  if (!reply.isAnswer) earlier.at(-1).restored(error);
+  toEnd();
 }
 
-function show(record) {
-  reply = new Reply(record);
-  byId("continuation").replaceChildren(reply.element);
-  reply.takeTabStop();
+function show(replies) {
+  shown = replies;
+  byId("continuation").replaceChildren(...shown.map((reply) => reply.element));
+  shown.at(-1)?.takeTabStop();
 }
 
-const kept = recall("continuation", null);
-if (kept) show(kept);
+show(recall("continuations", []).map((record) => new Reply(record)));

@@ -23,9 +23,15 @@ export function harmless(text) {
   return text.replace(/[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g, escaped);
 }
 
+// As in inspect/labels.py: joiners inside an emoji or a word, and the tags of a flag, are part of what is seen.
+// A character that this browser does not know yet may be a new emoji, so that stays too.
+const JOINING = /(?<=[^\0-\x7f])[\u200c\u200d](?=.)|(?<=\u{1f3f4})[\u{e0030}-\u{e007a}]{3,7}\u{e007f}/u;
+const UNSEEN = /[\\\p{Cc}\p{Cf}\p{Cs}\p{Co}\p{Z}\p{Noncharacter_Code_Point}]|(?<![^ ])[\ufe00-\ufe0f]|[\u{e0000}-\u{e00ff}]/u;
+const TO_SPELL = new RegExp(`(${JOINING.source})|${UNSEEN.source}`, "gsu");
+
 // A token on its own, where nothing may be invisible.
 export function spelled(token) {
-  const text = token.match(/^bytes:((?:\\x\w\w)+)$/)?.[1] ?? token.replace(/[\\\p{C}\p{Z}]/gu, escaped);
+  const text = token.match(/^bytes:((?:\\x\w\w)+)$/)?.[1] ?? token.replace(TO_SPELL, (found, joining) => joining ?? escaped(found));
   return Object.assign(element("code", "", text || "∅"), { title: text });
 }
 

@@ -49,6 +49,13 @@ function showButtons() {
   if (focused.disabled) next.focus({ preventScroll: true });
 }
 
+const allReplies = () => [...chat.replies(), ...continuation.replies()];
+
+// An error is about a request as it was made. Once the text, a setting or the server changes, it may not hold.
+function clearErrors() {
+  for (const reply of allReplies()) reply.showError(null);
+}
+
 function refresh() {
   page.drafts[mode] = prompt.value;
   page.system = byId("system").value;
@@ -62,6 +69,7 @@ async function run(write) {
   const writer = MODES[mode];
   running = new AbortController();
   closeAlternatives();
+  clearErrors();
   showButtons();
   byId("work").scrollIntoView({ block: "nearest" });
   await check(running.signal); // so that the reply has the name and the defaults of the model that writes it
@@ -97,6 +105,7 @@ function changeChat(change) {
 for (const id of ["prompt", "system", "controls"]) {
   byId(id).addEventListener("input", () => {
     closeAlternatives();
+    clearErrors();
     refresh();
   });
 }
@@ -122,7 +131,7 @@ document.addEventListener("keydown", (event) => {
   if (event.isComposing) return;
   if (event.key === "Escape") running ? running.abort() : closeAlternatives();
   const endsMessage = event.target === prompt && mode === "chat" && hasKeyboard && !event.shiftKey;
-  const endsSetting = event.target.type === "number";
+  const endsSetting = event.target.type === "number" && mode === "continue"; // a message may be half written
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey || endsMessage || endsSetting)) {
     event.preventDefault();
     send();
@@ -141,7 +150,8 @@ watch(() => {
     if (!page.canChat && prompt.value) page.wanted = "continue"; // stay with the text that is being written
     page.canChat = server.chat;
     showMode();
-    for (const reply of [...chat.replies(), ...continuation.replies()]) reply.describe();
+    clearErrors();
+    for (const reply of allReplies()) reply.describe();
   }
   refresh();
 });

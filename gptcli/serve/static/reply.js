@@ -5,7 +5,7 @@ import { element, harmless } from "./drawing.js";
 import { following, toEnd } from "./output.js";
 import { events } from "./server.js";
 import { useSeed } from "./settings.js";
-import { makeTabStop, tokenNodes } from "./tokens.js";
+import { extendsCharacter, makeTabStop, tokenNodes } from "./tokens.js";
 
 export const ALTERNATIVES = 8;
 // A browser lays a whole block out again when it grows, so a reply is written in blocks of about this many tokens.
@@ -17,7 +17,9 @@ export class Reply {
   #footer = element("p", "note ending", this.#status);
   #block = this.#text.appendChild(element("div"));
   #drawn = 0;
+  #lastNodes = [];
   #frame = null;
+  #error = null; // it is no part of the record, since it goes when its cause does
 
   // `record` is all that is kept of a reply. A new one may have a `prompt` to show before it.
   constructor(record = {}) {
@@ -32,7 +34,13 @@ export class Reply {
     this.describe();
   }
 
+  // Whether the model wrote anything, if only its end token.
+  get isAnswer() {
+    return this.record.count > 0 || this.record.ending === "Ended";
+  }
+
   // `open` gives `{request, response}`, or throws. `read` gives the tokens in a choice of a chunk.
+  // The result is the message of the error, if the request failed.
   async write(open, read, signal) {
     const { record } = this;
     this.element.classList.add("writing");
@@ -42,34 +50,49 @@ export class Reply {
       const { request, response } = await open();
       Object.assign(record, { model: server?.model, seed: request.seed, hasSchema: Boolean(request.schema) });
       for await (const { choices: [choice] } of events(response)) {
-        for (const token of read(choice)) {
-          record.tokens.push(token);
-          record.count += token.draws.length;
-        }
+        for (const token of read(choice)) this.#add(token);
         if (choice.finish_reason) record.ending = choice.finish_reason === "length" ? "Reached the limit" : "Ended";
         this.#frame ??= requestAnimationFrame(() => following(() => this.#draw()));
       }
     } catch (error) {
-      if (!signal.aborted) Object.assign(record, { ending: "Broke off", problem: error.message });
+      if (!signal.aborted) [record.ending, this.#error] = ["Broke off", error.message];
     }
     following(() => {
       this.#draw();
       this.element.classList.remove("writing");
       this.describe();
     });
-    if (record.problem) toEnd();
+    if (this.#error) toEnd();
+    return this.#error;
+  }
+
+  // Shows a message under the reply, or removes the one that is there.
+  showError(message) {
+    if (message === this.#error) return;
+    this.#error = message;
+    this.describe();
+    if (message) toEnd();
+  }
+
+  // Called when this reply is back in the place of one that was to replace it. `error` is that one's, if any.
+  restored(error) {
+    this.showError(error && `${error} The earlier reply is kept.`);
+    this.takeTabStop();
   }
 
   // Called again when the server changes, since a reply names its model once that is not the one served.
   describe() {
-    const { model, seed, count, ending, problem, note, hasSchema } = this.record;
-    const progress = `${ending} after ${count.toLocaleString("en")} token${count === 1 ? "" : "s"}.`;
+    if (this.element.classList.contains("writing")) return;
+    const { model, seed, count, ending, note, hasSchema } = this.record;
+    const brokeOff = ending === "Broke off";
+    const tokens = `${count.toLocaleString("en")} token${count === 1 ? "" : "s"}`;
+    const progress = brokeOff && !count ? "No reply came." : `${ending} after ${tokens}.`;
     const author = model && server && model !== server.model && `Written by ${model}.`;
     const unfinished = hasSchema && count > 0 && ending !== "Ended" && "It is cut short, and may not fit the schema.";
-    const said = [(count || !problem) && progress, problem, unfinished, note, author];
+    const said = this.#error ? [brokeOff && count && progress, this.#error] : [progress, unfinished, note, author];
     this.#status.textContent = said.filter(Boolean).join(" ");
-    this.element.classList.toggle("failed", Boolean(problem));
-    this.#text.hidden = Boolean(problem) && !count;
+    this.element.classList.toggle("failed", Boolean(this.#error));
+    this.#text.hidden = brokeOff && !count;
     if (seed === undefined || this.#footer.childElementCount > 1) return;
     const reuse = element("button", "small seed", `Use seed ${seed}`);
     reuse.title = "This reply was drawn with this seed. Put it in the settings.";
@@ -81,12 +104,28 @@ export class Reply {
     makeTabStop(this.#text.querySelector(".token"));
   }
 
+  // The parts of one character share an element, or the browser would draw an emoji as its several parts.
+  #add({ text, draws }) {
+    const { tokens } = this.record;
+    const last = tokens.at(-1);
+    this.record.count += draws.length;
+    if (!extendsCharacter(last?.text, text)) return tokens.push({ text, draws });
+    Object.assign(last, { text: last.text + text, draws: [...last.draws, ...draws] });
+    if (this.#drawn < tokens.length) return;
+    const nodes = tokenNodes(last);
+    this.#lastNodes[0].before(...nodes);
+    for (const node of this.#lastNodes) node.remove();
+    this.#lastNodes = nodes;
+    if (this.#drawn === 1) this.takeTabStop();
+  }
+
   #draw() {
     cancelAnimationFrame(this.#frame);
     this.#frame = null;
     const { tokens } = this.record;
     while (this.#drawn < tokens.length) {
-      this.#block.append(...tokenNodes(tokens[this.#drawn++]));
+      this.#lastNodes = tokenNodes(tokens[this.#drawn++]);
+      this.#block.append(...this.#lastNodes);
       if (this.#drawn === 1) this.takeTabStop();
       if (this.#drawn % BLOCK === 0) this.#beginBlock();
     }

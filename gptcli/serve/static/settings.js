@@ -6,7 +6,7 @@ import { keep, recall } from "./storage.js";
 
 const boxes = [...document.querySelectorAll('#settings input[type="number"]')];
 const sliderOf = (box) => box.nextElementSibling;
-let defaults = Object.fromEntries(boxes.map((box) => [box.id, box.defaultValue]));
+let defaults = {};
 let changed = recall("settings", {});
 
 export function useDefaults(server) {
@@ -20,10 +20,10 @@ export function sampler() {
   return { ...values("temperature", "top_k", "top_p", "min_p"), schema: schema() };
 }
 
-// A random seed is drawn here, so that the reply can show it.
+// A random seed is drawn here, so that the reply can show it. With no number of tokens, the server decides.
 export function limits() {
   const { max_tokens, seed } = values("max_tokens", "seed");
-  return { max_tokens, seed: seed ?? Math.floor(Math.random() * 1e6) };
+  return { max_tokens: max_tokens ?? undefined, seed: seed ?? Math.floor(Math.random() * 1e6) };
 }
 
 export function useSeed(seed) {
@@ -43,7 +43,7 @@ function values(...ids) {
 
 function fill() {
   for (const box of boxes) {
-    box.value = changed[box.id] ?? defaults[box.id] ?? "";
+    box.value = changed[box.id] ?? defaults[box.id] ?? box.defaultValue;
     follow(box);
   }
 }

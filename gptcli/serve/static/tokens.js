@@ -8,7 +8,13 @@ import { barRow, byId, element, fillRow, harmless, percent, spelled } from "./dr
 const output = byId("output");
 const card = byId("alternatives-card");
 const drawsOf = new WeakMap();
+const graphemes = new Intl.Segmenter();
 let chosen = null;
+
+// Whether `text` goes on with the last character of `before`, as a skin tone or an accent does.
+export function extendsCharacter(before, text) {
+  return Boolean(before && text) && graphemes.segment(before + text).containing(before.length).index < before.length;
+}
 
 // The nodes of a token. A space before it stays uncoloured, so that a line can break there.
 export function tokenNodes({ text, draws }) {
@@ -69,7 +75,10 @@ function table({ name, logprob, top }) {
   return element("table", "bars", element("caption", "", spelled(name), verdict), ...rows);
 }
 
-output.addEventListener("click", ({ target }) => drawsOf.has(target) && moveTo(target, { choose: true }));
+output.addEventListener("click", ({ target }) => {
+  const token = target.closest(".token"); // the mark of a line break is an element inside its token
+  if (token) moveTo(token, { choose: true });
+});
 byId("close").addEventListener("click", closeAlternatives);
 
 output.addEventListener("keydown", (event) => {
