@@ -98,6 +98,7 @@ def attention_maps(
             f"The text has {len(ids):,} tokens. It is cut to the last {arch.context:,}, the context."
         )
         ids = ids[-arch.context :]
+        text = "…" + model.tokenizer.decode(ids)
     with model._computing("Give a shorter text."):
         queries, keys = _queries_and_keys(model.module, ids, layers)
     if not all(tensor.isfinite().all() for tensor in (*queries.values(), *keys.values())):

@@ -2,15 +2,20 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
-from gptcli.inspect.history import DPO_LOSS, NEXT_TOKEN_LOSS, History
+from gptcli.inspect.history import DPO_LOSS, HEADS_LOSS, NEXT_TOKEN_LOSS, History
 
 _POINTS = 240  # on a curve, however long the run
 _TRAINING_LOSS = "Training loss includes any dropout, noise, teacher or future-token heads."
+_TRAINING_TITLES = {
+    NEXT_TOKEN_LOSS: "Training loss",
+    DPO_LOSS: "DPO training loss",
+    HEADS_LOSS: "Heads' training loss",
+}
 
 
 @dataclass(frozen=True)
@@ -94,32 +99,37 @@ def _losses_of_one(run: History) -> list[Chart]:
 
 
 def _losses_of_several(histories: list[History]) -> list[Chart]:
-    known = [run.bits_per_byte_per_nat() if len(run.steps["step"]) else 1.0 for run in histories]
-    if others := [run for run in histories if run.logged_loss != NEXT_TOKEN_LOSS]:
-        unit, scales = "nats", [1.0] * len(histories)
-        kinds = "; ".join(f"{run.name} logs its {run.logged_loss}" for run in others)
-        explanation = f"Only losses of one kind can be compared: {kinds}."
-    elif all(known):
-        unit, scales = "bits per byte", [scale or 1.0 for scale in known]
-        explanation = "In bits per byte, which compares runs with different tokenizers."
+    """Each kind of loss has charts of its own, since only losses of one kind can share an axis."""
+    kinds = dict.fromkeys(run.logged_loss for run in histories)
+    return [chart for kind in kinds for chart in _losses_of_a_kind(kind, histories)]
+
+
+def _losses_of_a_kind(kind: str, histories: list[History]) -> list[Chart]:
+    own = {colour: run for colour, run in enumerate(histories) if run.logged_loss == kind}
+    if kind == DPO_LOSS:
+        unit, scales = "nats a pair", dict.fromkeys(own, 1.0)
+        explanation = "Each run is measured against its own reference model, so a lower curve is no better."
     else:
-        unit, scales = "nats a token", [1.0] * len(histories)
-        explanation = "In nats a token, which compares only runs with the same tokenizer."
-    if len({run.folder.validation_hash() for run in histories} - {None}) > 1:
+        unit = "bits per byte"
+        scales = {colour: scale for colour, run in own.items() if (scale := run.bits_per_byte_per_nat)}
+        explanation = "In bits per byte, which compares runs with different tokenizers."
+    if unknown := [run.name for colour, run in own.items() if colour not in scales]:
+        explanation += f" Left out, for want of a checkpoint or a validation text: {', '.join(unknown)}."
+    if len({run.folder.validation_hash() for run in own.values()} - {None}) > 1:
         explanation += " These runs have different validation texts, so the curves cannot be compared."
-    explanation = f"On a fixed sample of the validation text. {explanation}"
-    runs = [(run, run.name, colour, scales[colour]) for colour, run in enumerate(histories)]
+    explanation = f"On a fixed sample of the validation text. {explanation} Rings mark the best steps."
+    runs = [(own[colour], own[colour].name, colour, scale) for colour, scale in scales.items()]
     by_step = [_validation(*run) for run in runs]
     by_time = [
-        Curve(c.name, c.colour, np.interp(c.x, run.steps["step"], run.steps["seconds"]), c.y, "dots", c.best)
-        for c, run in zip(by_step, histories, strict=True)
-        if len(run.steps["step"])
+        replace(curve, x=np.interp(curve.x, steps["step"], steps["seconds"]))
+        for curve in by_step
+        if len((steps := own[curve.colour].steps)["step"])
     ]
-    training = [_training(*run) for run in runs]
+    title, training = kind[0].upper() + kind[1:], [_training(*run) for run in runs]
     return [
-        Chart("Validation loss", f"{explanation} Rings mark the best steps.", "step", unit, by_step, False),
-        Chart("Validation loss against time", "Steps differ in cost.", "seconds", unit, by_time, False),
-        Chart("Training loss", _TRAINING_LOSS, "step", unit, training, False),
+        Chart(title, explanation, "step", unit, by_step, False),
+        Chart(f"{title} against time", "Steps differ in cost.", "seconds", unit, by_time, False),
+        Chart(_TRAINING_TITLES[kind], _TRAINING_LOSS, "step", unit, training, False),
     ]
 
 

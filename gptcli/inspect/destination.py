@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,14 +43,14 @@ def is_training_text(out: Path, data: DataConfig) -> bool:
     return any(source.path.resolve() == file for source in find_sources(around, data.exclude, Report()))
 
 
-def save(out: Path, subject: str, findings: Any) -> None:
+def save(out: Path, subject: str, findings: Any, warnings: Sequence[str] = ()) -> None:
     """`subject` is the subcommand, which is also the name of its page and of its plot."""
     if out.suffix.lower() == ".html":
         from gptcli.inspect.pages import render
 
-        write_text(out, render(subject, findings))
+        write_text(out, render(subject, findings, warnings))
     else:
         from gptcli.inspect.plots import draw
 
         with atomically(out) as partial:
-            draw(subject, findings, partial, out.suffix.lower().removeprefix("."))
+            draw(subject, findings, partial, out.suffix.lower().removeprefix("."), warnings)

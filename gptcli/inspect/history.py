@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gptcli.checkpoint.runs import RunFolder, RunRecord
-from gptcli.config.schema import Config
+from gptcli.config.schema import Config, DataConfig
 from gptcli.errors import InputError, notes
 
 Line = dict[str, Any]
@@ -20,8 +20,9 @@ NEXT_TOKEN_LOSS, DPO_LOSS, HEADS_LOSS = "validation loss", "DPO validation loss"
 _STEP_FIELDS = ("step", "train_loss", "lr", "tokens", "tokens_per_second", "seconds")
 _EVALUATION_FIELDS = ("step", "val_loss", "best")
 _SUMMARY_NUMBERS = ("steps", "best_step", "tokens", "parameters", "seconds", "tokens_per_second")
-_SUMMARY_LOSSES = ("train_loss", "val_loss", "val_bits_per_byte")
+_SUMMARY_SCORES = ("train_loss", "val_loss", "val_bits_per_byte", "val_preference_accuracy")
 _HELD_OUT_CHARS = 100_000
+_BYTES_FOR_A_RATIO = 1_000_000
 _ENDINGS = {"steps": "finished", "time": "finished on time", "early_stop": "stopped early"}
 
 
@@ -73,14 +74,15 @@ class History:
     @property
     def figures(self) -> dict[str, Any]:
         """The summary's numbers or, until there is one, what the metrics say so far."""
-        figures: dict[str, Any] = dict.fromkeys(_SUMMARY_NUMBERS + _SUMMARY_LOSSES) | {"steps": 0}
+        figures: dict[str, Any] = dict.fromkeys(_SUMMARY_NUMBERS + _SUMMARY_SCORES) | {"steps": 0}
         if len(self.steps["step"]):
             last = {name: column.item(-1) for name, column in self.steps.items()}
             figures |= {name: last[name] for name in ("seconds", "tokens_per_second", "train_loss")}
             figures |= {"steps": int(last["step"]), "tokens": int(last["tokens"])}
         if len(best := np.flatnonzero(self.evaluations["best"])):
             figures["best_step"] = int(self.evaluations["step"][best[-1]])
-            figures["val_loss"] = self.evaluations["val_loss"].item(best[-1])
+            if self.logged_loss == NEXT_TOKEN_LOSS:  # another kind is no estimate of the final score
+                figures["val_loss"] = self.evaluations["val_loss"].item(best[-1])
         summary = self.record.summary or {}
         return figures | {name: summary[name] for name in figures if _is_number(summary.get(name))}
 
@@ -95,13 +97,18 @@ class History:
         at_best = self.evaluations["val_loss"][self.evaluations["step"] == self.figures["best_step"]]
         return at_best.item(-1) if len(at_best) else None
 
+    @property
+    def sampled_bits_per_byte(self) -> float | None:
+        loss, scale = self.sampled_loss, self.bits_per_byte_per_nat
+        return None if loss is None or scale is None else loss * scale
+
     @cached_property
     def logged_loss(self) -> str:
         """What the logged validation losses are of. The final score is always of the next token."""
         if self.config and self.config.train.heads_only:
             return HEADS_LOSS
         has_pairs = "rejected" in next(_records(self.folder.validation), {})
-        is_dpo = has_pairs and self.config and self.config.train.start_from is not None
+        is_dpo = has_pairs and (self.config is None or self.config.train.start_from is not None)
         return DPO_LOSS if is_dpo else NEXT_TOKEN_LOSS
 
     @property
@@ -126,20 +133,44 @@ class History:
         except (OSError, ValueError, LookupError, AttributeError, RecursionError):
             return None
 
+    @cached_property
     def bits_per_byte_per_nat(self) -> float | None:
-        """Turns a loss in nats a token into bits per byte, which compares runs with different tokenizers."""
+        """The factor that turns a logged loss into bits per byte, which does not depend on the tokenizer."""
+        if self.logged_loss == DPO_LOSS:  # which is a loss for each pair, and not for each token
+            return None
         figures = self.figures
         if figures["val_bits_per_byte"] and figures["val_loss"]:
             return figures["val_bits_per_byte"] / figures["val_loss"]
-
-        from gptcli.tokenizer.storage import tokenizer_from_json
-
         try:
-            vocabulary = self.folder.checkpoint(self.folder.saved_steps()[-1]) / "vocabulary.json"
-            tokens = tokenizer_from_json(json.loads(vocabulary.read_bytes())).encode(self.held_out.text)
-            return len(tokens) / len(self.held_out.text.encode()) / math.log(2)
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError):
-            return None  # nothing is saved yet, or the trainer has just pruned it
+            return _tokens_per_byte(self.folder) / math.log(2)
+        except (InputError, OSError, ValueError, ZeroDivisionError):
+            return None  # nothing is saved yet, or the folder is damaged
+
+
+def _tokens_per_byte(folder: RunFolder) -> float:
+    """The scored tokens of the validation text over their bytes, as the final score will count them."""
+    from gptcli.checkpoint.without_weights import load_text_side
+    from gptcli.data.documents import DocumentReader
+    from gptcli.data.examples import Example
+    from gptcli.data.tokens import ExampleEncoder, TextEncoder
+
+    model = load_text_side(str(folder.path))
+    control_tokens = (folder.read_record().resolved or {}).get("data.control_tokens", False)
+    examples = ExampleEncoder(model.tokenizer, model.chat_template, control_tokens)
+    texts, sizes = TextEncoder(model.tokenizer, control_tokens), np.array(model.tokenizer.byte_counts)
+    documents = DocumentReader([str(folder.validation)], DataConfig()).read(by_line=False)
+    tokens = size = 0
+    for number, document in enumerate(documents):
+        if isinstance(document, Example):
+            marked = examples.encode(document)
+            scored = marked.tokens[marked.scored]
+        else:
+            scored = np.concatenate([*texts.encode_chunks(document)])
+            tokens += number > 0  # the token between two texts is scored, and has no bytes
+        tokens, size = tokens + len(scored), size + int(sizes[scored].sum())
+        if size >= _BYTES_FOR_A_RATIO:
+            break
+    return tokens / size
 
 
 def read_history(path: Path) -> History:

@@ -1,5 +1,7 @@
 """Tokens as a reader can see them: no character is invisible, and none acts on a terminal or a page."""
 
+import re
+import unicodedata
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -7,6 +9,13 @@ from gptcli.tokenizer.base import Tokenizer
 
 SPACE = "␣"
 _LONGEST_LABEL = 24
+# Joiners inside an emoji or a word, and the tags of a flag, have no shape but are part of what is seen.
+_JOINING = r"(?<=[^\0-\x7f])[\u200c\u200d](?=.)|(?<=\U0001f3f4)[\U000e0030-\U000e007a]{3,7}\U000e007f"
+# A variation selector with nothing to vary, and code points that Unicode keeps invisible or unassigned.
+_SHAPELESS = r"(?<![^ ])[\ufe00-\ufe0f]|[\ufdd0-\ufdef\ufffe\uffff\U000e0000-\U000e00ff]"
+_UNUSUAL = re.compile(f"(?P<joining>{_JOINING})|(?P<shapeless>{_SHAPELESS})|[^ -~]", re.DOTALL)
+# "Cn", unassigned, is not among them: an emoji that is newer than Python's tables has that category.
+_UNSEEN_CATEGORIES = ("Cc", "Cf", "Cs", "Co", "Zl", "Zp")
 
 
 @dataclass(frozen=True)
@@ -33,14 +42,20 @@ class Token:
 
 
 def label(piece: bytes) -> str:
-    return visible(piece.decode(errors="surrogateescape").replace("\\", "\\\\")).replace(" ", SPACE)
+    text = visible(piece.decode(errors="surrogateescape").replace("\\", "\\\\")).replace(" ", SPACE)
+    return "".join(escape(char) if char.isspace() else char for char in text)
 
 
 def visible(text: str, keep: str = "") -> str:
-    """Spell out whatever cannot be printed, but for the characters in `keep`."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() or char in keep else escape(char) for char in text)
+    """Spell out the control characters and the invisible ones, but for those in `keep`."""
+
+    def shown(match: re.Match[str]) -> str:
+        if match["joining"] or match[0] in keep:
+            return match[0]
+        is_unseen = match["shapeless"] or unicodedata.category(match[0]) in _UNSEEN_CATEGORIES
+        return escape(match[0]) if is_unseen else match[0]
+
+    return _UNUSUAL.sub(shown, text)
 
 
 def escape(char: str) -> str:
@@ -51,8 +66,17 @@ def escape(char: str) -> str:
     return char.encode("unicode_escape").decode()
 
 
-def shortened(text: str, length: int) -> str:
-    return text if len(text) <= length else text[: length - 1] + "…"
+def shortened(text: str, length: int, *, keep_end: bool = False) -> str:
+    """At most `length` characters as a reader counts them, so that no emoji is cut into its parts."""
+    if len(text) <= length or len(characters := graphemes(text)) <= length:
+        return text
+    return "…" + "".join(characters[1 - length :]) if keep_end else "".join(characters[: length - 1]) + "…"
+
+
+def graphemes(text: str) -> list[str]:
+    from wcwidth import iter_graphemes  # slow to import
+
+    return list(iter_graphemes(text))
 
 
 def percent(share: float) -> str:

@@ -1,6 +1,7 @@
 """HTML pages that hold all they need: no script, font or picture comes from elsewhere."""
 
 import base64
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jinja2
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 _SAMPLES_SHOWN = 12
 
 
-def render(subject: str, findings: Any) -> str:
+def render(subject: str, findings: Any, warnings: Sequence[str] = ()) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("gptcli.inspect"),
         autoescape=True,
@@ -40,13 +41,13 @@ def render(subject: str, findings: Any) -> str:
         "packed_maps": _packed_maps,
     }
     return environment.get_template(f"{subject}.html").render(
-        found=findings, version=__version__, keys=KEYS, ngram_words=NGRAM_WORDS
+        found=findings, warnings=warnings, version=__version__, keys=KEYS, ngram_words=NGRAM_WORDS
     )
 
 
 def _printable(value: Any) -> Any:
     """Control characters are spelled out wherever text is put in. Markup, a subclass of str, is ours."""
-    return labels.visible(value, keep="\n\t\u00a0\u200c\u200d\u3000") if type(value) is str else value
+    return labels.visible(value, keep="\n\t") if type(value) is str else value
 
 
 def _spread(items: list[Any]) -> list[Any]:

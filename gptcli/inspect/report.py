@@ -1,25 +1,29 @@
 """One or several runs, side by side."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from gptcli.config.schema import KEYS
-from gptcli.inspect.history import History
+from gptcli.inspect.history import DPO_LOSS, HEADS_LOSS, History
 from gptcli.inspect.labels import percent
 from gptcli.shell import quoted
 
-_ROWS = {
-    "steps": ("steps", "{:,.0f}"),
-    "best_step": ("best step", "{:,.0f}"),
-    "val_loss": ("validation loss (whole text)", "{:.4f}"),
-    "val_bits_per_byte": ("bits/byte", "{:.4f}"),
-    "parameters": ("parameters", "{:,.0f}"),
-    "tokens": ("tokens", "{:,.0f}"),
-    "seconds": ("seconds", "{:,.0f}"),
-    "tokens_per_second": ("tokens/s", "{:,.0f}"),
+_PROGRESS = {"steps": "steps", "best_step": "best step"}
+_COSTS = {
+    "parameters": "parameters",
+    "tokens": "tokens",
+    "seconds": "seconds",
+    "tokens_per_second": "tokens/s",
 }
+
+Row = tuple[str, list[str]]  # a name, and a cell for each run
+
+
+class Verdict(NamedTuple):
+    text: str
+    best: History | None = None
 
 
 @dataclass(frozen=True)
@@ -39,34 +43,94 @@ class Report:
             return None
         return (
             "These runs have different validation texts, so their losses cannot be compared. "
-            "Score them on one text: gptcli eval FILE "
-            + " ".join(quoted("-m", run.name) for run in self.runs)
+            f"Score them on one text: {self._eval_command}"
         )
 
+    @cached_property
+    def verdict(self) -> Verdict | None:
+        """Which of several runs has the lowest bits per byte, or why they cannot be ranked."""
+        if len(self.runs) < 2:
+            return None
+        if reason := self._why_unranked():
+            return Verdict(f"No run can be called better, as {reason}")
+        is_final = None not in (losses := self._figures("val_bits_per_byte"))
+        if not is_final:
+            losses = [run.sampled_bits_per_byte for run in self.runs]
+        if None in losses:
+            unscored = self.runs[losses.index(None)]
+            return Verdict(f"No run can be called better, as {unscored.name} has no score.")
+        ranked = sorted(zip(losses, self.runs, strict=True), key=lambda pair: pair[0] or 0)
+        (lowest, best), (second, other) = ((f"{loss:.4f}", run) for loss, run in ranked[:2])
+        covered = "the whole validation text" if is_final else "a sample of the validation text"
+        if lowest == second:
+            return Verdict(f"{best.name} and {other.name} tie, at {lowest} bits/byte on {covered}.")
+        standing = "is ahead so far" if not is_final else "is better" if len(ranked) == 2 else "is the best"
+        scores = f"{lowest} bits/byte on {covered}, against {second} for {other.name}"
+        return Verdict(f"{best.name} {standing}, with {scores}.", best)
+
+    def _why_unranked(self) -> str | None:
+        kinds = {run.logged_loss for run in self.runs}
+        if DPO_LOSS in kinds:
+            return (
+                "DPO's loss is relative to each run's own reference model, and DPO does not aim to lower "
+                f"bits/byte. Score them on the same pairs: {self._eval_command}"
+            )
+        if HEADS_LOSS in kinds:
+            return "training the future-token heads alone leaves the model as it was."
+        if None in self.validation_texts:
+            return f"the validation text of {self.runs[self.validation_texts.index(None)].name} is missing."
+        return "their validation texts differ." if self.warning else None
+
     @property
-    def rows(self) -> list[tuple[str, list[str]]]:
-        """The summary: a name, and a cell for each run."""
-        # Until a run has its final score, its `val_loss` is only that of the sample.
-        figures = [run.figures | ({} if run.is_scored else {"val_loss": None}) for run in self.runs]
-        rows = [("status", [run.status for run in self.runs])]
-        for key, (name, style) in _ROWS.items():
-            if key == "val_loss":
-                rows += self._sample_rows()
-            rows.append((name, ["-" if run[key] is None else style.format(run[key]) for run in figures]))
-        for name, shares in (
-            ("copied in samples", [run.copied for run in self.runs]),
-            ("copied in held-out text", [run.held_out.copied for run in self.runs]),
-        ):
-            rows.append((name, ["-" if share is None else percent(share) for share in shares]))
+    def _eval_command(self) -> str:
+        task = " --task preference" * any(run.logged_loss == DPO_LOSS for run in self.runs)
+        return f"gptcli eval FILE{task} " + " ".join(quoted("-m", run.name) for run in self.runs)
+
+    @property
+    def rows(self) -> list[Row]:
+        """The summary, without the rows that no run has a figure for."""
+        rows = [("status", [run.status for run in self.runs]), *self._counts(_PROGRESS)]
+        if self.warning:
+            rows.append(("validation text (differs)", [label or "-" for label in self.validation_texts]))
+        rows += [(name, _cells(losses, "{:.4f}".format)) for name, losses in self._losses()]
+        rows += [
+            ("preference accuracy", _cells(self._figures("val_preference_accuracy"), percent)),
+            *self._counts(_COSTS),
+            ("copied in samples", _cells((run.copied for run in self.runs), percent)),
+            ("copied in held-out text", _cells((run.held_out.copied for run in self.runs), percent)),
+        ]
         return [(name, cells) for name, cells in rows if set(cells) != {"-"}]
 
-    def _sample_rows(self) -> Iterator[tuple[str, list[str]]]:
-        """The losses that the curves show at the best step. Each kind of loss has a row of its own."""
-        if self.warning:
-            yield "validation text (differs)", [label or "-" for label in self.validation_texts]
+    def _figures(self, key: str) -> list[float | None]:
+        return [run.figures[key] for run in self.runs]
+
+    def _counts(self, names: dict[str, str]) -> list[Row]:
+        return [(name, _cells(self._figures(key), "{:,.0f}".format)) for key, name in names.items()]
+
+    def _losses(self) -> Iterator[tuple[str, list[float | None]]]:
+        """A row for each kind of logged loss, and the final score.
+
+        Several runs get no loss in nats a token, which favours the run with the smaller vocabulary.
+        """
+        if len(self.runs) == 1:
+            (run,) = self.runs
+            yield f"{run.logged_loss} (sample)", [run.sampled_loss]
+            yield "validation loss (whole text)", [run.figures["val_loss"] if run.is_scored else None]
+            yield "bits/byte", self._figures("val_bits_per_byte")
+            return
         for kind in dict.fromkeys(run.logged_loss for run in self.runs):
-            losses = [run.sampled_loss if run.logged_loss == kind else None for run in self.runs]
-            yield f"{kind} (sample)", ["-" if loss is None else f"{loss:.4f}" for loss in losses]
+            unit = "nats/pair" if kind == DPO_LOSS else "bits/byte"
+            losses = [
+                run.sampled_loss if kind == DPO_LOSS else run.sampled_bits_per_byte for run in self.runs
+            ]
+            yield (
+                f"{kind} (sample), {unit}",
+                [
+                    loss if run.logged_loss == kind else None
+                    for run, loss in zip(self.runs, losses, strict=True)
+                ],
+            )
+        yield "validation loss (whole text), bits/byte", self._figures("val_bits_per_byte")
 
     @property
     def settings(self) -> dict[str, list[str]]:
@@ -85,12 +149,17 @@ class Report:
 
     def to_json(self) -> Iterator[dict[str, Any]]:
         differences = list(self.differences)
+        verdict, best = self.verdict or (None, None)
         for run in self.runs:
             yield {
                 "run": run.name,
                 "finished": run.record.summary is not None,
                 "stop_reason": (run.record.summary or {}).get("stop_reason"),
                 **run.figures,
+                "sample_loss": run.sampled_loss,
+                "sample_bits_per_byte": run.sampled_bits_per_byte,
+                "best": run is best if best else None,
+                "verdict": verdict,
                 "copied": run.copied,
                 "held_out_copied": run.held_out.copied,
                 "copying_unknown": run.why_unmeasured,
@@ -103,6 +172,10 @@ class Report:
                 "differences": differences,
                 "validation_texts_differ": self.warning is not None,
             }
+
+
+def _cells(values: Iterable[float | None], spell: Callable[[float], str]) -> list[str]:
+    return ["-" if value is None else spell(value) for value in values]
 
 
 def _spelled_edits(edits: dict[str, str] | None) -> str:

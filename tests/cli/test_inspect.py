@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from gptcli.cli.inspect.tables import width
-from tests.inspect.made_runs import ODD_TEXT, WORDS, made_run
+from tests.inspect.made_runs import EMOJI, ODD_TEXT, WORDS, made_run
 from tests.rigged import saved
 from tests.support import learn_bpe, prose, tiny_checkpoint
 from tests.training.tiny_runs import files
@@ -102,6 +102,13 @@ def test_wide_characters_keep_the_columns_straight(cli):
     assert rows[0].startswith("中文 ")
     assert len({width(row[: row.rindex("%")]) for row in rows}) == 1
     assert (width("中文"), width("e\u0301")) == (4, 1)
+
+
+def test_an_emoji_is_itself_in_the_terminal_and_takes_two_cells(cli):
+    Path("a.jsonl").write_text(json.dumps({"question": "q", "answer": " ".join(EMOJI)}))
+    assert " ".join(EMOJI) in cli("inspect", "data", "a.jsonl").out
+    assert [width(emoji) for emoji in EMOJI[:4]] == [2] * 4
+    assert r"\xe2 (in \u200d)" in cli("inspect", "tokens", EMOJI[1], "-m", saved()).out
 
 
 def test_colour_is_for_a_terminal_and_never_the_texts_own(cli, terminal, monkeypatch):

@@ -50,6 +50,16 @@ def test_runs_are_named_as_typed(drawn):
     assert {"_$a$", "b", "bits per byte"} <= set(drawn("run", made_run("_$a$"), made_run("b")))
 
 
+def test_a_plot_names_the_better_run(drawn):
+    texts = drawn("run", made_run("a"), made_run("b", val_loss=4.0, val_bits_per_byte=0.8))
+    assert any(text.startswith("b is better") for text in texts)
+
+
+def test_a_plot_says_that_its_text_was_cut(cli, model):
+    assert cli("inspect", "attention", "#" * 99, "-m", model, "--head", "0", "--out", "a.svg").status == 0
+    assert "It is cut to the last 32" in Path("a.svg").read_text(encoding="utf-8")
+
+
 def test_any_character_can_be_drawn(drawn, model):
     assert drawn("attention", "中 🙂 \U000f0000 א", "-m", model, "--head", "0", out="a.PNG").startswith(
         b"\x89PNG"

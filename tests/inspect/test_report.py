@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 from pathlib import Path
@@ -16,6 +15,7 @@ from gptcli.inspect.memorisation import measure_memorisation
 from gptcli.inspect.pages import render
 from gptcli.inspect.report import Report
 from tests.inspect.made_runs import WORDS, made_run
+from tests.support import ROOT
 from tests.training import tiny_runs
 
 HALF_COPIED = " ".join(WORDS[:10] + WORDS[30:20:-1])
@@ -51,14 +51,18 @@ def test_a_real_run_reports_its_own_summary_and_is_left_as_it_was():
     assert tiny_runs.files() == before
 
 
-def test_an_unfinished_run_gets_the_same_scale_from_its_tokenizer():
-    tiny_runs.train(tokenizer={"kind": "bpe", "vocab_size": 300})
+@pytest.mark.parametrize("kind", ["text", "lines", "examples"])
+def test_an_unfinished_run_gets_the_scale_that_its_final_score_will_have(kind):
+    Path("lines.txt").write_text("\n".join(WORDS))
+    examples = [{"question": f"What is {word}, in a few words?", "answer": word} for word in WORDS[:40]]
+    data = {"text": None, "lines": "lines.txt", "examples": tiny_runs.records_file(examples)}[kind]
+    tiny_runs.train(data=data, tokenizer={"kind": "bpe", "vocab_size": 300}, model={"context": 64})
     finished = read_history(Path("run"))
     finished.folder.write_record(finished.record.model_copy(update={"summary": None}))
     unfinished = read_history(Path("run"))
     assert unfinished.status == "unfinished"
     assert unfinished.figures["best_step"] == finished.figures["best_step"]
-    assert unfinished.bits_per_byte_per_nat() == pytest.approx(finished.bits_per_byte_per_nat())
+    assert unfinished.bits_per_byte_per_nat == pytest.approx(finished.bits_per_byte_per_nat)
 
 
 def test_the_curves_hold_the_metrics():
@@ -75,8 +79,54 @@ def test_several_runs_overlay_in_bits_per_byte_and_name_what_differs():
     assert (chart.y_label, [curve.y.min() for curve in chart.curves]) == ("bits per byte", [1, 1])
     assert report.differences == {"train.lr": ["0.01", "0.02"]}
 
-    unknown = read("a", made_run("c", finished=False))
-    assert charts_of(unknown)["Validation loss"].y_label == "nats a token"
+    unknown = read("a", made_run("c", finished=False))  # it has no checkpoint, and so no tokenizer
+    chart = charts_of(unknown)["Validation loss"]
+    assert (chart.y_label, [curve.name for curve in chart.curves]) == ("bits per byte", ["a"])
+    assert "Left out" in chart.explanation and "c has no score" in unknown.verdict.text
+
+
+def test_the_better_run_has_fewer_bits_per_byte_whatever_its_nats(cli):
+    runs = made_run("small"), made_run("large", val_loss=4.0, val_bits_per_byte=0.8)
+    assert [cells for name, cells in read(*runs).rows if "loss" in name] == [
+        ["1.0000", "0.4000"],
+        ["1.0000", "0.8000"],
+    ]
+    verdict = "large is better, with 0.8000 bits/byte on the whole validation text, against 1.0000 for small."
+    assert cli("inspect", "run", *runs).out.splitlines()[-1] == verdict
+    lines = cli("inspect", "run", *runs, "--json").json_lines
+    assert [(line["best"], line["sample_bits_per_byte"], line["verdict"]) for line in lines] == [
+        (False, 1, verdict),
+        (True, 0.4, verdict),
+    ]
+    assert read(*runs, made_run("third")).verdict.text.startswith("large is the best")
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [({}, "tie"), ({"held_out": {"text": "Other words."}, "val_bits_per_byte": 0.5}, "texts differ")],
+)
+def test_no_run_is_better_in_a_tie_or_on_another_text(changes, reason):
+    report = read(made_run("a"), made_run("b", **changes))
+    assert reason in report.verdict.text
+    assert [line["best"] for line in report.to_json()] == [None, None]
+
+
+def test_runs_that_the_first_release_stored_are_compared():
+    shutil.copytree(ROOT / "tests/formats/version_2_defaults", "old")
+    lora, finished, dpo = (read_history(Path("old", name)) for name in ("lora", "finished", "dpo"))
+    assert lora.bits_per_byte_per_nat == pytest.approx(finished.bits_per_byte_per_nat)
+    assert Report([finished, lora]).verdict.text.startswith(f"{lora.name} is ahead so far")
+
+    report = Report([dpo, finished])
+    assert report.verdict.best is None and "--task preference" in report.verdict.text
+    line = next(report.to_json())
+    assert (line["val_loss"], line["sample_bits_per_byte"]) == (None, None) and 0 < line["sample_loss"] < 0.7
+
+
+def test_a_run_with_edited_code_has_a_page():
+    run = read_history(Path(made_run()))
+    run.edits = {"Attention.forward": "0123456789"}
+    assert "Attention.forward 01234567" in render("run", Report([run]))
 
 
 @pytest.mark.slow
@@ -148,30 +198,29 @@ def test_each_validation_loss_says_what_it_covers():
     def losses(report):
         return {name: cells for name, cells in report.rows if "loss" in name}
 
-    made_run("scored"), made_run("unfinished", finished=False)
-    record = RunFolder(Path("scored")).read_record()
-    summary = record.summary | {"val_loss": 2.25}
-    RunFolder(Path("scored")).write_record(record.model_copy(update={"summary": summary}))
-    assert losses(read("scored", "unfinished")) == {
-        "validation loss (sample)": ["2.0000", "2.0000"],
-        "validation loss (whole text)": ["2.2500", "-"],
+    made_run("scored", val_loss=2.25), made_run("unfinished", finished=False)
+    assert losses(read("scored")) == {
+        "validation loss (sample)": ["2.0000"],
+        "validation loss (whole text)": ["2.2500"],
     }
     assert list(losses(read("unfinished"))) == ["validation loss (sample)"]
     assert charts_of(read("scored"))["Loss"].curves[1].name == "validation loss (sample)"
 
 
 @pytest.mark.parametrize(
-    ("train", "held_out", "name"),
+    ("train", "name", "cell", "unit"),
     [
-        ({"from": "base"}, {"prompt": "a", "chosen": "b", "rejected": "c"}, "DPO validation loss (sample)"),
-        ({"from": "base", "heads_only": True}, {"text": "a"}, "heads' validation loss (sample)"),
+        ({"from": "base"}, "DPO validation loss (sample), nats/pair", "2.0000", "nats a pair"),
+        ({"heads_only": True}, "heads' validation loss (sample), bits/byte", "0.5000", "bits per byte"),
     ],
 )
-def test_a_logged_loss_of_another_kind_has_a_row_of_its_own(train, held_out, name):
-    folder = RunFolder(Path(made_run("other")))
-    folder.config.write_text(dump_settings({"train": train}))
-    folder.validation.write_text(json.dumps(held_out) + "\n")
-    report = Report([read_history(Path(run)) for run in (made_run("plain"), "other")])
+def test_a_logged_loss_of_another_kind_has_its_own_row_and_charts_and_no_winner(train, name, cell, unit):
+    pair = {"prompt": "a", "chosen": "b", "rejected": "c"}
+    runs = made_run("plain", held_out=pair), made_run("other", held_out=pair, val_bits_per_byte=0.5)
+    RunFolder(Path("other")).config.write_text(dump_settings({"train": {"from": "base"} | train}))
+    report = Report([read_history(Path(run)) for run in runs])
     rows = dict(report.rows)
-    assert (rows["validation loss (sample)"], rows[name]) == (["2.0000", "-"], ["-", "2.0000"])
-    assert charts_of(report)["Validation loss"].y_label == "nats"
+    assert (rows["validation loss (sample), bits/byte"], rows[name]) == (["1.0000", "-"], ["-", cell])
+    drawn = [(chart.y_label, [curve.name for curve in chart.curves]) for chart in charts(report.runs)]
+    assert drawn[:6] == [("bits per byte", ["plain"])] * 3 + [(unit, ["other"])] * 3
+    assert report.verdict.best is None

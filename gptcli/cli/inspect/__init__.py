@@ -1,6 +1,8 @@
 """`gptcli inspect`: a file for each subcommand, with its options and its look in the terminal."""
 
-from gptcli.cli.inspect import attention, data, model, run, sampling, tokens
+import typer
+
+from gptcli.cli.inspect import attention, data, model, run, sampling, shared, tokens
 from gptcli.cli.parsing import App
 
 app = App(no_args_is_help=True, rich_markup_mode=None)
@@ -13,7 +15,7 @@ app.command("data")(data.data)
 
 
 @app.callback()
-def _inspect() -> None:
+def _inspect(context: typer.Context) -> None:
     """See inside a model, a run or a dataset.
 
     \b
@@ -25,3 +27,4 @@ def _inspect() -> None:
       gptcli inspect run runs/bard runs/bard-2 --out report.html
       gptcli inspect data chats.jsonl -m runs/bard
     """
+    context.with_resource(shared.keeping_warnings())

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from gptcli.cli.inspect import shared
-from gptcli.cli.inspect.tables import BLUE, Cell, Line, Styled, headings, table
+from gptcli.cli.inspect.tables import BLUE, BOLD, Cell, Line, Styled, headings, table
 from gptcli.cli.meter import Meter
 from gptcli.cli.options import Flags, argument, config_flags, option
 from gptcli.errors import InputError, notes
@@ -65,9 +65,9 @@ def run(
         with Meter() as meter:
             measure_memorisation(histories, lambda share: meter.show(share, "searching the training text"))
     report = Report(histories)
-    shared.deliver("run", report, _lines, destination, flags.as_json)
     if report.warning:
         notes.warning(report.warning)
+    shared.deliver("run", report, _lines, destination, flags.as_json)
 
 
 def _lines(report: "Report") -> Iterator[Line]:
@@ -80,8 +80,10 @@ def _lines(report: "Report") -> Iterator[Line]:
         rows += [[], headings("what differs" if report.differences else "no setting differs")]
         for key, values in report.differences.items():
             # The end of a path is what tells it from another.
-            rows.append([key, *(shortened(value[::-1], 30)[::-1] for value in values)])
+            rows.append([key, *(shortened(value, 30, keep_end=True) for value in values)])
     yield from table(rows, "<>")
+    if report.verdict:
+        yield from ("", Styled(report.verdict.text, BOLD))
 
 
 def _sparkline(history: "History") -> str:

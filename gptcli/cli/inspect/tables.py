@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -66,11 +65,10 @@ def columns() -> int:
 
 
 def width(text: str) -> int:
-    """The width of a text in terminal cells: two for a Chinese character, none for an accent."""
-    if text.isascii():
-        return len(text)
-    spacing = (char for char in text if unicodedata.category(char) not in ("Mn", "Me"))
-    return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in spacing)
+    """The width of a text in terminal cells: two for a Chinese character or an emoji, none for an accent."""
+    from wcwidth import wcswidth  # slow to import
+
+    return wcswidth(text)
 
 
 def _styled(cell: Cell) -> Styled:

@@ -7,19 +7,22 @@ from matplotlib.figure import Figure
 from matplotlib.ft2font import FT2Font
 from matplotlib.text import Text
 
-from gptcli.inspect.labels import escape, visible
+from gptcli.inspect.labels import escape, graphemes, shortened, visible
 
 _USUAL = "DejaVu Sans"  # comes with matplotlib
 
 
 def drawable(text: str, families: tuple[str, ...] | None = None) -> str:
     """The text, with escapes for the characters that none of the font families has. None: any installed."""
-    return "".join(char if _family_with(char, families) else escape(char) for char in visible(text))
+    return "".join(
+        each if all(_family_with(char, families) for char in each) else "".join(map(escape, each))
+        for each in graphemes(visible(text))
+    )
 
 
 def title(model: str | None, prompt: str | None, length: int = 70) -> str:
     """The model, and the end of the prompt."""
-    end = prompt if len(prompt or "") <= length else "…" + (prompt or "")[-length:]
+    end = shortened(prompt or "", length, keep_end=True)
     return drawable(": ".join(filter(None, [model, end and f"“{end}”"])))
 
 

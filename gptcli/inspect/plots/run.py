@@ -1,6 +1,7 @@
 """The charts of a report, without its samples and its config."""
 
 import math
+import textwrap
 
 from matplotlib.figure import Figure
 
@@ -9,14 +10,17 @@ from gptcli.inspect.curves import charts, tick_label
 from gptcli.inspect.plots.fonts import drawable
 from gptcli.inspect.report import Report
 
+_HEADING_CHARACTERS = 105
+
 
 def plot(report: Report) -> Figure:
     if not (all_charts := charts(report.runs)):
         raise InputError("There is nothing to draw: no steps have been logged yet.")
     rows = 1 + math.ceil((len(all_charts) - 1) / 2)
     figure = Figure(figsize=(9, 1 + 2.5 * rows))
-    if len(report.runs) == 1:
-        figure.suptitle(drawable(report.runs[0].name))
+    heading = report.verdict.text if report.verdict else report.runs[0].name
+    figure.suptitle(textwrap.fill(drawable(heading), _HEADING_CHARACTERS))
+    named: set[int] = set()  # the colours that a legend has explained
     grid = figure.add_gridspec(rows, 2, height_ratios=[1.5] + [1] * (rows - 1))
     for index, chart in enumerate(all_charts):
         axes = figure.add_subplot(grid[index + 1] if index else grid[0, :])
@@ -31,6 +35,7 @@ def plot(report: Report) -> Figure:
         axes.set_yticks(ys, [tick_label(y) for y in ys])
         axes.set(title=chart.title, xlabel=chart.x_label, ylabel=chart.y_label, ylim=(ys[0], ys[-1]))
         axes.grid(axis="y")
-        if index == 0:
+        if not named.issuperset(colours := [curve.colour for curve in chart.curves]):
             axes.legend(lines, [drawable(curve.name) for curve in chart.curves])
+            named.update(colours)
     return figure

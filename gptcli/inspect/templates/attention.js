@@ -138,12 +138,13 @@ onArrows(byId("overview"), () => [byId("layer").selectedIndex, byId("head").sele
   showHead(layer * headsInLayer + head);
   thumbnails[current.index].focus();
 });
-for (const id of ["layer", "head"]) {
-  byId(id).addEventListener("change", () => showHead(byId("layer").selectedIndex * headsInLayer + byId("head").selectedIndex));
+function followControls() {
+  showHead(byId("layer").selectedIndex * headsInLayer + byId("head").selectedIndex);
+  const step = byId("steps").querySelector(":checked").value;
+  for (const map of document.querySelectorAll(".map")) map.parentElement.hidden = !byId("steps").hidden && map.id !== step;
 }
-byId("steps").addEventListener("change", ({ target }) => {
-  for (const map of document.querySelectorAll(".map")) map.parentElement.hidden = map.id !== target.value;
-});
+byId("detail").addEventListener("change", followControls);
+addEventListener("pageshow", followControls);  // after Back, the browser restores the controls, with no "change"
 inEachTheme(() => {
   paintThumbnails();
   showHead(current?.index ?? 0);
