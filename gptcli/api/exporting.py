@@ -8,10 +8,7 @@ import torch
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.format import save_checkpoint
-from gptcli.checkpoint.locating import run_of
-from gptcli.config.schema import DataConfig, SamplingConfig
-from gptcli.data.documents import DocumentReader
-from gptcli.data.examples import Example
+from gptcli.config.schema import SamplingConfig
 from gptcli.engines.quantized_cache import quantize_once
 from gptcli.errors import InputError, notes
 from gptcli.export.checks import check_destination, check_range
@@ -59,19 +56,6 @@ def export(
         save_checkpoint(out, checkpoint)
         if edit := find_edit():
             notes.warning(f"{out} holds weights and no code. Load it with this same code, in which {edit}.")
-
-
-def trained_system_prompt(model: str) -> str | None:
-    """The system prompt of a run's examples, if all those that it keeps for validation have the same one."""
-    run = run_of(model)
-    if run is None or not run.validation.exists():
-        return None
-    prompts = set()
-    for example in DocumentReader([str(run.verified_validation())], DataConfig()).read(by_line=False):
-        if not isinstance(example, Example) or example.messages[0]["role"] != "system":
-            return None
-        prompts.add(example.messages[0]["content"])
-    return prompts.pop() if len(prompts) == 1 else None
 
 
 def _converted(checkpoint: Checkpoint, dtype: torch.dtype) -> Checkpoint:

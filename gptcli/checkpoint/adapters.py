@@ -26,6 +26,9 @@ from gptcli.model.lora_targets import AdapterSpec
 if TYPE_CHECKING:
     from torch import Tensor
 
+_COMPARED_MATRICES = 4
+_ROUNDING = 0.01  # of a matrix's norm; saving it in bfloat16 moves it by about a fifth of this
+
 
 @dataclass(frozen=True)
 class Base:
@@ -49,6 +52,7 @@ class Adapters:
     specs: dict[str, AdapterSpec]
     weights: MutableMapping[str, "Tensor"]  # NAME.a and NAME.b, for each name in `specs`
     dropout: float = 0.0  # in training
+    is_plain: bool = True  # False for a PEFT adapter that `specs` cannot describe, which then lists nothing
 
     def merged(self, base: Mapping[str, "Tensor"]) -> Iterator[tuple[str, "Tensor"]]:
         """The base's weights with these merged in. They come one at a time, to save a writer memory."""
@@ -99,6 +103,27 @@ class Adapters:
         for name, spec in specs.items():
             spec.merge(matrix, as_float32(own[f"{name}.a"]), as_float32(own[f"{name}.b"]))
         return matrix
+
+
+def has_merged(
+    weights: Mapping[str, "Tensor"], base: Mapping[str, "Tensor"], merged: Mapping[str, "Tensor"]
+) -> bool | None:
+    """Whether `weights` are nearer to `merged` than to `base`, or None if they are far from both."""
+    own, before, after = map(entries, (weights, base, merged))
+    changed = [
+        name
+        for name in before.keys() & own.keys()
+        if after[name] is not before[name] and after[name].shape == before[name].shape == own[name].shape
+    ]
+    if not changed:
+        return None
+    found, *others = (
+        np.concatenate([as_float32(each[name]).ravel() for name in sorted(changed)[:_COMPARED_MATRICES]])
+        for each in (own, before, after)
+    )
+    from_base, from_merged = (np.linalg.norm(found - other) for other in others)
+    is_near = min(from_base, from_merged) <= _ROUNDING * np.linalg.norm(found)
+    return bool(from_merged < from_base) if is_near else None
 
 
 def weights_sha256(weights: Mapping[str, "Tensor"]) -> str:

@@ -1,7 +1,7 @@
 """A model in memory, wherever it came from. Only building its `nn.Module` imports torch."""
 
 from collections.abc import Mapping, MutableMapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from gptcli.checkpoint.adapters import Adapters
@@ -70,6 +70,19 @@ class Checkpoint:
         heads = FutureHeads(self.arch, self.future_tokens)
         heads.load_state_dict({name: tensor.float() for name, tensor in self.future.items()}, assign=True)
         return heads.eval()
+
+    def with_adapters(self, adapters: Adapters, source: str) -> "Checkpoint":
+        """This model with the adapters of `source` merged in."""
+        self.check_can_merge(source)
+        adapters.check_fit(self.weights, source)
+        return replace(self, weights=adapters.merged_later(self.weights), adapters=adapters)
+
+    def check_can_merge(self, source: str) -> None:
+        if self.quantization is not None:
+            raise InputError(
+                f"{self.source} is quantised, so {source} cannot be merged into it. "
+                "Name the model that it came from, and add --quantize."
+            )
 
     def check(self) -> None:
         """Refuse weights or a tokenizer that do not fit the architecture."""

@@ -17,6 +17,7 @@ from gptcli.checkpoint.adapters import Adapters, Base
 from gptcli.checkpoint.checksums import checksum
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.limits import check_architecture, check_tokenizer, refusing_bad_tokenizer
+from gptcli.checkpoint.migrations import chat_settings
 from gptcli.checkpoint.reading import Damaged, read_json, reading
 from gptcli.checkpoint.runs import recovery_advice
 from gptcli.checkpoint.versioned import dump_versioned, read_versioned
@@ -125,6 +126,7 @@ def load_checkpoint(folder: Path, *, mapped: bool = MAY_MAP) -> Checkpoint:
     with refusing_bad_tokenizer(f"{folder / VOCABULARY} does not describe a tokenizer"):
         tokenizer = _tokenizer(stored)
         check_tokenizer(tokenizer)
+    may_be_old_chat_run = manifest.format_version < 3 and manifest.chat_template is not None
     return Checkpoint(
         str(folder),
         manifest.architecture,
@@ -137,7 +139,7 @@ def load_checkpoint(folder: Path, *, mapped: bool = MAY_MAP) -> Checkpoint:
         imported=tokenizer.kind == "huggingface" if manifest.imported is None else manifest.imported,
         adapters=adapters,
         edits=manifest.edits,
-        generate=manifest.generate,
+        generate=chat_settings(folder) if may_be_old_chat_run else manifest.generate,
         answer_end=manifest.answer_end,
     )
 
@@ -195,8 +197,9 @@ def _tokenizer(stored: dict[str, Any]) -> Tokenizer:
     if stored["type"] != "huggingface":
         return tokenizer_from_json(stored)
     from gptcli.checkpoint.tokenizer_cache import cached_tokenizer
+    from gptcli.tokenizer.huggingface import HubTokenizer
 
-    return cached_tokenizer(stored["definition"], stored["roles"], stored["stop_ids"])
+    return HubTokenizer.from_json(stored, cached_tokenizer)
 
 
 def _verified(path: Path, manifest: Manifest) -> Path:

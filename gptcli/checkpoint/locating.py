@@ -2,16 +2,22 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from gptcli.checkpoint.adapters import Adapters, Base
+from gptcli.checkpoint.adapters import Base, has_merged
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.format import MANIFEST, load_checkpoint, read_manifest
+from gptcli.checkpoint.moved_bases import likely_places
 from gptcli.checkpoint.reading import Damaged
 from gptcli.checkpoint.runs import RUNS, RunFolder, newest_run
 from gptcli.errors import InputError, notes
 from gptcli.model import edits
+
+if TYPE_CHECKING:
+    from gptcli.checkpoint.huggingface.peft import PeftAdapter
 
 _PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -35,16 +41,28 @@ def load_model(name: str, adapter: str | None = None) -> Checkpoint:
 
 
 def load_base(base: Base, source: str, *, above: tuple[str, ...] = ()) -> Checkpoint:
-    """The model that the adapters in `source` were trained on, which must be as it was then."""
+    """The model that the adapters in `source` were trained on, which must be as it was then.
+
+    If it has moved, the result's `source` says where it was found.
+    """
+    above = (*above, source)
     try:
-        model = _load(base.name, above=(*above, source))
+        model = _load(base.name, above=above, wanted=base)
     except InputError as error:
+        if found := _find_moved(base, source, above):
+            return found
         raise InputError(
             f"{source} needs its base model, {base.name}. {error} If the base has moved, name it: "
             "with -m BASE --adapter ADAPTER, or to resume a run with --from BASE."
         ) from error
-    _check_unchanged(base, model, source)
+    if base.differs_from(model.weights):
+        model = _find_moved(base, source, above) or model
+        _check_unchanged(base, model, source)
     return model
+
+
+def is_hub_id(name: str) -> bool:
+    return bool(_HUB_ID.fullmatch(name)) and not os.path.exists(name)  # noqa: PTH110 (which never raises)
 
 
 def is_own_format(name: str) -> bool:
@@ -84,15 +102,33 @@ def best_step(run: RunFolder, last: int) -> int:
     return best if type(best) is int else last
 
 
-def _load(name: str, onto: str | None = None, above: tuple[str, ...] = ()) -> Checkpoint:
-    """`onto` names a base in place of the adapters' own. `above` are the adapters that led here."""
+def _find_moved(base: Base, source: str, above: tuple[str, ...]) -> Checkpoint | None:
+    if base.sha256 is None or is_hub_id(base.name):
+        return None
+    for place in likely_places(base.name, base.sha256, source):
+        with suppress(InputError):
+            model = _load(place, above=above, wanted=base)
+            if not base.differs_from(model.weights):
+                return model
+    return None
+
+
+def _load(
+    name: str, onto: str | None = None, above: tuple[str, ...] = (), wanted: Base | None = None
+) -> Checkpoint:
+    """`onto` names a base in place of the adapters' own.
+
+    `above` are the adapters that led here, and `wanted` is the base that the last of them needs.
+    """
     if lasting_name(name) in map(lasting_name, above):
         raise Damaged(f"{name} now holds adapters that depend on it.")
-    checkpoint = (_load_own if is_own_format(name) else _load_foreign)(name, onto, above)
-    if onto is not None and checkpoint.adapters is None:
+    model = _load_own(name, onto, above) if is_own_format(name) else _load_foreign(name, onto, above, wanted)
+    if (adapters := model.adapters) is not None:
+        model.adapters = replace(adapters, base=replace(adapters.base, name=lasting_name(adapters.base.name)))
+    elif onto is not None:
         raise InputError(f"--adapter takes a PEFT adapter or a LoRA run, and {name} holds no adapters.")
-    checkpoint.source = name
-    return checkpoint
+    model.source = name
+    return model
 
 
 def _load_own(name: str, onto: str | None, above: tuple[str, ...]) -> Checkpoint:
@@ -100,52 +136,58 @@ def _load_own(name: str, onto: str | None, above: tuple[str, ...]) -> Checkpoint
     own = _load_best(run) if run.exists() else load_checkpoint(run.path)
     if own.adapters is None or (own.weights and onto is None):
         return own
-    if onto is None:
-        return _merged(own, own.adapters, load_base(own.adapters.base, name, above=above), name)
-    base = _load(onto)
-    moved = replace(own.adapters, base=replace(own.adapters.base, name=lasting_name(onto)))
-    _check_unchanged(moved.base, base, name)
-    return _merged(own, moved, base, name)
+    base = load_base(own.adapters.base, name, above=above) if onto is None else _load(onto)
+    adapters = replace(own.adapters, base=replace(own.adapters.base, name=base.source))
+    if onto is not None:
+        _check_unchanged(adapters.base, base, name)
+    return replace(own, weights=base.with_adapters(adapters, name).weights, adapters=adapters)
 
 
-def _load_foreign(name: str, onto: str | None, above: tuple[str, ...]) -> Checkpoint:
-    from gptcli.checkpoint.huggingface import files, load_huggingface, peft
+def _load_foreign(name: str, onto: str | None, above: tuple[str, ...], wanted: Base | None) -> Checkpoint:
+    from gptcli.checkpoint.huggingface import files, load_huggingface
+    from gptcli.checkpoint.huggingface.peft import PeftAdapter
 
     location = _hugging_face_location(name)
     folder = location if isinstance(location, Path) else files.hub_model_folder(location)
     if files.ADAPTER_CONFIG not in (present := files.file_names(folder)):
         return load_huggingface(location)
-    config = peft.read_config(folder, name)
+    adapter = PeftAdapter(folder, name)
     if onto is not None:
         base = _load(onto)
-    elif files.has_weights(present):
-        notes.info(f"{name} holds a model and an adapter, so the adapter is applied to that model.")
-        base = load_huggingface(location)
-    elif config.base_model_name_or_path:
-        base = load_base(Base(config.base_model_name_or_path), name, above=above)
-    else:
+        if adapter.base.differs_from(base.weights):  # such as the same model in another float type
+            notes.warning(f"{onto} has other weights than the model that {name} was trained on.")
+            adapter.base = Base(onto)
+        return adapter.merged_into(base)
+    if files.has_weights(present):
+        return _merged_once(adapter, load_huggingface(location), above, wanted)
+    if not adapter.base.name:
         raise InputError(f"{name} does not name its base model. Name it: -m BASE --adapter {name}")
-    adapters = peft.read_adapters(folder, config, base, name)
-    if onto is None:
-        _check_unchanged(adapters.base, base, name)
-    elif adapters.base.differs_from(base.weights):  # such as the same model in another float type
-        notes.warning(f"{onto} has other weights than the model that {name} was trained on.")
-        adapters = replace(adapters, base=replace(adapters.base, sha256=None))
-    adapters = replace(adapters, base=replace(adapters.base, name=lasting_name(base.source)))
-    model = _merged(peft.with_own_vocabulary(base, folder, name), adapters, base, name)
-    model.source = name
-    model.check()  # its tokenizer may have more tokens than the base
-    return model
+    if not (
+        adapter.base.sha256 or (wanted and wanted.sha256)
+    ):  # otherwise a hash shows whether the result is right
+        adapter.check_revision()
+    return adapter.merged_into(load_base(adapter.base, name, above=above))
 
 
-def _merged(model: Checkpoint, adapters: Adapters, base: Checkpoint, source: str) -> Checkpoint:
-    if base.quantization is not None:
-        raise InputError(
-            f"{base.source} is quantised, so {source} cannot be merged into it. "
-            "Name the model that it came from, and add --quantize."
-        )
-    adapters.check_fit(base.weights, source)
-    return replace(model, weights=adapters.merged_later(base.weights), adapters=adapters)
+def _merged_once(
+    adapter: "PeftAdapter", beside: Checkpoint, above: tuple[str, ...], wanted: Base | None
+) -> Checkpoint:
+    """For an adapter with a model beside it, which may be its base or may have it merged in already."""
+    on_top = adapter.merged_into(beside, adapter.base.name)
+    for expected, model in ((wanted, on_top), (adapter.base, beside)):
+        if expected and expected.sha256 and not expected.differs_from(model.weights):
+            return on_top
+    if adapter.base.name:
+        with suppress(InputError):
+            base = load_base(adapter.base, adapter.source, above=above)
+            merged = adapter.merged_into(base)
+            if (is_merged := has_merged(beside.weights, base.weights, merged.weights)) is not None:
+                return replace(beside, adapters=merged.adapters) if is_merged else on_top
+    raise InputError(
+        f"{adapter.source} holds a model and an adapter, and there is no base to show whether the adapter is "
+        "merged in already. Move the adapter_* files to a folder of their own. If it is, then name the model "
+        "alone, and if not, add --adapter FOLDER."
+    )
 
 
 def _check_unchanged(base: Base, model: Checkpoint, source: str) -> None:

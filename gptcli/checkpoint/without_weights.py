@@ -3,11 +3,14 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from gptcli.checkpoint.adapters import Base
 from gptcli.checkpoint.format import MANIFEST, VOCABULARY, read_manifest
-from gptcli.checkpoint.huggingface import files, peft
+from gptcli.checkpoint.huggingface import files
 from gptcli.checkpoint.huggingface.config import architecture_from_config
+from gptcli.checkpoint.huggingface.peft import PeftAdapter
 from gptcli.checkpoint.huggingface.vocabulary import read_chat_template, read_tokenizer
 from gptcli.checkpoint.limits import refusing_bad_tokenizer
+from gptcli.checkpoint.locating import is_hub_id, load_base
 from gptcli.checkpoint.reading import read_json
 from gptcli.checkpoint.runs import RUNS, RunFolder
 from gptcli.errors import InputError
@@ -17,14 +20,6 @@ from gptcli.tokenizer.base import Tokenizer
 from gptcli.tokenizer.storage import tokenizer_from_json
 
 _MOST_STACKED = 8  # adapters on adapters; more of them must name one another in a circle
-_SETTINGS = (
-    files.CONFIG,
-    files.GENERATION_CONFIG,
-    files.TOKENIZER_CONFIG,
-    files.SPECIAL_TOKENS,
-    files.ADDED_TOKENS,
-    files.CHAT_TEMPLATE,
-)
 
 
 class TextSide(NamedTuple):
@@ -56,13 +51,19 @@ def load_text_side(name: str, *, adapters_above: int = 0) -> TextSide:
             raise InputError(f"There is no folder {name}.")
         folder = _from_hub(name)
     if (folder / files.ADAPTER_CONFIG).is_file() and not (folder / files.CONFIG).is_file():
-        base = peft.read_config(folder, name).base_model_name_or_path
-        if not base or adapters_above > _MOST_STACKED:
+        adapter = PeftAdapter(folder, name)
+        base = adapter.base
+        if not base.name or adapters_above > _MOST_STACKED:
             raise InputError(f"{name} is an adapter that names no base model. Name that model instead.")
-        side = load_text_side(base, adapters_above=adapters_above + 1)
-        template = read_chat_template(folder)[0] or side.chat_template
+        if base.sha256 and not is_hub_id(base.name):  # it may have moved, and only its weights can tell
+            base = Base(load_base(base, name).source)
+        side = load_text_side(base.name, adapters_above=adapters_above + 1)
+        assert side.arch is not None
+        arch = adapter.architecture(side.arch)
         return side._replace(
-            tokenizer=peft.own_tokenizer(folder, side.tokenizer, name), chat_template=template
+            tokenizer=adapter.tokenizer(side.tokenizer, arch),
+            chat_template=read_chat_template(folder)[0] or side.chat_template,
+            arch=arch,
         )
     if not (folder / files.CONFIG).is_file():
         raise InputError(f"{name} is not a model: it has no run.json, {MANIFEST} or {files.CONFIG}.")
@@ -83,4 +84,6 @@ def _from_hub(model_id: str) -> Path:
     files.needed_files(offered, model_id)
     # The tokenizer comes last, so that having it means having the rest.
     tokenizer = (files.TOKENIZER,) if files.TOKENIZER in offered else files.OLD_TOKENIZER
-    return hub.download(model_id, [name for name in (*_SETTINGS, *tokenizer) if name in offered])
+    return hub.download(
+        model_id, [name for name in (files.CONFIG, *files.OPTIONAL, *tokenizer) if name in offered]
+    )

@@ -8,7 +8,7 @@ from gptcli.atomic import check_parents
 from gptcli.cli import options, terminal
 from gptcli.cli.meter import byte_size
 from gptcli.cli.options import Flags, config_flags, option
-from gptcli.errors import InputError, notes
+from gptcli.errors import InputError
 from gptcli.shell import quoted
 
 
@@ -67,12 +67,7 @@ def export(
 
     runtime.pick_device(settings.device)
     with runtime.torch_threads(settings.threads or runtime.default_threads()):
-        model = name_or_newest(settings.model or settings.adapter)
-        checkpoint = load_model(model, settings.adapter)
-        wants_system = kind == "ollama" and settings.system is None and checkpoint.chat_template is not None
-        if wants_system and (system := exporting.trained_system_prompt(settings.adapter or model)):
-            notes.info("The Modelfile gets the system prompt of the run's examples. --system gives another.")
-            settings = settings.model_copy(update={"system": system})
+        checkpoint = load_model(name_or_newest(settings.model or settings.adapter), settings.adapter)
         exporting.export(
             checkpoint, out, kind, dtype, quantize, settings, settings.calibration if calibrates else None
         )

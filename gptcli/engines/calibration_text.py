@@ -69,11 +69,12 @@ def users_text(checkpoint: Checkpoint, location: str, count: int) -> list[int]:
     return [token for start in starts for token in text[start : start + _STRETCH]][:count]
 
 
-def in_windows(text: list[int], arch: Architecture) -> Tensor:
-    """(windows, time) ids. Like the windows of `eval`, most begin in the middle of a document."""
+def in_windows(text: list[int], arch: Architecture, bos: list[int]) -> Tensor:
+    """(windows, time) ids. Like those of `eval`, they begin with any BOS, and then mostly in mid-document."""
     # Longer windows cost more attention, and pay only where each position has a vector of its own.
     length = min(1024 if arch.positions == "learned" else 512, arch.context, len(text))
-    return torch.tensor(text[: len(text) // length * length]).view(-1, length)
+    starts = range(0, len(text) - length + 1, length)
+    return torch.tensor([bos + text[start + len(bos) : start + length] for start in starts])
 
 
 def _tokens_of(checkpoint: Checkpoint, location: str) -> Iterator[int]:

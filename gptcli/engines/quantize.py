@@ -77,7 +77,7 @@ def calibration_windows(checkpoint: Checkpoint, calibration: str | None) -> Tens
         with runtime.torch_threads(1):  # only the native engine gives the same bits on any number
             engine = open_engine(writer, device="cpu", threads=threads)
             text += own_text(engine, checkpoint.tokenizer, count - len(text))
-    return in_windows(text, checkpoint.arch)
+    return in_windows(text, checkpoint.arch, checkpoint.tokenizer.prompt_prefix)
 
 
 def _in_int8(checkpoint: Checkpoint) -> Checkpoint:

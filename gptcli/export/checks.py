@@ -8,6 +8,8 @@ from torch import Tensor
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.huggingface.config import MODEL_TYPES
+from gptcli.config.loading import load_section
+from gptcli.config.schema import SamplingConfig
 from gptcli.engines.select import native_agrees, native_holds, native_is_built
 from gptcli.errors import InputError, notes
 from gptcli.model import edits
@@ -34,6 +36,7 @@ def check_exportable(checkpoint: Checkpoint, program: str) -> None:
             "does not have. Use --format gptcli, and load the result with that code."
         )
     checkpoint.check()
+    load_section(SamplingConfig, "generate", checkpoint.generate)  # refuses a value that was edited in
     if obstacle := _obstacle(checkpoint.arch):
         raise InputError(
             f"Cannot export {checkpoint.source}: {program} has no {obstacle}. "

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import gguf
+import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
@@ -76,6 +77,7 @@ def build_gguf(
     writer.add_name(name)
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    _add_sampling(writer, checkpoint)
     _add_shape(writer, checkpoint.arch)
     if as_dots1:
         _add_no_experts(writer, checkpoint.arch)
@@ -88,7 +90,16 @@ def build_gguf(
     return writer
 
 
+class _WrittenByPython(np.ndarray):
+    """NumPy's own `tofile` says that a write fell short, but not why, as when the disk is full."""
+
+    def tofile(self, file: Any) -> None:  # type: ignore[override]
+        file.write(np.ascontiguousarray(self).data)
+
+
 def write_gguf(writer: gguf.GGUFWriter, path: Path) -> None:
+    for info in writer.tensors[0].values():
+        info.tensor = np.asarray(info.tensor).view(_WrittenByPython)
     try:
         writer.write_header_to_file(path)
         writer.write_kv_data_to_file()
@@ -101,11 +112,30 @@ def llama_cpp_command(checkpoint: Checkpoint, out: Path) -> str:
     context = checkpoint.arch.context
     model = ["-m", str(out), "-c", str(context)]
     if checkpoint.chat_template is not None:
-        return quoted("llama-cli", *model, "--jinja")
+        system = checkpoint.generate.get("system")  # the file has no place for it
+        return quoted("llama-cli", *model, "--jinja", *(["-sys", system] if system else []))
     # llama.cpp rounds a short context up and writes on past ours, so the sample's length is given too.
     prompt = "The"
     room = context - len(checkpoint.tokenizer.prompt_prefix) - len(checkpoint.tokenizer.encode(prompt))
     return quoted("llama-completion", *model, "-n", max(1, min(room, 256)), "-p", prompt)
+
+
+def _add_sampling(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
+    """The model's own settings, which llama.cpp takes as its defaults."""
+    own = checkpoint.generate
+    names = {
+        "temperature": "temp",
+        "top_p": "top_p",
+        "min_p": "min_p",
+        "repetition_penalty": "penalty_repeat",
+    }
+    for key, name in names.items():
+        if key in own:
+            writer.add_float32(f"general.sampling.{name}", own[key])
+    if "top_k" in own:
+        writer.add_int32("general.sampling.top_k", min(own["top_k"], checkpoint.arch.vocab_size))
+    if "repetition_penalty" in own:  # llama.cpp would look back only 64 tokens
+        writer.add_int32("general.sampling.penalty_last_n", checkpoint.arch.context)
 
 
 def _add_shape(writer: gguf.GGUFWriter, arch: Architecture) -> None:

@@ -1,6 +1,7 @@
 """The tokenizer's part of a GGUF file."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 import gguf
@@ -9,6 +10,7 @@ from gptcli.checkpoint.contents import Checkpoint
 from gptcli.errors import InputError, notes
 from gptcli.export.vocabulary import as_hub_tokenizer, stop_ids
 from gptcli.tokenizer.base import END_OF_TEXT, Tokenizer
+from gptcli.tokenizer.chat import ChatFormat
 from gptcli.tokenizer.huggingface import BYTE_TOKEN, SPACE_MARKER, HubTokenizer
 from gptcli.tokenizer.patterns import PHRASE_PATTERN
 
@@ -120,10 +122,12 @@ def _add_roles(writer: gguf.GGUFWriter, checkpoint: Checkpoint, tokenizer: HubTo
         raise _refusal(checkpoint, "can put only BOS before a prompt, and this tokenizer puts something else")
     writer.add_bos_token_id(tokenizer.start_id)
     writer.add_eos_token_id(tokenizer.end_id)
-    writer.add_add_bos_token(bool(tokenizer.prompt_prefix))
+    writer.add_add_bos_token(bool(tokenizer.prompt_prefix) and not _chats_without_bos(checkpoint))
     writer.add_add_eos_token(False)
     if "unk_token" in tokenizer.roles:
         writer.add_unk_token_id(tokenizer.control_tokens[tokenizer.roles["unk_token"]])
+    if tokenizer.pad_id is not None:
+        writer.add_pad_token_id(tokenizer.pad_id)
     other_stops = [token for token in stop_ids(checkpoint) if token != tokenizer.end_id]
     if checkpoint.arch.family == "gemma3":  # without one, Ollama stops at id 106
         other_stops = other_stops or [tokenizer.end_id]
@@ -131,6 +135,16 @@ def _add_roles(writer: gguf.GGUFWriter, checkpoint: Checkpoint, tokenizer: HubTo
         add(token)
     if checkpoint.chat_template is not None:
         writer.add_chat_template(checkpoint.chat_template)
+
+
+def _chats_without_bos(checkpoint: Checkpoint) -> bool:
+    """Whether it is meant for chats, whose template leaves out the BOS that its tokenizer would add."""
+    if checkpoint.chat_template is None or not checkpoint.generate.get("chat"):
+        return False
+    chat = ChatFormat(checkpoint.tokenizer, checkpoint.chat_template)
+    with suppress(InputError):  # the template demands more of a conversation
+        return chat.prompt([{"role": "user", "content": "a"}])[:1] != checkpoint.tokenizer.prompt_prefix
+    return False
 
 
 def _refusal(checkpoint: Checkpoint, reason: str) -> InputError:

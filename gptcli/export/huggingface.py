@@ -11,6 +11,7 @@ from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.format import save_tensors
 from gptcli.checkpoint.huggingface import files
 from gptcli.checkpoint.huggingface.config import DOCUMENTS, config_from_architecture
+from gptcli.checkpoint.huggingface.generation import generation_config
 from gptcli.checkpoint.huggingface.tensors import to_transformers
 from gptcli.errors import InputError
 from gptcli.export.checks import check_destination, check_exportable, check_range, note_omissions
@@ -45,7 +46,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 tokenizer = AutoTokenizer.from_pretrained({name!r})
 model = AutoModelForCausalLM.from_pretrained({name!r})
 inputs = {inputs}
-ids = model.generate(**inputs, do_sample=True, max_length={length})
+ids = model.generate(**inputs, {options}max_length={length})
 print(tokenizer.decode(ids[0], skip_special_tokens=True))
 ```
 
@@ -54,7 +55,8 @@ learned from, and what it writes need not be true.
 """
 _CHAT_INPUTS = """\
 tokenizer.apply_chat_template(
-    [{"role": "user", "content": "Hello"}], add_generation_prompt=True, return_tensors="pt", return_dict=True
+    {messages},
+    add_generation_prompt=True, return_tensors="pt", return_dict=True,
 )"""
 
 
@@ -84,30 +86,41 @@ def export_huggingface(
     note_omissions(checkpoint, "transformers")
 
 
-def _text_files(checkpoint: Checkpoint, name: str, dtype: str) -> dict[str, str]:
+def tokenizer_files(checkpoint: Checkpoint) -> dict[str, str]:
     tokenizer = as_hub_tokenizer(checkpoint.tokenizer)
-    token_ids = {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id}
-    config: dict[str, Any] = config_from_architecture(checkpoint.arch) | token_ids
-    config["torch_dtype"] = str(_DTYPES[dtype]).removeprefix("torch.")
-    if checkpoint.documents == "line":
-        config[DOCUMENTS] = "line"
-    tokenizer_config = tokenizer.roles | {
+    settings = tokenizer.roles | {
         # A model's own class, such as Qwen2Tokenizer, would replace the split in tokenizer.json by its own.
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": checkpoint.arch.context,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
-    texts = {
-        files.CONFIG: _json(config),
-        files.GENERATION_CONFIG: _json(token_ids | {"eos_token_id": stop_ids(checkpoint) or None}),
-        files.TOKENIZER: tokenizer.definition,
-        files.TOKENIZER_CONFIG: _json(tokenizer_config),
-        "README.md": _model_card(checkpoint, name, config["architectures"][0], dtype),
-    }
+    return {files.TOKENIZER: tokenizer.definition, files.TOKENIZER_CONFIG: _json(settings)}
+
+
+def generation_files(checkpoint: Checkpoint) -> dict[str, str]:
+    """The model's own generation settings, and its chat template if it has one."""
+    ids = _token_ids(checkpoint) | {"eos_token_id": sorted(stop_ids(checkpoint)) or None}
+    texts = {files.GENERATION_CONFIG: _json(ids | generation_config(checkpoint))}
     if checkpoint.chat_template is not None:
         texts[files.CHAT_TEMPLATE] = checkpoint.chat_template
     return texts
+
+
+def _token_ids(checkpoint: Checkpoint) -> dict[str, Any]:
+    tokenizer = as_hub_tokenizer(checkpoint.tokenizer)
+    ids = {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id}
+    return ids if tokenizer.pad_id is None else ids | {"pad_token_id": tokenizer.pad_id}
+
+
+def _text_files(checkpoint: Checkpoint, name: str, dtype: str) -> dict[str, str]:
+    config = config_from_architecture(checkpoint.arch) | _token_ids(checkpoint)
+    config["torch_dtype"] = str(_DTYPES[dtype]).removeprefix("torch.")
+    if checkpoint.documents == "line":
+        config[DOCUMENTS] = "line"
+    card = _model_card(checkpoint, name, config["architectures"][0], dtype)
+    texts = {files.CONFIG: _json(config), "README.md": card}
+    return texts | tokenizer_files(checkpoint) | generation_files(checkpoint)
 
 
 def _model_card(checkpoint: Checkpoint, name: str, model_class: str, dtype: str) -> str:
@@ -115,13 +128,20 @@ def _model_card(checkpoint: Checkpoint, name: str, model_class: str, dtype: str)
         '"The"' if checkpoint.tokenizer.start_id is None else "tokenizer.bos_token or tokenizer.eos_token"
     )
     plain_inputs = f'tokenizer({opening}, add_special_tokens=False, return_tensors="pt")'
+    messages = [{"role": "user", "content": "Hello"}]
+    if system := checkpoint.generate.get("system"):
+        messages.insert(0, {"role": "system", "content": system})
+    chat_inputs = _CHAT_INPUTS.format(messages=json.dumps(messages, ensure_ascii=False))
+    options = "" if "do_sample" in generation_config(checkpoint) else "do_sample=True, "
+    options += "tokenizer=tokenizer, " * ("stop" in checkpoint.generate)  # to find the stop strings
     return _CARD.format(
         name=name,
         model_class=model_class,
         arch=checkpoint.arch,
         parameters=sum(tensor.numel() for tensor in checkpoint.weights.values()),
         dtype=dtype,
-        inputs=plain_inputs if checkpoint.chat_template is None else _CHAT_INPUTS,
+        inputs=plain_inputs if checkpoint.chat_template is None else chat_inputs,
+        options=options,
         length=min(checkpoint.arch.context, 256),
     )
 

@@ -5,12 +5,14 @@ Jinja. We render short conversations with it, and copy the text that it puts bet
 """
 
 import re
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Literal
 
 from gptcli.atomic import atomically
 from gptcli.checkpoint.contents import Checkpoint
+from gptcli.config.loading import load_section
 from gptcli.config.schema import SamplingConfig
 from gptcli.errors import InputError, notes
 from gptcli.export.checks import check_destination, note_omissions
@@ -48,9 +50,18 @@ def export_ollama(
     sampling: SamplingConfig | None = None,
     calibration: str | None = None,
 ) -> None:
-    """`sampling` gives the system prompt, and the defaults for drawing tokens."""
+    """What `sampling` sets wins over the model's own system prompt and defaults for drawing tokens."""
     check_destination(out)
-    text = modelfile(checkpoint, sampling or SamplingConfig())
+    given = (
+        sampling.model_dump(include=set(SamplingConfig.model_fields), exclude_unset=True) if sampling else {}
+    )
+    text = modelfile(checkpoint, load_section(SamplingConfig, "generate", checkpoint.generate | given))
+    if "system" in checkpoint.generate.keys() - given.keys():
+        notes.info(
+            "The Modelfile gets the system prompt that the model was trained with. --system gives another."
+        )
+    # Ollama puts every prompt in the template, if there is one.
+    checkpoint = replace(checkpoint, generate=checkpoint.generate | {"chat": True})
     writer = build_gguf(checkpoint, out.name, dtype, quantize, calibration)
     with atomically(out) as partial:
         partial.mkdir()
@@ -77,6 +88,8 @@ def modelfile(checkpoint: Checkpoint, sampling: SamplingConfig) -> str:
         "min_p": sampling.min_p,
         "repeat_penalty": sampling.repetition_penalty,
     }
+    if sampling.repetition_penalty != 1:  # Ollama would look back only 64 tokens
+        parameters["repeat_last_n"] = context
     if checkpoint.chat_template is None or "max_tokens" in sampling.model_fields_set:
         parameters["num_predict"] = sampling.max_tokens  # a base model may never stop by itself
     if checkpoint.chat_template is not None:
@@ -104,10 +117,8 @@ def _chat_lines(
     checkpoint: Checkpoint, template: str, tokenizer: HubTokenizer, system: str | None
 ) -> list[str]:
     separators = _separators(template, tokenizer, checkpoint.source)
-    if tokenizer.prompt_prefix:  # the GGUF file tells Ollama to add this token itself
-        bos = tokenizer.control_names.get(tokenizer.prompt_prefix[0], "")
-        if not separators["start", "user"].startswith(bos):
-            notes.warning(f"Ollama puts {bos} before each prompt, though the chat template does not.")
+    bos = "".join(tokenizer.control_names.get(token, "") for token in tokenizer.prompt_prefix)
+    if separators["start", "user"].startswith(bos):  # then the GGUF file tells Ollama to add it itself
         separators |= {
             pair: text.removeprefix(bos) for pair, text in separators.items() if pair[0] == "start"
         }

@@ -2,25 +2,33 @@
 
 import json
 import math
+import os
+import re
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from gptcli.atomic import atomically
-from gptcli.checkpoint.adapters import Adapters
+from gptcli.checkpoint.adapters import Adapters, Base, weights_sha256
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.format import save_tensors
 from gptcli.checkpoint.huggingface import files
 from gptcli.checkpoint.huggingface.peft import BASE_HASH, PREFIX, module_names
-from gptcli.checkpoint.locating import is_own_format, load_base
+from gptcli.checkpoint.locating import is_hub_id, is_own_format, lasting_name, load_base
+from gptcli.checkpoint.moved_bases import remember_place
 from gptcli.errors import InputError, notes
 from gptcli.export.checks import check_destination, check_exportable, check_range, note_omissions
+from gptcli.export.huggingface import generation_files, tokenizer_files
 from gptcli.model.architecture import Architecture
 from gptcli.model.lora_targets import projections
 from gptcli.shell import quoted
+from gptcli.tokenizer.huggingface import HubTokenizer
+
+_HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/([^/]+)\Z")
 
 
 def export_peft(checkpoint: Checkpoint, out: Path, dtype: torch.dtype = torch.float32) -> None:
@@ -32,6 +40,12 @@ def export_peft(checkpoint: Checkpoint, out: Path, dtype: torch.dtype = torch.fl
         )
     check_exportable(checkpoint, "PEFT")
     adapters = _on_first_base(checkpoint.adapters, checkpoint.source)
+    if not adapters.is_plain:
+        raise InputError(
+            f"{checkpoint.source} holds or builds on an adapter that is more than plain LoRA, which gptcli "
+            "merges but does not write. Use --format hf for the whole model."
+        )
+    base = adapters.base
     pairs = _by_projection(adapters, checkpoint.arch)
     rank = max(len(a) for a, _ in pairs.values())
     # PEFT scales by alpha / rank, and other readers want a whole alpha. The rest of our scale goes into B.
@@ -47,7 +61,7 @@ def export_peft(checkpoint: Checkpoint, out: Path, dtype: torch.dtype = torch.fl
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": adapters.base.name,
+        "base_model_name_or_path": _public_name(base.name, out),
         "r": rank,
         "lora_alpha": alpha,
         "lora_dropout": adapters.dropout,
@@ -56,28 +70,64 @@ def export_peft(checkpoint: Checkpoint, out: Path, dtype: torch.dtype = torch.fl
         "bias": "none",
         "inference_mode": True,
     }
-    metadata = {"format": "pt"} | ({BASE_HASH: adapters.base.sha256} if adapters.base.sha256 else {})
+    if cached := _HUB_CACHE.search(Path(base.name).as_posix()):
+        config |= {"base_model_name_or_path": f"{cached[1]}/{cached[2]}", "revision": cached[3]}
+    metadata = {"format": "pt"} | ({BASE_HASH: base.sha256} if base.sha256 else {})
+    texts = {files.ADAPTER_CONFIG: json.dumps(config, indent=2) + "\n"} | generation_files(checkpoint)
+    if isinstance(checkpoint.tokenizer, HubTokenizer):  # any other kind is the base's
+        texts |= tokenizer_files(checkpoint)
     with atomically(out) as partial:
         partial.mkdir()
         save_tensors(partial / files.ADAPTER_WEIGHTS, {n: t.to(dtype) for n, t in tensors.items()}, metadata)
-        texts = {files.ADAPTER_CONFIG: json.dumps(config, indent=2) + "\n"}
-        if checkpoint.chat_template is not None:  # the base may have none
-            texts[files.CHAT_TEMPLATE] = checkpoint.chat_template
         for name, text in texts.items():
             (partial / name).write_text(text, encoding="utf-8", newline="\n")
         check_destination(out)  # again, since writing takes time
     note_omissions(checkpoint, "PEFT")
-    if is_own_format(base := adapters.base.name):
-        notes.info(f"PEFT needs the base in its own format: gptcli export -m {quoted(base)} --format hf")
+    if is_hub_id(base.name):
+        return
+    if base.sha256:
+        remember_place(base.name, base.sha256)
+    if is_own_format(base.name):
+        notes.info(f"PEFT needs the base in its own format: gptcli export -m {quoted(base.name)} --format hf")
+
+
+def _public_name(base: str, out: Path) -> str:
+    """The base's name for others to see: its Hub id, or a path that does not show where the user's files are.
+
+    PEFT reads a path from the working directory, so it starts there if it can.
+    """
+    if is_hub_id(base):
+        return base
+    if not (path := Path(base)).is_absolute():  # it is gone, and may be a path of another system
+        return f"./{PureWindowsPath(base).name}"
+    private = {path.parents[-1], *Path(os.path.expanduser("~")).parents}  # noqa: PTH111 (which never raises)
+    for start in (Path.cwd(), out.absolute().parent):
+        shared = next((above for above in path.parents if start.is_relative_to(above)), None)
+        if shared is not None and shared not in private:
+            relative = Path(os.path.relpath(path, start)).as_posix()
+            return relative if relative.startswith("../") else f"./{relative}"  # so that it is no Hub id
+    return f"./{path.name}"
+
+
+def _located(base: Base, source: str) -> Base:
+    """The base by its present name, and with the hash that finds it again if it is a folder."""
+    if not is_hub_id(base.name):
+        with suppress(InputError):  # a finished run outlives its base
+            model = load_base(base, source)
+            sha256 = base.sha256 or weights_sha256(model.weights)
+            return replace(base, name=lasting_name(model.source), sha256=sha256)
+    return base
 
 
 def _on_first_base(adapters: Adapters, source: str) -> Adapters:
     """Adapters that were trained on top of others, as in DPO after a fine-tune, with those others added."""
     seen = set()  # folders that were renamed may name one another
-    while adapters.base.has_adapters and adapters.base not in seen:
+    while adapters.is_plain and adapters.base.has_adapters and adapters.base not in seen:
         seen.add(adapters.base)
-        if (earlier := load_base(adapters.base, source).adapters) is None:
+        model = load_base(adapters.base, source)
+        if (earlier := model.adapters) is None:
             break
+        source = model.source
         depth = len(seen)  # keeps the names of each run's adapters apart
         specs = {f"{depth}.{name}": spec for name, spec in earlier.specs.items()}
         weights = {f"{depth}.{name}": weight for name, weight in earlier.weights.items()}
@@ -87,7 +137,7 @@ def _on_first_base(adapters: Adapters, source: str) -> Adapters:
             weights={**weights, **adapters.weights},
             dropout=adapters.dropout,
         )
-    return adapters
+    return replace(adapters, base=_located(adapters.base, source))
 
 
 def _by_projection(adapters: Adapters, arch: Architecture) -> dict[str, tuple[Tensor, Tensor]]:

@@ -29,9 +29,11 @@ def as_hub_tokenizer(tokenizer: Tokenizer) -> HubTokenizer:
 
 
 def stop_ids(checkpoint: Checkpoint) -> list[int]:
-    if checkpoint.chat_template is None:
-        return sorted(checkpoint.tokenizer.stop_ids)
-    return sorted(ChatFormat(checkpoint.tokenizer, checkpoint.chat_template).stop_ids)
+    """The tokens that end a sample. Those that end an answer come first, as GGUF has room for only three."""
+    tokenizer, template = checkpoint.tokenizer, checkpoint.chat_template
+    ids = tokenizer.stop_ids if template is None else ChatFormat(tokenizer, template).stop_ids
+    unused = {token for token in ids if tokenizer.control_names.get(token, "\0") not in (template or "")}
+    return sorted(ids, key=lambda token: (token != checkpoint.answer_end, token in unused, token))
 
 
 def last_merge(piece: bytes, ranks: dict[bytes, int]) -> tuple[bytes, bytes] | None:

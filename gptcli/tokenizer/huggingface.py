@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
@@ -41,6 +41,8 @@ class HubTokenizer(Tokenizer):
         } | {spelling: vocabulary[spelling] for spelling in self.roles.values()}
         self._with_control_tokens(self._backend)
         self._read_roles()
+        # Only exports use it. A model's generation_config.json may name another.
+        self.pad_id = self.control_tokens[self.roles["pad_token"]] if "pad_token" in self.roles else None
         self.byte_level = self._is_byte_level()
         self.pieces = self._pieces(vocabulary)
         self.spans_words = self._spans_words()
@@ -109,11 +111,18 @@ class HubTokenizer(Tokenizer):
             "definition": self.definition,
             "roles": self.roles,
             "stop_ids": sorted(self._stop_ids),
+            "pad_id": self.pad_id,
         }
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "HubTokenizer":
-        return cls(stored["definition"], stored["roles"], stored["stop_ids"])
+    def from_json(
+        cls, stored: dict[str, Any], build: "Callable[..., HubTokenizer] | None" = None
+    ) -> "HubTokenizer":
+        """`build` takes the place of the constructor."""
+        tokenizer = (build or cls)(stored["definition"], stored["roles"], stored["stop_ids"])
+        if (pad := stored.get("pad_id")) is not None:
+            tokenizer.pad_id = range(tokenizer.vocab_size).index(pad)  # which refuses any other value
+        return tokenizer
 
     def fingerprint(self) -> str:
         rest = repr(self.to_json() | {"definition": None})  # whose repr would take a while

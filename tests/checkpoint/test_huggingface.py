@@ -14,8 +14,10 @@ from safetensors.torch import load_file, save_file
 
 from gptcli.checkpoint.format import load_checkpoint, save_checkpoint
 from gptcli.checkpoint.huggingface import load_huggingface
+from gptcli.checkpoint.without_weights import load_text_side
 from gptcli.errors import InputError, RunError
 from gptcli.export.huggingface import export_huggingface
+from gptcli.tokenizer.chat_sandbox import render
 from tests.pretrained import CHAT_TEMPLATE, MIXED, edit_json, hub_tokenizer
 from tests.support import tiny_checkpoint, tiny_tokenizer
 
@@ -161,7 +163,7 @@ def test_a_stored_head_is_tied_only_if_it_is_the_embedding(make_folder, offset, 
 
 def test_roles_stops_and_template_come_from_the_files_and_survive_a_checkpoint(make_folder, tmp_path):
     folder = make_folder(tokenizer=hub_tokenizer("first"))
-    templates = [{"name": "tool_use", "template": "x"}, {"name": "default", "template": CHAT_TEMPLATE}]
+    templates = [{"name": "rag", "template": "x"}, {"name": "default", "template": CHAT_TEMPLATE}]
     edit_json(
         folder / "tokenizer_config.json",
         bos_token=None,
@@ -186,7 +188,10 @@ def hub(make_folder, tmp_path, monkeypatch):
         if hub.failure:
             raise hub.failure
         return SimpleNamespace(
-            siblings=[SimpleNamespace(rfilename=path.name) for path in hub.folder.iterdir()]
+            siblings=[
+                SimpleNamespace(rfilename=path.relative_to(hub.folder).as_posix())
+                for path in hub.folder.rglob("*.*")
+            ]
         )
 
     def download(model_id, name):
@@ -194,7 +199,8 @@ def hub(make_folder, tmp_path, monkeypatch):
         for part in ("refs", "snapshots/abc"):
             (repository / part).mkdir(parents=True, exist_ok=True)
         (repository / "refs" / "main").write_text("abc")
-        return shutil.copy(hub.folder / name, repository / "snapshots" / "abc")
+        (hub.snapshot / name).parent.mkdir(exist_ok=True)
+        return shutil.copy(hub.folder / name, hub.snapshot / name)
 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(repository.parent))
     monkeypatch.setattr(huggingface_hub, "model_info", model_info)
@@ -210,6 +216,15 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub):
     hub.requests.clear()
     load_huggingface("some/model")
     assert hub.requests == []
+
+
+@pytest.mark.parametrize("load", [load_huggingface, load_text_side])
+def test_the_template_for_tools_is_downloaded(hub, load):
+    (hub.folder / "chat_template.jinja").write_text("plain")
+    (hub.folder / "additional_chat_templates").mkdir()
+    (hub.folder / "additional_chat_templates/tool_use.jinja").write_text("with tools")
+    template = load("someone/model").chat_template
+    assert [render(template, {"tools": tools}) for tools in (None, [{}])] == ["plain", "with tools"]
 
 
 def test_an_interrupted_download_of_shards_is_finished(hub):

@@ -1,3 +1,5 @@
+import errno
+import os
 from pathlib import Path
 
 import pytest
@@ -27,6 +29,19 @@ def test_gguf_comes_with_the_command_that_runs_it(export):
     finished = export("--format", "gguf", "--out", "a.gguf")
     assert finished.status == 0 and "-m a.gguf" in finished.out and "-c 32" in finished.out
     assert Path("a.gguf").read_bytes().startswith(b"GGUF")
+
+
+@pytest.mark.parametrize("kind", ["gguf", "ollama"])
+def test_a_write_that_fails_among_the_tensors_gives_the_systems_reason(export, kind):
+    resource = pytest.importorskip("resource", reason="there is no limit on a file's size here")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (16_000, before[1]))  # a write then fails as on a full disk
+    try:
+        finished = export("--format", kind, "--out", "out")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert finished.status == 1 and f"Could not write out: {os.strerror(errno.EFBIG)}." in finished.err
+    assert list(Path().iterdir()) == [Path("model")]
 
 
 @pytest.mark.parametrize("out", ["model", "taken.gguf"])

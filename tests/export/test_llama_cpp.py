@@ -13,6 +13,7 @@ from gptcli.export.gguf import export_gguf, llama_cpp_command
 from gptcli.tokenizer.chat import DEFAULT_TEMPLATE, ChatFormat
 from gptcli.tokenizer.learning import byte_tokenizer
 from gptcli.tokenizer.named import named_tokenizer
+from tests.export.unlearned_end import ANSWER, ending_with_its_own_token
 from tests.pretrained import (
     CONVERSATION,
     GEMMA_LAYOUT,
@@ -171,3 +172,23 @@ def test_the_printed_command_runs(family, context, tmp_path):
     result = subprocess.run(command, shell=True, capture_output=True, stdin=subprocess.DEVNULL, timeout=60)
     assert result.returncode == 0, result.stderr.decode(errors="replace")
     assert result.stdout.startswith(b"The")
+
+
+def test_an_answer_stops_at_the_token_that_the_model_ends_with(load):
+    reply = load(ending_with_its_own_token()).create_chat_completion(CONVERSATION[1:2], max_tokens=9)
+    assert (reply["choices"][0]["message"]["content"], reply["choices"][0]["finish_reason"]) == (
+        ANSWER,
+        "stop",
+    )
+
+
+def test_llama_cpp_takes_the_models_own_settings_as_its_defaults(tmp_path):
+    if not shutil.which("llama-completion"):
+        pytest.skip("llama.cpp's programs are not on the PATH")
+    own = {"temperature": 0.4, "top_k": 30, "top_p": 0.85, "repetition_penalty": 1.15}
+    export_gguf(replace(ending_with_its_own_token(), generate=own), tmp_path / "a.gguf")
+    command = ["llama-completion", "-m", "a.gguf", "--jinja", "-st", "-p", "Hello", "-n", "9", "-t", "1"]
+    result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=60)
+    assert f"{ANSWER} [end of text]" in result.stdout
+    for setting in ("temp = 0.400", "top_k = 30", "top_p = 0.850", "repeat_penalty = 1.150", "last_n = 256"):
+        assert setting in result.stderr

@@ -18,9 +18,9 @@ from gptcli.checkpoint.format import save_checkpoint
 from gptcli.checkpoint.locating import load_model
 from gptcli.tokenizer.chat import DEFAULT_TEMPLATE, ChatFormat
 from gptcli.tokenizer.chat_sandbox import render
+from tests.export.unlearned_end import ANSWER, ending_with_its_own_token
 from tests.pretrained import CHAT_TEMPLATE, CONVERSATION, GEMMA_LAYOUT, MIXED, hub_tokenizer
-from tests.support import hub_folder, prose, tiny_checkpoint
-from tests.training.tiny_runs import records_file, train
+from tests.support import ROOT, hub_folder, prose, tiny_checkpoint
 
 # As Gemma's does, it begins with BOS, puts the system text into the first question, and trims.
 FOLDING_TEMPLATE = (
@@ -79,24 +79,9 @@ def test_a_chat_model_gets_its_stop_token_and_system_message(cli):
     assert r'{{- else if eq $roles "user assistant" }}{{ "<|end|>\n<s>assistant\n" }}' in lines
 
 
-@pytest.mark.parametrize(
-    ("prompts", "flags", "expected"),
-    [("AA", [], ["A"]), ("AA", ["--system", "Mine"], ["Mine"]), ("AB", [], [])],
-)
-def test_a_run_keeps_its_one_system_prompt(cli, prompts, flags, expected):
-    def chats(name):
-        turns = [
-            [
-                {"role": "system", "content": text},
-                {"role": "user", "content": f"{name} {number}"},
-                CONVERSATION[2],
-            ]
-            for number, text in enumerate(prompts)
-        ]
-        return records_file([{"messages": messages} for messages in turns], name)
-
-    train(data=chats("a.jsonl"), val=chats("b.jsonl"), steps=1, **{"from": saved()})
-    assert export(cli, "run", *flags).status == 0
+@pytest.mark.parametrize(("flags", "expected"), [([], ["Be brief."]), (["--system", "Mine"], ["Mine"])])
+def test_a_run_keeps_its_one_system_prompt(cli, flags, expected):
+    assert export(cli, ROOT / "tests/formats/version_2_defaults/finished", *flags).status == 0
     assert re.findall('SYSTEM """(.*)"""', Path("My model/Modelfile").read_text()) == expected
 
 
@@ -232,6 +217,23 @@ def test_a_chat_fine_tune_gives_the_same_answers(ollama, cli, base):
         )
 
     assert len(texts) > 1 and all(texts)
+
+
+@pytest.mark.slow
+def test_an_answer_stops_at_the_token_that_the_model_ends_with(ollama, cli):
+    save_checkpoint(Path("model"), replace(ending_with_its_own_token(), generate={"repetition_penalty": 1.1}))
+    ollama.create(cli, "model")
+    reply = ollama.ask("chat", 9, messages=CONVERSATION[1:2])
+    assert (reply["message"]["content"], reply["done_reason"]) == (ANSWER, "stop")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("style", ["llama3", "gemma"])
+def test_a_template_without_bos_gets_none(ollama, cli, style):
+    template = CHAT_TEMPLATE.replace("<s>", "<unk>")
+    ollama.create(cli, saved(style=style, template=template))
+    expected = ChatFormat(hub_tokenizer(style), template).prompt(CONVERSATION[:2])
+    assert ollama.ask("chat", messages=CONVERSATION[:2])["prompt_eval_count"] == len(expected)
 
 
 @pytest.mark.slow

@@ -15,42 +15,19 @@ from gptcli.checkpoint.without_weights import load_text_side
 from gptcli.export.huggingface import export_huggingface
 from gptcli.export.peft import export_peft
 from gptcli.tokenizer.chat import DEFAULT_TEMPLATE
-from tests.pretrained import CHAT_TEMPLATE, edit_json, hub_tokenizer, our_logits, some_ids
-from tests.support import hub_folder, tiny_checkpoint
+from tests.checkpoint.peft_adapters import (
+    assert_same_logits,
+    make_base,
+    peft,
+    their_adapter,
+    their_model,
+    transformers,
+)
+from tests.pretrained import CHAT_TEMPLATE, edit_json, our_logits, some_ids
+from tests.support import hub_folder
 from tests.training.tiny_runs import records_file, text_file, train
 
-peft = pytest.importorskip("peft")
-transformers = pytest.importorskip("transformers")
-
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-
-
-def make_base(family="llama", name="base", **changes):
-    shape = {} if family == "gpt2" else {"heads": 4, "kv_heads": 2, "head_dim": 8}
-    checkpoint = tiny_checkpoint(family, hub_tokenizer("smollm"), **{"width": 32} | shape | changes)
-    export_huggingface(checkpoint, Path(name))
-
-
-def their_model(name="base"):
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-
-
-@torch.no_grad()
-def their_adapter(std=0.2, **settings):
-    torch.manual_seed(0)
-    model = peft.get_peft_model(their_model(), peft.LoraConfig(task_type="CAUSAL_LM", **{"r": 4} | settings))
-    for name, weight in model.named_parameters():
-        if "lora_B" in name:
-            weight.normal_(std=std)
-    model.save_pretrained("adapter")
-    return model.eval()
-
-
-@torch.no_grad()
-def assert_same_logits(ours, theirs):
-    ids = some_ids(ours, 16)
-    torch.testing.assert_close(our_logits(ours, ids), theirs(ids).logits, rtol=0, atol=1e-3)
-    assert not torch.allclose(our_logits(ours, ids), our_logits(load_model("base"), ids), atol=0.02)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +99,7 @@ def test_adapters_on_top_of_adapters_export_as_one_for_the_first_base():
     train("fourth", **{"from": "third"}, lora=2)
     train("fifth", **{"from": "fourth"}, lora=2)  # three of these runs give their adapters the same names
     export_peft(load_model("fifth"), Path("all"))
-    assert peft.PeftConfig.from_pretrained("all").base_model_name_or_path == str(Path("base").absolute())
+    assert peft.PeftConfig.from_pretrained("all").base_model_name_or_path == "./base"
     assert_same_logits(load_model("fifth"), peft.PeftModel.from_pretrained(their_model(), "all"))
 
 
@@ -149,13 +126,17 @@ def test_every_command_takes_an_adapter(cli):
     )
 
 
-def test_an_adapter_beside_a_models_files_is_applied():
-    make_base()
-    theirs = their_adapter()
-    shutil.copytree("base", "both")
-    shutil.copytree("adapter", "both", dirs_exist_ok=True)
-    edit_json(Path("both/adapter_config.json"), base_model_name_or_path="./gone")
-    assert_same_logits(load_model("both"), theirs)
+def test_an_export_has_the_tokens_that_its_run_had(cli):
+    make_base(vocab_size=600)
+    their_adapter()
+    tokenizer = transformers.AutoTokenizer.from_pretrained("base")
+    tokenizer.add_tokens(["The miller"])
+    tokenizer.save_pretrained("adapter")
+    train(**{"from": "adapter"}, lora=2)
+    export_peft(load_model("run"), Path("out"))
+    run, out = (cli("eval", "text.txt", "-m", model, "--json").json for model in ("run", "out"))
+    assert (out["tokens"], out["loss"]) == (run["tokens"], pytest.approx(run["loss"], abs=1e-4))
+    assert transformers.AutoTokenizer.from_pretrained("out").encode("The miller") == [len(tokenizer) - 1]
 
 
 def test_the_chat_template_and_tokenizer_beside_an_adapter_are_used():
@@ -177,30 +158,13 @@ def test_the_chat_template_and_tokenizer_beside_an_adapter_are_used():
     assert (tuned.chat_template, tuned.tokenizer.end_id) == (CHAT_TEMPLATE, tokenizer.eos_token_id)
 
 
-@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"use_dora": True}, r"DoRA \(use_dora"),
-        ({"modules_to_save": ["lm_head"]}, r"modules_to_save: \['lm_head'\]"),
-        ({"bias": "all"}, "bias: all"),
-        ({"init_lora_weights": "pissa"}, "init_lora_weights: pissa"),
-        ({"target_modules": ["q_proj", "embed_tokens"]}, "embed_tokens"),
-    ],
-)
-def test_what_is_not_plain_lora_is_refused_by_name(settings, message):
-    make_base()
-    their_adapter(**settings)
-    with pytest.raises(InputError, match=message):
-        load_model("adapter")
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"peft_type": "IA3"}, "the method IA3"),
         ({"lora_alpha": "big"}, "damaged at lora_alpha"),
-        ({"alpha_pattern": {"(.*)*x": 1}}, "alpha_pattern"),
+        ({"alpha_pattern": {r"(.|.|.)*\d": 1}}, "alpha_pattern"),
+        ({"alpha_pattern": {"(": 1}}, "alpha_pattern"),
         ({"base_model_name_or_path": None}, "-m BASE --adapter adapter"),
         ({"base_model_name_or_path": "./gone"}, "adapter needs its base model, ./gone"),
         ({"base_model_name_or_path": "adapter"}, "holds adapters that depend on it"),

@@ -14,6 +14,7 @@ from gptcli.checkpoint.huggingface.config import (
     note_unknown_options,
     query_scale,
 )
+from gptcli.checkpoint.huggingface.generation import with_generation_config
 from gptcli.checkpoint.huggingface.vocabulary import read_chat_template, read_tokenizer
 from gptcli.checkpoint.weights import FLOAT_TYPES, as_float32, entries, load_tensors, type_name
 from gptcli.model.architecture import Architecture
@@ -53,7 +54,7 @@ def load_huggingface(name_or_folder: str | Path) -> Checkpoint:
         chat_template_file=template_file,
     )
     checkpoint.check()
-    return checkpoint
+    return with_generation_config(checkpoint, folder, source)
 
 
 def _settle_head(stored: dict[str, np.ndarray], arch: Architecture) -> Architecture:

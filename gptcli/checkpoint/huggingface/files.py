@@ -17,14 +17,17 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
 CHAT_TEMPLATE = "chat_template.jinja"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 OLD_TOKENIZER = ("vocab.json", "merges.txt")
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
+# TOOL_TEMPLATE is never the last of a download, whose folder is taken for the model's.
+OPTIONAL = (TOOL_TEMPLATE, GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE)
+
 _SHARD_NAME = re.compile(r"[^/\\:\0\ud800-\udfff]+\.safetensors")
-_OPTIONAL = (GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE)
 
 
 def hub_model_folder(model_id: str) -> Path:
@@ -36,7 +39,7 @@ def hub_model_folder(model_id: str) -> Path:
     if ADAPTER_CONFIG not in offered:
         return _download_model(model_id, offered)
     check_adapter_files(offered, model_id)
-    hub.download(model_id, [ADAPTER_CONFIG, *(name for name in (*_OPTIONAL, TOKENIZER) if name in offered)])
+    hub.download(model_id, [ADAPTER_CONFIG, *(name for name in (*OPTIONAL, TOKENIZER) if name in offered)])
     if has_weights(offered):
         _download_model(model_id, offered)
     return hub.download(model_id, [ADAPTER_WEIGHTS])
@@ -48,7 +51,7 @@ def _download_model(model_id: str, offered: list[str]) -> Path:
     architecture_from_config(read_json(folder / CONFIG), model_id)  # refuse before the large files
     notes.info(f"Downloading {model_id} from the Hugging Face Hub.")
     # The weights come last, so that having them means having everything.
-    folder = hub.download(model_id, [name for name in _OPTIONAL if name in offered] + needed)
+    folder = hub.download(model_id, [name for name in OPTIONAL if name in offered] + needed)
     return hub.download(model_id, shard_names(folder)) if WEIGHTS_INDEX in needed else folder
 
 
@@ -93,7 +96,7 @@ def check_adapter_files(offered: Collection[str], source: str) -> None:
 def check_files(folder: Path, source: str) -> None:
     """Refuse a folder that lacks a file, or has a broken link or the like in the place of one."""
     present = file_names(folder)
-    for name in needed_files(present, source) + [name for name in _OPTIONAL if name in present]:
+    for name in needed_files(present, source) + [name for name in OPTIONAL if name in present]:
         with reading.reading(folder / name):
             pass
 

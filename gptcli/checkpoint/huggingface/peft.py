@@ -1,6 +1,7 @@
-"""LoRA adapters in the layout of the PEFT library, read without that library."""
+"""Adapters in the layout of the PEFT library, read without that library."""
 
 import math
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -8,27 +9,42 @@ from typing import Any
 
 import pydantic
 import safetensors
+import tokenizers
 
 from gptcli.checkpoint.adapters import Adapters, Base
 from gptcli.checkpoint.contents import Checkpoint
-from gptcli.checkpoint.huggingface import files
+from gptcli.checkpoint.huggingface import files, peft_variants, tensors
+from gptcli.checkpoint.huggingface.generation import with_generation_config
+from gptcli.checkpoint.huggingface.peft_variants import Change
 from gptcli.checkpoint.huggingface.vocabulary import read_chat_template, read_tokenizer
+from gptcli.checkpoint.limits import refusing_bad_tokenizer
 from gptcli.checkpoint.weights import Weights, entries, load_tensors
 from gptcli.errors import InputError, notes
 from gptcli.model.architecture import Architecture
 from gptcli.model.lora_targets import AdapterSpec, Projection, projections
 from gptcli.tokenizer.base import Tokenizer
+from gptcli.tokenizer.huggingface import HubTokenizer
 
 PREFIX = "base_model.model."  # before the name that a layer has in transformers
 BASE_HASH = "base_weights_sha256"  # in the metadata of the tensors' file, as PEFT warns of unknown settings
 
-_TENSOR = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
-# What an adapter needs beyond W + scale * B @ A, by the setting that switches it on.
+# What follows a layer's name in the name of a tensor: which of the layer's tensors it changes, and how.
+_ENDINGS = {
+    "lora_A.weight": ("weight", "a"),
+    "lora_B.weight": ("weight", "b"),
+    "lora_embedding_A": ("weight", "a"),
+    "lora_embedding_B": ("weight", "b"),
+    "lora_B.bias": ("bias", "shift"),
+    "lora_magnitude_vector": ("weight", "magnitude"),
+    "lora_magnitude_vector.weight": ("weight", "magnitude"),
+    "trainable_tokens_delta": ("weight", "tokens"),
+    "weight": ("weight", "base"),  # or "whole", under `modules_to_save`
+    "bias": ("bias", "base"),
+}
+_WRAPPERS = r"(?:\.(?:base_layer|token_adapter|original_module|modules_to_save)){0,4}"
+_TENSOR = re.compile(rf"(.+?)({_WRAPPERS})\.({'|'.join(map(re.escape, _ENDINGS))})")
+# What cannot be merged into the base's tensors, by the setting that switches it on.
 _FEATURES = {
-    "use_dora": "DoRA",
-    "modules_to_save": "whole layers in place of the base's",
-    "trainable_token_indices": "trained embeddings",
-    "lora_bias": "a bias in its adapters",
     "layer_replication": "repeated layers",
     "target_parameters": "adapters on bare parameters",
     "alora_invocation_tokens": "Activated LoRA",
@@ -43,6 +59,7 @@ _HARMLESS = {
     *("auto_mapping", "ensure_weight_tying", "eva_config", "exclude_modules", "fan_in_fan_out"),
     *("inference_mode", "layers_pattern", "layers_to_transform", "megatron_core", "peft_version"),
     *("qalora_group_size", "rank_pattern", "r", "target_modules"),
+    *("bias", "lora_bias", "modules_to_tie", "target_modules_to_tie", "use_dora"),
 }
 
 
@@ -55,11 +72,96 @@ class PeftConfig(pydantic.BaseModel, extra="allow", defer_build=True):
     alpha_pattern: dict[str, pydantic.FiniteFloat] | None = None
     use_rslora: bool = False
     lora_dropout: float = 0.0
-    bias: str = "none"
+    modules_to_save: list[str] | None = None
+    trainable_token_indices: list[int] | dict[str, list[int]] | None = None
     init_lora_weights: bool | str = True
 
 
-def read_config(folder: Path, source: str) -> PeftConfig:
+class PeftAdapter:
+    """An adapter's folder. What a trainer saved beside the adapter takes the place of the base's own."""
+
+    def __init__(self, folder: Path, source: str) -> None:
+        self._folder, self.source = folder, source
+        self._config = _read_config(folder, source)
+        self._tensors = entries(load_tensors(folder / files.ADAPTER_WEIGHTS))
+        with safetensors.safe_open(folder / files.ADAPTER_WEIGHTS, "numpy") as file:
+            sha256 = (file.metadata() or {}).get(BASE_HASH)  # if gptcli exported it
+        self.base = Base(self._config.base_model_name_or_path or "", sha256)
+
+    def check_revision(self) -> None:
+        """Refuse an adapter for another revision of a Hub model than the main one, which is all we fetch."""
+        base, revision = self.base.name, self._config.revision or "main"
+        if revision != "main" and not os.path.isdir(base) and files.hub_model_folder(base).name != revision:  # noqa: PTH112
+            raise InputError(
+                f"{self.source} was made for revision {revision:.60} of {base}. Fetch that with `hf download "
+                f"{base} --revision {revision:.60} --local-dir BASE`. Then: -m BASE --adapter {self.source}"
+            )
+
+    def merged_into(self, base: Checkpoint, name: str = "") -> Checkpoint:
+        """`name` is that of the model which `base` is a copy of."""
+        changes, source = self._changes(base.arch), self.source
+        record = Base(name or base.source, self.base.sha256, base.adapters is not None)
+        if adapters := _as_plain_lora(changes, base.arch, record, self._config.lora_dropout):
+            model = base.with_adapters(adapters, source)
+        else:
+            base.check_can_merge(source)
+            adapters = Adapters(record, {}, Weights(), is_plain=False)
+            model = replace(peft_variants.merged(base, changes, source), adapters=adapters)
+        template, template_file = read_chat_template(self._folder)
+        if template is not None:
+            model = replace(model, chat_template=template, chat_template_file=template_file)
+        model = replace(model, source=source, tokenizer=self.tokenizer(base.tokenizer, model.arch))
+        model.check()  # its tokenizer may have more tokens than the base
+        return with_generation_config(model, self._folder, source)
+
+    def architecture(self, of_base: Architecture) -> Architecture:
+        return peft_variants.resized(of_base, self._changes(of_base))
+
+    def tokenizer(self, of_base: Tokenizer, arch: Architecture) -> Tokenizer:
+        base = of_base if isinstance(of_base, HubTokenizer) else None
+        own = [files.TOKENIZER, *([files.TOKENIZER_CONFIG, files.GENERATION_CONFIG] if base else [])]
+        if not any((self._folder / name).is_file() for name in own):
+            return of_base
+        ids = {"bos_token_id": of_base.start_id, "eos_token_id": sorted(of_base.stop_ids)}
+        return read_tokenizer(self._folder, ids | {"vocab_size": arch.vocab_size}, self.source, base)
+
+    def _changes(self, arch: Architecture) -> dict[str, Change]:
+        """Its tensors, by transformers' name for the tensor that they change."""
+        config, source, changes = self._config, self.source, dict[str, Change]()
+        copied = tuple(config.modules_to_save or ())
+        for key, tensor in self._tensors.items():
+            if not (match := _TENSOR.fullmatch(key.removeprefix(PREFIX).replace(".default", ""))):
+                raise InputError(f"{source}: the tensor {key:.200} is of a kind that is not implemented.")
+            layer, wrappers, (kind, part) = match[1], match[2], _ENDINGS[match[3]]
+            is_copy = "modules_to_save" in wrappers if wrappers else layer.endswith(copied)
+            part = "whole" if part == "base" and is_copy else part
+            change = changes.setdefault(tensors.full_name(f"{layer}.{kind}", arch), Change())
+            change.parts[part] = tensor
+            if part == "a":
+                change.scale = _scale(config, layer, max((*tensor.shape, 1)[0], 1), source)
+            elif part == "tokens":
+                change.tokens = _trained_tokens(config, layer)
+        for name, change in changes.items():
+            if ("a" in change.parts) != ("b" in change.parts):
+                raise InputError(f"{source}: the adapter of {name:.200} has only one of lora_A and lora_B.")
+            if "shift" in change.parts:
+                change.scale = changes.get(name.removesuffix("bias") + "weight", change).scale
+        if not changes:
+            raise InputError(f"{source}: {files.ADAPTER_WEIGHTS} holds no adapters.")
+        return changes
+
+
+def module_names(arch: Architecture) -> dict[str, tuple[int, Projection]]:
+    """Every layer that may have an adapter, by its name in transformers: its block and its projection."""
+    blocks = "transformer.h" if arch.family == "gpt2" else "model.layers"
+    return {
+        f"{blocks}.{block}.{one.name}": (block, one)
+        for block in range(arch.layers)
+        for one in projections(arch)
+    }
+
+
+def _read_config(folder: Path, source: str) -> PeftConfig:
     """The adapter's settings. What we cannot compute is refused here, before its base is fetched."""
     try:
         config = PeftConfig.model_validate(files.read_json(folder / files.ADAPTER_CONFIG))
@@ -73,68 +175,13 @@ def read_config(folder: Path, source: str) -> PeftConfig:
     }
     if lacking := _lacking_feature(config, others):
         raise InputError(
-            f"{source} uses {lacking}, and gptcli applies only plain LoRA. "
+            f"{source} uses {lacking}, which gptcli does not implement. "
             "Merge it with PEFT's merge_and_unload, and name the merged model."
         )
     files.check_adapter_files(files.file_names(folder), source)
     if others:
         notes.warning(f"{source}: these settings are unknown, and ignored: {', '.join(others):.200}.")
-    if config.revision not in (None, "", "main"):
-        notes.warning(
-            f"{source} was made for revision {config.revision:.60} of its base, not the one loaded."
-        )
     return config
-
-
-def read_adapters(folder: Path, config: PeftConfig, base: Checkpoint, source: str) -> Adapters:
-    path, places = folder / files.ADAPTER_WEIGHTS, module_names(base.arch)
-    places |= {name.partition(".")[2]: place for name, place in places.items()}  # trained without its head
-    specs, weights = {}, {}
-    for key, tensor in entries(load_tensors(path)).items():
-        match = _TENSOR.fullmatch(key.removeprefix(PREFIX))
-        if match is None or match[1] not in places:
-            raise InputError(
-                f"{source}: the tensor {key:.200} is no LoRA matrix of a block in {base.source}. "
-                "If that is its base, merge it with PEFT's merge_and_unload, and name the merged model."
-            )
-        weights[f"{match[1]}.{match[2].lower()}"] = tensor
-    for name in dict.fromkeys(key[:-2] for key in weights):
-        if f"{name}.a" not in weights or f"{name}.b" not in weights:
-            raise InputError(f"{source}: the adapter {name} has only one of lora_A and lora_B.")
-        (block, one), rank = places[name], max((*weights[f"{name}.a"].shape, 1)[0], 1)
-        scale = _alpha(config, name, source) / (math.sqrt(rank) if config.use_rslora else rank)
-        specs[name] = AdapterSpec(f"blocks.{block}.{one.layer}", one.start, one.stop, scale)
-    if not specs:
-        raise InputError(f"{source}: {files.ADAPTER_WEIGHTS} holds no adapters.")
-    with safetensors.safe_open(path, "numpy") as file:
-        sha256 = (file.metadata() or {}).get(BASE_HASH)
-    trained_on = Base(base.source, sha256, base.adapters is not None)
-    return Adapters(trained_on, specs, Weights(weights), config.lora_dropout)
-
-
-def with_own_vocabulary(model: Checkpoint, folder: Path, source: str) -> Checkpoint:
-    """Trainers save the tokenizer and chat template beside an adapter, and those are what it learned."""
-    template, template_file = read_chat_template(folder)
-    if template is not None:
-        model = replace(model, chat_template=template, chat_template_file=template_file)
-    return replace(model, tokenizer=own_tokenizer(folder, model.tokenizer, source))
-
-
-def own_tokenizer(folder: Path, of_base: Tokenizer, source: str) -> Tokenizer:
-    if not (folder / files.TOKENIZER).is_file():
-        return of_base
-    ids = {"bos_token_id": of_base.start_id, "eos_token_id": sorted(of_base.stop_ids)}
-    return read_tokenizer(folder, ids, source)
-
-
-def module_names(arch: Architecture) -> dict[str, tuple[int, Projection]]:
-    """Every layer that may have an adapter, by its name in transformers: its block and its projection."""
-    blocks = "transformer.h" if arch.family == "gpt2" else "model.layers"
-    return {
-        f"{blocks}.{block}.{one.name}": (block, one)
-        for block in range(arch.layers)
-        for one in projections(arch)
-    }
 
 
 def _lacking_feature(config: PeftConfig, others: dict[str, Any]) -> str | None:
@@ -144,21 +191,44 @@ def _lacking_feature(config: PeftConfig, others: dict[str, Any]) -> str | None:
         return f"a head for {config.task_type:.40} (task_type)"
     if key := next((key for key in _FEATURES if key in others), None):
         return f"{_FEATURES[key]} ({key}: {others[key]!s:.80})"
-    if config.bias != "none":
-        return f"trained biases (bias: {config.bias:.40})"
     if config.init_lora_weights not in _PLAIN_STARTS:
         return f"a changed base (init_lora_weights: {config.init_lora_weights!s:.40})"
     return None
 
 
-def _alpha(config: PeftConfig, module: str, source: str) -> float:
-    """The keys of `alpha_pattern` are regular expressions for the end of a layer's name."""
+def _as_plain_lora(
+    changes: dict[str, Change], arch: Architecture, base: Base, dropout: float
+) -> Adapters | None:
+    """None unless all that there is are LoRA's two matrices, on layers of the blocks."""
+    places, specs, weights = module_names(arch), {}, Weights()
+    for tensor, change in changes.items():
+        if (name := tensor.removesuffix(".weight")) not in places or change.parts.keys() != {"a", "b"}:
+            return None
+        block, one = places[name]
+        specs[name] = AdapterSpec(f"blocks.{block}.{one.layer}", one.start, one.stop, change.scale)
+        weights.update({f"{name}.{part}": matrix for part, matrix in change.parts.items()})
+    return Adapters(base, specs, weights, dropout)
+
+
+def _trained_tokens(config: PeftConfig, layer: str) -> list[int]:
+    tokens = config.trainable_token_indices or []
+    if isinstance(tokens, list):
+        return tokens
+    return next((ids for name, ids in tokens.items() if layer.endswith(name)), [])
+
+
+def _scale(config: PeftConfig, layer: str, rank: int, source: str) -> float:
+    return _alpha(config, layer, source) / (math.sqrt(rank) if config.use_rslora else rank)
+
+
+def _alpha(config: PeftConfig, layer: str, source: str) -> float:
+    """The keys of `alpha_pattern` are regular expressions for the end of a layer's name.
+
+    The engine of `tokenizers` matches them, since it gives up on one that would backtrack without end.
+    """
     for pattern, alpha in (config.alpha_pattern or {}).items():
-        try:
-            if len(re.findall(r"[*+?{(]", pattern)) > 3 or re.search(r"\)[*+{]", pattern):
-                raise re.error("it may take too long to match")
-            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+        with refusing_bad_tokenizer(f"{source}: cannot use {pattern!r:.80} in alpha_pattern"):
+            whole_name = tokenizers.Regex(rf"\A(.*\.)?({pattern})\z")
+            if not tokenizers.normalizers.Replace(whole_name, "").normalize_str(layer):
                 return alpha
-        except re.error as error:
-            raise InputError(f"{source}: cannot use {pattern!r:.80} in alpha_pattern: {error}.") from error
     return config.lora_alpha

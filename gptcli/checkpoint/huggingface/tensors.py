@@ -28,18 +28,38 @@ class _Mapping(NamedTuple):
     less_one: bool = False  # Gemma stores a norm's weights as their difference from 1
 
 
+class Place(NamedTuple):
+    """Where one of their tensors lies in one of ours."""
+
+    ours: str
+    rows: slice
+    shape: tuple[int, ...]  # as they store it
+    transposed: bool
+    less_one: bool
+
+
+def places(arch: Architecture) -> dict[str, Place]:
+    found = {}
+    for ours, theirs, transposed, less_one in _mappings(arch):
+        start = 0
+        for name, shape in theirs.items():
+            rows = slice(start, start := start + shape[-1 if transposed else 0])
+            found[name] = Place(ours, rows, shape, transposed, less_one)
+    return found
+
+
 def embedding_name(arch: Architecture) -> str:
     return "transformer.wte.weight" if arch.family == "gpt2" else "model.embed_tokens.weight"
 
 
-def with_full_names(stored: Mapping[str, np.ndarray], arch: Architecture) -> dict[str, np.ndarray]:
-    """Add the prefix that tensor names lack when a model was saved without its head class."""
+def full_name(name: str, arch: Architecture) -> str:
+    """Add the prefix that a name lacks when the model was saved without its head class."""
     prefix = embedding_name(arch).split(".")[0] + "."
-    return {
-        name if name == HEAD else prefix + name.removeprefix(prefix): tensor
-        for name, tensor in stored.items()
-        if not name.endswith(_DERIVED)
-    }
+    return name if name == HEAD else prefix + name.removeprefix(prefix)
+
+
+def with_full_names(stored: Mapping[str, np.ndarray], arch: Architecture) -> dict[str, np.ndarray]:
+    return {full_name(name, arch): tensor for name, tensor in stored.items() if not name.endswith(_DERIVED)}
 
 
 def from_transformers(stored: Mapping[str, Any], arch: Architecture, source: str) -> Weights:

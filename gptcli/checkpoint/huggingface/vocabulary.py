@@ -1,6 +1,7 @@
 """A model's tokenizer and chat template, which transformers spreads over as many as eight files."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,10 @@ _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 _ADDED_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def read_tokenizer(folder: Path, config: dict[str, Any], source: str) -> HubTokenizer:
+def read_tokenizer(
+    folder: Path, config: dict[str, Any], source: str, base: HubTokenizer | None = None
+) -> HubTokenizer:
+    """`base` supplies what an adapter's folder lacks."""
     settings = files.read_json(folder / files.SPECIAL_TOKENS) | files.read_json(
         folder / files.TOKENIZER_CONFIG
     )
@@ -26,7 +30,11 @@ def read_tokenizer(folder: Path, config: dict[str, Any], source: str) -> HubToke
         raise InputError(
             f"{source} needs code of its own (auto_map in {files.TOKENIZER_CONFIG}), which gptcli never runs."
         )
-    ends = (files.read_json(folder / files.GENERATION_CONFIG) or config).get("eos_token_id")
+    generation = files.read_json(folder / files.GENERATION_CONFIG)
+    ends = (generation or config).get("eos_token_id") if base is None else generation.get("eos_token_id")
+    if base is not None:
+        settings = settings or base.roles
+        ends = sorted(base.stop_ids) if ends is None else ends
     stop_ids = [token for token in (ends if isinstance(ends, list) else [ends]) if type(token) is int]
     in_settings = (
         f"{source}: cannot use the tokens named in {files.TOKENIZER_CONFIG} or {files.SPECIAL_TOKENS}"
@@ -36,9 +44,10 @@ def read_tokenizer(folder: Path, config: dict[str, Any], source: str) -> HubToke
     is_whole = (folder / files.TOKENIZER).is_file()
     names = files.TOKENIZER if is_whole else " and ".join(files.OLD_TOKENIZER)
     with refusing_bad_tokenizer(f"{source}: cannot use the tokenizer in {names}"):
-        definition = (
-            read_text(folder / files.TOKENIZER) if is_whole else _definition_from_merges(folder, settings)
-        )
+        if is_whole:
+            definition = read_text(folder / files.TOKENIZER)
+        else:
+            definition = base.definition if base else _definition_from_merges(folder, settings)
         tokenizer = cached_tokenizer(definition, roles, stop_ids)
         if tokenizer.vocab_size > (rows := config.get("vocab_size") or LARGEST_SIZE):
             definition = _without_control_tokens_from(rows, definition)
@@ -54,18 +63,40 @@ def read_tokenizer(folder: Path, config: dict[str, Any], source: str) -> HubToke
     tokenizer.default_role("bos_token", config.get("bos_token_id"))
     for token in stop_ids:
         tokenizer.default_role("eos_token", token)
+    pad = (config | generation).get("pad_token_id")
+    if type(pad) is int and 0 <= pad < tokenizer.vocab_size:
+        tokenizer.pad_id = pad
+    elif base is not None and tokenizer.pad_id is None:
+        tokenizer.pad_id = base.pad_id
     return tokenizer
 
 
 def read_chat_template(folder: Path) -> tuple[str | None, str]:
-    """The template, if there is one, and the name of its file."""
-    if (folder / files.CHAT_TEMPLATE).is_file():
-        return read_text(folder / files.CHAT_TEMPLATE), files.CHAT_TEMPLATE
-    template = files.read_json(folder / files.TOKENIZER_CONFIG).get("chat_template")
-    if isinstance(template, list):  # several, by name
-        named = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
-        template = next(named, {}).get("template")
-    return template if isinstance(template, str) else None, files.TOKENIZER_CONFIG
+    """The template, if there is one, and the name of its file.
+
+    As in transformers, the one named `tool_use` renders a chat with tools. It is joined with the default one,
+    so that runs and exports need to keep only one template.
+    """
+    paths = {"default": files.CHAT_TEMPLATE, "tool_use": files.TOOL_TEMPLATE}
+    paths = {name: path for name, path in paths.items() if (folder / path).is_file()}
+    named: dict[Any, Any] = {name: read_text(folder / path) for name, path in paths.items()}
+    if not named:
+        stored = files.read_json(folder / files.TOKENIZER_CONFIG).get("chat_template")
+        listed = stored if isinstance(stored, list) else [{"name": "default", "template": stored}]
+        named = {str(entry.get("name")): entry.get("template") for entry in listed if isinstance(entry, dict)}
+    found = [text for name in ("tool_use", "default") if isinstance(text := named.get(name), str)]
+    template = _joined(*found) if len(found) == 2 else next(iter(found), None)
+    return template, " or ".join(paths.values()) or files.TOKENIZER_CONFIG
+
+
+def _joined(with_tools: str, without: str) -> str:
+    """One template that renders as each of the two does alone.
+
+    Jinja drops a template's last line break. It also drops the line break after a tag and the indent before
+    one, so each branch starts on a new line and ends with an empty expression.
+    """
+    first, second = (re.sub(r"\r?\n\Z", "", text) + "{{ '' }}" for text in (with_tools, without))
+    return "{% if tools %}\n" + first + "{% else %}\n" + second + "{% endif %}"
 
 
 def _named_roles(settings: dict[str, Any]) -> dict[str, str]:

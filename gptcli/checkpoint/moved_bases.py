@@ -1,0 +1,35 @@
+"""Where an adapter's base may be, if it is not where the adapter says."""
+
+import os
+from contextlib import suppress
+from pathlib import Path, PureWindowsPath
+
+from gptcli.atomic import write_text
+from gptcli.data.cache import cache_folder, private_folder
+from gptcli.errors import RunError
+
+_CACHED = "bases"
+
+
+def likely_places(name: str, sha256: str, adapter: str) -> list[str]:
+    """Folders that may hold the base. Only its hash can tell whether one does.
+
+    If the two were moved together, some end of the base's path follows some start of the adapter's.
+    """
+    parts = [part for part in PureWindowsPath(name).parts if part != ".."]  # which splits at both slashes
+    starts = [*Path(os.path.abspath(adapter)).parents, *Path(os.path.realpath(adapter)).parents]  # noqa: PTH100
+    places = [str(start.joinpath(*parts[cut:])) for start in starts for cut in range(len(parts))]
+    with suppress(OSError, ValueError):
+        places.append(os.fsdecode(_record(sha256).read_bytes()))
+    return list(filter(os.path.isdir, dict.fromkeys(places)))
+
+
+def remember_place(name: str, sha256: str) -> None:
+    """Keep the base's path in the user's cache, since an export must not give it away."""
+    with suppress(OSError, RunError, ValueError):
+        private_folder(_CACHED)
+        write_text(_record(sha256), name)
+
+
+def _record(sha256: str) -> Path:
+    return cache_folder() / _CACHED / bytes.fromhex(sha256).hex()  # a file's metadata may say anything
