@@ -9,13 +9,14 @@ from gptcli import runtime
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.locating import load_model, name_or_newest
 from gptcli.config.loading import StrPath, arguments, load_config, load_section
-from gptcli.config.schema import DataConfig, SamplingConfig, ScoringConfig, WithModel
+from gptcli.config.schema import ControlTokens, DataConfig, SamplingConfig, ScoringConfig, WithModel
 from gptcli.engines.base import Engine
 from gptcli.engines.quantize_key import check_calibration
 from gptcli.engines.quantized_cache import quantize_once
 from gptcli.engines.select import open_edited, open_engine
 from gptcli.errors import InputError
 from gptcli.generation.decoding import Decoder, Piece
+from gptcli.generation.defaults import ModelDefaults
 from gptcli.generation.prompts import Prompt, text_prompt
 from gptcli.generation.sequence import Sample
 from gptcli.model.edits import find_edit, is_customised
@@ -39,7 +40,7 @@ class Model:
         self._threads = options.threads or runtime.default_threads()
         self.name: str = name_or_newest(options.model or options.adapter)
         self._checkpoint = load_model(self.name, options.adapter)
-        self._trained_as = options.adapter or self.name  # the name whose run, if any, has its data
+        self._adapter = options.adapter
         self.tokenizer = self._checkpoint.tokenizer
         with runtime.torch_threads(self._threads), runtime.out_of_memory_advice("Try --quantize int8."):
             if options.quantize is not None:  # here, so that the float weights are let go
@@ -67,22 +68,30 @@ class Model:
         self._loaded_weights = _weight_stamps(module)
         return module
 
-    def generate(self, prompt: str | Sequence[str] = "", **options: Any) -> list[Sample]:
-        """`num_samples` samples for each prompt, in order."""
+    def generate(
+        self, prompt: str | Sequence[str] = "", *, control_tokens: ControlTokens | None = None, **options: Any
+    ) -> list[Sample]:
+        """`num_samples` samples for each prompt, in order. `control_tokens` is the `data` section's key.
+
+        Options that are left out take the model's own settings, if it has any.
+        """
         self._follow_edits()
         prompts = [prompt] if isinstance(prompt, str) else prompt
-        events = self._events(prompts, load_section(SamplingConfig, "generate", options))
+        events = self._events(prompts, self._sampling(options), _checked(control_tokens))
         return sorted(
             (event for event in events if isinstance(event, Sample)), key=lambda sample: sample.index
         )
 
-    def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
+    def stream(
+        self, prompt: str = "", *, control_tokens: ControlTokens | None = None, **options: Any
+    ) -> Iterator[str]:
         """The continuation of one prompt, piece by piece."""
-        sampling = load_section(SamplingConfig, "generate", options)
+        sampling = self._sampling(options)
         if sampling.num_samples != 1:
             raise InputError("stream() writes one sample. For several, use generate().")
         self._follow_edits()
-        return self._pieces(self._run([text_prompt(prompt, self._checkpoint, sampling)], sampling))
+        encoded = text_prompt(prompt, self._checkpoint, sampling, _checked(control_tokens))
+        return self._pieces(self._run([encoded], sampling))
 
     def evaluate(
         self,
@@ -105,6 +114,18 @@ class Model:
             paths, load_section(DataConfig, "data", reading or {}), scoring, lambda done, total: None, loaded
         )
 
+    @property
+    def _trained_as(self) -> str:
+        """The name of what was trained last. Its run, if it is one, has the model's data."""
+        return self._adapter or self.name
+
+    @cached_property
+    def _defaults(self) -> ModelDefaults:
+        return ModelDefaults(self._checkpoint)
+
+    def _sampling(self, options: dict[str, Any]) -> SamplingConfig:
+        return self._defaults.under(load_section(SamplingConfig, "generate", options))
+
     def _use(self, engine: Engine) -> None:
         # Not a method, which would tie the model into a cycle and delay the release of its memory.
         open_draft = partial(_open_draft, self._checkpoint, engine, self._device, self._threads)
@@ -125,8 +146,10 @@ class Model:
         elif self._engine is not self._stock_engine:
             self._use(self._stock_engine)
 
-    def _events(self, prompts: Sequence[str], options: SamplingConfig) -> Iterator[Piece | Sample]:
-        encoded = [text_prompt(prompt, self._checkpoint, options) for prompt in prompts]
+    def _events(
+        self, prompts: Sequence[str], options: SamplingConfig, control_tokens: ControlTokens | None = None
+    ) -> Iterator[Piece | Sample]:
+        encoded = [text_prompt(prompt, self._checkpoint, options, control_tokens) for prompt in prompts]
         return self._decoding(self._run(encoded, options) if encoded else iter(()), options)
 
     def _run(self, prompts: list[Prompt], options: SamplingConfig) -> Iterator[Piece | Sample]:
@@ -144,11 +167,13 @@ class Model:
 
         return TrainingData(self._trained_as)
 
-    def _conversation(self, options: SamplingConfig) -> "Conversation":
+    def _conversation(
+        self, options: SamplingConfig, control_tokens: ControlTokens | None = None
+    ) -> "Conversation":
         from gptcli.generation.conversation import Conversation
 
         with self._computing("Lower --beams or --joint-width."):
-            return Conversation(self._decoder, options)
+            return Conversation(self._decoder, options, control_tokens)
 
     def _decoding(
         self, events: Iterator[Piece | Sample], options: SamplingConfig
@@ -162,9 +187,10 @@ class Model:
         while True:
             with self._computing("Lower max_tokens."):
                 event = next(events, None)
-            if not isinstance(event, Piece):
+            if event is None:
                 return
-            yield event.text
+            if isinstance(event, Piece):
+                yield event.text
 
     @contextmanager
     def _computing(self, advice: str) -> Iterator[None]:
@@ -200,6 +226,12 @@ class Model:
         from gptcli.api.evaluating import Candidate
 
         return Candidate(self._trained_as, self._decoder, self._computing)
+
+
+def _checked(control_tokens: object) -> ControlTokens | None:
+    if control_tokens is None:  # the checks of a section take a while to build
+        return None
+    return load_section(DataConfig, "data", {"control_tokens": control_tokens}).control_tokens
 
 
 def _weight_stamps(module: "Transformer") -> list[object]:

@@ -1,21 +1,24 @@
 """`gptcli generate`."""
 
 import sys
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from gptcli.cli import options
 from gptcli.cli.options import Flags, config_flags, option, switch, valued
 from gptcli.errors import InputError
 
+if TYPE_CHECKING:
+    from gptcli.config.schema import DataConfig
+
 
 @config_flags(
     **options.MODEL,
     prompts=valued("FILE", "One prompt a line, JSONL with `prompt`, or conversations."),
-    temperature=valued("T", "Default: 1. 0 takes the likeliest token."),
+    temperature=valued("T", "0 takes the likeliest token. Default: the model's, or 1."),
     **options.FILTERS,
     **options.SHIFTS,
     **options.CONSTRAINTS,
-    max_tokens=valued("N", "The most tokens in a sample. Default: 256."),
+    max_tokens=valued("N", "The most tokens in a sample. Default: 256, but no limit in a chat."),
     num_samples=valued("N", "Samples for each prompt. Default: 1."),
     novel=switch("Only samples that are not in the training data, nor repeats.", "--novel"),
     batch_size=valued("N", "Samples at once. Default: up to 32."),
@@ -35,7 +38,7 @@ from gptcli.errors import InputError
 def generate(flags: Flags, prompt: options.Prompt = None) -> None:
     """Continue a prompt, or chat.
 
-    With --chat and no prompt, it holds a conversation.
+    With --chat and no prompt, it holds a conversation. A run that was trained on chats needs no --chat.
 
     \b
     Examples:
@@ -55,34 +58,30 @@ def generate(flags: Flags, prompt: options.Prompt = None) -> None:
     config = flags.config("generate", prompt=prompt)
     settings = config.generate
 
-    texts: list[Any] | None  # a file of prompts may also hold conversations
+    texts: list[Any] = []  # a file of prompts may also hold conversations
     if settings.prompts is not None:
         from gptcli.data.prompts import read_prompts
 
         texts = list[Any](read_prompts(settings.prompts, config.data))
-    elif settings.chat and settings.prompt is None and sys.stdin.isatty():
-        texts = None
-    elif prompt == "-" or (settings.chat and settings.prompt is None):
-        from gptcli.data.prompts import read_stdin_prompt
-
-        texts = [read_stdin_prompt(config.data)]
-    else:
-        texts = [settings.prompt or ""]
+    elif settings.prompt is not None:
+        texts = [_piped(config.data) if prompt == "-" else settings.prompt]
 
     from gptcli.api.model import Model
     from gptcli.cli.generate_display import print_samples
     from gptcli.generation.sequence import Sample
 
     loaded = Model(settings)
-    if texts is None:
+    settings, control_tokens = loaded._defaults.under(settings), config.data.control_tokens
+    if not texts and settings.chat and sys.stdin.isatty():
         from gptcli.cli.chat import converse
 
         converse(
-            loaded._conversation(settings),
+            loaded._conversation(settings, control_tokens),
             lambda answer: print_samples(loaded._decoding(iter(answer), settings), [""], 1, flags.as_json),
         )
     else:
-        events, each = loaded._events(texts, settings), settings.num_samples
+        texts = texts or [_piped(config.data) if settings.chat else ""]
+        events, each = loaded._events(texts, settings, control_tokens), settings.num_samples
         if settings.novel:  # a prompt may get fewer samples than were asked for
             found = list(events)
             events, texts, each = iter(found), [e.prompt for e in found if isinstance(e, Sample)], 1
@@ -90,3 +89,9 @@ def generate(flags: Flags, prompt: options.Prompt = None) -> None:
             text if settings.echo and not settings.chat and isinstance(text, str) else "" for text in texts
         ]
         print_samples(events, shown, each, flags.as_json)
+
+
+def _piped(data: "DataConfig") -> str:
+    from gptcli.data.prompts import read_stdin_prompt
+
+    return read_stdin_prompt(data)

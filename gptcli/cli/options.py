@@ -71,7 +71,7 @@ CONSTRAINTS = {
 HEAL = {"heal": switch("Let the model finish the prompt's last token.", "--heal/--no-heal")}
 DRAFT = {"draft": valued("HOW", "Guess ahead, for speed: lookup, heads, a MODEL, or none.")}
 CHAT = {
-    "chat": switch("Put the prompt in the model's chat template.", "--chat"),
+    "chat": switch("Use the chat template. Default: if trained here on chats.", "--chat/--no-chat"),
     "system": valued("TEXT", "The system message of a chat."),
 }
 WINDOWS = {

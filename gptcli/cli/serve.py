@@ -44,7 +44,7 @@ def serve(
 ) -> None:
     """Serve a model with OpenAI's API, and a playground for the browser.
 
-    The config's `generate` section gives the settings that a request leaves out.
+    The config's `generate` section, or else the model, gives the settings that a request leaves out.
 
     \b
     Examples:
@@ -52,7 +52,8 @@ def serve(
       gptcli serve -m openai-community/gpt2 --quantize int8 --set generate.temperature=0.8
       GPTCLI_API_KEY=secret gptcli serve -m runs/bard --host 0.0.0.0 --port 8080
     """
-    settings = flags.config("generate").generate
+    config = flags.config("generate")
+    settings = config.generate
     _check_defaults(settings)
     api_key = _checked_key(api_key)
     if not all(map(importlib.util.find_spec, ["fastapi", "uvicorn"])):
@@ -72,15 +73,15 @@ def serve(
         from gptcli.serve.service import Service
 
         loaded = Model(settings, fill_cache=fill_cache)
+        service = Service(loaded, settings, Limits(), config.data.control_tokens)
 
         def announce() -> None:
             if flags.as_json:
-                terminal.result_json({"url": address.url, **address._asdict(), "model": loaded.name})
+                terminal.result_json({"url": address.url, **address._asdict(), "model": service.name})
             else:
-                terminal.result(f"Serving {loaded.name} at {address.url}")
+                terminal.result(f"Serving {service.name} at {address.url}")
                 terminal.note(f"The playground is there, and the API at {address.url}/v1. Ctrl-C ends it.")
 
-        service = Service(loaded, settings, Limits())
         # Other commands put off collecting garbage. A server collects often, but only what is new.
         gc.freeze()
         gc.set_threshold(2000)

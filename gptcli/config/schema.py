@@ -212,7 +212,7 @@ class SamplingConfig(Section):
     json_schema: JsonSchema | None = key(None, "Write only JSON that fits this schema: a file, or the JSON.")
     regex: Text | None = key(None, "Write only text that this regular expression matches in full.")
     choice: Texts = key([], "Write only one of these texts.")
-    max_tokens: CountOrZero = key(256, "The most tokens in a sample.")
+    max_tokens: CountOrZero = key(256, "The most tokens in a sample. A chat has no limit unless it is set.")
     num_samples: Count = key(1, "Samples for each prompt.")
     novel: bool = key(False, "Only samples that are not in the training data, nor repeats of each other.")
     stop: Texts = key([], "End a sample just before any of these texts.")
@@ -223,10 +223,15 @@ class SamplingConfig(Section):
     beams: Count = key(1, "Above 1: beam search for the likeliest text, with this many beams.")
     draft: ModelName = key("none", "Guess ahead, for speed alone: `none`, `lookup`, `heads` or a model.")
     draft_tokens: Count | None = key(None, "The most tokens guessed for one pass. The number adapts.")
-    chat: bool = key(False, "Put the prompt in the model's chat template.")
+    chat: bool = key(False, "Put the prompt in the chat template. On for a run that was trained on chats.")
     system: Text | None = key(None, "The system message of a chat.")
     batch_size: Count | None = key(None, "Samples generated at once.")
     seed: Seed | None = key(None, "Unset: random.")
+
+    @property
+    def has_limit(self) -> bool:
+        """Whether `max_tokens` was given, and is not just the default."""
+        return "max_tokens" in self.model_fields_set
 
     @property
     def constraints(self) -> list[str]:

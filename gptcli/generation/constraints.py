@@ -5,17 +5,20 @@ text can follow, its tokens are "forced": they need no drawing, so all can be fe
 """
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache, partial
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from gptcli.errors import InputError, RunError
-from gptcli.generation.grammars import explain
+from gptcli.errors import InputError
+from gptcli.generation.grammars import ConstraintError, explain
+from gptcli.generation.schemas import MOST_SUBSCHEMAS
 from gptcli.tokenizer.base import Tokenizer
 
 _GRAMMARS_KEPT = 16
+# Each optional key that could come next takes four items in a row of the parser.
+_PARSER_LIMITS = LLParserLimits(max_items_in_row=5 * MOST_SUBSCHEMAS, verbose_errors=False)
 
 
 class Vocabulary:
@@ -23,18 +26,20 @@ class Vocabulary:
 
     After the model's own `size` ids come some that are never drawn: one for each byte that has no token,
     so that any text can be spelled, and one for the end, since the real end tokens depend on the prompt.
+    A `visible` control token counts as the text of its name.
     """
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, size: int, visible: Mapping[int, str]) -> None:
+        self.visible = visible
         self.size = size
         self._tokenizer = tokenizer
         # No text holds the byte 0xFF, and llguidance marks its control tokens with it.
         pieces = [piece if piece and b"\xff" not in piece else b"" for piece in tokenizer.pieces]
         self.tokens = pieces + [b""] * (size - len(pieces))
         for token, name in tokenizer.control_names.items():
-            self.tokens[token] = b"\xff" + name.encode()
+            self.tokens[token] = name.encode() if token in visible else b"\xff" + name.encode()
         self.tokens += sorted({bytes([byte]) for byte in range(255)} - set(pieces))
         self._byte_ids = {piece[0]: token for token, piece in enumerate(self.tokens) if len(piece) == 1}
         self.eos_token_id = len(self.tokens)
@@ -100,7 +105,7 @@ class Constraint:
                 wanted = (
                     self._matcher.compute_ff_tokens() or bits[: vocabulary.eos_token_id].nonzero()[0].tolist()
                 )
-                raise RunError(_no_token(vocabulary.missing(wanted) or "the end of a text"))
+                raise ConstraintError(_no_token(vocabulary.missing(wanted) or "the end of a text"))
             self._allowed = bits[: vocabulary.size]
         return self._allowed
 
@@ -140,7 +145,7 @@ class Constraint:
     def _check(self) -> None:
         if self._matcher.is_error():
             problem = explain(self._matcher.get_error())
-            raise RunError(f"The constraint failed in mid-sample: {problem}. Try a simpler one.")
+            raise ConstraintError(f"The constraint failed in mid-sample: {problem}. Try a simpler one.")
 
 
 class Grammar:
@@ -148,7 +153,11 @@ class Grammar:
 
     def __init__(self, vocabulary: Vocabulary, tokenizer: LLTokenizer, lark: str, where: str) -> None:
         self._vocabulary = vocabulary
-        self._matcher = LLMatcher(tokenizer, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        unescaped = lark.replace("\\", "")
+        if any(name in unescaped for name in vocabulary.visible.values()):
+            # The model may know a label as its token or as its characters, so neither spelling is forced.
+            lark = '%llguidance {"no_forcing": true}\n' + lark
+        self._matcher = LLMatcher(tokenizer, lark, log_level=0, limits=_PARSER_LIMITS)
         # A first step shows a grammar that is empty, or too complex.
         trial = self._matcher.deep_copy()
         forced = trial.compute_ff_tokens()
@@ -166,15 +175,17 @@ class Grammar:
 class Compiler:
     """Compiles grammars for one model. That takes milliseconds or more, and any thread may do it."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
-        self._vocabulary = Vocabulary(tokenizer, vocab_size)
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, visible: Mapping[int, str] | None = None
+    ) -> None:
+        self._vocabulary = Vocabulary(tokenizer, vocab_size, visible or {})
         for_model = partial(Grammar, self._vocabulary, LLTokenizer(TokenizerWrapper(self._vocabulary)))
         self._compile = lru_cache(maxsize=_GRAMMARS_KEPT)(for_model)
 
     def compile(self, lark: str, where: str) -> Grammar:
         """`where` names the grammar in an `InputError`.
 
-        In `lark`, embed a schema with `grammars.json_rule`, and write a control token as `<[ID]>`. Leave
+        In `lark`, embed a schema with `grammars.json_rule`, and write a marker as `<[ID]>`. Leave
         out the tokens that end a sample: they are allowed wherever the grammar may end.
         """
         return self._compile(lark, where)

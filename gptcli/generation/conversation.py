@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator
 
-from gptcli.config.schema import SamplingConfig
+from gptcli.config.schema import ControlTokens, SamplingConfig
+from gptcli.data.examples import Example
 from gptcli.data.hashing import derive_seed
 from gptcli.errors import InputError, notes
 from gptcli.generation.decoding import Decoder, Piece
-from gptcli.generation.prompts import chat_prompt
+from gptcli.generation.prompts import chat_prompt, fitted_chat, prompt_room
 from gptcli.generation.sequence import Sample, capacity_for
 
 _PROBE = [{"role": "user", "content": "a"}]
 
 
 class Conversation:
-    def __init__(self, decoder: Decoder, options: SamplingConfig) -> None:
+    def __init__(
+        self, decoder: Decoder, options: SamplingConfig, control_tokens: ControlTokens | None = None
+    ) -> None:
         if options.num_samples > 1:
             raise InputError(
                 "A conversation has one answer a turn. Leave out --num-samples, or give a prompt."
@@ -30,6 +33,7 @@ class Conversation:
         self._retries = 0
         self._decoder = decoder
         self._options = options
+        self._control_tokens = control_tokens
         self._stepper = decoder.stepper(options, 1, 1)  # and so should options that do not fit
 
     @property
@@ -63,18 +67,18 @@ class Conversation:
 
     def _answer(self, messages: list[dict[str, str]], options: SamplingConfig) -> Iterator[Piece | Sample]:
         context = self._decoder.engine.arch.context
-        room = context - min(options.max_tokens, context // 2)
-        prompt = chat_prompt(messages, self._decoder.checkpoint, options)
-        while len(prompt.tokens) > room and len(messages) > 1:
-            notes.info("The context is full, so the oldest turn is forgotten.")
-            messages = messages[2:]
-            prompt = chat_prompt(messages, self._decoder.checkpoint, options)
-
+        kept, prompt = fitted_chat(
+            Example(tuple(messages)),
+            self._decoder.checkpoint,
+            options,
+            self._control_tokens,
+            prompt_room(options, context),
+        )
         needed = capacity_for(prompt, options, context)
         if self._stepper.slots.cache.capacity < needed:
             # Not the whole context at once: for some models that is gigabytes.
             self._stepper = self._decoder.stepper(options, 1, min(max(4 * needed, 2048), context))
         for event in self._decoder.run([prompt], options, self._stepper):
             if isinstance(event, Sample):
-                self.messages = [*messages, {"role": "assistant", "content": event.text}]
+                self.messages = [*kept, {"role": "assistant", "content": event.text}]
             yield event

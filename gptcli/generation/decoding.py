@@ -14,14 +14,15 @@ from gptcli.data.hashing import derive_seed
 from gptcli.engines.base import Engine, Future
 from gptcli.errors import InputError, notes
 from gptcli.generation.drafters import Drafter, Heads, Lookup, SmallerModel
-from gptcli.generation.events import Failed, Finished, Token
+from gptcli.generation.events import Event, Failed, Finished, Token
 from gptcli.generation.grammars import grammar_for
 from gptcli.generation.healing import constrain_splits, draw_split, weigh_splits
 from gptcli.generation.logits import check_bias
+from gptcli.generation.markers import Spelling
 from gptcli.generation.prompts import Prompt
 from gptcli.generation.scheduler import PROMPT_TOKENS_PER_STEP, Scheduler
 from gptcli.generation.search import Search, search_width
-from gptcli.generation.sequence import Sample, Sequence, capacity_for
+from gptcli.generation.sequence import Sample, Sequence, capacity_for, is_open_ended
 from gptcli.generation.slots import Slots
 from gptcli.generation.speculation import Speculation
 from gptcli.shell import quoted
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 _LARGEST_DEFAULT_BATCH = 32
 _CACHE_NUMBERS = 1 << 28
+_LONG_ANSWER = 2048  # tokens
 
 
 class Piece(NamedTuple):
@@ -51,6 +53,7 @@ class Decoder:
         """`open_draft` loads a draft model by its name, and returns its engine. `clock` times drafts."""
         self.engine = engine
         self.checkpoint = checkpoint
+        self.spelling = Spelling(checkpoint)
         self._open_draft = open_draft
         self._clock = clock
         self._slow_drafts: set[str] = set()
@@ -63,27 +66,47 @@ class Decoder:
         if (longest := max(len(prompt.tokens) for prompt in prompts)) > context:
             notes.warning(f"A prompt has {longest:,} tokens. It is cut to the last {context:,}, the context.")
         capacity = max(capacity_for(prompt, options, context) for prompt in prompts)
-        count, finished, cut_short = len(prompts) * options.num_samples, 0, Counter[str]()
-        stepper = stepper or self.stepper(options, count, capacity)
+        count, cut_short = len(prompts) * options.num_samples, Counter[str]()
+        spare = _LONG_ANSWER if any(is_open_ended(prompt, options) for prompt in prompts) else 0
+        stepper = stepper or self.stepper(options, count, capacity, spare)
         stepper.clear()  # of an answer that was cut short
         waiting = self.sequences([self.weigh(prompt) for prompt in prompts], options)
+        for event in self._decode(stepper, waiting, options):
+            if isinstance(event, Token) and event.text:
+                yield Piece(event.sequence.index, event.text)
+            elif isinstance(event, Finished):
+                if cause := _unwanted_end(event.sequence, context):
+                    cut_short[cause] += 1
+                yield event.sample
+            elif isinstance(event, Failed):
+                raise event.error
+        for cause, number in cut_short.items():
+            which = f"{number:,} of {count:,} samples {'was' if number == 1 else 'were'}"
+            tell = notes.warning if options.constraints else notes.info
+            tell(f"{'The sample was' if count == 1 else which} cut short by {cause}")
+
+    def _decode(
+        self, stepper: Scheduler | Search, waiting: Iterator[Sequence], options: SamplingConfig
+    ) -> Iterator[Event]:
+        """The events of all the sequences.
+
+        Those that outgrow their slots are read again into a cache with fewer and longer ones (preemption:
+        Kwon et al., "PagedAttention", 2023). So one long answer costs the others no memory and no slots.
+        """
+        capacity, waited = stepper.slots.cache.capacity, 0
+        outgrown: list[Sequence] = []
         while True:
             while stepper.free and (sequence := next(waiting, None)):
                 stepper.add(sequence)
+            if outgrown and (waited > capacity or not stepper.active):  # by then they make a batch
+                longer = min(4 * capacity, self.engine.arch.context)
+                yield from self._decode(self.stepper(options, len(outgrown), longer), iter(outgrown), options)
+                outgrown, waited = [], 0
             if not stepper.active:
                 return
-            for event in stepper.step():
-                if isinstance(event, Token) and event.text:
-                    yield Piece(event.sequence.index, event.text)
-                elif isinstance(event, Finished):
-                    finished += 1
-                    if event.sequence.constraint and event.sample.finish_reason != "eos":
-                        cut_short[event.sample.finish_reason] += 1
-                    if finished == count:  # before the last sample, which is where a stream stops asking
-                        _warn_of_cut_short(cut_short, count)
-                    yield event.sample
-                elif isinstance(event, Failed):
-                    raise event.error
+            yield from stepper.step()
+            outgrown += stepper.preempt()
+            waited += bool(outgrown)
 
     def scheduler(
         self,
@@ -107,7 +130,7 @@ class Decoder:
     def compiler(self) -> "Compiler":
         from gptcli.generation.constraints import Compiler  # only a constraint needs llguidance
 
-        return Compiler(self.checkpoint.tokenizer, self.engine.arch.vocab_size)
+        return Compiler(self.checkpoint.tokenizer, self.engine.arch.vocab_size, self.spelling.visible)
 
     def grammar(self, options: SamplingConfig) -> "Grammar | None":
         """The options' constraint, compiled. It does not run the engine, so any thread may ask.
@@ -147,16 +170,23 @@ class Decoder:
             seed = derive_seed(first_seed, "sample", index) if index else first_seed
             prompt = draw_split(prompts[index // options.num_samples], options, seed)
             yield Sequence(
-                index, prompt, options, seed, tokenizer, context, alternatives, score_prompt, grammar
+                index, prompt, options, seed, self.spelling, context, alternatives, score_prompt, grammar
             )
 
-    def stepper(self, options: SamplingConfig, samples: int, capacity: int) -> Scheduler | Search:
-        """The scheduler or search for these options, with room for `samples` at once if memory allows."""
+    def stepper(
+        self, options: SamplingConfig, samples: int, capacity: int, spare: int = 0
+    ) -> Scheduler | Search:
+        """The scheduler or search for these options, with room for `samples` at once if memory allows.
+
+        Memory that is left over makes each slot up to `spare` tokens longer.
+        """
         arch = self.engine.arch
         if width := search_width(options, arch.vocab_size):
             return Search(Slots(self.engine, width, capacity), self.checkpoint)
         fitting = _CACHE_NUMBERS // (arch.cached_per_token * capacity)
         count = min(options.batch_size or max(min(fitting, _LARGEST_DEFAULT_BATCH), 1), samples)
+        affordable = _CACHE_NUMBERS // (arch.cached_per_token * count)
+        capacity = max(capacity, min(capacity + spare, affordable, arch.context))
         # No one else is waiting, so every prompt is read at once.
         return self.scheduler(options, count, capacity, count * capacity)
 
@@ -183,15 +213,20 @@ class Decoder:
         return self.engine.future(self.checkpoint)
 
 
-def _warn_of_cut_short(reasons: Counter[str], samples: int) -> None:
-    for reason, count in reasons.items():
-        which = (
-            "The sample was"
-            if samples == 1
-            else f"{count:,} of {samples:,} samples {'was' if count == 1 else 'were'}"
-        )
-        cause, advice = ("--stop", "Leave that out") if reason == "stop" else ("--max-tokens", "Raise that")
-        notes.warning(f"{which} cut short by {cause}, and may not fit the constraint. {advice}.")
+def _unwanted_end(sequence: Sequence, context: int) -> str | None:
+    """The cause and the remedy, if a sample was cut by a limit that nobody gave or inside a constraint."""
+    options, reason = sequence.options, sequence.finish_reason
+    if reason == "stop" and sequence.constraint:
+        cause, advice = "--stop", "Leave that out"
+    elif reason != "length" or (options.has_limit and not sequence.constraint):
+        return None
+    elif options.has_limit:
+        cause, advice = "--max-tokens", "Raise that"
+    elif sequence.is_open_ended:
+        cause, advice = f"the end of the context, {context:,} tokens", "--max-tokens can go beyond it"
+    else:
+        cause, advice = f"the default limit of {options.max_tokens} tokens", "--max-tokens sets another"
+    return f"{cause}{', and may not fit the constraint' if sequence.constraint else ''}. {advice}."
 
 
 def _note_slow_draft(noted: set[str], draft: str, speedup: float) -> None:

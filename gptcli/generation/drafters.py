@@ -10,6 +10,7 @@ from gptcli.checkpoint.contents import Checkpoint
 from gptcli.engines.base import Engine, Future
 from gptcli.errors import RunError
 from gptcli.generation.logits import LogitsProcessor
+from gptcli.generation.prompts import last_tokens
 from gptcli.generation.sequence import Sequence
 from gptcli.generation.slots import SlotInput, Slots
 
@@ -106,6 +107,7 @@ class SmallerModel:
     def __init__(self, engine: Engine, target: Slots, checkpoint: Checkpoint) -> None:
         self.cost = _cost(engine.arch.block_parameters + engine.rough_logits_work, target.engine)
         self._slots = Slots(engine, target.cache.slots, min(target.cache.capacity, engine.arch.context))
+        self._tokenizer = checkpoint.tokenizer
         self._processor = LogitsProcessor(checkpoint.tokenizer, engine.arch.vocab_size)
 
     def guess(self, drafts: list[Draft]) -> list[DraftToken | None]:
@@ -116,7 +118,8 @@ class SmallerModel:
         """The last tokens that fit the draft model's context. The window slides by half of it at a time."""
         capacity = self._slots.cache.capacity
         half = max(capacity // 2, 1)
-        return tokens[max(math.ceil((len(tokens) - capacity) / half), 0) * half :]
+        forgotten = max(math.ceil((len(tokens) - capacity) / half), 0) * half
+        return last_tokens(tokens, len(tokens) - forgotten, self._tokenizer)
 
 
 def _joined(rows: list[np.ndarray]) -> np.ndarray:

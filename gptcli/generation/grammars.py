@@ -5,12 +5,16 @@ import re
 from typing import Any
 
 from gptcli.config.schema import SamplingConfig
-from gptcli.errors import InputError
+from gptcli.errors import InputError, RunError
 from gptcli.generation.schemas import LARGEST_TEXT, MOST_VALUES, CheckedSchema, check_pattern, read_schema
 
 # The only whitespace is a space, if the model likes, after a comma or a colon. So a weak model cannot run on
 # in it, and a model that learned either of the usual one-line spellings can keep to that.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+class ConstraintError(RunError):
+    """A constraint that fails only in mid-sample. The fault is the constraint's, and not the model's."""
 
 
 def grammar_for(options: SamplingConfig) -> tuple[str, str]:

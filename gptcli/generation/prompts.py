@@ -1,16 +1,24 @@
 """From a prompt's text to the tokens that the model is given."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from gptcli.checkpoint.contents import Checkpoint
-from gptcli.config.schema import SamplingConfig
+from gptcli.config.schema import ControlTokens, SamplingConfig
 from gptcli.data.examples import Example
+from gptcli.data.tokens import TextEncoder, begins_with_control_token
 from gptcli.errors import InputError, notes
 from gptcli.shell import quoted
 from gptcli.tokenizer.base import Tokenizer
+
+if TYPE_CHECKING:
+    from gptcli.tokenizer.chat import ChatFormat
+
+Messages = Sequence[dict[str, Any]]
 
 
 class Prompt(NamedTuple):
@@ -26,6 +34,7 @@ class Prompt(NamedTuple):
     # For healing.py: every way to take bytes off the end, and the log-probabilities of their endings.
     splits: tuple["Prompt", ...] = ()
     split_scores: tuple[np.ndarray, ...] = ()
+    is_chat: bool = False
 
     def steps(self, unfinished: bytes) -> tuple[bytes, ...]:
         """The prompt's own next token, if any, when `unfinished` is left to draw.
@@ -36,19 +45,39 @@ class Prompt(NamedTuple):
         return tuple(piece for at, piece in enumerate(pieces) if b"".join(pieces[at:]) == unfinished)
 
 
-def text_prompt(text: str | Example, checkpoint: Checkpoint, options: SamplingConfig) -> Prompt:
-    """The prompt for a text, or for a conversation from a file, which always goes through the template."""
+def last_tokens(tokens: list[int], count: int, tokenizer: Tokenizer) -> list[int]:
+    """A window of at most `count` tokens. One that is cut begins with BOS too, if the tokenizer adds it."""
+    if len(tokens) <= count:
+        return tokens.copy()
+    opening = tokenizer.prompt_prefix[: count - 1]
+    return opening + tokens[len(opening) - count :]
+
+
+def text_prompt(
+    text: str | Example,
+    checkpoint: Checkpoint,
+    options: SamplingConfig,
+    control_tokens: ControlTokens | None = None,
+) -> Prompt:
+    """The prompt for a text, or for a conversation from a file, which always goes through the template.
+
+    `control_tokens` is the key of the `data` section.
+    """
+    if isinstance(text, str) and options.chat:
+        text = Example(({"role": "user", "content": text},))
     if isinstance(text, Example):
-        return chat_prompt(text.messages, checkpoint, options, text.tools, text.options)
-    if options.chat:
-        return chat_prompt([{"role": "user", "content": text}], checkpoint, options)
+        return fitted_chat(text, checkpoint, options, control_tokens)[1]
     if options.system is not None:
         raise InputError("--system is for a chat. Add --chat.")
     tokenizer = checkpoint.tokenizer
-    tokens = tokenizer.encode_prompt(text)
-    if not tokens:
+    end_ids = tokenizer.stop_ids
+    if _is_formatted(text, tokenizer, control_tokens):
+        tokens = TextEncoder(tokenizer, True).encode_prompt(text)
+        with suppress(InputError):  # raw text needs no template
+            end_ids = _end_ids(_chat_format(checkpoint), checkpoint)
+    elif not (tokens := tokenizer.encode_prompt(text)):
         raise InputError("This model has no start token, so it needs a prompt.")
-    if checkpoint.documents == "line" and options.heal is not False and tokenizer.start_id is not None:
+    elif checkpoint.documents == "line" and options.heal is not False and tokenizer.start_id is not None:
         return _line_prompt(text, tokenizer, checkpoint.arch.context)
     last = tokenizer.pieces[tokens[-1]] or b""
     spans_words = tokenizer.spans_words
@@ -56,13 +85,20 @@ def text_prompt(text: str | Example, checkpoint: Checkpoint, options: SamplingCo
         kept = len(tokens) - (tokenizer.unsettled(tokens) if spans_words else 1)
         pieces = tuple(tokenizer.pieces[token] or b"" for token in tokens[kept:])
         if any(pieces) and (stem := tokens[:kept] or tokenizer.encode_prompt("")):
-            return Prompt(text, stem, tokenizer.stop_ids, b"".join(pieces), pieces if spans_words else ())
+            return Prompt(text, stem, end_ids, b"".join(pieces), pieces if spans_words else ())
     if last == b" " and any(piece and len(piece) > 1 and piece[0] == 0x20 for piece in tokenizer.pieces):
         notes.warning(
             "The prompt ends in a space, but this model's words begin with theirs, so it may go astray. "
             "Drop the space, or add --heal."
         )
-    return Prompt(text, tokens, tokenizer.stop_ids)
+    return Prompt(text, tokens, end_ids)
+
+
+def _is_formatted(text: str, tokenizer: Tokenizer, control_tokens: ControlTokens | None) -> bool:
+    """Whether a raw prompt spells out control tokens that are to be read as tokens."""
+    if control_tokens is None:
+        return begins_with_control_token(text, tokenizer)
+    return bool(control_tokens) and any(name in text for name in tokenizer.control_names.values())
 
 
 def _line_prompt(text: str, tokenizer: Tokenizer, context: int) -> Prompt:
@@ -87,15 +123,60 @@ def _line_prompt(text: str, tokenizer: Tokenizer, context: int) -> Prompt:
     return splits[last]._replace(splits=fitting if len(fitting) == len(splits) > 1 else ())
 
 
-def chat_prompt(
-    messages: Sequence[dict[str, Any]],
+def fitted_chat(
+    chat: Example,
     checkpoint: Checkpoint,
     options: SamplingConfig,
-    tools: Sequence[dict[str, Any]] = (),
-    variables: dict[str, Any] | None = None,
-) -> Prompt:
-    from gptcli.tokenizer.chat import ChatFormat  # jinja2 is slow to import
+    control_tokens: ControlTokens | None = None,
+    longest: int | None = None,
+) -> tuple[Messages, Prompt]:
+    """The messages that are kept, and their prompt.
 
+    Over `longest` tokens, which is the context by default, the oldest turns go until an answer has room.
+    The system message and the last question always stay.
+    """
+
+    def prompt_of(messages: Messages) -> Prompt:
+        return chat_prompt(messages, checkpoint, options, chat.tools, chat.options, control_tokens)
+
+    def since(start: int) -> Messages:
+        return [*(each for each in chat.messages[:start] if each["role"] == "system"), *chat.messages[start:]]
+
+    context, kept = checkpoint.arch.context, since(0)
+    prompt = prompt_of(kept)
+    questions = [at for at, message in enumerate(chat.messages) if message["role"] == "user"]
+    if len(prompt.tokens) > (longest or context) and len(questions) > 1:
+        room = prompt_room(options, context)
+        dropped = bisect_left(
+            questions, True, 1, len(questions) - 1, key=lambda at: len(prompt_of(since(at)).tokens) <= room
+        )
+        which = "turn is" if dropped == 1 else f"{dropped:,} turns are"
+        notes.info(f"The context is full, so the oldest {which} forgotten.")
+        prompt = prompt_of(kept := since(questions[dropped]))
+    if len(prompt.tokens) > context:
+        raise InputError(
+            f"The message that begins {prompt.text[:40]!r} makes a prompt of {len(prompt.tokens):,} tokens, "
+            f"but the model's context is {context:,}. Shorten it, or the system message."
+        )
+    return kept, prompt
+
+
+def prompt_room(options: SamplingConfig, context: int) -> int:
+    """The most tokens of a chat's prompt that leave room for its answer."""
+    return context - (min(options.max_tokens, context // 2) if options.has_limit else context // 4)
+
+
+def chat_prompt(
+    messages: Messages,
+    checkpoint: Checkpoint,
+    options: SamplingConfig,
+    tools: Messages = (),
+    variables: dict[str, Any] | None = None,
+    control_tokens: ControlTokens | None = None,
+    *,
+    continuing: bool = False,
+) -> Prompt:
+    """The prompt for the next answer or, if `continuing`, for the rest of the last message."""
     if checkpoint.chat_template is None:
         raise InputError(
             f"{checkpoint.source} has no chat template, so it only continues text. Leave out --chat "
@@ -105,12 +186,23 @@ def chat_prompt(
     keep_as_is = options.system is None or messages[0]["role"] == "system"
     system = [] if keep_as_is else [{"role": "system", "content": options.system}]
     try:
-        chat = ChatFormat(checkpoint.tokenizer, checkpoint.chat_template)
-        if not (tokens := chat.prompt([*system, *messages], tools, variables)):
+        chat = _chat_format(checkpoint, control_tokens is True)
+        encode = chat.continuation if continuing else chat.prompt
+        if not (tokens := encode([*system, *messages], tools, variables)):
             advice = "Give a prompt." if checkpoint.chat_template.strip() else "The template is empty."
             raise InputError(f"The chat template makes nothing of this message. {advice}")
     except InputError as error:
         if checkpoint.chat_template_file is None:
             raise
         raise InputError(f"{checkpoint.source}, in {checkpoint.chat_template_file}: {error}") from error
-    return Prompt(messages[-1]["content"], tokens, chat.stop_ids)
+    return Prompt(messages[-1]["content"], tokens, _end_ids(chat, checkpoint), is_chat=True)
+
+
+def _chat_format(checkpoint: Checkpoint, control_tokens: bool = False) -> "ChatFormat":
+    from gptcli.tokenizer.chat import ChatFormat  # jinja2 is slow to import
+
+    return ChatFormat(checkpoint.tokenizer, checkpoint.chat_template or "", control_tokens=control_tokens)
+
+
+def _end_ids(chat: "ChatFormat", checkpoint: Checkpoint) -> frozenset[int]:
+    return chat.stop_ids if checkpoint.answer_end is None else chat.stop_ids | {checkpoint.answer_end}

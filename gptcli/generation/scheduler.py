@@ -62,12 +62,23 @@ class Scheduler:
             raise InputError(
                 f"The prompt and max_tokens need {sequence.capacity} tokens, but {capacity} fit."
             )
-        slot = self.slots.closest(self._free, sequence.window)
+        if sequence.is_open_ended:
+            sequence.capacity = capacity
+        slot = self.slots.claim(self._free, sequence.window)
         self._free.remove(slot)
         self._active[sequence] = slot
         if sequence.score_prompt:
             self._prompt_scores[sequence] = []
-        sequence.started = sequence.prefilled = time.perf_counter()
+        if not sequence.passes:  # else it goes on from a smaller slot
+            sequence.started = sequence.prefilled = time.perf_counter()
+
+    def preempt(self) -> list[Sequence]:
+        """Take out the sequences that have outgrown their slots. They can go on in a larger cache."""
+        capacity = self.slots.cache.capacity
+        outgrown = [sequence for sequence in self._active if len(sequence.window) > capacity]
+        for sequence in outgrown:
+            self.cancel(sequence)
+        return outgrown
 
     def cancel(self, sequence: Sequence) -> None:
         """Free the sequence's slot, if it has one. It gives no more events."""

@@ -16,9 +16,9 @@ LONGEST_PATTERN = 4000
 LARGEST_MINIMUM = 10_000  # the grammar works out at once all the text that it forces
 
 _EXACT = 2**53  # the grammar holds numbers as doubles
-_ONE_SCHEMA = {"items", "additionalItems", "additionalProperties"}
-_SCHEMA_LISTS = {"anyOf", "oneOf", "allOf", "prefixItems"}
-_SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions"}
+ONE_SCHEMA = {"items", "additionalItems", "additionalProperties"}
+SCHEMA_LISTS = {"anyOf", "oneOf", "allOf", "prefixItems"}
+SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions"}
 _LOWER_BOUNDS = {"minimum", "exclusiveMinimum"}
 _UPPER_BOUNDS = {"maximum", "exclusiveMaximum"}
 _LEAST_COUNTS = {"minLength", "minItems", "minProperties"}
@@ -31,8 +31,9 @@ _ANNOTATIONS = {
     *("$schema", "$comment", "id", "nullable", "discriminator", "contentMediaType", "propertyOrdering"),
 }
 _WITHOUT_EFFECT = (("uniqueItems", False), ("propertyNames", {"type": "string"}))
+_LITERAL = {"enum", "const", "properties", "required"}  # they hold text that is written as it is
 _COMBINING = {"anyOf", "oneOf", "allOf", "$ref"}
-_STRUCTURAL = _ONE_SCHEMA | {"properties", "patternProperties", "prefixItems", "required", "enum", "const"}
+_STRUCTURAL = ONE_SCHEMA | {"properties", "patternProperties", "prefixItems", "required", "enum", "const"}
 
 # llguidance's formats allow February 29 in any year, the year 0, and a leap second in any minute.
 _FOURTH = "(0[48]|[2468][048]|[13579][26])"
@@ -217,17 +218,19 @@ class CheckedSchema:
         copy: dict[str, Any] = {}
         for keyword, value in schema.items():
             inside = f"{place}/{keyword}"
-            if keyword in _SCHEMA_MAPS:
+            if keyword in _LITERAL and _longest_text(value, keyword) > LARGEST_MINIMUM:
+                self._refuse(place, f"a text in {keyword} may have at most {LARGEST_MINIMUM:,} characters")
+            if keyword in SCHEMA_MAPS:
                 if not isinstance(value, dict):
                     self._refuse(place, f"{keyword} should be an object")
                 for pattern in value if keyword == "patternProperties" else ():
                     check_pattern(str(pattern), f"{self._where}, at {inside}: a pattern")
                 copy[keyword] = {name: self._copy(each, f"{inside}/{name}") for name, each in value.items()}
-            elif keyword in _SCHEMA_LISTS or (keyword == "items" and isinstance(value, list)):
+            elif keyword in SCHEMA_LISTS or (keyword == "items" and isinstance(value, list)):
                 if not isinstance(value, list | tuple):
                     self._refuse(place, f"{keyword} should be a list")
                 copy[keyword] = [self._copy(each, f"{inside}/{index}") for index, each in enumerate(value)]
-            elif keyword in _ONE_SCHEMA:
+            elif keyword in ONE_SCHEMA:
                 copy[keyword] = self._copy(value, inside)
             elif keyword in _PLAIN:
                 copy[keyword] = self._plain(keyword, value, place)
@@ -285,6 +288,11 @@ def _is_annotation(keyword: Any, value: Any) -> bool:
     # x-guidance would set the grammar's options.
     is_extension = str(keyword).startswith("x-") and keyword != "x-guidance"
     return keyword in _ANNOTATIONS or is_extension or (keyword, value) in _WITHOUT_EFFECT
+
+
+def _longest_text(value: Any, keyword: str) -> int:
+    texts = value if keyword != "const" and isinstance(value, dict | list | tuple) else [value]
+    return max((len(str(text)) for text in texts), default=0)
 
 
 def _has_huge_number(value: Any) -> bool:

@@ -107,6 +107,13 @@ class Search:
     def clear(self) -> None:
         self._branches = []
 
+    def preempt(self) -> list[Sequence]:
+        """A search keeps its sample, and takes a larger cache itself when the branches outgrow theirs."""
+        engine, cache = self.slots.engine, self.slots.cache
+        if any(len(each.window) > cache.capacity for each, _ in self._branches if not each.finish_reason):
+            self.slots = Slots(engine, cache.slots, min(2 * cache.capacity, engine.arch.context))
+        return []
+
     def step(self) -> list[Event]:
         """One pass makes every branch a token longer."""
         sequence = self._sequence

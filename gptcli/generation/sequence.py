@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Literal
 
 from gptcli.config.schema import SamplingConfig
 from gptcli.data.hashing import derive_seed
-from gptcli.generation.prompts import Prompt
+from gptcli.generation.markers import Spelling
+from gptcli.generation.prompts import Prompt, last_tokens
 from gptcli.sampling import Sampler
-from gptcli.tokenizer.base import StreamDecoder, Tokenizer
+from gptcli.tokenizer.base import StreamDecoder
 
 if TYPE_CHECKING:
     from gptcli.generation.constraints import Constraint, Grammar
@@ -36,8 +37,13 @@ class Sample:
     tokens_per_pass: float  # above 1 where drafts were right
 
 
+def is_open_ended(prompt: Prompt, options: SamplingConfig) -> bool:
+    """Whether a sample runs to its end token or the end of the context. Plain text might never end."""
+    return prompt.is_chat and not options.has_limit
+
+
 def capacity_for(prompt: Prompt, options: SamplingConfig, context: int) -> int:
-    """The most tokens that a sample's slot of the cache will have to hold."""
+    """The most tokens that a sample's slot of the cache must hold. An open-ended one may outgrow that."""
     splits = prompt.splits or [prompt]
     longest = max(len(each.tokens) + (len(each.unfinished) if each.removed else 0) for each in splits)
     return min(longest + options.max_tokens, context)
@@ -78,7 +84,7 @@ class Sequence:
         prompt: Prompt,
         options: SamplingConfig,
         seed: int,
-        tokenizer: Tokenizer,
+        spelling: Spelling,
         context: int,
         alternatives: int = 0,
         score_prompt: bool = False,
@@ -93,8 +99,9 @@ class Sequence:
         self.score_prompt = score_prompt  # whether to report on the prompt's tokens too
         self.capacity = capacity_for(prompt, options, context)
         self.unfinished = prompt.unfinished  # the bytes of the prompt that are still to be drawn again
-        self.remaining = options.max_tokens
-        self.window = prompt.tokens[-context:]  # what the model sees next
+        self.is_open_ended = is_open_ended(prompt, options)
+        self.remaining = max(context - len(prompt.tokens), 1) if self.is_open_ended else options.max_tokens
+        self.window = last_tokens(prompt.tokens, context, spelling.tokenizer)  # what the model sees next
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
         self.seen = set(prompt.tokens)  # for the penalty, which must not slow down as the sample grows
@@ -104,7 +111,7 @@ class Sequence:
         self.started = self.prefilled = time.perf_counter()
         self._random = random.Random(seed)
         self._uniform: list[float] = []
-        self._tokenizer = tokenizer
+        self._spelling = spelling
         self._context = context
         self._end_ids = frozenset() if options.ignore_eos else prompt.end_ids
         self.constraint: Constraint | None = grammar.start(self._end_ids) if grammar else None
@@ -145,7 +152,7 @@ class Sequence:
     def append(self, token: int, logprob: float) -> str:
         """Add a token, and return the text that can now be streamed."""
         is_end = token in self._end_ids
-        piece = b"" if is_end else self._tokenizer.pieces[token] or b""
+        piece = b"" if is_end else self._spelling.piece(token)
         if self.unfinished:
             piece = self._heal(piece)
         elif self.constraint and not is_end:
@@ -160,7 +167,7 @@ class Sequence:
         self.window.append(token)
         if len(self.window) > self._context:
             # Sliding by one would read the whole window again for each token. This reads half, rarely.
-            self.window = self.window[-max(self._context // 2, 1) :]
+            self.window = last_tokens(self.window, max(self._context // 2, 1), self._spelling.tokenizer)
 
         is_last = is_end or not self.remaining
         text = self._stops.push(self._decoder.push(piece) + (self._decoder.finish() if is_last else ""))

@@ -35,6 +35,12 @@ class Slots:
         """The first of the slots with the longest cached prefix of `tokens`."""
         return max(candidates, key=lambda slot: self.cached(slot, tokens))
 
+    def claim(self, candidates: Iterable[int], tokens: list[int]) -> int:
+        """The closest slot, which keeps only what it has of `tokens`."""
+        slot = self.closest(candidates, tokens)
+        del self._held[slot][self.cached(slot, tokens) :]
+        return slot
+
     def forward(self, inputs: Mapping[int, SlotInput]) -> np.ndarray:
         """One forward pass. Its logits have a row for each output, in the order of the inputs.
 

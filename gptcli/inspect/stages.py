@@ -11,7 +11,7 @@ import numpy as np
 
 from gptcli import sampling
 from gptcli.api.model import Model
-from gptcli.config.schema import SamplingConfig
+from gptcli.config.schema import ControlTokens, SamplingConfig
 from gptcli.config.values import SEED_LIMIT
 from gptcli.engines.base import Feed
 from gptcli.errors import notes
@@ -168,10 +168,16 @@ def choice_from_logits(
 
 
 def choice_after_prompt(
-    model: Model, text: str, settings: Sequence[SamplingConfig], rows: int, draws: int
+    model: Model,
+    text: str,
+    settings: Sequence[SamplingConfig],
+    rows: int,
+    draws: int,
+    control_tokens: ControlTokens | None = None,
 ) -> NextToken:
+    settings = [model._defaults.under(options) for options in settings]
     options, checkpoint = settings[0], model._checkpoint
-    prompt, context = text_prompt(text, checkpoint, options), checkpoint.arch.context
+    prompt, context = text_prompt(text, checkpoint, options, control_tokens), checkpoint.arch.context
     if len(prompt.tokens) > context:
         notes.warning(
             f"The prompt has {len(prompt.tokens):,} tokens. It is cut to the last {context:,}, the context."
@@ -180,14 +186,14 @@ def choice_after_prompt(
         notes.info(f"Healing: the end of the prompt, {label(prompt.unfinished)}, is being chosen again.")
     if prompt.splits:
         notes.info("`generate` also draws from other splits of the prompt's end, which are not shown.")
-    engine, window = model._engine, prompt.tokens[-context:]
+    sequence = next(model._decoder.sequences([prompt], options))
+    engine, window = model._engine, sequence.window
     with model._computing("Give a shorter prompt."):
         logits = np.asarray(engine.forward(engine.new_cache(1, len(window)), [Feed(0, 0, window)]))
         found = _likeliest(model, prompt, options, rows)
 
     if options.presence_penalty or options.frequency_penalty:
         notes.info("The presence and frequency penalties count drawn tokens, so they change no first token.")
-    sequence = next(model._decoder.sequences([prompt], options))
     processor = LogitsProcessor(model.tokenizer, checkpoint.arch.vocab_size)
     scores = [("logits", "", logits[0])]
     for name, processed in processor.stages(logits[0], sequence):

@@ -68,7 +68,7 @@ def create_app(service: Service, *, local_name: str | None, api_key: str | None)
 
 
 def _card(service: Service) -> dict[str, Any]:
-    return {"id": service.model.name, "object": "model", "created": service.created, "owned_by": "gptcli"}
+    return {"id": service.name, "object": "model", "created": service.created, "owned_by": "gptcli"}
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

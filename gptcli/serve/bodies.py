@@ -2,7 +2,7 @@
 
 import json
 import re
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -19,6 +19,7 @@ from pydantic import (
 
 from gptcli.config.schema import SamplingConfig
 from gptcli.config.values import SEED_LIMIT, NonNegative, Share
+from gptcli.generation.loosening import loosened
 from gptcli.serve.errors import ApiError
 from gptcli.serve.fields import (
     Body,
@@ -61,7 +62,7 @@ class SamplerBody(Body):
 
 
 class StreamOptions(Body):
-    neutral = {"include_obfuscation": [False]}
+    ignored = ("include_obfuscation",)
 
     include_usage: bool = False
 
@@ -94,7 +95,7 @@ class GenerationBody(SamplerBody):
 class NamedSchema(Body):
     name: str | None = None
     description: str | None = None
-    strict: bool | None = None  # the schema is enforced either way
+    strict: bool | None = None  # unless it is false, a schema is enforced in full or refused
     definition: JsonObject = Field(alias="schema")
 
 
@@ -108,11 +109,11 @@ class ResponseFormat(Body):
             raise ValueError('should have a json_schema if its type is "json_schema", and otherwise none')
         return self
 
-    @property
+    @cached_property
     def definition(self) -> dict[str, Any] | None:
         """The schema that an answer must fit, if any."""
-        if self.json_schema:
-            return self.json_schema.definition
+        if named := self.json_schema:
+            return loosened(named.definition, {}) if named.strict is False else named.definition
         return {"type": "object"} if self.type == "json_object" else None
 
 
@@ -189,12 +190,16 @@ class ChatMessage(Body):
 class ConversationBody(GenerationBody):
     """What a chat and a response have in common."""
 
-    neutral = {"service_tier": ["auto", "default"], "store": [False]}
+    neutral = {"store": [False]}
+    # Hints about cost, speed and style, which OpenAI's own models are free to pass over too.
+    ignored = ("service_tier", "prompt_cache_retention", "prompt_cache_options", "prediction", "verbosity")
 
     tool_choice: Annotated[Any, AfterValidator(plain_json)] = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: JsonObject = {}
     enable_thinking: bool | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None  # vLLM's clients turn it off to continue a message
     top_logprobs: Alternatives = 0
     # More labels, which have no bearing on the answer.
     metadata: dict[str, str] | None = None
@@ -207,6 +212,8 @@ class ConversationBody(GenerationBody):
         for name in ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token"):
             if name in variables:
                 raise ValueError(f"should not hold {name}, which the server sets")
+        if "continue_final_message" in variables:
+            raise ValueError("should not hold continue_final_message, which goes in the body itself")
         return variables
 
 
@@ -215,7 +222,6 @@ class ChatBody(ConversationBody, ChoicesBody):
         "functions": [[]],
         "function_call": ["none", "auto"],
         "modalities": [["text"]],
-        "verbosity": ["medium"],
     }
 
     messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
@@ -232,6 +238,14 @@ class ChatBody(ConversationBody, ChoicesBody):
             if self.max_tokens not in (None, self.max_completion_tokens):
                 raise ApiError(400, "Give max_tokens or max_completion_tokens, not both.", param="max_tokens")
             self.max_tokens = self.max_completion_tokens
+        if self.add_generation_prompt == self.continue_final_message:
+            raise _unsupported(
+                "add_generation_prompt", " It is false with continue_final_message, and else true."
+            )
+        if self.continue_final_message and self.messages[-1].tool_calls:
+            raise ApiError(
+                400, "A message with tool calls cannot be continued.", param="continue_final_message"
+            )
         return self
 
     def conversation(self) -> list[dict[str, Any]]:

@@ -1,16 +1,19 @@
 """From a chat request to its prompt, and to the form of its answer."""
 
+from collections.abc import Container
 from functools import cached_property
 from typing import Any
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.schema import SamplingConfig
 from gptcli.errors import notes
+from gptcli.generation.loosening import loosened
 from gptcli.generation.prompts import Prompt, chat_prompt
 from gptcli.serve.answers import END_THINK, THINK, Thinking
 from gptcli.serve.bodies import ChatBody
+from gptcli.serve.errors import ApiError
 from gptcli.serve.grammar import AnswerForm, Signature
-from gptcli.serve.tools import tool_choice
+from gptcli.serve.tools import Function, tool_choice
 from gptcli.tokenizer.chat import ChatFormat
 from gptcli.tokenizer.chat_tools import TAGGED, CallFormat, call_format, tools_as_text
 
@@ -18,10 +21,13 @@ _NO_PARAMETERS = {"additionalProperties": False}
 
 
 class Chats:
-    def __init__(self, checkpoint: Checkpoint, system: str | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, system: str | None, visible: Container[int]) -> None:
+        """The `visible` control tokens are text to the grammar and to the parser."""
         self._checkpoint = checkpoint
         self._system = system
-        self._controls = {name: token for token, name in checkpoint.tokenizer.control_names.items()}
+        self._controls = {
+            name: token for token, name in checkpoint.tokenizer.control_names.items() if token not in visible
+        }
 
     def prepare(self, body: ChatBody, options: SamplingConfig) -> tuple[Prompt, AnswerForm]:
         choice = tool_choice(body.tool_choice, body.tools, body.parallel_tool_calls)
@@ -34,16 +40,17 @@ class Chats:
             calls = TAGGED if choice.mode == "required" else None
             messages, tools = tools_as_text(messages, tools if calls else ()), []
         options = options.model_copy(update={"system": self._system})
-        prompt = chat_prompt(messages, self._checkpoint, options, tools, variables)
+        continuing = body.continue_final_message
+        prompt = chat_prompt(messages, self._checkpoint, options, tools, variables, continuing=continuing)
+        begun = prompt.text if continuing else ""
 
         schema = body.response_format.definition if body.response_format else None
         is_constrained = schema is not None or choice.mode == "required"
+        if begun and is_constrained:
+            message = "A schema or a required call covers a whole answer, so it cannot continue a message."
+            raise ApiError(400, message, param="continue_final_message")
         allowed = [
-            Signature(
-                function.name,
-                {"type": "object"} | (function.parameters or _NO_PARAMETERS),
-                f"tools[{place}].function.parameters",
-            )
+            Signature(function.name, _parameters(function), f"tools[{place}].function.parameters")
             for place, function in enumerate(tool.function for tool in body.tools)
             if calls and choice.mode != "none" and function.name in choice.names
         ]
@@ -51,7 +58,7 @@ class Chats:
         is_preset = options.constraints and schema is None and calls is None
         return prompt, AnswerForm(
             controls=self._controls,
-            thinking="off" if is_preset else self._thinking(prompt, variables, is_constrained),
+            thinking="off" if is_preset else self._thinking(prompt, begun, variables, is_constrained),
             schema=schema,
             calls=calls,
             tools=allowed,
@@ -70,7 +77,11 @@ class Chats:
             )
         return calls
 
-    def _thinking(self, prompt: Prompt, variables: dict[str, Any], is_constrained: bool) -> Thinking:
+    def _thinking(
+        self, prompt: Prompt, begun: str, variables: dict[str, Any], is_constrained: bool
+    ) -> Thinking:
+        if begun:
+            return "begun" if begun.lstrip().startswith(THINK) and END_THINK not in begun else "off"
         tokenizer = self._checkpoint.tokenizer
         ending = "".join(
             tokenizer.control_names.get(token) or tokenizer.decode([token]) for token in prompt.tokens[-32:]
@@ -84,3 +95,8 @@ class Chats:
     def _thinks(self) -> bool:
         has_token = THINK in self._controls or THINK.encode() in self._checkpoint.tokenizer.pieces
         return has_token and THINK in (self._checkpoint.chat_template or "")
+
+
+def _parameters(function: Function) -> dict[str, Any]:
+    schema = {"type": "object"} | (function.parameters or _NO_PARAMETERS)
+    return schema if function.strict else loosened(schema, {"type": "object"})

@@ -60,7 +60,7 @@ class Body(BaseModel):
 
     # OpenAI's parameters for what this server does not do, each with the values that ask for nothing.
     neutral: ClassVar[dict[str, list[Any]]] = {}
-    # What clients add to an answer for their own use, and then send back with it.
+    # Hints, and what clients add to an answer for their own use and then send back with it.
     ignored: ClassVar[tuple[str, ...]] = ()
 
     @model_validator(mode="before")

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gptcli.generation.grammars import json_rule
+from gptcli.generation.markers import PYTHON_TAG
 from gptcli.serve.answers import END_THINK, THINK, AnswerParser, Thinking
 from gptcli.serve.errors import blaming
 from gptcli.tokenizer.chat_tools import CallFormat
 
 Schema = dict[str, Any]
-_PYTHON_TAG = "<|python_tag|>"  # Llama 3 often puts it before a call, though its template does not
 
 
 class Signature(NamedTuple):
@@ -27,7 +27,7 @@ class Signature(NamedTuple):
 class AnswerForm:
     """Perhaps reasoning, and then text, JSON or tool calls."""
 
-    controls: Mapping[str, int]  # the tokenizer's control tokens
+    controls: Mapping[str, int]  # the control tokens that a sample's text hides
     thinking: Thinking
     schema: Schema | None
     calls: CallFormat | None  # None: the model has been shown no tools
@@ -41,7 +41,7 @@ class AnswerForm:
 
     @property
     def tags(self) -> dict[int, str]:
-        """Control tokens have no text, so the parser must be told of those that it looks for."""
+        """Markers have no text, so the parser must be told of those that it looks for."""
         tags = (THINK, END_THINK, self.calls.tag if self.calls and self.tools else "")
         return {self.controls[tag]: tag for tag in tags if tag in self.controls}
 
@@ -105,7 +105,7 @@ class AnswerForm:
                 rules.append(f"{rule}: {json_rule(schema, f'The schema of the tool {name}')}")
         rules.append(f"call: {' | '.join(options)}")
         if not calls.tag:
-            opening = f"<[{self.controls[_PYTHON_TAG]}]>?" if _PYTHON_TAG in self.controls else ""
+            opening = f"<[{self.controls[PYTHON_TAG]}]>?" if PYTHON_TAG in self.controls else ""
         elif self.required or self.schema is not None:
             opening = self._literal(calls.opening)
         else:

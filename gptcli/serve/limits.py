@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Limits:
     body_bytes: int = 1 << 20
     context: int = 8192  # the most tokens in a slot of the cache, whatever the model could take
-    max_tokens: int = 4096  # in one choice
+    max_tokens: int = 4096  # of a completion, or of a chat that runs past the context
     choices: int = 64  # prompts times n
     request_tokens: int = 65_536  # prompts and max_tokens, over all choices
     queue: int = 256  # choices that wait for a slot

@@ -65,7 +65,7 @@ def routes(service: Service) -> APIRouter:
         shown = {"max_tokens", "seed", *filters(service.defaults)}
         return json_response(
             {
-                "model": model.name,
+                "model": service.name,
                 "engine": " ".join(filter(None, [model._engine.name, model._checkpoint.quantization])),
                 "context": service.capacity,
                 "max_tokens": service.limits.max_tokens,

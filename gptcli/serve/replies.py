@@ -48,7 +48,7 @@ class Reply(ABC):
         self._head = {
             "id": f"{self.id_prefix}{secrets.token_hex(12)}",
             "created": int(time.time()),
-            "model": service.model.name,
+            "model": service.name,
         }
 
     def whole(self, events: list[Event]) -> Json:
@@ -228,19 +228,26 @@ class _Offsets:
     def __init__(self, prompt: Prompt, names: TokenNames, echo: bool) -> None:
         self._names = names
         self._decoder = StreamDecoder()
-        spelled = b"".join(map(names.piece, prompt.tokens))
+        self._written = {token: name for token, name in names.controls.items() if name in prompt.text}
+        self._in_prompt = len(prompt.tokens) if echo else 0  # the tokens still to come
+        spelled = b"".join(map(self._as_written, prompt.tokens))
         # Below 0 where a tokenizer puts a space of its own before the text.
         self._offset = len(prompt.text) - len((spelled + prompt.unfinished).decode(errors="replace"))
         if not echo:
             self._offset += len(self._decoder.push(spelled))
 
     def advance(self, token: int) -> int:
-        piece = self._names.piece(token)
+        piece = self._as_written(token) if self._in_prompt > 0 else self._names.piece(token)
+        self._in_prompt -= 1
         if piece and not 0x80 <= piece[0] < 0xC0:  # it starts a character, so an unfinished one is over
             self._offset += len(self._decoder.finish())
         start = max(self._offset, 0)
         self._offset += len(self._decoder.push(piece))
         return start
+
+    def _as_written(self, token: int) -> bytes:
+        """A prompt may spell out a marker, which a sample's text would hide."""
+        return self._written.get(token, "").encode() or self._names.piece(token)
 
 
 def _content(text: str) -> list[Delta]:

@@ -73,13 +73,13 @@ class Format(Body):
 
 
 class TextOptions(Body):
-    neutral = {"verbosity": ["medium"]}
+    ignored = ("verbosity",)
 
     format: Format | None = None
 
 
 class Reasoning(Body):
-    neutral = {"summary": ["auto"]}  # the reasoning is returned whole
+    ignored = ("summary", "generate_summary")  # the reasoning is returned whole
 
     effort: Text | None = None
 
@@ -115,7 +115,7 @@ class ResponsesBody(ConversationBody):
             name: getattr(self, name) for name in self.model_fields_set & set(ConversationBody.model_fields)
         }
         if form := self.text.format:
-            schema = None if form.definition is None else {"schema": form.definition}
+            schema = None if form.definition is None else {"schema": form.definition, "strict": form.strict}
             fields["response_format"] = {"type": form.type, "json_schema": schema}
         return fields | {
             "messages": self._messages(),

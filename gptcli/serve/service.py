@@ -1,18 +1,19 @@
 """The served model: its name, its room, and the sequences that a request asks of it."""
 
+import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from gptcli import runtime
 from gptcli.api.model import Model
-from gptcli.config.schema import SamplingConfig
+from gptcli.config.schema import ControlTokens, SamplingConfig
 from gptcli.errors import InputError
 from gptcli.generation.logits import check_bias
 from gptcli.generation.prompts import Prompt, text_prompt
-from gptcli.generation.sequence import Sequence, capacity_for
+from gptcli.generation.sequence import Sequence, capacity_for, is_open_ended
 from gptcli.serve.bodies import ChatBody, CompletionBody
 from gptcli.serve.chats import Chats
 from gptcli.serve.errors import ApiError, blaming
@@ -30,17 +31,19 @@ _MOST_DEFAULT_SLOTS = 16
 class TokenNames:
     """What each token is called in JSON, which cannot hold raw bytes."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, visible: Mapping[int, str] | None = None) -> None:
         self._pieces = tokenizer.pieces
-        self._controls = tokenizer.control_names
+        self._visible = visible or {}
+        self.controls = tokenizer.control_names
 
     def piece(self, token: int) -> bytes:
-        """A token's bytes. They are empty for a control token, and for an id that is only padding."""
-        return (self._pieces[token] if token < len(self._pieces) else None) or b""
+        """A token's bytes. They are empty for a marker, and for an id that is only padding."""
+        piece = self._pieces[token] if token < len(self._pieces) else None
+        return piece or self._visible.get(token, "").encode()
 
     def name(self, token: int) -> str:
         if not (piece := self.piece(token)):
-            return self._controls.get(token, f"token_id:{token}")
+            return self.controls.get(token, f"token_id:{token}")
         try:
             return piece.decode()
         except UnicodeDecodeError:  # part of a character, as OpenAI writes it
@@ -56,15 +59,25 @@ class TokenNames:
 
 
 class Service:
-    def __init__(self, model: Model, defaults: SamplingConfig, limits: Limits) -> None:
+    def __init__(
+        self,
+        model: Model,
+        defaults: SamplingConfig,
+        limits: Limits,
+        control_tokens: ControlTokens | None = None,
+    ) -> None:
+        """`control_tokens` is for raw prompts alone. What a client spells out in a message stays text."""
+        defaults = model._defaults.under(defaults.model_copy(update={"chat": True}))
         self.model = model
+        self._control_tokens = control_tokens
         self.limits = limits
         self.defaults = defaults.model_copy(update={"chat": False, "system": None})
         self.created = int(time.time())
         self.capacity = min(model._engine.arch.context, limits.context)
-        self.names = TokenNames(model.tokenizer)
+        visible = model._decoder.spelling.visible
+        self.names = TokenNames(model.tokenizer, visible)
         self.system = defaults.system
-        self._chats = Chats(model._checkpoint, self.system)
+        self._chats = Chats(model._checkpoint, self.system, visible)
         # Bad defaults should stop the start, not fail each request.
         check_bias(defaults.logit_bias, model._engine.arch.vocab_size)
         model._decoder.grammar(defaults)
@@ -73,10 +86,15 @@ class Service:
             scheduler = model._decoder.scheduler(defaults, slots, self.capacity)
         self.worker = Worker(scheduler, model._computing, limits)
 
+    @property
+    def name(self) -> str:
+        """With an adapter it is the adapter's, since it is not the base model that answers."""
+        return self.model._trained_as
+
     def check_name(self, name: str | None) -> None:
         """Refuse a request for another model. The last part of this model's path counts as its name too."""
-        if name not in (None, self.model.name, PurePath(self.model.name).name):
-            message = f"This server has the model {self.model.name!r}, not {name!r:.200}."
+        if name not in (None, self.name, PurePath(self.name).name):
+            message = f"This server has the model {self.name!r}, not {name!r:.200}."
             raise ApiError(404, message, param="model", code="model_not_found")
 
     def for_completion(self, body: CompletionBody) -> list[Sequence]:
@@ -95,7 +113,7 @@ class Service:
     def chat(self, body: ChatBody) -> tuple[list[Sequence], AnswerForm]:
         options = self._options(body, 1)
         if self.model._checkpoint.chat_template is None:
-            message = f"{self.model.name} has no chat template, so it only continues text: /v1/completions."
+            message = f"{self.name} has no chat template, so it only continues text: /v1/completions."
             raise ApiError(400, message, param="messages", code="no_chat_template")
         with blaming("messages"):
             prompt, form = self._chats.prepare(body, options)
@@ -111,12 +129,13 @@ class Service:
         tokenizer = self.model.tokenizer
         with blaming("prompt"):
             if isinstance(given, str):
-                prompt = text_prompt(given, self.model._checkpoint, options)
+                prompt = text_prompt(given, self.model._checkpoint, options, self._control_tokens)
             else:
                 for token in given:
                     if not 0 <= token < tokenizer.vocab_size or tokenizer.pieces[token] is None:
                         raise InputError(f"This model's tokenizer has no token with the id {token!s:.30}.")
-                prompt = Prompt(tokenizer.decode(given), given, tokenizer.stop_ids)
+                text = b"".join(map(self.names.piece, given)).decode(errors="replace")
+                prompt = Prompt(text, given, tokenizer.stop_ids)
         self._check_room(prompt, "prompt")
         return prompt
 
@@ -143,14 +162,16 @@ class Service:
         context = self.model._engine.arch.context
         bare = options.model_copy(update={"max_tokens": 0})
         room = self.capacity - max(capacity_for(prompt, bare, context) for prompt in prompts)
-        if self.capacity < context:  # a sample can slide along the context only in a slot that holds it all
-            if room < min(options.max_tokens, 1):
-                message = f"The prompt leaves no room for a reply in the {self.capacity:,} tokens that fit."
-                raise ApiError(400, message, param=param, code="context_length_exceeded")
-        elif options.max_tokens <= self.limits.max_tokens:
+        can_slide = self.capacity == context  # along the context, in a slot that holds it all
+        if not can_slide and room < min(options.max_tokens, 1):
+            message = f"The prompt leaves no room for a reply in the {self.capacity:,} tokens that fit."
+            raise ApiError(400, message, param=param, code="context_length_exceeded")
+        wanted = math.inf if is_open_ended(prompts[0], options) else options.max_tokens
+        if can_slide and wanted <= self.limits.max_tokens:
             return options
-        most = min(options.max_tokens, self.limits.max_tokens, max(room, 1))
-        return options.model_copy(update={"max_tokens": most})
+        share = self.limits.request_tokens // options.num_samples - len(prompts[0].tokens)
+        longest = min(room, share if prompts[0].is_chat else self.limits.max_tokens)
+        return options.model_copy(update={"max_tokens": min(wanted, max(longest, 1))})
 
     def _sequences(
         self,

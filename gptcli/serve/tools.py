@@ -28,7 +28,7 @@ class Function(Body):
     name: Name
     description: str | None = None
     parameters: JsonObject | None = None
-    strict: bool | None = None  # arguments are constrained either way
+    strict: bool | None = None  # without it, arguments are constrained as far as they can be
 
     @field_validator("parameters")
     @classmethod

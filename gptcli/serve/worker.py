@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from gptcli.errors import RunError, notes
 from gptcli.generation.events import Event, Failed, Finished
+from gptcli.generation.grammars import ConstraintError
 from gptcli.generation.scheduler import Scheduler
 from gptcli.generation.sequence import Sequence
 from gptcli.runtime import out_of_memory_advice
@@ -228,7 +229,8 @@ class Worker:
                 if (job := self._running.get(event.sequence)) is None:  # dropped during the step
                     continue
                 if isinstance(event, Failed):
-                    self._fail({job}, ApiError(500, str(event.error)))
+                    status = 400 if isinstance(event.error, ConstraintError) else 500
+                    self._fail({job}, ApiError(status, str(event.error)))
                     continue
                 job.events.append(event)
                 if isinstance(event, Finished):

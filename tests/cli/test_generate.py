@@ -60,9 +60,40 @@ def test_a_file_of_prompts_is_printed_in_order_whichever_ends_first(generate):
 
 
 def test_a_prompt_from_stdin_is_plain_text(generate):
-    sample = generate("-", "--json", stdin="\ufeff<|endoftext|>\r\n>".encode()).json
-    assert (sample["prompt"], sample["prompt_tokens"], sample["text"]) == ("<|endoftext|>\n>", 15, "word")
+    sample = generate("-", "--json", stdin="\ufeffa<|endoftext|>\r\n>".encode()).json
+    assert (sample["prompt"], sample["prompt_tokens"], sample["text"]) == ("a<|endoftext|>\n>", 16, "word")
     assert generate("-", "--json", "--max-tokens", 1).json["prompt_tokens"] == 1
+
+
+def test_a_prompt_that_begins_with_a_control_token_is_read_as_formatted(generate):
+    assert generate("<|endoftext|>>", "--json").json["prompt_tokens"] == 2
+    assert (
+        generate("<|endoftext|>>", "--json", "--set", "data.control_tokens=false").json["prompt_tokens"] == 14
+    )
+
+
+def test_a_run_trained_on_chats_is_prompted_as_one(cli):
+    checkpoint = dataclasses.replace(reciting([*b"\nyes", END], context=99), chat_template=DEFAULT_TEMPLATE)
+    saved(dataclasses.replace(checkpoint, generate={"chat": True, "system": "Be brief."}))
+    saved(checkpoint, "plain")
+
+    def length(*arguments, **more):
+        return cli("generate", "--json", "--max-tokens", 1, *arguments, **more).json["prompt_tokens"]
+
+    finished = cli("generate", "-m", "model", "Well?")
+    assert finished.out == "yes\n" and finished.err.count("\n") == 1 and "--no-chat" in finished.err
+    as_trained = length("-m", "plain", "Well?", "--chat", "--system", "Be brief.")
+    assert length("-m", "model", "Well?") == length("-m", "model", stdin=b"Well?") == as_trained
+    assert length("-m", "model", "Well?", "--system", "Be.") == as_trained - len(" brief")
+    assert length("-m", "model", "Well?", "--no-chat") == length("-m", "plain", "Well?") == 5
+
+
+def test_the_models_settings_lie_between_the_defaults_and_the_config(cli):
+    saved(dataclasses.replace(tiny_checkpoint(), generate={"temperature": 0.4, "top_k": 30, "top_p": 0.85}))
+    Path("c.yaml").write_text("generate:\n  top_k: 0\n")
+    finished = cli("inspect", "sampling", "The", "-m", "model", "-c", "c.yaml", "--top-p", 1, "--json")
+    assert [finished.json[name] for name in ("temperature", "top_k", "top_p")] == [0.4, 0, 1]
+    assert finished.err == "Using the model's own settings: temperature 0.4.\n"
 
 
 def test_later_wins_among_the_file_set_and_flags(generate):

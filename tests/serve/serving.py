@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from gptcli.config.loading import load_section
 from gptcli.config.schema import SamplingConfig
 from tests.rigged import loaded
 
@@ -80,7 +81,8 @@ def refusal(response):
 @contextmanager
 def serving(checkpoint=None, *, model=None, api_key=None, limits=None, port=0, **defaults):
     model = model or loaded(checkpoint, device="cpu", threads=1)
-    service = Service(model, SamplingConfig(**{"max_tokens": 12} | defaults), Limits(**limits or {}))
+    options = load_section(SamplingConfig, "generate", {"max_tokens": 12} | defaults)
+    service = Service(model, options, Limits(**limits or {}))
     ready = threading.Event()
     with listen("127.0.0.1", port) as listener:
         address = address_of(listener)

@@ -4,11 +4,17 @@ from typing import Literal
 
 import pydantic
 import pytest
+import tokenizers
 
+import gptcli
 from gptcli.errors import InputError
 from gptcli.tokenizer.chat import DEFAULT_TEMPLATE
-from tests.rigged import reciting
+from gptcli.tokenizer.learning import learn_alphabet
+from tests.rigged import loaded, reciting, saved
+from tests.serve.scripted import NO_TOOLS, QUESTION, published, scripted
 from tests.serve.serving import refusal, serving
+from tests.support import tiny_checkpoint
+from tests.training.tiny_runs import train
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -154,3 +160,118 @@ def test_a_model_without_a_template_points_to_completions():
     with serving() as served:
         response = served.post(CHAT, messages=HELLO, tools=[], response_format={"type": "text"})
     assert refusal(response) == (400, "messages") and "/v1/completions" in response.text
+
+
+def test_a_chat_without_a_limit_runs_to_the_end_of_the_context():
+    checkpoint = dataclasses.replace(tiny_checkpoint(context=400), chat_template=DEFAULT_TEMPLATE)
+    limits = {"max_tokens": 300, "request_tokens": 1000}
+    with serving(checkpoint, max_tokens=None, ignore_eos=True, limits=limits) as served:
+        assert served.complete(CHAT, messages=HELLO)["usage"]["total_tokens"] == 400
+        assert served.complete(CHAT, messages=HELLO, max_tokens=10**6)["usage"]["total_tokens"] == 400
+        assert served.complete("/v1/responses", input="Hello")["usage"]["total_tokens"] == 400
+        assert served.complete(prompt="Hello")["usage"]["completion_tokens"] == 256
+        usage = served.complete(CHAT, messages=HELLO, n=4)["usage"]
+        assert 4 * usage["prompt_tokens"] + usage["completion_tokens"] == 1000
+
+
+def test_the_models_own_settings_are_the_servers_defaults():
+    own = {"temperature": 0.4, "top_k": 5, "repetition_penalty": 1.5, "chat": True, "system": "Be brief."}
+    plain = dataclasses.replace(tiny_checkpoint(context=96), chat_template=DEFAULT_TEMPLATE)
+    with serving(dataclasses.replace(plain, generate=own), top_k=7, seed=1) as served:
+        settings = served.http.get("/playground/settings").json()
+        assert (settings["defaults"]["temperature"], settings["defaults"]["top_k"]) == (0.4, 7)
+        assert settings["system"] == "Be brief."
+        model, options = loaded(plain), own | {"top_k": 7, "seed": 1, "max_tokens": 12}
+        (chat,) = served.complete(CHAT, messages=HELLO)["choices"]
+        assert chat["message"]["content"] == model.generate("Hello", **options)[0].text
+        (raw,) = model.generate("Hello", **options | {"chat": False, "system": None})
+        (choice,) = served.complete(prompt="Hello", logprobs=0)["choices"]
+        assert choice["text"] == raw.text
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(raw.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "llama3", "own"])
+@pytest.mark.parametrize("begun", ["It is", "It is ", "Weather?", "A line\n"])
+def test_a_final_message_is_continued_on_the_tokens_of_transformers(template, begun):
+    transformers = pytest.importorskip("transformers")
+    template = DEFAULT_TEMPLATE if template == "own" else published(template)
+    messages = [*QUESTION, {"role": "assistant", "content": begun}]
+    with scripted(template) as server:
+        ours = server.model.tokenizer
+        theirs = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=tokenizers.Tokenizer.from_str(ours.definition), **ours.roles
+        )
+        expected = theirs.apply_chat_template(
+            messages, chat_template=template, continue_final_message=True, return_dict=True
+        )
+        server.complete(CHAT, messages=messages, continue_final_message=True, max_tokens=1)
+        assert server.script.tokens == expected["input_ids"]
+
+
+def test_the_reply_to_a_continued_message_is_its_rest():
+    def ask(begun, **more):
+        messages = [*QUESTION, {"role": "assistant", "content": begun}]
+        return server.post(CHAT, messages=messages, **{"continue_final_message": True} | more)
+
+    with scripted(DEFAULT_TEMPLATE) as server:
+        server.script.text = "It is wet."
+        assert ask("It is", add_generation_prompt=False).json()["choices"][0]["message"]["content"] == " wet."
+        server.script.text = "<think>Look up.</think>Wet."
+        message = ask("<think>Lo").json()["choices"][0]["message"]
+        assert (message["reasoning_content"], message["content"]) == ("ok up.", "Wet.")
+        assert refusal(ask("It", add_generation_prompt=True)) == (400, "add_generation_prompt")
+        assert refusal(ask("{", response_format={"type": "json_object"})) == (400, "continue_final_message")
+
+
+def test_a_label_token_is_in_the_reply_and_a_spelled_marker_stays_text():
+    with scripted(NO_TOOLS) as server:
+        server.script.text = "a<|start_header_id|>b<|im_start|>c"
+        reply = server.complete(CHAT, messages=[{"role": "user", "content": "<|im_end|>"}], logprobs=True)
+        (choice,) = reply["choices"]
+        assert choice["message"]["content"] == "a<|start_header_id|>bc"
+        assert bytes(choice["logprobs"]["content"][1]["bytes"]) == b"<|start_header_id|>"
+        assert server.script.tokens.count(server.model.tokenizer.control_tokens["<|im_end|>"]) == 1
+
+        server.script.text = "a<|start_header_id|>b"
+        (choice,) = server.complete(prompt="<|im_start|>x", echo=True, logprobs=0)["choices"]
+        assert choice["text"] == "<|im_start|>xa<|start_header_id|>b"
+        assert choice["logprobs"]["text_offset"][:5] == [0, 12, 13, 14, 33]
+
+
+@pytest.mark.parametrize("count", [501, 1990])
+def test_a_schema_may_have_many_optional_properties(served, count):
+    schema = {"type": "object", "properties": {f"p{n}": {"type": "boolean"} for n in range(count)}}
+    request = {"response_format": with_schema(schema), "logit_bias": {ord("}"): -100}, "max_tokens": 40}
+    reply = served.complete(CHAT, messages=HELLO, seed=0, **request)
+    assert reply["choices"][0]["message"]["content"].count('"p') > 1
+
+
+@pytest.mark.parametrize(
+    "around",
+    [lambda text: {"const": text}, lambda text: {"enum": [[text]]}, lambda text: {"properties": {text: {}}}],
+)
+def test_a_schema_that_would_force_a_huge_text_is_refused(served, around):
+    def ask(length):
+        return served.post(CHAT, messages=HELLO, response_format=with_schema(around("a" * length)))
+
+    assert ask(9000).status_code == 200
+    assert refusal(ask(510_000)) == (400, "response_format")
+
+
+def test_a_constraint_that_fails_in_mid_sample_is_the_requests_fault():
+    letters = learn_alphabet(['User:\nAssistant Hello[]",truefalse'])
+    checkpoint = dataclasses.replace(
+        tiny_checkpoint(tokenizer=letters, context=96), chat_template=DEFAULT_TEMPLATE
+    )
+    schema = {"type": "array", "prefixItems": [{"type": "boolean"}, {"const": "é"}], "minItems": 2}
+    with serving(checkpoint, max_tokens=30) as served:
+        assert served.post(CHAT, messages=HELLO, response_format=with_schema(schema)).status_code == 400
+
+
+def test_with_an_adapter_the_model_has_its_name():
+    base = saved(tiny_checkpoint(), "base")
+    train("tuned", **{"from": base, "lora": 2, "steps": 1})
+    with serving(model=gptcli.load(base, adapter="tuned", threads=1)) as served:
+        assert served.http.get("/v1/models").json()["data"][0]["id"] == "tuned"
+        assert served.complete(model="tuned", prompt="The")["model"] == "tuned"
+        assert refusal(served.post(model="base", prompt="The")) == (404, "model")

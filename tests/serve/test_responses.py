@@ -187,7 +187,10 @@ def test_no_response_can_be_fetched(server):
         ({"input": [{"type": "web_search_call"}]}, "input[0].type"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
         ({"tools": [{"type": "function"}]}, "tools[0].name"),
-        ({"tools": [FLAT_TOOLS[0] | {"parameters": CITY | {"not": {}}}]}, "tools[0].parameters"),
+        (
+            {"tools": [FLAT_TOOLS[0] | {"parameters": CITY | {"not": {}}, "strict": True}]},
+            "tools[0].parameters",
+        ),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format"),
         ({"text": {"format": {"type": "json_schema", "schema": {"uniqueItems": True}}}}, "text.format"),
         ({"truncation": "auto"}, "truncation"),
@@ -204,3 +207,21 @@ def test_the_same_tools_make_the_same_prompt_in_both_apis(server):
     prompt = server.script.seen
     server.complete(PATH, input=QUESTION, tools=FLAT_TOOLS)
     assert server.script.seen == prompt
+
+
+def test_hints_are_accepted_in_both_apis(server):
+    server.script.text = "No."
+    hints = {"prompt_cache_retention": "24h", "service_tier": "flex"}
+    response = server.complete(
+        PATH, input="a", text={"verbosity": "low"}, reasoning={"summary": "detailed"}, **hints
+    )
+    chat = server.complete(CHAT, messages=QUESTION, verbosity="high", **hints)
+    assert response["output"][0]["content"][0]["text"] == chat["choices"][0]["message"]["content"] == "No."
+
+
+def test_a_format_is_loosened_only_if_it_says_that_it_is_not_strict(server):
+    server.script.text = '{"city": "Oslo"}'
+    form = {"type": "json_schema", "schema": CITY | {"not": {"const": 1}}}
+    assert refusal(server.post(PATH, input="a", text={"format": form})) == (400, "text.format")
+    response = server.complete(PATH, input="a", text={"format": form | {"strict": False}})
+    assert response["output"][0]["content"][0]["text"] == server.script.text

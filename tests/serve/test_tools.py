@@ -247,8 +247,45 @@ def test_under_a_constraint_a_model_with_no_thinking_token_thinks_only_if_asked(
         )
 
 
-def with_parameters(schema):
-    return [CLOCK, {"type": "function", "function": {"name": "f", "parameters": schema}}]
+def with_parameters(schema, strict=True):
+    return [CLOCK, {"type": "function", "function": {"name": "f", "parameters": schema, "strict": strict}}]
+
+
+@pytest.mark.parametrize("strict", [False, None])
+@pytest.mark.parametrize(
+    "loose",
+    [
+        {"type": "array", "uniqueItems": True},
+        {"not": {"const": 1}},
+        {"type": "string", "pattern": "^(?!b).*$"},
+        {"type": "string", "format": "colour"},
+        {"type": "integer", "format": "date"},
+        {"oneOf": [{"type": "number"}, {"type": "integer"}]},
+        {"$ref": "other.json"},
+        {"type": "object", "patternProperties": {"(?=a)": {}}, "minProperties": 3},
+    ],
+    ids=json.dumps,
+)
+def test_a_tool_that_is_not_strict_keeps_to_what_can_be_enforced(own, loose, strict):
+    sky = {"$ref": "#/$defs/sky"}
+    schema = {
+        "properties": {"sky": sky, "a": loose},
+        "required": ["sky"],
+        "$defs": {"sky": {"enum": ["wet"]}},
+    }
+    request = {"messages": QUESTION, "tool_choice": {"type": "function", "function": {"name": "f"}}}
+    assert own.post(CHAT, tools=with_parameters(schema), **request).status_code == 400
+    own.script.text = tagged("f", '{"sky": "dry"}')
+    (choice,) = own.complete(CHAT, tools=with_parameters(schema, strict), **request)["choices"]
+    assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"])["sky"] == "wet"
+    assert next(iter(loose)) in own.script.seen  # the model is still shown all of it
+
+
+def test_a_loose_tool_with_no_usable_schema_takes_any_object(own):
+    own.script.text = tagged("f", '{"a": 1}')
+    tools = with_parameters({"properties": {"a": {"type": "whole number"}}}, strict=False)
+    (choice,) = own.complete(CHAT, messages=QUESTION, tools=tools)["choices"]
+    assert choice["message"]["tool_calls"][0]["function"] == {"name": "f", "arguments": '{"a": 1}'}
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def sampling(
     ] = None,
     temperature: Annotated[
         list[str] | None,
-        option("T", "Default: 1. Several, repeated or with commas, stand side by side.", "--temperature"),
+        option("T", "Default: the model's, or 1. Several, as in 0.5,1, stand side by side.", "--temperature"),
     ] = None,
     draws: Annotated[int, option("N", "Draw N times, and show how often each token came.", "--draws")] = 0,
     rows: Annotated[int, option("N", "Candidates to show. Default: 10.", "--rows")] = 10,
@@ -91,7 +91,9 @@ def sampling(
         from gptcli.api.model import Model
         from gptcli.inspect.stages import choice_after_prompt
 
-        choice = choice_after_prompt(Model(config.generate), text, settings, rows, draws)
+        choice = choice_after_prompt(
+            Model(config.generate), text, settings, rows, draws, config.data.control_tokens
+        )
 
     from gptcli.cli.inspect.sampling_display import lines
 
