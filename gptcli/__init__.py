@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from gptcli.generation.sequence import Sample
     from gptcli.training.logs.events import Evaluated, Interrupted, Sampled, Started, Stepped, Summary
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AnswerScore",
     "ChoiceScore",

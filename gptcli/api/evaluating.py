@@ -2,24 +2,28 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gptcli.atomic import atomically
+from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.locating import run_of
 from gptcli.checkpoint.runs import RunFolder
 from gptcli.config.schema import DataConfig, SamplingConfig, ScoringConfig
 from gptcli.data.documents import DocumentReader
+from gptcli.data.example_tokens import ExampleEncoder
+from gptcli.data.examples import Document, Example
 from gptcli.data.prompts import read_examples, read_questions
 from gptcli.data.readers.sources import CHECKPOINT_MANIFEST, RUN_RECORD, STDIN
-from gptcli.data.tokens import TextEncoder
+from gptcli.data.tokens import TextEncoder, settle_control_tokens
 from gptcli.errors import InputError, notes
 from gptcli.evaluation.answers import AnswerScore, Reply, Request, score_answers
 from gptcli.evaluation.comparison import compare_tasks, compare_texts
 from gptcli.evaluation.preferences import score_preferences
+from gptcli.evaluation.scoring import encoder_of
 from gptcli.evaluation.statistics import LossCells
 from gptcli.evaluation.tasks import ChoiceScore, Graded, LastWordScore, score_task
 from gptcli.evaluation.text import TextScore, bytes_to_score, score_text
@@ -28,6 +32,7 @@ from gptcli.generation.prompts import Prompt, text_prompt
 from gptcli.generation.sequence import Sample
 
 Score = TextScore | LastWordScore | ChoiceScore | AnswerScore
+_FIELD_KEYS = ("text_field", "prompt_field", "answer_field", "list_field")
 ProgressListener = Callable[[int, int], object]  # called with the new progress and the estimated total
 
 
@@ -52,16 +57,20 @@ def evaluate(
     candidates = [model] if baseline is None else [model, baseline]
     if not paths:
         paths, reading = _own_validation_text(model.name, options)
+        reader = DocumentReader(paths, reading)
+    else:
+        reader = DocumentReader(paths, reading)
+        _read_as_in_training(reader, model.name)
     if options.task == "text":
-        return _evaluate_text(candidates, DocumentReader(paths, reading), options, on_progress)
+        return _evaluate_text(candidates, reader, options, on_progress)
 
     if options.mistakes is not None:
         _check_can_write(Path(options.mistakes), paths, candidates)
-    read = read_examples if options.task in ("answer", "preference") else read_questions
-    items = read(paths, reading, options)
+    items = (read_examples if options.task in ("answer", "preference") else read_questions)(reader, options)
     total = len(items) * len(candidates)
     graded = [
-        _grade(each, items, reading, options, lambda done: on_progress(done, total)) for each in candidates
+        _grade(each, items, reader.options, options, lambda done: on_progress(done, total))
+        for each in candidates
     ]
     if options.mistakes is not None:
         _write_mistakes(Path(options.mistakes), *graded)
@@ -79,6 +88,8 @@ def _evaluate_text(
     results: list[Any] = []
     for _, decoder, computing in candidates:
         cells = LossCells() if len(candidates) > 1 else None
+        beginnings = (each if isinstance(each, Example) else next(iter(each)) for each in read_quietly())
+        encoder = _encoder(decoder.checkpoint, reader.options, beginnings)
         with computing("Lower --batch-size or --context."):
             score = score_text(
                 decoder.engine,
@@ -86,7 +97,7 @@ def _evaluate_text(
                 read_quietly() if results else reader.read(by_line=by_line),
                 options,
                 lambda done: on_progress(done, total),
-                control_tokens=bool(reader.options.control_tokens),
+                encoder=encoder,
                 cells=cells,
             )
         results += [score, cells]
@@ -101,7 +112,8 @@ def _grade(
     tell: Callable[[int], object],
 ) -> Graded:
     engine, checkpoint = candidate.decoder.engine, candidate.decoder.checkpoint
-    shared: dict[str, Any] = {"control_tokens": bool(reading.control_tokens), "on_progress": tell}
+    examples = items.values() if isinstance(items, dict) else ()
+    shared: dict[str, Any] = {"encoder": _encoder(checkpoint, reading, examples), "on_progress": tell}
     if options.task == "answer":
         generate = partial(_greedy_replies, candidate.decoder, options.batch_size)
         with candidate.computing("Lower --batch-size or --max-tokens."):
@@ -110,6 +122,28 @@ def _grade(
         if options.task == "preference":
             return score_preferences(engine, checkpoint, items, options, **shared)
         return score_task(engine, checkpoint, items, options, tell)
+
+
+def _encoder(checkpoint: Checkpoint, reading: DataConfig, documents: Iterable[Document]) -> ExampleEncoder:
+    return encoder_of(
+        checkpoint, settle_control_tokens(reading.control_tokens, documents, checkpoint.tokenizer)
+    )
+
+
+def _read_as_in_training(reader: DocumentReader, model: str) -> None:
+    """Give the reader the names of the fields that the model's run read, if the data has those too."""
+    given, run = reader.options, run_of(model)
+    stored = (run.read_record().resolved or {}) if run else {}
+    if stored.get("data.control_tokens") is True:
+        reader.options = given = given.fill(control_tokens=True)
+    names = {key: stored[f"data.{key}"] for key in _FIELD_KEYS if stored.get(f"data.{key}", "text") != "text"}
+    if not names or not given.model_fields_set.isdisjoint(_FIELD_KEYS):
+        return
+    reader.options = given.model_copy(update=names)
+    try:
+        next(reader.read(by_line=False, tell=lambda note: None))
+    except InputError:
+        reader.options = given
 
 
 def _greedy_replies(

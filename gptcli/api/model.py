@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from gptcli import runtime
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.locating import load_model, name_or_newest
-from gptcli.config.loading import StrPath, arguments, load_config, load_section
+from gptcli.config.loading import Data, StrPath, arguments, load_config, load_section
 from gptcli.config.schema import ControlTokens, DataConfig, SamplingConfig, ScoringConfig, WithModel
 from gptcli.engines.base import Engine
 from gptcli.engines.quantize_key import check_calibration
@@ -95,16 +95,19 @@ class Model:
 
     def evaluate(
         self,
-        data: StrPath | Sequence[StrPath] | None = None,
+        data: Data | None = None,
         *,
         reading: dict[str, Any] | None = None,
         baseline: "StrPath | Model | None" = None,
         **options: Any,
     ) -> "Score":
-        """Score files, or the run's own validation text. `reading` takes the keys of the `data` section.
+        """Score files, a list of dicts, or by default the run's own validation text.
 
-        With a `baseline`, which is a model or its name, the score also has the fields of a `Comparison`.
+        `reading` takes the keys of the `data` section. With a `baseline`, which is a model or its name, the
+        score also has the fields of a `Comparison`.
         """
+        if isinstance(data, Sequence) and not data:
+            raise InputError("There is nothing to score: `data` is empty.")
         paths = load_config(None, arguments("eval", {"path": data})).eval.path
         loaded = baseline if isinstance(baseline, Model) else None
         scoring = load_section(ScoringConfig, "eval", options | {"baseline": None if loaded else baseline})

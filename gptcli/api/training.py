@@ -1,11 +1,10 @@
 """`gptcli.train`."""
 
-import os
 import time as clock
 from collections.abc import Sequence
 from pathlib import Path
 
-from gptcli.config.loading import ConfigSource, arguments, load_config
+from gptcli.config.loading import ConfigSource, Data, StrPath, arguments, load_config
 from gptcli.config.schema import Config
 from gptcli.errors import InputError
 from gptcli.training import run
@@ -15,19 +14,19 @@ from gptcli.training.logs.tensorboard import require_tensorboard
 from gptcli.training.machine import Machine
 from gptcli.training.planning.request import Request, make_request
 
-StrPath = str | os.PathLike[str]
-
 _MOST_RANKS = 4096
 
 
 def train(
-    data: StrPath | Sequence[StrPath] | None = None,
+    data: Data | None = None,
     *,
     config: ConfigSource = None,
     out: StrPath | None = None,
-    val: StrPath | Sequence[StrPath] | None = None,
+    val: Data | None = None,
     steps: int | None = None,
+    epochs: float | None = None,
     time: float | str | None = None,
+    lr: float | None = None,
     start_from: StrPath | None = None,
     lora: int | None = None,
     quantize: str | None = None,
@@ -44,6 +43,7 @@ def train(
 ) -> Summary:
     """Train a model, as `gptcli train` does, and return its summary.
 
+    `data` and `val` are paths, or lists of dicts.
     `config` is a YAML file, a recipe's name, or a dict such as `{"model": {"layers": 2}}`; the other
     arguments win over it. `on_event` hears of the plan, each step, evaluation and sample. `time` counts
     from this call, or from `started` on `time.monotonic()`'s clock. Ctrl-C and SIGTERM save the run
@@ -53,7 +53,10 @@ def train(
     ranks = _ranks(nproc)
     if not ranks.is_main:
         return _work(ranks)
-    settings = {"steps": steps, "time": time, "from": start_from, "lora": lora, "teacher": teacher}
+    if isinstance(data, Sequence) and not data:
+        raise InputError("There is nothing to train on: `data` is empty.")
+    settings: dict[str, object] = {"steps": steps, "epochs": epochs, "time": time, "lr": lr}
+    settings |= {"from": start_from, "lora": lora, "teacher": teacher}
     settings |= {"seed": seed, "device": device, "threads": threads, "engine": engine, "quantize": quantize}
     given = load_config(config, arguments("data", {"path": data, "val": val}) + arguments("train", settings))
     request = _request(given, out, resume, resume_if_exists)

@@ -5,6 +5,8 @@ from gptcli.cli.meter import Meter, byte_size, duration
 from gptcli.shell import quoted
 from gptcli.training.logs.events import Estimate, Evaluated, Event, Started, Stepped, Summary
 
+_UNTRAINED_END = "as the model never learned the end token of its chat template"
+
 
 class TrainDisplay(Meter):
     def __init__(self) -> None:
@@ -60,9 +62,8 @@ class TrainDisplay(Meter):
             terminal.note(f"Go on with: gptcli train --resume {run}")
         elif self._started is not None and self._started.bare_prompts:
             terminal.note(f"Next: gptcli generate -m {run} --temperature 0.7 PROMPT")
-        elif self._started is not None and self._started.chat:
-            system = f" --system {quoted(self._started.system)}" if self._started.system else ""
-            terminal.note(f"Next: gptcli generate -m {run} --chat{system} --temperature 0.7")
+        elif self._started is not None and self._started.example:
+            terminal.note(f"Next: gptcli generate -m {run} --chat --temperature 0.7")
         else:
             prompt = " PROMPT" if self._started is not None and self._started.needs_prompt else ""
             terminal.note(f"Next: gptcli generate -m {run} --temperature 0.8 --top-p 0.9{prompt}")
@@ -76,6 +77,7 @@ def print_estimate(estimate: Estimate, as_json: bool) -> None:
                 "parameters": plan.parameters,
                 "trainable_parameters": plan.trainable_parameters,
                 "corpus_tokens": plan.train_tokens,
+                **plan.counts,
                 "tokens": estimate.tokens,
                 "steps": plan.planned_steps,
                 "batch_size": train.batch_size,
@@ -116,6 +118,7 @@ def _plan_lines(plan: Started) -> list[tuple[str, str]]:
     steps = f"{'about ' * (train.time is not None)}{plan.planned_steps:,} steps"
     sequences = f"{train.batch_size} sequence{'s' * (train.batch_size != 1)}"
     epochs = f"{plan.epochs:.1f}" if plan.epochs >= 0.05 else "under 0.1"
+    reads_controls = bool(plan.config.data.control_tokens)
     peaks = {"Muon": train.muon_lr if train.optimizer == "muon" else None, "AdamW": train.lr}
     rates = ", ".join(f"{name} {rate * train.lr_scale:g}" for name, rate in peaks.items() if rate)
     return [
@@ -124,7 +127,10 @@ def _plan_lines(plan: Started) -> list[tuple[str, str]]:
             "text",
             f"{plan.data}: {byte_size(plan.train_bytes)} to train on, {byte_size(plan.val_bytes)} held out",
         ),
+        *([("examples", _counts(plan))] if plan.example else []),
         ("tokenizer", f"{plan.tokenizer}, {arch.vocab_size:,} entries, {plan.train_tokens:,} tokens"),
+        *([("", "control tokens that the text spells out are read as those tokens")] * reads_controls),
+        *([("", f"answers end in {plan.answer_end}, {_UNTRAINED_END}")] if plan.answer_end else []),
         (
             "model",
             f"{train.start_from or arch.family}, {plan.parameters:,} parameters{adapters}: "
@@ -143,6 +149,15 @@ def _plan_lines(plan: Started) -> list[tuple[str, str]]:
         ("engine", plan.engine),
         *_example_lines(plan.example),
     ]
+
+
+def _counts(plan: Started) -> str:
+    found = plan.counts
+    others = {"without their oldest turns": found["cut"], "left out": sum(found["left_out"].values())}
+    said = [f"{count:,} {what}" for what, count in others.items() if count]
+    return ", ".join(
+        [f"{found['training_examples']:,} to learn", f"{found['validation_examples']:,} held out", *said]
+    )
 
 
 def _example_lines(example: tuple[tuple[str, bool], ...]) -> list[tuple[str, str]]:

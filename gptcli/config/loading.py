@@ -13,6 +13,7 @@ from gptcli.config.values import Setting
 from gptcli.errors import InputError
 
 StrPath = str | os.PathLike[str]
+Data = StrPath | Sequence[StrPath] | Sequence[Mapping[str, Any]]  # files, or the records themselves
 ConfigSource = StrPath | Mapping[str, Any] | Config | None
 SectionT = TypeVar("SectionT", bound=Section)
 

@@ -11,6 +11,9 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
+from gptcli.config.records import Records
+from gptcli.config.urls import concealed
+
 SEED_LIMIT = 2**53  # every JSON reader keeps integers below this exact
 
 
@@ -66,12 +69,17 @@ def _path(value: Any) -> str:
     try:
         os.fsencode(path)
     except UnicodeError:  # from a UTF-8 file, under an ASCII locale: the name on disk is UTF-8 too
-        return os.fsdecode(_unicode(path).encode())
-    return path
+        path = os.fsdecode(_unicode(path).encode())
+    return concealed(path)
 
 
 def _one_or_many(value: Any) -> Any:
     return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def _paths_or_records(value: Any) -> Any:
+    is_records = isinstance(value, list | tuple) and any(isinstance(item, Mapping) for item in value)
+    return [Records.of(value)] if is_records else _one_or_many(value)
 
 
 def _json_schema(value: Any) -> dict[str, Any] | str:
@@ -131,7 +139,7 @@ Texts = Annotated[
 # `Any`, since `str` refuses the escaped bytes of a file name.
 Location = Annotated[Any, AfterValidator(_path), Names.PATH]
 ModelName = Annotated[Any, AfterValidator(_path), Names.MODEL]
-Locations = Annotated[list[Location], BeforeValidator(_one_or_many)]
+Locations = Annotated[list[Location], BeforeValidator(_paths_or_records)]
 Shift = Annotated[float, Field(ge=-(10**6), le=10**6, allow_inf_nan=False)]  # of a logit
 # These two are written as a config file can hold them.
 Biases = Annotated[

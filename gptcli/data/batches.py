@@ -11,7 +11,6 @@ from gptcli.data.hashing import derive_seed
 from gptcli.data.tokens import Marked
 
 IGNORED = -100  # a target that adds nothing to the loss
-FINE_TUNING_CONTEXT = 512  # the default window, as a pretrained model's own context would cost far more
 
 
 @dataclass(frozen=True)
@@ -89,23 +88,34 @@ class TextWindows:
     """Each epoch cuts the text into windows at a new offset and takes them in a new order.
 
     The text is a ring, so the offset drops nothing, and the last document too is followed by a break.
+    For a model that needs it, each window begins with `bos`.
     """
 
-    def __init__(self, tokens: np.ndarray, context: int, seed: int) -> None:
+    def __init__(self, tokens: np.ndarray, context: int, seed: int, bos: Sequence[int] = ()) -> None:
         self._tokens = tokens
         self._context = context
         self._seed = seed
-        self.count = math.ceil(len(tokens) / context)
+        self._bos = list(bos) if len(bos) < context else []
+        self._stride = context - len(self._bos)
+        self.count = math.ceil(len(tokens) / self._stride)
 
     def batch(self, numbers: Sequence[int]) -> Batch:
         places = _places(numbers, self.count, self._seed)
-        starts = np.array([index * self._context + key % self._context for index, key in places])
+        starts = np.array([index * self._stride + key % self._stride for index, key in places])
         windows = self._tokens[(starts[:, None] + np.arange(self._context + 1)) % len(self._tokens)]
-        return Batch(windows[:, :-1].astype(np.int64), windows[:, 1:].astype(np.int64))
+        windows = windows.astype(np.int64)
+        if not (size := len(self._bos)):
+            return Batch(windows[:, :-1].copy(), windows[:, 1:].copy())
+        lacking = (windows[:, :size] != self._bos).any(axis=1)
+        windows[lacking, size:] = windows[lacking, :-size]
+        windows[lacking, :size] = self._bos
+        targets = windows[:, 1:].copy()
+        targets[lacking, :size] = IGNORED  # a token in mid-text does not follow from BOS
+        return Batch(windows[:, :-1].copy(), targets)
 
 
 class ExampleRows:
-    """One example a row, padded on the right. One longer than the context takes several rows."""
+    """One example a row, padded on the right."""
 
     def __init__(self, examples: Marked, rows: np.ndarray, seed: int) -> None:
         self._examples = examples  # all of them in a row
@@ -181,29 +191,3 @@ def shuffled(index: int, count: int, key: int) -> int:
             index ^= index >> bits // 2
         if index < count:  # otherwise follow the cycle on, until it comes back into range
             return index
-
-
-def rows_of(scored: np.ndarray, context: int) -> Iterator[tuple[int, int]]:
-    """One example's rows, cut from the end, so that an answer keeps as much of what it answers as fits."""
-    remaining = np.flatnonzero(scored)
-    while remaining.size:
-        end = int(remaining[-1])
-        start = max(end - context, 0)
-        yield start, end + 1
-        remaining = remaining[: np.searchsorted(remaining, start, side="right")]
-
-
-def pair_rows_of(chosen: np.ndarray, rejected: np.ndarray, context: int) -> list[tuple[int, int]] | None:
-    """The start and end of both sides of a pair, given which of their tokens are scored.
-
-    Both lose the same beginning of the prompt, so that the longer answer fits whole. None if that would leave
-    less of the prompt than an eighth of the context, or if a side has no answer.
-    """
-    if not chosen.any() or not rejected.any():
-        return None
-    ends = [int(np.flatnonzero(side)[-1]) + 1 for side in (chosen, rejected)]
-    prompt = int(min(chosen.argmax(), rejected.argmax()))
-    start = max(max(ends) - (context + 1), 0)
-    if start and prompt - start < max(context // 8, 1):
-        return None
-    return [(start, end) for end in ends]

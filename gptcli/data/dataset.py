@@ -10,7 +10,9 @@ import numpy as np
 from gptcli.data.batches import Batch, ExampleRows, PairRows, Sequences, TextWindows
 from gptcli.data.corpus import Corpus
 from gptcli.data.corpus.token_stores import TokenStores
-from gptcli.data.tokens import ExampleEncoder, TextEncoder, warnings_of
+from gptcli.data.example_tokens import ExampleEncoder
+from gptcli.data.fitting import TOO_LONG, Counts
+from gptcli.data.tokens import SPELLED_NOTE
 from gptcli.errors import InputError, notes
 from gptcli.tokenizer.base import Tokenizer
 
@@ -33,10 +35,11 @@ def _scaled(sequences: Sequences, scale: float) -> Sequences:
 
 class TextDataset:
     chat_template = None
+    counts = None
 
-    def __init__(self, name: str, stores: TokenStores) -> None:
-        self._name = name
-        self._streams = stores.streams()
+    def __init__(self, corpus: Corpus, stores: TokenStores, encoder: ExampleEncoder) -> None:
+        self._name, self.encoder = corpus.name, encoder
+        self._streams = stores.streams(encoder.text)
         self._scales = stores.scales
         self._lengths = {
             part: round(len(tokens) * self._scales[part]) - (stores.tokenizer.start_id is not None)
@@ -62,101 +65,103 @@ class TextDataset:
             )
         return min(wanted, length - 1)
 
-    def sequences(self, context: int, seed: int) -> tuple[Sequences, Sequences]:
+    def sequences(self, context: int, seed: int, *, pairs: bool = False) -> tuple[Sequences, Sequences]:
+        bos = self.encoder.text.bos
         train, val = (
-            _scaled(TextWindows(tokens, context, seed if part == "training" else 0), self._scales[part])
+            _scaled(TextWindows(tokens, context, seed if part == "training" else 0, bos), self._scales[part])
             for part, tokens in self._streams.items()
         )
         return train, val
 
 
 class ExampleDataset:
-    """Examples for fine-tuning. Of preference pairs, `sequences` has the chosen sides, and `pairs` both."""
+    """Examples for fine-tuning, or preference pairs."""
 
-    def __init__(self, name: str, stores: TokenStores, encoder: ExampleEncoder) -> None:
-        self._name = name
-        self._stores = stores
-        self._examples = stores.examples(encoder)
+    def __init__(self, corpus: Corpus, stores: TokenStores, encoder: ExampleEncoder) -> None:
+        self._name, self._has_pairs, self._stores = corpus.name, corpus.has_pairs, stores
+        self.encoder = encoder
+        self._examples = stores.examples(encoder, None)
         self.chat_template = encoder.template if self._examples["training"].is_chat else None
-        self.train_tokens, self.val_tokens = (
-            round(len(examples.marked.tokens) * stores.scales[part])
-            for part, examples in self._examples.items()
-        )
         for part, examples in self._examples.items():
             if not examples.has_answers:
-                raise InputError(f"No {part} example in {name} has an assistant's answer to learn from.")
-            if examples.unanswered:
-                notes.warning(
-                    f"{examples.unanswered:,} {part} examples have no assistant's answer, and are left out."
+                raise InputError(
+                    f"No {part} example in {self._name} has an assistant's answer to learn from."
                 )
+
+    @property
+    def counts(self) -> dict[str, Counts]:
+        """For each part. In a dry run on a large corpus, these are estimates."""
+        return {part: each.counts.scaled(self._stores.scales[part]) for part, each in self._examples.items()}
+
+    @property
+    def train_tokens(self) -> int:
+        return self.counts["training"].tokens
+
+    @property
+    def val_tokens(self) -> int:
+        return self.counts["validation"].tokens
 
     def first_example(self) -> tuple[tuple[str, bool], ...]:
         """Its stretches of text, each with whether it is scored, spelled from the stored tokens."""
-        examples, spell = self._examples["training"], TextEncoder(self._stores.tokenizer).spell
-        tokens, scored = examples.marked
-        number = int(np.searchsorted(examples.ends, scored.argmax(), side="right"))
-        start, end = examples.ends[number - 1] if number else 0, examples.ends[number]
-        cuts = [start, *(start + 1 + np.flatnonzero(np.diff(scored[start:end]))), end]
+        examples, spell = self._examples["training"], self.encoder.text.spell
+        (tokens, scored), starts = examples.marked, examples.rows[:2, 0]
+        end = starts[1] if len(starts) > 1 else len(tokens)
+        cuts = [0, *(1 + np.flatnonzero(np.diff(scored[:end]))), end]
         return tuple((spell(tokens[a:b].tolist()), bool(scored[a])) for a, b in itertools.pairwise(cuts))
 
     def needed_context(self) -> int:
-        """The context that holds 95% of the examples whole. An example's last token is only a target."""
-        lengths = np.diff(self._examples["training"].ends, prepend=0)
-        return int(np.quantile(lengths, 0.95, method="higher")) - 1
+        """The context that holds every example whole."""
+        return max(counts.longest for counts in self.counts.values())
 
     def fit_context(self, wanted: int, *, may_shrink: bool) -> int:
-        return wanted  # short examples are padded
-
-    def sequences(self, context: int, seed: int) -> tuple[Sequences, Sequences]:
-        sequences = []
-        for part, examples in self._examples.items():
-            rows, long = self._stores.rows(examples, context)
-            scale = self._stores.scales[part]
-            if long and part == "training":
-                notes.warning(
-                    f"{round(long * scale):,} examples are longer than the context of {context:,}. "
-                    "Their answers are learned whole, in parts, each after as much of what precedes it "
-                    "as fits."
+        """Fit the examples into this context. Short ones are padded only to the longest beside them."""
+        if self.needed_context() > wanted:
+            self._examples = self._stores.examples(self.encoder, wanted)
+        for part, counts in self.counts.items():
+            if not counts.examples:
+                raise InputError(
+                    f"Every {part} example in {self._name} is {TOO_LONG} of {wanted:,} tokens, with its "
+                    f"question. {'Shorten them, or use another model' if may_shrink else 'Raise --context'}."
                 )
-            sequences.append(
-                _scaled(ExampleRows(examples.marked, rows, seed if part == "training" else 0), scale)
+        for warning in sum(self.counts.values(), Counts()).warnings(wanted):
+            notes.warning(warning)
+        return wanted
+
+    def sequences(self, context: int, seed: int, *, pairs: bool = False) -> tuple[Sequences, Sequences]:
+        """For training and for validation. Of preference pairs, the chosen sides, or with `pairs` both."""
+        found: list[Sequences] = []
+        for part, examples in self._examples.items():
+            rows, order = self._rows(part, context, pairs), seed if part == "training" else 0
+            sequences: Sequences = (
+                PairRows(examples.marked, rows, order, first=sum(earlier.count for earlier in found))
+                if pairs
+                else ExampleRows(examples.marked, rows, order)
             )
-        train, val = sequences
+            found.append(_scaled(sequences, self._stores.scales[part]))
+        train, val = found
         return train, val
 
-    def pairs(self, context: int, seed: int) -> tuple[Sequences, Sequences]:
-        """For a corpus that `has_pairs`: those to train on and those to validate on, each as `PairRows`."""
-        sequences: list[Sequences] = []
-        for part, examples in self._examples.items():
-            rows, cut, left_out = self._stores.pair_rows(examples, context)
-            too_long = f"an answer too long for the context of {context:,}"
-            if not len(rows):
-                raise InputError(f"Every {part} pair in {self._name} has {too_long}. Raise model.context.")
-            if left_out:
-                notes.warning(f"{left_out:,} {part} pairs have {too_long}, and are left out.")
-            if cut:
-                notes.warning(f"{cut:,} {part} pairs lose the beginning of their prompt, to fit the context.")
-            first = sum(earlier.count for earlier in sequences)
-            pairs = PairRows(examples.marked, rows, seed if part == "training" else 0, first)
-            sequences.append(_scaled(pairs, self._stores.scales[part]))
-        train, val = sequences
-        return train, val
+    def _rows(self, part: str, context: int, pairs: bool) -> np.ndarray:
+        rows = self._examples[part].rows
+        return rows.reshape(-1, 2, 2) if pairs else rows[::2] if self._has_pairs else rows
 
 
 Dataset = TextDataset | ExampleDataset
 
 
 def tokenize(
-    corpus: Corpus, tokenizer: Tokenizer, chat_template: str | None, threads: int, *, dry: bool = False
+    corpus: Corpus,
+    tokenizer: Tokenizer,
+    chat_template: str | None,
+    threads: int,
+    *,
+    answer_end: int | None = None,
+    dry: bool = False,
 ) -> Dataset:
     """`dry` writes nothing. Of a large corpus it gives estimated counts, and no batches."""
     stores = TokenStores(corpus, tokenizer, threads, dry=dry)
-    dataset: Dataset
-    if corpus.has_examples:
-        encoder = ExampleEncoder(tokenizer, chat_template, corpus.control_tokens)
-        dataset = ExampleDataset(corpus.name, stores, encoder)
-    else:
-        dataset = TextDataset(corpus.name, stores)
-    for warning in warnings_of(stores.oddities):
-        notes.warning(warning)
+    encoder = ExampleEncoder(tokenizer, chat_template, stores.control_tokens, answer_end)
+    dataset = (ExampleDataset if corpus.has_examples else TextDataset)(corpus, stores, encoder)
+    if stores.misses_controls:
+        notes.warning(SPELLED_NOTE)
     return dataset

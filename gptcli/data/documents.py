@@ -2,42 +2,30 @@
 
 import copy
 import itertools
-import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 
 from gptcli.config.schema import DataConfig
-from gptcli.data.examples import Example, LeftOut, RecordParser
+from gptcli.data.examples import Example, LeftOut
 from gptcli.data.hashing import file_sha256
+from gptcli.data.normalising import RecordParser
 from gptcli.data.readers.archives import Allowance, Archive, archive_kind
 from gptcli.data.readers.books import epub_as_text, without_gutenberg_licence
-from gptcli.data.readers.formats import begins_as_json, format_of, read_records
+from gptcli.data.readers.formats import format_of, read_records
 from gptcli.data.readers.records import Layout, Record, bounded_lines
 from gptcli.data.readers.report import Note, Report, counts
-from gptcli.data.readers.sources import Source, choose_files, find_sources, is_about_the_data
+from gptcli.data.readers.sources import Source, choose_files, find_sources, is_about_the_data, suffix_of
 from gptcli.data.readers.splits import Use, choose
-from gptcli.data.readers.text import NotTextError, open_text, read_start, reading
+from gptcli.data.readers.text import SPREADSHEETS, NotTextError, open_text, read_start, reading
 from gptcli.errors import InputError, notes
 from gptcli.tokenizer.base import END_OF_TEXT
 
 _CHUNK_CHARS = 1 << 16
 _NO_FIELD = "with no text field"
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-_UNREADABLE_DATA = (
-    ".arrow",
-    ".feather",
-    ".xlsx",
-    ".xls",
-    ".ods",
-    ".pkl",
-    ".h5",
-    ".db",
-    ".sqlite",
-    ".7z",
-    ".rar",
-)
+_UNREADABLE_DATA = (*SPREADSHEETS, ".arrow", ".feather", ".pkl", ".h5", ".db", ".sqlite", ".7z", ".rar")
 _MOST_BLANK_CHUNKS = 1024  # a longer stretch of space is taken for a document, so as not to hold it all
 # A line of its own. With the text first and the look back after it, the search is far quicker.
 _BREAK = re.compile(rf"{re.escape(END_OF_TEXT)}(?<![^\n]{re.escape(END_OF_TEXT)})[^\S\n]*(?:\n|\Z)")
@@ -54,6 +42,7 @@ class DocumentReader:
     """Finds the files at once, and reads them as often as it is asked to."""
 
     _signs_of_data: tuple[str, ...] = ("messages", "instruction", "completion", "conversations", "chosen")
+    is_legacy = False  # whether it stands for an earlier release, which also split the data otherwise
 
     def __init__(
         self, locations: Sequence[str], options: DataConfig, use: Use = "eval", *, dry: bool = False
@@ -66,6 +55,8 @@ class DocumentReader:
         self.report = self._found  # of the latest reading
         # Those with a validation split. Of archives and JSON files that is only known once they are read.
         self._with_held_out = {source.path for source in self.sources if source.held_out}
+        self._known_layout: tuple[DataConfig, Layout] | None = None
+        self._is_mostly_json = _is_mostly_json([source.name for source in self.sources])
 
     @property
     def has_held_out(self) -> bool:
@@ -125,13 +116,12 @@ class DocumentReader:
         """As they stand. Each line of a text file that is not blank is a record with that one field."""
         report = self.report = copy.deepcopy(self._found)
         for source in self._all_files(report, held_out=False):
-            if (data_format := self._format(source)) != "text":
+            if (data_format := self._format(source, layout)) != "text":
                 yield from self._records(source, data_format, layout, report, held_out=False)
                 continue
             with open_text(source, self.options.encoding) as file:
                 for number, line in enumerate(bounded_lines(file, source.name), 1):
                     if line.strip():
-                        self._warn_of_json(source, line * (number == 1), report)
                         yield Record({line_field: line.removesuffix("\n")}, f"{source.name}, line {number}")
 
     def looks_like_a_list(self) -> bool:
@@ -149,8 +139,14 @@ class DocumentReader:
         )
         return len(lines) >= 100 and items >= 0.95 * len(lines)
 
-    def _format(self, source: Source) -> str:
-        return format_of(source, self.options.format, self.options.encoding)
+    def _format(self, source: Source, layout: Layout | None = None) -> str:
+        return format_of(source, self.options.format, self.options.encoding, layout or self._layout())
+
+    def _layout(self) -> Layout:
+        """Kept, as a folder may have a million files."""
+        if self._known_layout is None or self._known_layout[0] is not self.options:
+            self._known_layout = self.options, self._parser(Report()).layout
+        return self._known_layout[1]
 
     def _checksum(self, source: Source) -> str:
         with reading(source):
@@ -204,6 +200,7 @@ class DocumentReader:
         if any(chosen.values()):
             self._with_held_out.add(self._current.path)
             chosen = {name: flag for name, flag in chosen.items() if flag == held_out}
+        self._is_mostly_json = _is_mostly_json(list(chosen))
         for member in archive.members(chosen):
             yield from self._files(member, report, allowance, held_out)
 
@@ -246,6 +243,7 @@ class DocumentReader:
         parser = self._parser(report)
         is_data = lacks_field = False
         may_be_settings = source.in_folder and source.suffix == ".json"
+        may_be_settings &= self.is_legacy or not self._is_mostly_json
         try:
             for record in self._records(source, data_format, parser.layout, report, held_out):
                 # Among other files, {"input": "src", "output": "dist"} is a program's settings.
@@ -282,19 +280,8 @@ class DocumentReader:
         with open_text(source, self.options.encoding) as file:  # which refuses a damaged one again
             return bool(re.search(sign, file.read(_CHUNK_CHARS)))
 
-    def _warn_of_json(self, source: Source, start: str, report: Report) -> None:
-        if self.options.format == "auto" and start.lstrip().startswith(("{", "[")) and begins_as_json(start):
-            report.remark(
-                "json as text",
-                f"{source.name} looks like JSON records, but is read as plain text because of its name. "
-                "For records, add --set data.format=jsonl. If it is text, --set data.format=text says so.",
-                logging.WARNING,
-            )
-
     def _kept_text(self, blocks: Iterator[str], source: Source, report: Report) -> Iterator[str]:
-        first = next(blocks, "")
-        self._warn_of_json(source, first, report)
-        return without_gutenberg_licence(itertools.chain([first], blocks), source.name, report)
+        return without_gutenberg_licence(blocks, source.name, report)
 
     def _from_text(self, source: Source, by_line: bool, report: Report) -> Iterator[StreamedDocument]:
         with open_text(source, self.options.encoding) as file:
@@ -308,6 +295,11 @@ class DocumentReader:
                     if not chunk.isspace() or len(opening) > _MOST_BLANK_CHUNKS:
                         yield itertools.chain(opening, chunks)
                         break
+
+
+def _is_mostly_json(names: list[str]) -> bool:
+    """Whether the files are a dataset with a file for each record."""
+    return sum(suffix_of(name) == ".json" for name in names) > max(len(names) / 2, 1)
 
 
 def _numbered_chunks(source: Source, blocks: Iterator[str], by_line: bool) -> Iterator[tuple[int, str]]:

@@ -132,7 +132,7 @@ class Shape:
         return tuple(filter(None, (self.prompt, self.answer, self.rejected)))
 
 
-_CONTEXT = ("input", "context", "article", "passage", "choices")
+CONTEXT_FIELDS = ("input", "context", "article", "passage", "choices")
 _PAIRS = (
     ("chosen", "rejected"),
     ("chosen_response", "rejected_response"),
@@ -144,7 +144,7 @@ SHAPES = (
     # Preference pairs
     *(Shape("prompt", *pair, templated=False) for pair in _PAIRS),
     *(
-        Shape(prompt, *pair, extras=_CONTEXT)
+        Shape(prompt, *pair, extras=CONTEXT_FIELDS)
         for prompt in ("instruction", "question", "input", "conversations", "messages", None)
         for pair in _PAIRS
     ),
@@ -155,13 +155,13 @@ SHAPES = (
     Shape("conversations"),  # ShareGPT
     Shape("conversation"),
     *(
-        Shape("instruction", answer, extras=_CONTEXT) for answer in ("response", "completion", "answer")
+        Shape("instruction", answer, extras=CONTEXT_FIELDS) for answer in ("response", "completion", "answer")
     ),  # Dolly
     *(
-        Shape("question", answer, extras=_CONTEXT)
+        Shape("question", answer, extras=CONTEXT_FIELDS)
         for answer in ("answer", "response", "completion", "output", "solution", "explanation")
     ),
-    *(Shape("prompt", answer, extras=_CONTEXT) for answer in ("response", "answer", "output")),
+    *(Shape("prompt", answer, extras=CONTEXT_FIELDS) for answer in ("response", "answer", "output")),
     *(Shape("input", answer) for answer in ("output", "completion")),
     Shape("query", "response"),
     Shape("problem", "solution"),
@@ -174,7 +174,7 @@ SHAPES = (
 # For `generate`, which needs no answer.
 _UNANSWERED = (
     Shape("prompt", "", templated=False),
-    *(Shape(name, "", extras=_CONTEXT) for name in ("instruction", "question")),
+    *(Shape(name, "", extras=CONTEXT_FIELDS) for name in ("instruction", "question")),
 )
 _OPTIONAL = ("system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs")
 _LABELS = ("label", "labels", "kto_tag")
@@ -186,8 +186,11 @@ class LeftOut(Exception):
     """A record with nothing to learn from. The message is the reason, as it follows a count."""
 
 
-class RecordParser:
-    """Turns records into documents, and counts in `report` the fields that it does not read."""
+class ShapeParser:
+    """Reads records as the first of the `SHAPES` that fits, and counts in `report` the fields left unread.
+
+    Other spellings belong in `normalising`. Runs that 0.1.0 began are read by this class alone.
+    """
 
     def __init__(self, options: DataConfig, report: Report, *, need_answers: bool = True) -> None:
         self._text_field, self._report, self._need_answers = options.text_field, report, need_answers
@@ -195,23 +198,21 @@ class RecordParser:
         if not need_answers:
             self._shapes = _UNANSWERED[:1] + SHAPES + _UNANSWERED[1:]  # a plain `prompt` is all that is asked
         self._named = options.prompt_field is not None
-        if need_answers and self._named != (options.answer_field is not None):
-            raise InputError("data.prompt_field and data.answer_field go together. Set both.")
         if self._named:
             self._shapes = (Shape(options.prompt_field, options.answer_field or "", beats_text=True),)
         names = {name for shape in self._shapes for name in (*shape.required, *shape.extras)}
         names |= {*_OPTIONAL, *_LABELS} if self._shapes else set()
         self.layout = Layout(frozenset({options.text_field, *names}), self._fits, options.list_field)
-        self._candidates = lru_cache(maxsize=64)(self._shapes_of)
+        self.candidates = lru_cache(maxsize=64)(self._shapes_of)
 
     def document(self, record: Record) -> Document | None:
         """None if it has no shape that we know. Raises `LeftOut`."""
         names = tuple(record.fields)
-        shapes = self._candidates(names)
+        shapes = self.candidates(names)
         has_text = self._text_field in record.fields and self._need_answers and not self._named
         if not shapes and not has_text:  # some sets capitalise their names
             record = record._replace(fields={name.lower(): value for name, value in record.fields.items()})
-            shapes = self._candidates(tuple(record.fields))
+            shapes = self.candidates(tuple(record.fields))
         fields = record.fields
         if has_text and not is_missing(fields[self._text_field]):
             shapes = [
@@ -236,13 +237,6 @@ class RecordParser:
             if not is_missing(value):
                 self._report.ignore(name)
         return document
-
-    def is_surely_data(self, record: Record) -> bool:
-        """Whether its fields have names that no file of settings would."""
-        shapes = self._candidates(tuple(record.fields))
-        return self._text_field in record.fields or any(
-            shape.beats_text or shape.rejected or shape.prompt == "conversations" for shape in shapes
-        )
 
     def unknown_shape(self, record: Record) -> str:
         if self._named:

@@ -1,26 +1,64 @@
-"""Reading data as gptcli's first release did, so that its runs resume on the examples that they had.
+"""Reading data as earlier releases did, so that their runs resume on the examples that they had.
 
-It knew three shapes of example and read no other field. It did not open archives or go by splits, and it
-kept a book's licence. Nothing else should use this: see `corpus.find_corpus`.
+Nothing else should use this: see `corpus.find_corpus`.
 """
 
 import json
 from collections.abc import Iterator
 from typing import Any
 
+from gptcli.config.schema import DataConfig
 from gptcli.data.documents import DocumentReader, StreamedDocument
-from gptcli.data.examples import Document, Example, LeftOut, RecordParser
+from gptcli.data.examples import Document, Example, LeftOut, ShapeParser
+from gptcli.data.normalising import RecordParser
 from gptcli.data.readers.archives import Allowance
 from gptcli.data.readers.compression import compression_of
 from gptcli.data.readers.records import Layout, Record
 from gptcli.data.readers.report import Report
 from gptcli.data.readers.sources import Source
-from gptcli.data.readers.text import NotTextError
+from gptcli.data.readers.text import NotTextError, is_seven_bit
 
 _EXAMPLE_FIELDS = ("messages", "instruction", "input", "output", "prompt", "completion")
 
 
-class LegacyReader(DocumentReader):
+class Format2Reader(DocumentReader):
+    """The release of checkpoint format 2 did not normalise records, and tried UTF-8 before any encoding."""
+
+    is_legacy = True
+
+    def __init__(self, reader: DocumentReader) -> None:
+        """It takes over the reader's files, as a pipe cannot be opened twice."""
+        vars(self).update(vars(reader))
+        self._known_layout = None
+        if self.options.encoding and is_seven_bit(self.options.encoding):
+            self.options = self.options.model_copy(update={"encoding": None})
+
+    def _parser(self, report: Report) -> RecordParser:
+        return _Format2Parser(self.options, report)
+
+
+class _Format2Parser(RecordParser):
+    def __init__(self, options: DataConfig, report: Report) -> None:
+        self._shapes, self._text_field = ShapeParser(options, report), options.text_field
+        self._alone = {}
+        self.layout = self._shapes.layout._replace(is_legacy=True)
+
+    def document(self, record: Record) -> Document | None:
+        return self._shapes.document(record)
+
+    def is_surely_data(self, record: Record) -> bool:
+        shapes = self._shapes.candidates(tuple(record.fields))
+        return self._text_field in record.fields or any(
+            shape.beats_text or shape.rejected or shape.prompt == "conversations" for shape in shapes
+        )
+
+
+class Format1Reader(Format2Reader):
+    """The first release knew three shapes of example and read no other field.
+
+    It did not open archives or go by splits, and it kept a book's licence.
+    """
+
     _signs_of_data = ("messages", "instruction", "completion")
 
     def _files(
@@ -36,10 +74,10 @@ class LegacyReader(DocumentReader):
         return super()._documents(source, by_line, report, held_out)
 
     def _parser(self, report: Report) -> RecordParser:
-        parser = _LegacyParser(self.options, report)
+        parser = _Format1Parser(self.options, report)
         field = self.options.text_field
         names = frozenset((field, *_EXAMPLE_FIELDS) if field == "text" else (field,))
-        parser.layout = Layout(names, lambda found: not names.isdisjoint(found), unwrap=False)
+        parser.layout = Layout(names, lambda found: not names.isdisjoint(found), unwrap=False, is_legacy=True)
         return parser
 
     def _kept_text(self, blocks: Iterator[str], source: Source, report: Report) -> Iterator[str]:
@@ -49,7 +87,7 @@ class LegacyReader(DocumentReader):
         pass
 
 
-class _LegacyParser(RecordParser):
+class _Format1Parser(_Format2Parser):
     def document(self, record: Record) -> Document | None:
         fields, is_null = record.fields, False
         if self._text_field == "text":

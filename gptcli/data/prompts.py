@@ -2,18 +2,17 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from gptcli.config.schema import DataConfig, ScoringConfig
 from gptcli.data.documents import DocumentReader, show
-from gptcli.data.examples import Example, LeftOut, RecordParser, is_scored
-from gptcli.data.readers.formats import begins_as_json
+from gptcli.data.examples import Example, LeftOut, is_scored
+from gptcli.data.normalising import RecordParser
 from gptcli.data.readers.records import Layout, Record, as_text
 from gptcli.data.readers.report import Report, counts
-from gptcli.data.readers.sources import STDIN, open_source
-from gptcli.data.readers.text import open_text, read_start
+from gptcli.data.readers.sources import RECORD_FORMATS, STDIN, open_source, suffix_of
+from gptcli.data.readers.text import open_text
 from gptcli.data.turns import structure
 from gptcli.errors import InputError, notes
 
@@ -26,11 +25,10 @@ def read_stdin_prompt(data: DataConfig) -> str:
 
 def read_prompts(location: str, data: DataConfig) -> list[str | Example]:
     """One prompt a line, or records of any shape. Of a conversation, what comes before its last answer."""
-    # `data.format` may be meant for the training data, so it only settles a doubt about JSON.
-    options = data.model_copy(update={"answer_field": None, "format": "auto"})
+    # `data.format` may be meant for the training data, so only the file's name and content decide.
+    is_text = data.format == "text" and suffix_of(location) not in RECORD_FORMATS
+    options = data.model_copy(update={"answer_field": None, "format": "text" if is_text else "auto"})
     reader, report = DocumentReader([location], options), Report()
-    if data.format in ("text", "json", "jsonl") and _looks_like_misnamed_json(reader):
-        reader.options = options.model_copy(update={"format": data.format})
     parser = RecordParser(options, report, need_answers=False)
     prompts: list[str | Example] = []
     for record in reader.records(parser.layout, options.prompt_field or "prompt"):
@@ -55,13 +53,6 @@ def read_prompts(location: str, data: DataConfig) -> list[str | Example]:
     return prompts
 
 
-def _looks_like_misnamed_json(reader: DocumentReader) -> bool:
-    return all(
-        source.suffix == ".txt" and begins_as_json(read_start(source, reader.options.encoding))
-        for source in reader.sources
-    )
-
-
 class Question(NamedTuple):
     query: str
     choices: list[str]  # each follows the query after a space
@@ -69,8 +60,8 @@ class Question(NamedTuple):
     place: str
 
 
-def read_questions(locations: Sequence[str], data: DataConfig, options: ScoringConfig) -> list[Question]:
-    reader = DocumentReader(locations, data)
+def read_questions(reader: DocumentReader, options: ScoringConfig) -> list[Question]:
+    data = reader.options
     layout = Layout.of(data.text_field, "query", "choices", "gold", list_field=data.list_field)
     records = itertools.islice(reader.records(layout, data.text_field), options.limit)
     if options.task == "choice":
@@ -78,15 +69,14 @@ def read_questions(locations: Sequence[str], data: DataConfig, options: ScoringC
     else:
         questions = [_last_word(record, data.text_field) for record in records]
     if not questions:
-        raise InputError(f"There are no examples in {', '.join(locations)}.")
+        raise InputError(f"There are no examples in {reader.name}.")
     for note in reader.report.notes():
         show(note)
     return questions
 
 
-def read_examples(locations: Sequence[str], data: DataConfig, options: ScoringConfig) -> dict[int, Example]:
+def read_examples(reader: DocumentReader, options: ScoringConfig) -> dict[int, Example]:
     """The examples that `--task answer` or `--task preference` can use, by their place among all."""
-    reader = DocumentReader(locations, data)
     examples: dict[int, Example] = {}
     left_out: Counter[str] = Counter()
     for index, example in enumerate(reader.read(by_line=False)):

@@ -1,17 +1,24 @@
-"""Documents as token ids."""
+"""Plain text as token ids: what stands between documents, and control tokens that a text spells out."""
 
+import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from gptcli.data.examples import Document, Example, is_scored, text_of
-from gptcli.errors import InputError, notes
+from gptcli.config.schema import ControlTokens
+from gptcli.data.examples import Example
+from gptcli.errors import notes
 from gptcli.tokenizer.base import Tokenizer
 
-Stretches = list[tuple[str, bool]]  # pieces of a text, each with whether it is scored
-SPELLED = "spelled control tokens"  # an oddity, as are the things that a chat template may drop
+SPELLED_NOTE = (
+    "The text mentions control tokens of the model, and they are read as ordinary characters. "
+    "To read each as its one token: --set data.control_tokens=true"
+)
+_DOCUMENTS_THAT_VOTE = 1000
+_TOO_MANY_FOR_MENTIONS = 10  # documents
 
 
 class Marked(NamedTuple):
@@ -21,15 +28,8 @@ class Marked(NamedTuple):
     scored: np.ndarray  # bool; never the first, which nothing predicts
 
 
-class Encoded(NamedTuple):
-    marked: Marked
-    stretches: Stretches  # the same as text, with control tokens spelled out
-    oddities: set[str]  # for `warnings_of`
-
-
 def document_opening(tokenizer: Tokenizer, *, first: bool) -> list[int]:
-    token = tokenizer.start_id if first else tokenizer.end_id
-    return [] if token is None else [token]
+    return TextEncoder(tokenizer).opening(first=first)
 
 
 def begins_with_control_token(text: str, tokenizer: Tokenizer) -> bool:
@@ -37,40 +37,97 @@ def begins_with_control_token(text: str, tokenizer: Tokenizer) -> bool:
     return text.lstrip().startswith(tuple(tokenizer.control_names.values()))
 
 
-def warnings_of(oddities: Mapping[str, int]) -> Iterator[str]:
-    """Each has the number of examples that show it, or 0 if they were not counted."""
-    for oddity, count in sorted(oddities.items()):
-        if oddity == SPELLED:
-            yield (
-                "The text spells out control tokens of the model, and they are read as ordinary characters. "
-                "To read each as its one token: --set data.control_tokens=true"
-            )
-        else:
-            examples = f"{count:,} example{'s' * (count > 1)}" if count else "some examples"
-            if oddity == "end token":
-                yield f"The chat template has no end token in {examples}, so they do not teach when to stop."
-            else:
-                yield f"The chat template drops the {oddity} of {examples}."
+def settle_control_tokens(
+    setting: ControlTokens | None, documents: Iterable[str | Example], tokenizer: Tokenizer
+) -> ControlTokens:
+    """`data.control_tokens`, or if it is unset, whether most of the documents are formatted with them."""
+    if setting is not None:
+        return setting
+    names = tuple(tokenizer.control_names.values())
+    texts = [_bare_text(document) for document in itertools.islice(documents, _DOCUMENTS_THAT_VOTE)]
+    formatted: Iterable[bool]
+    if len(texts) < _TOO_MANY_FOR_MENTIONS:
+        formatted = (text.strip().startswith(names) or text.strip().endswith(names) for text in texts)
+    else:
+        formatted = map(TextEncoder(tokenizer).has_controls, texts)
+    return "outside-messages" if 2 * sum(formatted) > len(texts) else False
+
+
+def _bare_text(document: str | Example) -> str:
+    """The text that no chat template will format."""
+    if isinstance(document, str):
+        return document
+    return "" if document.templated else "".join(turn["content"] for turn in document.messages)
 
 
 class TextEncoder:
     """A tokenizer for data. With `control_tokens`, those that a text spells out are read as tokens."""
 
-    def __init__(self, tokenizer: Tokenizer, control_tokens: bool = False) -> None:
+    def __init__(self, tokenizer: Tokenizer, control_tokens: ControlTokens = False) -> None:
         self.tokenizer = tokenizer
-        self._reads_controls = control_tokens
+        self.reads_controls = bool(control_tokens)
         self._controls = {spelling: token for token, spelling in tokenizer.control_names.items()}
         spellings = "|".join(map(re.escape, sorted(self._controls, key=len, reverse=True))) or "(?!)"
         self._control = re.compile(spellings)
         self._longest = max(map(len, self._controls), default=0)
-        self._warned = False
+        self._noted = False
+
+    @cached_property
+    def bos(self) -> list[int]:
+        """What begins every document and window, for a model that needs that."""
+        return self.tokenizer.prompt_prefix
+
+    def opening(self, *, first: bool) -> list[int]:
+        """What stands before a document: the end of the one before it, and BOS."""
+        token = self.tokenizer.start_id if first else self.tokenizer.end_id
+        if first and self.bos:
+            return self.bos
+        return ([] if token is None else [token]) + self.bos
+
+    def training_opening(self, *, first: bool) -> list[int]:
+        """As `opening`, where the text is a ring in which the first document follows the last."""
+        return self.opening(first=first and not (self.bos or self.reads_controls))
+
+    def without_start(self, text: str, opening: list[int]) -> str:
+        """A document without the last token of its `opening`, if it spells that out too."""
+        return text.removeprefix(self.spell(opening[-1:])) if self.reads_controls else text
+
+    def without_end(self, text: str) -> str:
+        """A document without the end token that it spells out, as one will follow it anyway."""
+        if not self.reads_controls or self.tokenizer.end_id is None:
+            return text
+        end, stripped = self.tokenizer.control_names[self.tokenizer.end_id], text.rstrip()
+        return stripped.removesuffix(end) if stripped.endswith(end) else text
+
+    def document_segments(self, chunks: Iterable[str]) -> Iterator[str]:
+        """`segments` of a whole document, `without_end`."""
+        waiting: list[str] = []
+        for segment in self.segments(chunks):
+            yield from waiting
+            waiting = [segment]
+        yield from map(self.without_end, waiting)
+
+    def encode_start(self, segment: str, opening: list[int]) -> np.ndarray:
+        """The first segment of a document, which follows `opening`."""
+        return self.encode_segment(self.without_start(segment, opening), first=True)
+
+    def encode_document(self, chunks: Iterable[str], opening: list[int]) -> Iterator[np.ndarray]:
+        """The ids that follow `opening`, with a note the first time that a control token is read as text."""
+        for index, segment in enumerate(self.document_segments(chunks)):
+            if not self._noted and self.misses_controls(segment):
+                self._noted = True
+                notes.warning(SPELLED_NOTE)
+            yield self.encode_segment(segment, first=False) if index else self.encode_start(segment, opening)
+
+    def has_controls(self, text: str) -> bool:
+        return bool(self._control.search(text))
 
     def misses_controls(self, text: str) -> bool:
-        return not self._reads_controls and bool(self._control.search(text))
+        return not self.reads_controls and self.has_controls(text)
 
     def segments(self, chunks: Iterable[str]) -> Iterator[str]:
         """As the tokenizer's, but never cut inside a control token."""
-        if not self._reads_controls:
+        if not self.reads_controls:
             yield from self.tokenizer.segments(chunks)
             return
         waiting = ""
@@ -88,7 +145,7 @@ class TextEncoder:
             yield waiting
 
     def encode_segment(self, text: str, *, first: bool) -> np.ndarray:
-        if not self._reads_controls:
+        if not self.reads_controls:
             return self.tokenizer.encode_array(text, first=first)
         ids, done = [], 0
         for match in self._control.finditer(text):
@@ -100,98 +157,20 @@ class TextEncoder:
             ids += self.tokenizer.encode_segment(text[done:], first=first and not done)
         return np.array(ids, np.uint32)
 
-    def encode_chunks(self, chunks: Iterable[str]) -> Iterator[np.ndarray]:
-        """One text, with a warning the first time that a control token in it is read as characters."""
-        for index, segment in enumerate(self.segments(chunks)):
-            if not self._warned and self.misses_controls(segment):
-                self._warned = True
-                notes.warning(*warnings_of({SPELLED: 0}))
-            yield self.encode_segment(segment, first=not index)
+    def encode(self, text: str, *, first: bool = True) -> list[int]:
+        segments = enumerate(self.segments([text]))
+        arrays = (self.encode_segment(part, first=first and not at) for at, part in segments)
+        return [token for ids in arrays for token in ids.tolist()]
 
     def encode_prompt(self, text: str) -> list[int]:
         """As the tokenizer's, with one BOS also where the text spells it."""
         if not text:
             return self.tokenizer.encode_prompt("")
-        segments = enumerate(self.segments([text]))
-        ids = [token for at, part in segments for token in self.encode_segment(part, first=not at).tolist()]
-        prefix = self.tokenizer.prompt_prefix
-        return ids if ids[: len(prefix)] == prefix else prefix + ids
+        ids = self.encode(text)
+        return ids if ids[: len(self.bos)] == self.bos else self.bos + ids
 
     def spell(self, tokens: Iterable[int]) -> str:
         """The text of tokens, with the names of control tokens."""
         names, pieces = self.tokenizer.control_names, self.tokenizer.pieces
         spelled = (pieces[token] or names.get(token, "").encode() for token in tokens)
         return b"".join(spelled).decode(errors="replace")
-
-
-class ExampleEncoder:
-    def __init__(self, tokenizer: Tokenizer, chat_template: str | None, control_tokens: bool = False) -> None:
-        from gptcli.tokenizer.chat import DEFAULT_TEMPLATE, ChatFormat  # jinja2 is slow to import
-
-        self._tokenizer = tokenizer
-        self._text = TextEncoder(tokenizer, control_tokens)
-        self.template = chat_template or DEFAULT_TEMPLATE
-        self._chat = ChatFormat(tokenizer, self.template, control_tokens=control_tokens)
-        self._told: set[str] = set()
-
-    def encode(self, document: Example | Iterable[str]) -> Marked:
-        """Of a preference pair, the chosen side. Plain text among examples is all answer."""
-        marked, _, oddities = self.describe(document if isinstance(document, Example) else "".join(document))
-        for warning in warnings_of(dict.fromkeys(oddities - self._told, 0)):
-            notes.warning(warning)
-        self._told |= oddities
-        return marked
-
-    def describe(self, document: Document) -> Encoded:
-        """As `encode`, with the text too. It leaves any warning to the caller."""
-        oddities = {SPELLED} if self._text.misses_controls(text_of(document)) else set()
-        if isinstance(document, str):
-            tokens, scored, stretches = self._untemplated([(document, True)])
-        elif not document.templated:
-            parts = [(turn["content"], is_scored(turn)) for turn in document.messages]
-            tokens, scored, stretches = self._untemplated(parts)
-        else:
-            try:
-                rendered = self._chat.render(list(document.messages), document.tools, document.options)
-            except InputError as error:  # examples are shuffled by now, so only its words can locate it
-                asked = next((turn["content"] for turn in document.messages if turn["role"] == "user"), "")
-                raise InputError(f"{error} The example's first question begins {asked[:80]!r}.") from error
-            tokens, scored = self._chat.encode(rendered.stretches)
-            stretches = rendered.readable()
-            oddities |= rendered.dropped
-        marks = np.array(scored, dtype=np.bool_)
-        marks[:1] = False
-        return Encoded(Marked(np.array(tokens, dtype=np.int64), marks), stretches, oddities)
-
-    def _untemplated(self, parts: Stretches) -> tuple[list[int], list[bool], Stretches]:
-        """The texts in a row, and then the end token."""
-        tokenizer = self._tokenizer
-        prompt, parts = ("", parts) if not parts or parts[0][1] else (parts[0][0], parts[1:])
-        # The prompt is encoded alone, as it will be when the model is asked to complete it.
-        opening = tokenizer.prompt_prefix if prompt else tokenizer.encode_prompt("")
-        tokens = opening + self._ids(prompt, first=True)
-        if opening and tokens[len(opening) : 2 * len(opening)] == opening:  # the text spells it already
-            tokens, opening = tokens[len(opening) :], []
-        if parts and (count := tokenizer.unsettled(tokens)):  # healing will have the model write these again
-            again = tokenizer.decode(tokens[-count:])
-            parts = [(again + parts[0][0], parts[0][1]), *parts[1:]]
-            tokens = tokens[:-count] or tokenizer.encode_prompt("")
-            stretches = [(self._text.spell(tokens), False), *parts]
-        else:
-            stretches = [(self._text.spell(opening) + prompt, False), *parts]
-        scored = [False] * len(tokens)
-        for index, (text, is_answer) in enumerate(parts):
-            ids = self._ids(text, first=not prompt and not index)
-            if index == len(parts) - 1 and is_answer and not (ids and ids[-1] in tokenizer.stop_ids):
-                ending = document_opening(tokenizer, first=False)
-                ids += ending
-                stretches[-1] = (text + self._text.spell(ending), True)
-            tokens += ids
-            scored += [is_answer] * len(ids)
-        return tokens, scored, [stretch for stretch in stretches if stretch[0]]
-
-    def _ids(self, text: str, *, first: bool) -> list[int]:
-        ids: list[int] = []
-        for index, segment in enumerate(self._text.segments([text])):
-            ids += self._text.encode_segment(segment, first=first and not index).tolist()
-        return ids

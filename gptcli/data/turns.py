@@ -18,7 +18,7 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
 }
-_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 
 
 def structure(value: Any) -> Any:
@@ -47,11 +47,16 @@ def as_turns(value: Any) -> list[Any] | None:
     turns = parsed if isinstance(parsed, list) else [parsed]
     first = turns[0] if turns and isinstance(turns[0], dict) else {}
     role = first.get("role", first.get("from"))
-    is_known = str(role).lower() in _ROLES
+    is_known = role_of(first) is not None
     has_content = not first.keys().isdisjoint(("content", "value", "tool_calls"))
     # An answer may well be JSON such as {"from": "Paris", "to": "Rome"}, and all the more in a string.
     is_turn = is_known and has_content if isinstance(value, str) else is_known or (role and has_content)
     return turns if is_turn else None
+
+
+def role_of(turn: Any) -> str | None:
+    """The usual name of a turn's role, if it has one that we know."""
+    return _ROLES.get(str(turn.get("role", turn.get("from"))).lower()) if isinstance(turn, dict) else None
 
 
 def is_false(flag: Any) -> bool:
@@ -147,7 +152,7 @@ def _part_text(part: Any, place: str) -> str:
     if not isinstance(part, dict):
         return as_text(part, f"{place}: 'content'")
     kind = part.get("type") or "text"
-    if kind not in _TEXT_PARTS:
+    if kind not in TEXT_PARTS:
         raise InputError(f"{place} has a part of type {kind!r:.40}, and only text can be learned. Remove it.")
     return Record(part, place).text("refusal" if kind == "refusal" else "text")
 

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from gptcli import sampling
 from gptcli.checkpoint.contents import Checkpoint
+from gptcli.data.example_tokens import ExampleEncoder
 from gptcli.data.examples import Example
-from gptcli.data.tokens import ExampleEncoder, TextEncoder, document_opening
+from gptcli.data.tokens import TextEncoder, document_opening
 from gptcli.engines.base import Engine, Feed
 from gptcli.engines.quantize_key import calibration_reader
 from gptcli.errors import InputError, notes
@@ -85,8 +86,8 @@ def _tokens_of(checkpoint: Checkpoint, location: str) -> Iterator[int]:
     ):
         if isinstance(document, Example):
             examples = examples or ExampleEncoder(tokenizer, checkpoint.chat_template, control_tokens=True)
-            yield from examples.encode(document).tokens.tolist()
+            yield from examples.whole(document).marked.tokens.tolist()
         else:
-            yield from document_opening(tokenizer, first=number == 0)
-            for ids in texts.encode_chunks(document):
+            yield from (opening := texts.opening(first=number == 0))
+            for ids in texts.encode_document(document, opening):
                 yield from ids.tolist()

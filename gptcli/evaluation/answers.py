@@ -3,18 +3,19 @@
 Generation is a layer above this one, so the caller hands in the function that does it.
 """
 
-import json
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gptcli.checkpoint.contents import Checkpoint
+from gptcli.data.example_tokens import ExampleEncoder
 from gptcli.data.examples import Example, is_scored
-from gptcli.data.tokens import ExampleEncoder, TextEncoder, warnings_of
+from gptcli.data.fitting import without_oldest_turns
 from gptcli.errors import InputError, notes
 from gptcli.evaluation.matching import END_THINK, THINK, is_same_answer, without_reasoning
+from gptcli.evaluation.scoring import encoder_of
 from gptcli.evaluation.tasks import Graded, TaskScore, share
 
 _SPARE_TOKENS = 16
@@ -59,11 +60,11 @@ def score_answers(
     generate: Generate,
     *,
     max_tokens: int | None = None,
-    control_tokens: bool = False,
+    encoder: ExampleEncoder | None = None,
     on_progress: Callable[[int], object] = lambda count: None,
 ) -> Graded:
     """`examples` are keyed by their place in the data, and each ends with the answer to be written."""
-    cases = dict(zip(examples, _cases(checkpoint, examples, control_tokens), strict=True))
+    cases = dict(zip(examples, _cases(checkpoint, examples, encoder or encoder_of(checkpoint)), strict=True))
     replies: dict[int, Reply] = {}
 
     def answer(limits: Mapping[int, int]) -> Iterator[int]:
@@ -103,16 +104,12 @@ def score_answers(
     return Graded(AnswerScore(checkpoint.source, *share(right), len(right), cut_short), right, records)
 
 
-def _cases(checkpoint: Checkpoint, examples: Mapping[int, Example], control_tokens: bool) -> Iterator[_Case]:
+def _cases(
+    checkpoint: Checkpoint, examples: Mapping[int, Example], encoder: ExampleEncoder
+) -> Iterator[_Case]:
     """Each prompt has the tokens that it would have in training."""
-    from gptcli.tokenizer.chat import ChatFormat  # jinja2 is slow to import
-
-    tokenizer = checkpoint.tokenizer
-    encoder = ExampleEncoder(tokenizer, checkpoint.chat_template, control_tokens)
-    chat = ChatFormat(tokenizer, encoder.template, control_tokens=control_tokens)
-    spell = TextEncoder(tokenizer).spell
+    tokenizer, chat, spell = checkpoint.tokenizer, encoder.chat, encoder.text.spell
     endings = [spell([token]) for token in chat.stop_ids]
-    oddities: Counter[str] = Counter()
     if checkpoint.chat_template is None and any(example.templated for example in examples.values()):
         notes.info(f"{checkpoint.source} has no chat template, so it is asked in the one that training adds.")
 
@@ -120,22 +117,17 @@ def _cases(checkpoint: Checkpoint, examples: Mapping[int, Example], control_toke
         *before, turn = example.messages
         try:
             if example.templated:
-                tokens = chat.prompt(before, example.tools, example.options)
-                request = Request(before[-1]["content"], tokens, chat.stop_ids, True)
+                asked = _prompt_that_fits(encoder.writable(example), encoder, checkpoint.arch.context)
+                request = Request(before[-1]["content"], asked, chat.stop_ids, True)
             else:
                 text = "".join(each["content"] for each in before)
                 blank = ({"role": "user", "content": text}, {"role": "assistant", "content": ""})
-                marked = encoder.encode(Example(blank, templated=False))
-                request = Request(text, marked.tokens[~marked.scored].tolist(), tokenizer.stop_ids, False)
-            expected = turn["content"]
-            if example.tools or turn.get("tool_calls"):
-                written, dropped = _as_written(example, encoder)
-                oddities.update(dropped & {"tools", "tool calls"})
-                if turn.get("tool_calls"):
-                    expected = _unwritable_calls(turn) if "tool calls" in dropped else written
-            expected = (
-                _without_ending(expected, endings) if control_tokens or "tool_calls" in turn else expected
-            )
+                marked = encoder.whole(Example(blank, templated=False)).marked
+                stops = chat.stop_ids if encoder.control_tokens else tokenizer.stop_ids
+                request = Request(text, marked.tokens[~marked.scored].tolist(), stops, False)
+            expected = _as_written(example, encoder) if turn.get("tool_calls") else turn["content"]
+            if encoder.control_tokens or "tool_calls" in turn:
+                expected = _without_ending(expected.rstrip(), endings)
             length = len(tokenizer.encode(without_reasoning(expected)))
         except InputError as error:
             raise InputError(f"Example {index + 1:,}, for {checkpoint.source}: {error}") from error
@@ -146,23 +138,28 @@ def _cases(checkpoint: Checkpoint, examples: Mapping[int, Example], control_toke
         # A power of two, so that there are few different limits, and none depends on the other examples.
         limit = 1 << (2 * length + _SPARE_TOKENS - 1).bit_length()
         yield _Case(request, expected, bool(turn.get("tool_calls")), opening, limit)
-    for warning in warnings_of(oddities):
-        notes.warning(warning)
 
 
-def _as_written(example: Example, encoder: ExampleEncoder) -> tuple[str, set[str]]:
+def _prompt_that_fits(example: Example, encoder: ExampleEncoder, context: int) -> list[int]:
+    """The prompt for the last answer, without its oldest turns if the two are longer than the context."""
+
+    def prompt(kept: Example) -> list[int]:
+        return encoder.chat.prompt(list(kept.messages[:-1]), kept.tools, kept.options)
+
+    room = context - len(encoder.tokenizer.encode(example.messages[-1]["content"]))
+    if len(tokens := prompt(example)) <= room:
+        return tokens
+    shorter = without_oldest_turns(example, lambda kept: len(prompt(kept)) <= room)
+    return prompt(shorter) if shorter else tokens
+
+
+def _as_written(example: Example, encoder: ExampleEncoder) -> str:
     """The last answer as the template writes it, which has a syntax of its own for tool calls."""
     *before, last = example.messages
     last = {key: value for key, value in last.items() if key != "train_detail"}
     context = [turn | {"weight": 0} if is_scored(turn) else turn for turn in before]
-    encoded = encoder.describe(replace(example, messages=(*context, last)))
-    return "".join(text for text, scored in encoded.stretches if scored), encoded.oddities
-
-
-def _unwritable_calls(turn: Mapping) -> str:
-    """For a template that drops tool calls. Its model must not be right by saying nothing."""
-    calls = (json.dumps(call["function"], ensure_ascii=False) for call in turn["tool_calls"])
-    return "\n".join([turn["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]).strip()
+    encoded = encoder.single(replace(example, messages=(*context, last)))
+    return "".join(text for text, scored in encoded.stretches if scored)
 
 
 def _without_ending(text: str, endings: list[str]) -> str:

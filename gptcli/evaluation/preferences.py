@@ -1,18 +1,25 @@
 """`--task preference`: how often the model finds the chosen answer likelier than the rejected one."""
 
 import itertools
-from collections import Counter
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.schema import ScoringConfig
+from gptcli.data.example_tokens import ExampleEncoder
 from gptcli.data.examples import Example
-from gptcli.data.tokens import ExampleEncoder, Marked, warnings_of
+from gptcli.data.fitting import fit
+from gptcli.data.tokens import Marked
 from gptcli.engines.base import Engine, Feed
-from gptcli.errors import InputError, notes
-from gptcli.evaluation.scoring import score_targets, sliding_windows, window_and_stride, windows_at_once
+from gptcli.errors import InputError
+from gptcli.evaluation.scoring import (
+    encoder_of,
+    example_windows,
+    longest_window,
+    score_targets,
+    windows_at_once,
+)
 from gptcli.evaluation.tasks import ChoiceScore, Graded, share
 
 _PAIRS_AT_ONCE = 64  # enough to batch windows of like length, and few enough to show progress
@@ -24,24 +31,23 @@ def score_preferences(
     pairs: Mapping[int, Example],
     options: ScoringConfig,
     *,
-    control_tokens: bool = False,
+    encoder: ExampleEncoder | None = None,
     on_progress: Callable[[int], object] = lambda count: None,
 ) -> Graded:
     """`pairs` are keyed by their place in the data. A tie counts as wrong."""
-    encoder = ExampleEncoder(checkpoint.tokenizer, checkpoint.chat_template, control_tokens)
-    oddities: Counter[str] = Counter()
+    encoder = encoder or encoder_of(checkpoint)
     right, right_per_character, records = [], [], []
     waiting = iter(pairs.items())
     while batch := list(itertools.islice(waiting, max(_PAIRS_AT_ONCE, options.batch_size or 0))):
         sides: list[Marked] = []
         for index, pair in batch:
             try:
-                chosen, rejected = encoder.describe(pair), encoder.describe(pair.rejected_side)
+                fitting = fit(pair, encoder, longest_window(engine, options)).sequences
+                chosen, rejected = fitting or map(encoder.single, (pair, pair.rejected_side))
             except InputError as error:
                 raise InputError(f"Example {index + 1:,}, for {checkpoint.source}: {error}") from error
-            oddities.update(chosen.oddities | rejected.oddities)
             sides += [chosen.marked, rejected.marked]
-        totals = _logprobs(engine, sides, options).reshape(-1, 2).tolist()
+        totals = _logprobs(engine, sides, encoder, options).reshape(-1, 2).tolist()
         for number, ((index, pair), (good, bad)) in enumerate(zip(batch, totals, strict=True)):
             first, second = sides[2 * number : 2 * number + 2]
             # The template may drop all that differs, or a whole answer. Then there is nothing to prefer.
@@ -60,16 +66,18 @@ def score_preferences(
                 }
             )
         on_progress(len(batch))
-    for warning in warnings_of(oddities):
-        notes.warning(warning)
     score = ChoiceScore(checkpoint.source, *share(right), len(right), *share(right_per_character))
     return Graded(score, right, records)
 
 
-def _logprobs(engine: Engine, sequences: list[Marked], options: ScoringConfig) -> np.ndarray:
+def _logprobs(
+    engine: Engine, sequences: list[Marked], encoder: ExampleEncoder, options: ScoringConfig
+) -> np.ndarray:
     """The sum over each sequence's scored tokens. A sequence longer than the context is read in windows."""
-    context, stride = window_and_stride(engine, options)
-    windows = [(n, w) for n, each in enumerate(sequences) for w in sliding_windows([each], context, stride)]
+    bos = encoder.text.bos
+    windows = [
+        (n, w) for n, each in enumerate(sequences) for w in example_windows(each, engine, options, bos)
+    ]
     windows.sort(key=lambda item: len(item[1].tokens))
     totals = np.zeros(len(sequences))
     while windows:  # the longest first
@@ -81,7 +89,7 @@ def _logprobs(engine: Engine, sequences: list[Marked], options: ScoringConfig) -
             for slot, (_, window) in enumerate(batch)
         ]
         hidden = engine.hidden(engine.new_cache(len(batch), length), feeds)
-        targets = np.concatenate([window.tokens[window.scored] for _, window in batch])
+        targets = encoder.targets(np.concatenate([window.tokens[window.scored] for _, window in batch]))
         scores = score_targets(engine, hidden[np.flatnonzero(np.concatenate(tails))], targets)
         owners = np.repeat([owner for owner, _ in batch], [tail.sum() for tail in tails])
         np.add.at(totals, owners, scores.logprobs)

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from gptcli.config.schema import ScoringConfig
+from gptcli.checkpoint.contents import Checkpoint
+from gptcli.config.schema import ControlTokens, ScoringConfig
+from gptcli.data.example_tokens import ExampleEncoder
 from gptcli.data.tokens import Marked
 from gptcli.engines.base import Engine, Scores
 from gptcli.errors import InputError, RunError
@@ -12,6 +14,13 @@ from gptcli.errors import InputError, RunError
 _LONGEST_DEFAULT_CONTEXT = 2048
 _LOGITS_AT_ONCE = 1 << 24
 _CACHE_NUMBERS_AT_ONCE = 1 << 24
+
+
+def encoder_of(checkpoint: Checkpoint, control_tokens: ControlTokens = False) -> ExampleEncoder:
+    """The encoder that gives data the tokens that it would have in training this model."""
+    return ExampleEncoder(
+        checkpoint.tokenizer, checkpoint.chat_template, control_tokens, checkpoint.answer_end
+    )
 
 
 def score_targets(
@@ -31,7 +40,14 @@ def score_targets(
     return scores
 
 
+def longest_window(engine: Engine, options: ScoringConfig) -> int:
+    """For an example or a question, which must not lose its beginning."""
+    window_length(engine, options)
+    return options.context or engine.arch.context
+
+
 def window_length(engine: Engine, options: ScoringConfig) -> int:
+    """For a text, of which the far past matters too little to pay for."""
     longest = engine.arch.context
     if options.context is not None and options.context > longest:
         raise InputError(f"--context {options.context} is more than this model's context of {longest}.")
@@ -52,20 +68,39 @@ def windows_at_once(engine: Engine, options: ScoringConfig, length: int) -> int:
     return options.batch_size or max(tokens // length, 1)
 
 
-def sliding_windows(parts: Iterable[Marked], context: int, stride: int) -> Iterator[Marked]:
+def sliding_windows(
+    parts: Iterable[Marked], context: int, stride: int, bos: Sequence[int] = ()
+) -> Iterator[Marked]:
     """Windows of up to `context + 1` tokens over one sequence that arrives in parts.
 
-    The first window scores all that it can. Each later one starts `stride` tokens on, and scores
-    only the tokens that no earlier one reached.
+    The first window scores all that it can. Each later one starts `stride` tokens on, has any `bos` in the
+    place of its first token, and scores only the tokens that no earlier one reached.
     """
     tokens, scored = np.empty(0, np.int64), np.empty(0, np.bool_)
+    opening: Sequence[int] = ()
     for part in parts:
         tokens, scored = np.concatenate([tokens, part.tokens]), np.concatenate([scored, part.scored])
         scored[:1] = False  # nothing comes before it
         while len(tokens) > context:
             if scored[: context + 1].any():
-                yield Marked(tokens[: context + 1], scored[: context + 1].copy())
+                yield _opened(tokens[: context + 1], scored[: context + 1].copy(), opening)
             scored[: context + 1] = False
-            tokens, scored = tokens[stride:], scored[stride:]
+            tokens, scored, opening = tokens[stride:], scored[stride:], bos[-1:]
     if scored.any():
-        yield Marked(tokens, scored)
+        yield _opened(tokens, scored, opening)
+
+
+def example_windows(
+    sequence: Marked, engine: Engine, options: ScoringConfig, bos: Sequence[int]
+) -> Iterator[Marked]:
+    """One window, unless the sequence is longer than the model's context."""
+    context = longest_window(engine, options)
+    return sliding_windows([sequence], context, options.stride or max(context // 2, 1), bos)
+
+
+def _opened(tokens: np.ndarray, scored: np.ndarray, opening: Sequence[int]) -> Marked:
+    if not opening:
+        return Marked(tokens, scored)
+    if tokens[1] == opening[0] and not scored[1]:  # a document begins there
+        return Marked(tokens[1:], scored[1:])
+    return Marked(np.concatenate([opening, tokens[1:]]), scored)

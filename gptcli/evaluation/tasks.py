@@ -13,7 +13,7 @@ from gptcli.config.schema import ScoringConfig
 from gptcli.data.prompts import Question
 from gptcli.engines.base import Engine, Feed, Scores
 from gptcli.errors import InputError, notes
-from gptcli.evaluation.scoring import score_targets, window_length, windows_at_once
+from gptcli.evaluation.scoring import longest_window, score_targets, windows_at_once
 from gptcli.evaluation.statistics import perplexity, standard_error
 from gptcli.tokenizer.base import Tokenizer
 
@@ -69,7 +69,7 @@ def score_task(
     on_progress: Callable[[int], object] = lambda count: None,
 ) -> Graded:
     """Score questions. `on_progress` is called with the number of examples in each batch."""
-    encoded = _encode_all(questions, checkpoint.tokenizer, window_length(engine, options))
+    encoded = _encode_all(questions, checkpoint.tokenizer, longest_window(engine, options))
     answers: list[list[Scores]] = [[] for _ in questions]
     for batch in _batches(engine, encoded, options):
         for index, scores in zip(batch, _score_endings(engine, [encoded[i] for i in batch]), strict=True):
@@ -99,12 +99,12 @@ def score_task(
 
 def _encode_all(questions: Sequence[Question], tokenizer: Tokenizer, window: int) -> list[_Encoded]:
     encoded = []
-    shortened = 0
+    shortened, bos = 0, tokenizer.prompt_prefix
     for question in questions:
         # Spaces at the end of the query belong to the answer's first token.
         stem = question.query.rstrip()
-        context = tokenizer.encode(stem)
-        wholes = [tokenizer.encode(f"{question.query} {choice}") for choice in question.choices]
+        context = bos + tokenizer.encode(stem)
+        wholes = [bos + tokenizer.encode(f"{question.query} {choice}") for choice in question.choices]
         # A composite token may reach from the query into an answer. It is then scored with the answer.
         while tokenizer.spans_words and any(whole[: len(context)] != context for whole in wholes):
             context.pop()
@@ -113,12 +113,12 @@ def _encode_all(questions: Sequence[Question], tokenizer: Tokenizer, window: int
         if not item.context:
             raise InputError(f"{question.place}: this model has no start token, so it needs a query.")
         excess = max(item.length - window, 0)
-        if excess >= len(item.context) or not all(endings):
+        if excess >= max(len(item.context) - len(bos), 1) or not all(endings):
             raise InputError(
                 f"{question.place}: an answer needs 1 to {window} tokens, the context of this model."
             )
         shortened += excess > 0
-        encoded.append(_Encoded(item.context[excess:], endings))
+        encoded.append(_Encoded(bos + item.context[len(bos) + excess :], endings))
     if shortened:
         notes.warning(f"{shortened} examples are longer than the context of {window}, and lose their start.")
     return encoded

@@ -7,19 +7,29 @@ import bz2
 import itertools
 import lzma
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.schema import ScoringConfig
 from gptcli.data.documents import StreamedDocument
+from gptcli.data.example_tokens import ExampleEncoder
 from gptcli.data.examples import Example
-from gptcli.data.tokens import ExampleEncoder, Marked, TextEncoder, document_opening
+from gptcli.data.fitting import TOO_LONG, fit
+from gptcli.data.tokens import Marked, TextEncoder
 from gptcli.engines.base import Engine, Feed
-from gptcli.errors import InputError
+from gptcli.errors import InputError, notes
 from gptcli.evaluation.future import FutureTally
-from gptcli.evaluation.scoring import score_targets, sliding_windows, window_and_stride, windows_at_once
+from gptcli.evaluation.scoring import (
+    encoder_of,
+    example_windows,
+    longest_window,
+    score_targets,
+    sliding_windows,
+    window_and_stride,
+    windows_at_once,
+)
 from gptcli.evaluation.statistics import LossCells, LossTally, perplexity
 
 
@@ -67,7 +77,7 @@ def score_text(
     options: ScoringConfig,
     on_progress: Callable[[int], object] = lambda size: None,
     *,
-    control_tokens: bool = False,
+    encoder: ExampleEncoder | None = None,
     cells: LossCells | None = None,
 ) -> TextScore:
     """Score documents in sliding windows.
@@ -75,14 +85,14 @@ def score_text(
     `on_progress` is called with the bytes of each batch. `cells` gets the losses, to compare two models.
     """
     context, stride = window_and_stride(engine, options)
-    sequences = enumerate(_sequences(itertools.islice(documents, options.limit), checkpoint, control_tokens))
-    windows = ((n, window) for n, parts in sequences for window in sliding_windows(parts, context, stride))
+    encoder = encoder or encoder_of(checkpoint)
+    windows = _windows(itertools.islice(documents, options.limit), encoder, engine, options)
 
     sizes = np.array(checkpoint.tokenizer.byte_counts)
     # A compressor has to pay for the breaks between documents too.
     pieces = [piece or b"\n" for piece in checkpoint.tokenizer.pieces]
     tally, compressors, future = LossTally(), Compressors(), FutureTally(engine, checkpoint)
-    cache = None
+    cache, longest = None, context
     for numbered, capacity in _batches(windows, engine, options, context):
         batch = [window for _, window in numbered]
         if cache is None or cache.slots < len(batch) or cache.capacity < capacity:
@@ -94,7 +104,8 @@ def score_text(
             for slot, (window, tail) in enumerate(zip(batch, tails, strict=True))
         ]
         wanted = np.concatenate([window.scored[tail] for window, tail in zip(batch, tails, strict=True)])
-        targets = np.concatenate([window.tokens[window.scored] for window in batch])
+        targets = encoder.targets(np.concatenate([window.tokens[window.scored] for window in batch]))
+        longest = max(longest, *(len(feed.tokens) for feed in feeds))
         hidden = engine.hidden(cache, feeds)
         scores = score_targets(engine, hidden if wanted.all() else hidden[np.flatnonzero(wanted)], targets)
         tally.add(-scores.logprobs, sizes[targets])
@@ -122,7 +133,7 @@ def score_text(
         compressor_bits_per_byte=bits / tally.bytes,
         tokens=tally.tokens,
         bytes=tally.bytes,
-        context=context,
+        context=longest,
         stride=stride,
         future_losses=future.losses(),
     )
@@ -135,7 +146,8 @@ def _batches(
     batch: list[tuple[int, Marked]] = []
     capacity = 0
     for number, window in windows:
-        needed = min(1 << len(window.tokens).bit_length(), context)  # few sizes, so that a cache is reused
+        most = context if len(window.tokens) <= context + 1 else engine.arch.context
+        needed = min(1 << len(window.tokens).bit_length(), most)  # few sizes, so that a cache is reused
         if len(batch) >= windows_at_once(engine, options, max(capacity, needed)):
             yield batch, capacity
             batch, capacity = [], 0
@@ -155,23 +167,38 @@ def bytes_to_score(documents: Iterable[StreamedDocument], options: ScoringConfig
     return total
 
 
-def _sequences(
-    documents: Iterable[StreamedDocument], checkpoint: Checkpoint, control_tokens: bool
-) -> Iterator[Iterable[Marked]]:
-    """Texts run on from one to the next as in training. Each example stands alone."""
+def _windows(
+    documents: Iterable[StreamedDocument], encoder: ExampleEncoder, engine: Engine, options: ScoringConfig
+) -> Iterator[tuple[int, Marked]]:
+    """Each with the number of its example or its run of texts. Texts run on as they do in training."""
+    numbers, bos, too_long = itertools.count(), encoder.text.bos, 0
+    limit = longest_window(engine, options)
     for are_examples, group in itertools.groupby(documents, lambda document: isinstance(document, Example)):
-        if are_examples:
-            encoder = ExampleEncoder(checkpoint.tokenizer, checkpoint.chat_template, control_tokens)
-            yield from ([encoder.encode(example)] for example in group)
-        else:
-            yield _run_of_texts(
-                (text for text in group if not isinstance(text, Example)),
-                TextEncoder(checkpoint.tokenizer, control_tokens),
-            )
+        if not are_examples:
+            texts = _run_of_texts((text for text in group if not isinstance(text, Example)), encoder.text)
+            number, windows = next(numbers), sliding_windows(texts, *window_and_stride(engine, options), bos)
+            yield from ((number, window) for window in windows)
+            continue
+        for example in (replace(each, rejected=()) for each in group if isinstance(each, Example)):
+            number, fitted = next(numbers), fit(example, encoder, limit)
+            # Every answer is scored, so that any two models are compared on the same ones.
+            loses_some = fitted.left_out == TOO_LONG or fitted.lost_answers > 0
+            too_long += loses_some
+            for sequence in encoder.sequences(example) if loses_some else fitted.sequences:
+                yield from (
+                    (number, window) for window in example_windows(sequence.marked, engine, options, bos)
+                )
+    if too_long:
+        notes.warning(
+            f"{too_long:,} of the examples are longer than the context of {limit:,}, so they are scored in "
+            "windows, of which the later ones lack the beginning."
+        )
 
 
 def _run_of_texts(texts: Iterable[Iterable[str]], encoder: TextEncoder) -> Iterator[Marked]:
     for number, chunks in enumerate(texts):
-        opening = document_opening(encoder.tokenizer, first=number == 0)
-        for ids in itertools.chain([np.array(opening)], encoder.encode_chunks(chunks)):
-            yield Marked(np.array(ids, dtype=np.int64), np.ones(len(ids), dtype=np.bool_))
+        opening = encoder.opening(first=number == 0)
+        # BOS always follows the end of a document, so there is nothing to predict.
+        yield Marked(np.array(opening, np.int64), np.arange(len(opening)) < len(opening) - len(encoder.bos))
+        for ids in encoder.encode_document(chunks, opening):
+            yield Marked(ids.astype(np.int64), np.ones(len(ids), dtype=np.bool_))

@@ -7,20 +7,23 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from gptcli.checkpoint.without_weights import TextSide
-from gptcli.config.schema import DataConfig
-from gptcli.data.batches import FINE_TUNING_CONTEXT
+from gptcli.config.schema import Config
 from gptcli.data.corpus.reading import Corpus, load_corpus, open_readers
+from gptcli.data.example_tokens import TEXT_WINDOW, Encoded, ExampleEncoder, Stretches
 from gptcli.data.examples import Document, Example
+from gptcli.data.fitting import LONGEST_NEW_CONTEXT, TOO_LONG, Counts, fit
 from gptcli.data.readers.report import Note, counts
-from gptcli.data.tokens import SPELLED, ExampleEncoder, Stretches, TextEncoder, warnings_of
+from gptcli.data.tokens import SPELLED_NOTE, settle_control_tokens
 from gptcli.errors import InputError
 
 _SHOWN_CHARS = 2000  # of one stretch, on a terminal or a page
+_NEXT_SEQUENCE = "\n[another sequence of this example]\n"
 
 
 @dataclass(frozen=True)
@@ -55,55 +58,61 @@ class Seen:
 class DataView:
     """Go through `items` once. The counts are then complete."""
 
-    def __init__(
-        self, options: DataConfig, model: TextSide, model_name: str | None, context: int | None = None
-    ) -> None:
-        """Without a `context`, lengths are compared with the window that training would choose."""
+    def __init__(self, config: Config, model: TextSide, model_name: str | None) -> None:
+        """The corpus, the encoder and the fitting are those of `train`, with `model` as its `--from`."""
         self.model_name = model_name
-        self._model, self._options = model, options
+        self._model, self._config, options = model, config, config.data
         self._reader, val = open_readers(options, dry=True)
         self.name = self._reader.name
         self._corpus: Corpus | None = None
         self.notes: list[Note] = []
         self.shown: list[Seen] = []  # for the caller to fill
         try:
-            self._corpus = load_corpus(options, self._reader, val, dry=True)
-            self.notes += self._corpus.remarks
-            self._by_line, self.are_examples = self._corpus.documents == "line", self._corpus.has_examples
+            self._corpus = corpus = load_corpus(options, self._reader, val, dry=True)
+            self.notes += corpus.remarks
+            self._by_line, self.are_examples = corpus.documents == "line", corpus.has_examples
+            controls = corpus.controls_for(model.tokenizer)
         except InputError as error:  # a file that cannot be read is refused again here
             self._by_line = options.documents == "line"
             documents = self._reader.read(by_line=self._by_line, tell=self.notes.append)
-            self.are_examples = True in {isinstance(document, Example) for document in documents}
+            firsts = [each if isinstance(each, Example) else next(iter(each)) for each in documents]
+            self.are_examples = any(isinstance(document, Example) for document in firsts)
+            controls = settle_control_tokens(options.control_tokens, firsts, model.tokenizer)
             if val.name:
                 all(val.read(by_line=self._by_line, tell=self.notes.append))
             self.notes.append((logging.WARNING, f"Training would be refused: {error}"))
-        self.context = context or model.context
-        if model.context and self.are_examples:
-            self.context = context or min(model.context, FINE_TUNING_CONTEXT)
+        if self._corpus and model_name:
+            self._corpus.check_is_not_labelled()
+        self._encoder = ExampleEncoder(model.tokenizer, model.chat_template, controls)
         self._lengths, self._hashes = array("q"), bytearray()
         self._totals: Counter[str] = Counter()
-        self._oddities: Counter[str] = Counter()
+        self._fitted = {"training": Counts(), "validation": Counts()}
+        self._needed = 0  # the context that would hold every example whole
+
+    @property
+    def context(self) -> int | None:
+        """The window that training would choose. That of a new model also depends on its budget."""
+        arch, given = self._model.arch, self._config.model.context
+        if given or arch is None:
+            return given or (self._limit if self._needed > LONGEST_NEW_CONTEXT else None)
+        window = min(arch.context, TEXT_WINDOW)
+        return window if self._needed <= window else min(self._needed, self._limit)
 
     def items(self, whole: int | None) -> Iterator[Seen]:
         """In file order. Past the first `whole`, a long document comes with only its beginning."""
-        tokenizer, control_tokens = self._model.tokenizer, self._options.control_tokens
-        texts = TextEncoder(tokenizer, control_tokens)
-        examples = (
-            ExampleEncoder(tokenizer, self._model.chat_template, control_tokens)
-            if self.are_examples
-            else None
-        )
+        corpus = self._corpus
+        held_out = corpus.val if corpus and self.are_examples else []
+        is_apart = corpus is not None and corpus.validation_is_given
+        held_keys = set() if is_apart else set(map(_key, held_out))
         for document in self._reader.read(by_line=self._by_line, tell=lambda note: None):
             digest = hashlib.blake2b(digest_size=8)
-            if isinstance(document, Example) or examples:
-                assert examples is not None
+            if isinstance(document, Example) or self.are_examples:
                 item = document if isinstance(document, Example) else "".join(document)
-                digest.update(json.dumps(item if isinstance(item, str) else item.to_json()).encode())
-                seen = self._example(item, examples)
+                digest.update((key := _key(item)).encode())
+                seen = self._example(item, "validation" if key in held_keys else "training")
             else:
-                seen = self._text(document, texts, digest, whole is None or len(self._lengths) < whole)
-            if not seen.scored_tokens:
-                self._reader.report.left_out["with no answer"] += 1
+                seen = self._text(document, digest, whole is None or len(self._lengths) < whole)
+            if seen is None:
                 continue
             self._hashes += digest.digest()
             self._lengths.append(max(side.tokens for _, side in seen.sides()))
@@ -111,7 +120,11 @@ class DataView:
             for _, side in seen.sides():
                 self._totals.update(tokens=side.tokens, scored_tokens=side.scored_tokens)
             yield seen
-        self.notes += ((logging.WARNING, warning) for warning in warnings_of(self._oddities))
+        for item in held_out if is_apart else ():
+            self._example(item, "validation")
+        warnings = [*sum(self._fitted.values(), Counts()).warnings(self.context or 0)]
+        warnings += [SPELLED_NOTE] * bool(self._totals["misses_controls"])
+        self.notes += ((logging.WARNING, warning) for warning in warnings)
 
     @property
     def kind(self) -> str:
@@ -122,9 +135,19 @@ class DataView:
         quantiles = (
             np.quantile(lengths, [0, 0.5, 0.95, 1], method="inverted_cdf") if len(lengths) else [0] * 4
         )
+        total = sum(self._fitted.values(), Counts(left_out=report.left_out))
         return {
             "examples": len(lengths),
-            "left_out": dict(report.left_out),
+            **(
+                corpus.counts(self._fitted if self.are_examples else None)
+                if corpus
+                else {
+                    "training_examples": None,
+                    "validation_examples": None,
+                    "cut": total.cut,
+                    "left_out": total.left_out,
+                }
+            ),
             "ignored_fields": dict(report.ignored_fields),
             "skipped_files": dict(report.skipped),
             "pairs": self._totals["pairs"],
@@ -133,8 +156,8 @@ class DataView:
             "scored_tokens": self._totals["scored_tokens"],
             "lengths": dict(zip(("min", "median", "p95", "max"), map(int, quantiles), strict=True)),
             "context": self.context,
-            # The last token is only a target, so it needs no place in the context.
-            "longer_than_context": self.context and int((lengths > self.context + 1).sum()),
+            "longer_than_context": self.context and self._longer_than(self.context),
+            "control_tokens": self._encoder.control_tokens,
             "validation_bytes": corpus and corpus.val_bytes,
             "validation_overlap": corpus and corpus.overlap,
             "warnings": self.warnings,
@@ -156,6 +179,10 @@ class DataView:
         rows = [
             (f"{self.kind}s", f"{found['examples']:,}"),
             ("left out", counts(Counter(found["left_out"])) or "none"),
+            *(
+                [("cut", f"{found['cut']:,} lose their oldest turns" if found["cut"] else "none")]
+                * self.are_examples
+            ),
             ("ignored fields", ignored or "none"),
             ("skipped files", counts(Counter(found["skipped_files"])) or "none"),
             ("duplicates", f"{found['duplicates']:,}"),
@@ -166,8 +193,12 @@ class DataView:
             rows.append(
                 ("over the context", f"{found['longer_than_context']:,} (it is {self.context:,} tokens)")
             )
+        if found["control_tokens"]:
+            rows.append(("control tokens", "those that the text spells out are read as tokens"))
         if corpus := self._corpus:
             overlap = f"{corpus.overlap:.0%} also in the training part" + " (in a sample)" * corpus.is_sample
+            rows.append(("learned", f"{found['training_examples']:,}"))
+            rows.append(("held out", f"{found['validation_examples']:,}"))
             rows.append(("validation", f"{corpus.val_bytes:,} bytes, {overlap}"))
         return rows
 
@@ -179,23 +210,56 @@ class DataView:
             for power in range(min(powers, default=0), max(powers, default=-1) + 1)
         ]
 
-    def _example(self, document: Document, encoder: ExampleEncoder) -> Seen:
-        (tokens, scored), stretches, oddities = encoder.describe(document)
-        self._oddities.update(oddities)
-        rejected = None
-        if isinstance(document, Example) and document.rejected:
-            rejected = self._example(document.rejected_side, encoder)
-        return Seen(stretches, len(tokens), int(scored.sum()), rejected)
+    @cached_property
+    def _limit(self) -> int:
+        """The longest window that training may choose. Only a long example makes this import torch."""
+        arch, model, train = self._model.arch, self._config.model, self._config.train
+        if model.context or arch is None:
+            return model.context or LONGEST_NEW_CONTEXT
+        from gptcli.training.planning.planner import longest_window
 
-    def _text(self, chunks: Iterable[str], encoder: TextEncoder, digest: Any, whole: bool) -> Seen:
-        kept: list[str] = []
-        tokens = 0
+        return longest_window(arch, model, train, pairs=bool(self._corpus and self._corpus.has_pairs))
+
+    def _longer_than(self, context: int) -> int:
+        if self.are_examples:
+            total = sum(self._fitted.values(), Counts())
+            return total.cut + total.left_out.get(TOO_LONG, 0)
+        return sum(length > context + 1 for length in self._lengths)  # the last token is only a target
+
+    def _example(self, document: Document, part: str) -> Seen | None:
+        fitted = fit(document, self._encoder, None)
+        longest = max((each.length for each in fitted.sequences), default=0)
+        self._needed = max(self._needed, longest)
+        surely_fits = min(self._config.model.context or TEXT_WINDOW, self._model.context or TEXT_WINDOW)
+        if longest > surely_fits and longest > self._limit:
+            fitted = fit(document, self._encoder, self._limit)
+        self._fitted[part].add(fitted)
+        self._totals["misses_controls"] += self._encoder.misses_controls(document)
+        if fitted.left_out:
+            return None
+        if isinstance(document, Example) and document.rejected:
+            chosen, rejected = (_seen([side]) for side in fitted.sequences)
+            return replace(chosen, rejected=rejected)
+        return _seen(fitted.sequences)
+
+    def _text(self, chunks: Iterable[str], digest: Any, whole: bool) -> Seen:
+        encoder, kept, tokens = self._encoder.text, list[str](), 0
         for index, segment in enumerate(encoder.segments(chunks)):
             digest.update(segment.encode())
             tokens += len(encoder.encode_segment(segment, first=not index))
-            self._oddities.update([SPELLED] * encoder.misses_controls(segment))
+            self._totals["misses_controls"] += encoder.misses_controls(segment)
             if whole or not index:
                 kept.append(segment)
             elif index == 1:
                 kept.append(" […]")
         return Seen([("".join(kept), True)], tokens, tokens)
+
+
+def _seen(sequences: list[Encoded]) -> Seen:
+    stretches = [stretch for each in sequences for stretch in [(_NEXT_SEQUENCE, False), *each.stretches]]
+    tokens = sum(len(each.marked.tokens) for each in sequences)
+    return Seen(stretches[1:], tokens, sum(int(each.marked.scored.sum()) for each in sequences))
+
+
+def _key(document: Document) -> str:
+    return json.dumps(document if isinstance(document, str) else document.to_json())

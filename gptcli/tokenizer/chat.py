@@ -43,9 +43,9 @@ DEFAULT_TEMPLATE = (
 # Follows the first character of a control token that a message spells out. No valid text holds a lone
 # surrogate. Inside the spelling it keeps that apart even if the template escapes it, as JSON or `repr` may.
 _QUOTED = "\ud800"
-_MARK = "\ud801"  # added to a message, to see where the template puts it
+MARK = "\ud801"  # added to a message, to see where the template puts it
 # Some templates open a thinking block when they ask for an answer, and leave it out of past answers.
-_OPEN_THINKING = re.compile(r"<think>\s*(</think>\s*)?\Z")
+OPEN_THINKING = re.compile(r"<think>\s*(</think>\s*)?\Z")
 
 
 class Rendered(NamedTuple):
@@ -99,8 +99,8 @@ class ChatFormat:
     ) -> list[int]:
         """The conversation with its last message left open, as transformers' `continue_final_message`."""
         *before, last = self._quoted(messages)
-        marked = last | {"content": last["content"] + _MARK + " "}
-        text, mark, rest = self._render([*before, marked], self._variables(tools, options)).rpartition(_MARK)
+        marked = last | {"content": last["content"] + MARK + " "}
+        text, mark, rest = self._render([*before, marked], self._variables(tools, options)).rpartition(MARK)
         if not mark:
             raise InputError("The chat template does not write the last message, so it cannot be continued.")
         ids: list[int] = []
@@ -128,7 +128,8 @@ class ChatFormat:
                 dropped.add("reasoning")
             if message["role"] != "assistant" or message.get("weight") == 0:
                 continue
-            start, end = self._locate_answer(messages, index, variables, text)
+            opened = self._render(messages[:index], variables, ask=True)
+            start, end = self._locate_answer(messages, index, variables, text, opened)
             answer = text[max(start, done) : end]
             if any(call["function"]["name"] not in answer for call in message.get("tool_calls") or ()):
                 dropped.add("tool calls")
@@ -136,7 +137,7 @@ class ChatFormat:
                     continue
             if not self._control.search(answer):
                 dropped.add("end token")
-            stretches += [(text[done:start], False), *_scored_parts(answer, message)]
+            stretches += [(text[done:start], False), *scored_parts(answer, message)]
             done = end
         return Rendered([*stretches, (text[done:], False)], dropped)
 
@@ -164,30 +165,34 @@ class ChatFormat:
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         """The tokens that end an answer. A base model's own list may lack the one that its template uses."""
+        return self.tokenizer.stop_ids | (set() if self.ending_id is None else {self.ending_id})
+
+    @cached_property
+    def ending_id(self) -> int | None:
+        """The token that the template puts at the end of an answer."""
         probe = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "a"}]
         try:
             ending = self._ending(self._render(probe, {})[len(self._render(probe[:1], {}, ask=True)) :])
         except InputError:  # the template demands more of a conversation
             ending = None
-        return self.tokenizer.stop_ids | ({self._controls[ending]} if ending else set())
+        return self._controls[ending] if ending else None
 
     def _locate_answer(
-        self, messages: Messages, index: int, variables: dict[str, Any], text: str
+        self, messages: Messages, index: int, variables: dict[str, Any], text: str, opened: str
     ) -> tuple[int, int]:
-        """Where this message stands in `text`, which is the whole conversation."""
+        """Where this message stands in `text`, the whole conversation. `opened` is the prompt for it."""
 
         def end_of(count: int, number: int, rendered: str, ask: bool = False) -> int:
             """Where the content of message `number` ends in the rendering of the first `count`."""
             marked = messages[:count]
-            marked[number] = marked[number] | {"content": marked[number]["content"] + _MARK}
-            return _shared_length(self._render(marked, variables, ask=ask), rendered)
+            marked[number] = marked[number] | {"content": marked[number]["content"] + MARK}
+            return shared_length(self._render(marked, variables, ask=ask), rendered)
 
         unlearnable = InputError(
             f"The chat template writes the conversation before message {index + 1} in one way when it "
             "asks for that answer and in another afterwards, so the answer cannot be learned from it."
         )
         is_last = index + 1 == len(messages)
-        opened = self._render(messages[:index], variables, ask=True)
         closed = text if is_last else self._render(messages[: index + 1], variables)
         start = len(opened)
         if not text.startswith(opened):  # earlier turns were rewritten, so go by the message before this one
@@ -196,12 +201,12 @@ class ChatFormat:
             header = opened[end_of(index, index - 1, opened, ask=True) :]
             start = end_of(len(messages), index - 1, text)
             if not text.startswith(header, start):
-                header = _OPEN_THINKING.sub("", header)
+                header = OPEN_THINKING.sub("", header)
             if not text.startswith(header, start) or start == len(text):
                 raise unlearnable
             start += len(header)
 
-        ending = self._ending(closed[_shared_length(opened, closed) :])
+        ending = self._ending(closed[shared_length(opened, closed) :])
         if ending is None and text.startswith(closed):
             following = self._control.match(text, len(closed))  # in GLM, the next turn's role ends an answer
             stops = following and self._controls[following[0]] in self.tokenizer.stop_ids
@@ -284,13 +289,13 @@ class ChatFormat:
         return getattr(self._added.get(token), side, False)
 
 
-def _shared_length(first: str, second: str) -> int:
+def shared_length(first: str, second: str) -> int:
     if second.startswith(first):
         return len(first)
     return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (these are texts)
 
 
-def _scored_parts(answer: str, message: dict[str, Any]) -> list[tuple[str, bool]]:
+def scored_parts(answer: str, message: dict[str, Any]) -> list[tuple[str, bool]]:
     """All of a rendered answer, or the given ranges of its content and whatever follows the content."""
     if "train_detail" not in message:
         return [(answer, True)]

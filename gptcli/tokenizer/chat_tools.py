@@ -44,7 +44,7 @@ TAGGED = CallFormat("<tool_call>\n", "arguments", "\n</tool_call>\n<tool_call>\n
 
 def call_format(chat: ChatFormat) -> CallFormat | None:
     """None if the template knows no tools, or writes a call as anything but a JSON object."""
-    one, two = _answer_with_calls(chat, 1), _answer_with_calls(chat, 2)
+    one, two = answer_with_calls(chat, 1), answer_with_calls(chat, 2)
     if len(one) != 3 or (one[0] and not _TAG.match(one[0])):
         return None
     opening, key, closing = one
@@ -52,7 +52,7 @@ def call_format(chat: ChatFormat) -> CallFormat | None:
     return CallFormat(opening, key, two[2] if is_parallel else None, closing)
 
 
-def _answer_with_calls(chat: ChatFormat, count: int) -> list[str]:
+def answer_with_calls(chat: ChatFormat, count: int) -> list[str]:
     """The text around the calls, with the key of their arguments in the place of each."""
     answer = {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL] * count}
     try:

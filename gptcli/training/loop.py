@@ -14,7 +14,8 @@ from gptcli.training.state import TrainState
 def train(plan: Plan, state: TrainState, backend: Backend, budget: Budget, log: Log) -> int | None:
     """Take steps until the budget is spent, or a signal comes to any rank. Returns that signal."""
     settings, ranks, progress = plan.settings, plan.execution.ranks, state.progress
-    validation = plan.val.batch(range(plan.evaluation_sequences))
+    validation = plan.taught(plan.val.batch(range(plan.evaluation_sequences)))
+    progress.computed_with = plan.execution.engine, plan.execution.precision
 
     def evaluate() -> None:
         log.catch_up()

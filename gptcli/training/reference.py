@@ -26,5 +26,5 @@ def record_reference(plan: Plan, backend: Backend, first: int) -> None:
         for batch in itertools.chain(
             plan.train.each_once(numbers, size), plan.val.each_once(range(plan.evaluation_sequences), size)
         ):
-            backend.validation_loss(batch)
+            backend.validation_loss(plan.taught(batch))
     ranks.sum(objective.reference)

@@ -57,7 +57,9 @@ def run(request: Request, ranks: Ranks, machine: Machine, started: float, listen
             signal = _train(plan, start, folder, machine, started, listener)
         summary, signal = _summarise(plan, start, folder, machine, started, signal)
         if signal is None:
-            _explain_time(summary, plan, asked_for_steps="train.steps" in record.requested)
+            _explain_time(
+                summary, plan, asked_for_steps=bool({"train.steps", "train.epochs"} & record.requested.keys())
+            )
             finished = {"summary": dataclasses.asdict(summary), "updated": time.time()}
             folder.write_record(record.model_copy(update=finished))
         with suppress(RuntimeError):  # all is saved, so a worker that has gone is no failure

@@ -47,9 +47,7 @@ def score_and_sample(
         best = folder.checkpoint(best_step(folder, folder.saved_steps()[-1]))
         checkpoint.weights = _mapped_one_at_a_time(best / WEIGHTS, checkpoint.weights)
     with _engine(checkpoint, plan, plan.execution.device) as engine:
-        score = score_text(
-            engine, checkpoint, documents, ScoringConfig(), control_tokens=plan.corpus.control_tokens
-        )
+        score = score_text(engine, checkpoint, documents, ScoringConfig(), encoder=plan.dataset.encoder)
         accuracy = _preference_accuracy(engine, checkpoint, plan) if plan.corpus.has_pairs else None
         seconds = min(seconds_left(), _MOST_SECONDS_TO_SAMPLE)
         affordable = seconds / (plan.arch.matrix_parameters * _SECONDS_A_WEIGHT_AND_TOKEN)
@@ -90,9 +88,7 @@ def _engine(checkpoint: Checkpoint, plan: Plan, device: torch.device) -> Iterato
 
 def _preference_accuracy(engine: Engine, checkpoint: Checkpoint, plan: Plan) -> float:
     pairs = {n: pair for n, pair in enumerate(plan.validation_documents()) if isinstance(pair, Example)}
-    graded = score_preferences(
-        engine, checkpoint, pairs, ScoringConfig(), control_tokens=plan.corpus.control_tokens
-    )
+    graded = score_preferences(engine, checkpoint, pairs, ScoringConfig(), encoder=plan.dataset.encoder)
     return graded.score.accuracy
 
 

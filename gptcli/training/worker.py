@@ -11,7 +11,6 @@ from gptcli import runtime
 from gptcli.checkpoint.runs import RunFolder
 from gptcli.config.schema import Config
 from gptcli.data.corpus import find_corpus
-from gptcli.data.dataset import tokenize
 from gptcli.errors import GptcliError, InputError, notes
 from gptcli.tokenizer.storage import tokenizer_from_json
 from gptcli.training import loop
@@ -21,14 +20,23 @@ from gptcli.training.logs.events import Summary
 from gptcli.training.logs.run_log import Log
 from gptcli.training.machine import Machine, borrowed
 from gptcli.training.planning.memory import ADVICE
-from gptcli.training.planning.plan import Plan, sequences_of
+from gptcli.training.planning.plan import Plan, dataset_of
 from gptcli.training.planning.start import Start, load_start
 from gptcli.training.progress import Progress
 from gptcli.training.schedule import Budget
 from gptcli.training.state import TrainState, build_objective
 
 # The fields of a plan that a worker takes as they are. It makes the others for itself.
-_DECIDED = ("settings", "arch", "chat_template", "imported", "expected_steps", "evaluation_sequences")
+_DECIDED = (
+    "settings",
+    "arch",
+    "chat_template",
+    "imported",
+    "generate",
+    "is_legacy",
+    "expected_steps",
+    "evaluation_sequences",
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,7 @@ class Assignment:
     decided: dict[str, Any]
     execution: Execution
     tokenizer: dict[str, Any]
+    answer_end: int | None
     fingerprint: str  # of the data
     progress: Progress
     resumes: Path | None
@@ -53,6 +62,7 @@ class Assignment:
             {name: getattr(plan, name) for name in _DECIDED},
             replace(plan.execution, ranks=Ranks()),
             plan.tokenizer.to_json(),
+            plan.dataset.encoder.answer_end,
             plan.corpus.fingerprint,
             start.progress,
             start.resumes,
@@ -66,8 +76,16 @@ class Assignment:
             )
         settings, tokenizer = self.decided["settings"], tokenizer_from_json(self.tokenizer)
         threads, reading_threads = ranks.threads(self.config.train.threads)
-        dataset = tokenize(corpus, tokenizer, self.decided["chat_template"] or None, reading_threads)
-        train, val = sequences_of(dataset, settings.context, settings.seed, dpo=bool(settings.dpo_beta))
+        dataset = dataset_of(
+            corpus,
+            tokenizer,
+            self.decided["chat_template"] or None,
+            reading_threads,
+            answer_end=self.answer_end,
+            is_legacy=self.decided["is_legacy"],
+        )
+        dataset.fit_context(settings.context, may_shrink=False)
+        train, val = dataset.sequences(settings.context, settings.seed, pairs=bool(settings.dpo_beta))
         return Plan(
             config=self.config,
             execution=replace(self.execution, ranks=ranks, device=ranks.device(self.execution.device.type)),

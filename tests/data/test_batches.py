@@ -1,7 +1,9 @@
+import itertools
+
 import numpy as np
 import pytest
 
-from gptcli.data.batches import IGNORED, Batch, ExampleRows, TextWindows, rows_of
+from gptcli.data.batches import IGNORED, Batch, ExampleRows, TextWindows
 from gptcli.data.tokens import Marked
 
 
@@ -35,22 +37,28 @@ def test_a_sequence_depends_on_its_number_alone():
     assert np.array_equal(again.batch([37, 5, 13]).inputs, whole[[37, 5, 13]])
 
 
-@pytest.mark.parametrize("context", [1, 4, 19, 50])
-def test_each_answer_token_is_a_target_once_an_epoch(context):
+@pytest.mark.parametrize("context", [2, 3, 8])
+def test_every_window_begins_with_one_bos_and_each_epoch_still_predicts_every_token(context):
+    tokens = np.arange(1, 101)
+    tokens[::7] = 0  # BOS
+    for number in range(3):
+        inputs, targets = epoch(TextWindows(tokens, context, seed=3, bos=[0]), number)
+        assert inputs.shape[1] == context and not inputs[:, 0].any() and inputs[:, 1].all()
+        assert set(targets.flatten()) - {IGNORED} == set(tokens)
+        pairs = set(zip(inputs[targets != IGNORED], targets[targets != IGNORED], strict=True))
+        assert pairs <= set(zip(tokens, np.roll(tokens, -1), strict=True))
+
+
+def test_each_answer_token_is_a_target_once_an_epoch():
     rng = np.random.default_rng(0)
     tokens = [np.arange(100 * number, 100 * number + 2 + number) for number in range(20)]
     examples = [Marked(ids, (rng.random(len(ids)) < 0.4) & (ids % 100 > 0)) for ids in tokens]
-    starts = np.cumsum([0, *map(len, tokens)])
-    rows = [
-        np.add(row, starts[n]) for n, (_, marks) in enumerate(examples) for row in rows_of(marks, context)
-    ]
+    rows = list(itertools.pairwise(np.cumsum([0, *map(len, tokens)])))
     joined = Marked(*map(np.concatenate, zip(*examples, strict=True)))
     inputs, targets = epoch(ExampleRows(joined, np.array(rows), seed=0))
     scored = targets != IGNORED
     assert sorted(targets[scored]) == sorted(np.concatenate([ids[marks] for ids, marks in examples]))
     assert np.array_equal(inputs[scored], targets[scored] - 1)
-    assert scored.any(axis=1).all()
-    assert inputs.shape[1] <= context
 
 
 def test_micro_batches_drop_padding_and_rows_with_nothing_to_score():

@@ -13,7 +13,8 @@ from gptcli.data.cache import cache_folder
 from gptcli.data.corpus import read_corpus, sorting, subsampling, token_stores
 from gptcli.data.corpus.token_stores import TokenStores
 from gptcli.data.dataset import tokenize
-from gptcli.data.tokens import ExampleEncoder
+from gptcli.data.example_tokens import ExampleEncoder
+from gptcli.data.tokens import TextEncoder
 from gptcli.tokenizer.characters import CharTokenizer
 from gptcli.tokenizer.learning import byte_tokenizer
 from tests.data.files import write
@@ -28,7 +29,7 @@ def options_of(records):
 
 
 def streams(corpus, tokenizer, threads=1):
-    found = TokenStores(corpus, tokenizer, threads, dry=False).streams()
+    found = TokenStores(corpus, tokenizer, threads, dry=False).streams(TextEncoder(tokenizer))
     return [tokens.tolist() for tokens in found.values()]
 
 
@@ -97,10 +98,10 @@ def test_the_sample_is_spread_over_the_text():
 
 def test_stored_examples_give_each_answer_token_once():
     corpus, tokenizer = read_corpus(options_of(EXAMPLES[:150])), byte_tokenizer()
-    encoded = map(ExampleEncoder(tokenizer, None).encode, corpus.training.documents())
-    expected = sorted(np.concatenate([tokens[scored] for tokens, scored in encoded]))
-    for context in (50, 500, 50):
-        rows, _ = tokenize(corpus, tokenizer, None, 2).sequences(context, seed=0)
+    encoded = map(ExampleEncoder(tokenizer, None).whole, corpus.training.documents())
+    expected = sorted(np.concatenate([each.marked.tokens[each.marked.scored] for each in encoded]))
+    for _ in range(2):  # the second time from the cache
+        rows, _ = tokenize(corpus, tokenizer, None, 2).sequences(500, seed=0)
         targets = rows.batch(range(rows.count)).targets
         assert sorted(targets[targets != IGNORED]) == expected
 

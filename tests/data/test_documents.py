@@ -201,7 +201,10 @@ def test_prompts_as_records():
 )
 def test_a_bad_question_is_refused_with_its_line(task, record, expected):
     with pytest.raises(InputError, match=f"q.jsonl, line 2: .*{expected}"):
-        read_questions([write("q.jsonl", "\n" + json.dumps(record))], DataConfig(), ScoringConfig(task=task))
+        read_questions(
+            DocumentReader([write("q.jsonl", "\n" + json.dumps(record))], DataConfig()),
+            ScoringConfig(task=task),
+        )
 
 
 _NAMES = "text messages role content instruction input output prompt completion query choices gold user"
@@ -231,8 +234,8 @@ def test_any_file_is_read_or_refused_by_name(name, content, encoding):
     for reader in (
         lambda: read_corpus(data).fingerprint,
         lambda: read_prompts(name, data),
-        lambda: read_questions([name], data, ScoringConfig(task="choice")),
-        lambda: read_questions([name], data, ScoringConfig(task="last-word")),
+        lambda: read_questions(DocumentReader([name], data), ScoringConfig(task="choice")),
+        lambda: read_questions(DocumentReader([name], data), ScoringConfig(task="last-word")),
     ):
         try:
             assert reader()

@@ -227,6 +227,19 @@ def test_a_secret_is_in_no_error(server, cli, go_offline, trouble):
     assert ("signature may be missing, wrong or out of date" in result.err) == (trouble == "refused")
 
 
+def test_no_command_shows_a_secret(server, cli):
+    server.body, url = prose(60).encode(), with_secrets(server)
+    train()
+    results = [
+        cli("inspect", "data", url, "--out", "data.html", "--json"),
+        cli("generate", "--prompts", url, "-m", "run", "--max-tokens", 1),
+        cli("eval", url, "-m", "run", "--task", "answer"),
+        cli("generate", "The", "-m", url),
+    ]
+    assert [result.status for result in results] == [0, 0, 2, 2]
+    assert SECRET not in repr(results) and SECRET.encode() not in all_that_was_written()
+
+
 def test_without_its_copy_a_run_resumes_when_the_url_is_named_again(server):
     server.body = prose(60).encode()
     train("whole", with_secrets(server))

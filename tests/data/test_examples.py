@@ -8,9 +8,9 @@ import pytest
 
 from gptcli.config.schema import DataConfig
 from gptcli.data.corpus import read_corpus, write_documents
+from gptcli.data.example_tokens import ExampleEncoder
 from gptcli.data.examples import Example
 from gptcli.data.prompts import read_prompts
-from gptcli.data.tokens import ExampleEncoder
 from gptcli.tokenizer.learning import byte_tokenizer
 from tests.data.files import INPUTS, read, refusal, report_of, write, write_records
 
@@ -26,7 +26,7 @@ CALL = '<tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call>'
 def shown(example):
     """With the scored parts in brackets, and $ for the end token. The tokens must say the same."""
     tokenizer = byte_tokenizer()
-    (tokens, scored), stretches, _ = ExampleEncoder(tokenizer, None).describe(example)
+    (tokens, scored), stretches, _ = ExampleEncoder(tokenizer, None).single(example)
     assert tokenizer.decode(tokens) == "".join(text for text, _ in stretches).replace(END, "")
     assert tokenizer.decode(tokens[scored]) == "".join(text for text, on in stretches if on).replace(END, "")
     text = "".join(f"[{text}]" if on else text for text, on in stretches).replace(END, "$").removeprefix("$")

@@ -12,6 +12,7 @@ import zstandard
 
 from gptcli import InputError
 from gptcli.config.schema import DataConfig, ScoringConfig
+from gptcli.data.documents import DocumentReader
 from gptcli.data.examples import Example
 from gptcli.data.prompts import read_prompts, read_questions
 from tests.data.files import read, refusal, write
@@ -179,7 +180,11 @@ def test_a_dataset_as_the_hub_has_it(parquet, caplog):
 def test_parquet_may_hold_examples_and_questions(parquet):
     assert read(parquet("a.parquet", messages=[None, list(EXCHANGE)], id=[1, 2])) == [Example(EXCHANGE)]
     name = parquet("a.parquet", query=["q"], choices=[["a", "b"]], gold=[1])
-    assert read_questions([name], DataConfig(), ScoringConfig(task="choice"))[0][:3] == ("q", ["a", "b"], 1)
+    assert read_questions(DocumentReader([name], DataConfig()), ScoringConfig(task="choice"))[0][:3] == (
+        "q",
+        ["a", "b"],
+        1,
+    )
 
 
 def test_a_cut_parquet_file_is_refused_also_in_a_folder(parquet):

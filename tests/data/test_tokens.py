@@ -10,7 +10,8 @@ from gptcli.config.schema import DataConfig
 from gptcli.data.batches import IGNORED
 from gptcli.data.corpus import read_corpus
 from gptcli.data.dataset import tokenize
-from gptcli.data.tokens import ExampleEncoder, TextEncoder
+from gptcli.data.example_tokens import ExampleEncoder
+from gptcli.data.tokens import TextEncoder
 from gptcli.tokenizer.learning import byte_tokenizer
 from gptcli.tokenizer.segments import SEGMENT_CHARS
 from tests.data.files import INPUTS, read, write, write_records
@@ -36,28 +37,24 @@ def rows(batch, tokenizer=BYTES):
     ]
 
 
-def test_both_sides_of_a_pair_lose_the_same_beginning_and_keep_one_end_token(caplog):
+def test_a_pair_that_is_too_long_is_left_out_and_never_loses_its_prompt(caplog):
     long = {"prompt": "0123456789" * 3, "chosen": "ab", "rejected": "cdefgh"}
-    dataset = dataset_of(long, {"prompt": "q", "chosen": "yy", "rejected": "n"}, long | {"chosen": "x" * 16})
-    pairs, _ = dataset.pairs(context=16, seed=0)
-    assert rows(pairs.batch(range(pairs.count))) == [
-        ("0123456789", "ab<|endoftext|>"),
-        ("0123456789", "cdefgh<|endoftext|>"),
-        ("q", "yy<|endoftext|>"),
-        ("q", "n<|endoftext|>"),
-    ]
-    assert (
-        "1 training pairs have an answer too long" in caplog.text and "1 training pairs lose" in caplog.text
-    )
-    chosen, _ = dataset.sequences(context=64, seed=0)
-    assert sorted(answer[:2] for _, answer in rows(chosen.batch(range(chosen.count)))) == ["ab", "xx", "yy"]
+    short = {"prompt": "q", "chosen": "yy", "rejected": "n"}
+    dataset = dataset_of(short, long, short | {"rejected": "x" * 17})
+    assert dataset.needed_context() == 36
+    dataset.fit_context(16, may_shrink=False)
+    pairs, _ = dataset.sequences(16, seed=0, pairs=True)
+    assert rows(pairs.batch(range(pairs.count))) == [("q", "yy<|endoftext|>"), ("q", "n<|endoftext|>")]
+    assert "Left out 2 examples, as the question and its answer do not fit" in caplog.text
+    chosen, _ = dataset.sequences(16, seed=0)
+    assert rows(chosen.batch(range(chosen.count))) == [("q", "yy<|endoftext|>")]
 
 
 def test_earlier_answers_in_a_pair_are_part_of_its_prompt():
     opening = [{"role": role, "content": "x"} for role in ("user", "assistant", "user")]
     sides = {key: [*opening, {"role": "assistant", "content": key}] for key in ("chosen", "rejected")}
     tokenizer = hub_tokenizer("qwen")
-    pairs, _ = dataset_of(sides, tokenizer=tokenizer, template=CHAT_TEMPLATE).pairs(200, 0)
+    pairs, _ = dataset_of(sides, tokenizer=tokenizer, template=CHAT_TEMPLATE).sequences(200, 0, pairs=True)
     (first, chosen), (second, rejected) = rows(pairs.batch([0]), tokenizer)
     assert (first, chosen, rejected) == (second, "chosen<|end|>", "rejected<|end|>")
 
@@ -90,18 +87,8 @@ def test_spelled_control_tokens_get_a_warning_or_become_tokens(record, control_t
 @pytest.mark.parametrize("before", range(0, 16, 3))
 def test_a_control_token_is_found_where_a_long_text_is_cut(before):
     text = "." * (SEGMENT_CHARS - before) + "<|endoftext|>" * 3000
-    tokens = [token for ids in TextEncoder(BYTES, True).encode_chunks([text]) for token in ids]
-    assert tokens == [*BYTES.encode(text.partition("<")[0]), *[BYTES.end_id] * 3000]
-
-
-def test_what_a_template_drops_is_said(caplog):
-    names = [str(INPUTS / name) for name in ("reasoning.jsonl", "tool-calls.jsonl")]
-    corpus = read_corpus(DataConfig(path=names))
-    tokenize(corpus, hub_tokenizer("qwen"), None, 1)
-    assert not caplog.text
-    tokenize(corpus, hub_tokenizer("qwen"), CHAT_TEMPLATE, 1)
-    dropped = ("reasoning", "tool calls", "tools")
-    assert caplog.messages == [f"The chat template drops the {what} of 3 examples." for what in dropped]
+    tokens = [token for ids in TextEncoder(BYTES, True).encode_document([text + "."], []) for token in ids]
+    assert tokens == [*BYTES.encode(text.partition("<")[0]), *[BYTES.end_id] * 3000, ord(".")]
 
 
 def test_an_example_that_a_template_refuses_is_quoted():
@@ -118,15 +105,13 @@ def test_a_system_prompt_is_known_only_if_all_examples_share_it():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", ["sharegpt.json", "weight-zero.jsonl", "tool-calls.jsonl", "reasoning.jsonl"]
-)
+@pytest.mark.parametrize("name", ["sharegpt.json", "weight-zero.jsonl", "system-and-history.jsonl"])
 def test_a_published_template_gives_the_text_and_tokens_of_transformers(name):
     folder = str(hub_folder("HuggingFaceTB/SmolLM2-135M-Instruct"))
     theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder)
     ours = load_text_side(folder)
     for example in read(str(INPUTS / name)):
-        marked, stretches, _ = ExampleEncoder(ours.tokenizer, ours.chat_template).describe(example)
+        marked, stretches, _ = ExampleEncoder(ours.tokenizer, ours.chat_template).single(example)
         render = partial(
             theirs.apply_chat_template, list(example.messages), tools=list(example.tools) or None
         )

@@ -15,6 +15,7 @@ import zstandard
 from gptcli.config.schema import DataConfig, ScoringConfig
 from gptcli.data.corpus import read_corpus
 from gptcli.data.dataset import tokenize
+from gptcli.data.documents import DocumentReader
 from gptcli.data.prompts import read_prompts, read_questions
 from gptcli.tokenizer.learning import byte_tokenizer
 
@@ -64,7 +65,7 @@ def read(data: bytes, folder: Path) -> None:
     if reader == "prompts":
         read_prompts(str(path), DataConfig())
     elif reader in ("choice", "last-word"):
-        read_questions([str(path)], DataConfig(), ScoringConfig(task=reader))
+        read_questions(DocumentReader([str(path)], DataConfig()), ScoringConfig(task=reader))
     else:
         options = DataConfig(
             path=[str(folder if reader == "folder" else path)],

@@ -12,9 +12,9 @@ from gptcli.checkpoint.locating import load_model
 from gptcli.config.schema import SamplingConfig
 from gptcli.data.augmentation import Augmentation
 from gptcli.data.batches import Batch
+from gptcli.data.example_tokens import ExampleEncoder
 from gptcli.data.examples import Example
 from gptcli.data.prompts import Question
-from gptcli.data.tokens import ExampleEncoder
 from gptcli.evaluation.tasks import _encode_all
 from gptcli.export.vocabulary import as_hub_tokenizer, last_merge
 from gptcli.generation.prompts import text_prompt
@@ -168,7 +168,7 @@ def test_other_vocabularies_are_healed_only_when_asked():
 
 def test_a_completion_is_learned_from_where_healing_will_start():
     turns = ({"role": "user", "content": "So. On up a"}, {"role": "assistant", "content": " time"})
-    tokens, scored = ExampleEncoder(STORY, None).encode(Example(turns, templated=False))
+    tokens, scored = ExampleEncoder(STORY, None).whole(Example(turns, templated=False)).marked
     prompt = text_prompt("So. On up a", tiny_checkpoint(tokenizer=STORY), SamplingConfig())
     assert tokens[~scored].tolist() == prompt.tokens
     assert tokens[scored].tolist() == [*STORY.encode("On up a time"), STORY.end_id]

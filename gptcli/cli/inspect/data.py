@@ -14,7 +14,7 @@ from gptcli.cli.options import argument, option
 from gptcli.errors import InputError, notes
 
 if TYPE_CHECKING:
-    from gptcli.data.tokens import Stretches
+    from gptcli.data.example_tokens import Stretches
     from gptcli.inspect.data import DataView
 
 _ON_A_TERMINAL, _ON_A_PAGE = 3, 20
@@ -27,7 +27,7 @@ def data(
     paths: Annotated[list[str] | None, argument("DATA", "Files, folders or URLs, as for train.")] = None,
     model: Annotated[str | None, option("MODEL", _MODEL_HELP, "--model", "-m")] = None,
     val: Annotated[list[str] | None, option("PATH", "Validation data, as for train.", "--val")] = None,
-    context: Annotated[str | None, option("N", "Compare lengths with this. Default: as train.")] = None,
+    context: Annotated[str | None, option("N", "The window, as for train.")] = None,
     limit: Annotated[
         int | None,
         typer.Option(min=0, metavar="N", help="Examples to show. Default: 3; 20 on a page; all with --json."),
@@ -67,7 +67,7 @@ def data(
     else:
         notes.info("No model is named, so a token is a byte here. For a model's own tokens, add -m MODEL.")
         side = TextSide(byte_tokenizer(), None, None)
-    found = DataView(config.data, side, name, config.model.context)
+    found = DataView(config, side, name)
 
     to_keep = _ON_A_PAGE if limit is None else limit
     for index, seen in enumerate(found.items(whole=limit if flags.as_json else 0)):

@@ -27,10 +27,16 @@ class Part:
     examples: Buffer
     size: int  # the bytes of text in the whole part
     scale: float = 1.0  # above 1, this is only a sample, and the whole is so many times as long
+    count: int = 0  # the documents in the whole part
 
     def documents(self) -> Iterator[Document]:
         """Each one whole, however long it is."""
         yield from (content.decode() for content in contents(self.texts))
+        yield from self._examples()
+
+    def beginnings(self) -> Iterator[Document]:
+        """The documents, with only the first segment of a long text."""
+        yield from (text for bundle in self.bundles(segments) for text, first in bundle if first)
         yield from self._examples()
 
     def pieces(self) -> Iterator[str]:
@@ -38,8 +44,11 @@ class Part:
         yield from (text for bundle in self.bundles(segments) for text, _ in bundle)
         yield from (text for example in self._examples() for text in segments([example.text]))
 
-    def bundles(self, segmenter: Segmenter) -> Iterator[list[Segment]]:
-        """The segments of the texts, in lists that are worth handing to a thread."""
+    def bundles(self, segmenter: Segmenter, of_short: Callable[[str], str] = str) -> Iterator[list[Segment]]:
+        """The segments of the texts, in lists that are worth handing to a thread.
+
+        `of_short` stands in for `segmenter` where a text is one segment, which is quicker.
+        """
         for start, end in spans(self.texts):
             if end - start > _BUNDLE_BYTES:
                 yield from self._bundles_of_one(start + len(BREAK), end, segmenter)
@@ -47,7 +56,7 @@ class Part:
             bundle = []
             for text in map(bytes.decode, self.texts[start:end].split(BREAK)[1:]):
                 if len(text) <= SEGMENT_CHARS:
-                    bundle.append((text, True))
+                    bundle.append((of_short(text), True))
                 else:
                     bundle += ((segment, not index) for index, segment in enumerate(segmenter([text])))
             yield bundle
@@ -69,7 +78,7 @@ class Part:
             for start in _places(self.examples, share, length)
         )
         kept = max(len(texts) + len(examples), 1) / (len(self.texts) + len(self.examples))
-        return Part(texts, examples, self.size, self.scale / kept)
+        return Part(texts, examples, self.size, self.scale / kept, self.count)
 
     def _examples(self) -> Iterator[Example]:
         return (Example.from_json(json.loads(content)) for content in contents(self.examples))

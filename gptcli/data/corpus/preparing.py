@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from gptcli.data.corpus.builtin import language_reference
 from gptcli.data.corpus.parts import BREAK, Part
 from gptcli.data.corpus.sorting import Entry, SortedDocuments
-from gptcli.data.corpus.splitting import split
+from gptcli.data.corpus.splitting import are_formatted_records, split, split_examples
 from gptcli.data.corpus.stores import Facts, Store, Workspace, mapped
 from gptcli.data.corpus.subsampling import subsample
 from gptcli.data.documents import DocumentReader, StreamedDocument
@@ -31,17 +31,25 @@ def prepare(
         documents = ([text] for text in language_reference())
     documents, scale = subsample(documents) if dry else (documents, 1.0)
     survey = _Survey()
-    kinds = _sorted(documents, workspace, survey)
+    kinds = _sorted(documents, workspace, survey, by_prompt=not data.is_legacy)
+    label_field, left_out = data.report.label_field, data.report.left_out
 
     training, validation = writers = [_PartWriter(workspace, part) for part in PARTS]
     is_given = bool(val.name) or data.has_held_out
     if is_given:
         training.write_all(kinds)
         given = (val if val.name else data).read(by_line=by_line, held_out=not val.name, tell=remarks.append)
-        validation.write_all(_sorted(given, workspace, survey))
+        validation.write_all(_sorted(given, workspace, survey, by_prompt=not data.is_legacy))
+        left_out = left_out + (val if val.name else data).report.left_out
     else:
         for kind, entries in kinds.items():
-            for held_out, entry in split(entries, keep_whole=by_line or kind == "examples", scale=scale):
+            if data.is_legacy:
+                sides = split(entries, keep_whole=by_line or kind == "examples", scale=scale)
+            elif kind == "examples":
+                sides = split_examples(entries, scale=scale)
+            else:
+                sides = split(entries, keep_whole=by_line or are_formatted_records(entries), scale=scale)
+            for held_out, entry in sides:
                 writers[held_out].write(kind, entry)
     if 0 < survey.pairs < training.count + validation.count:
         raise InputError(
@@ -58,6 +66,8 @@ def prepare(
         "fingerprint": fingerprint.hexdigest(),
         "remarks": remarks,
         "validation_is_given": is_given,
+        "label_field": label_field,
+        "left_out": left_out,
         **survey.facts(),
         "training": training.facts(scale),
         "validation": validation.facts(1.0 if is_given else scale),
@@ -71,13 +81,14 @@ def parts_of(store: Store) -> Iterator[Part]:
 
 
 def _sorted(
-    documents: Iterable[StreamedDocument], workspace: Workspace, survey: "_Survey"
+    documents: Iterable[StreamedDocument], workspace: Workspace, survey: "_Survey", *, by_prompt: bool
 ) -> dict[str, SortedDocuments]:
     texts, examples = SortedDocuments(workspace.scratch()), SortedDocuments(workspace.scratch())
     for document in documents:
         if isinstance(document, Example):
             survey.add(document)
-            examples.add(json.dumps(document.to_json()), len(document.text.encode()))
+            prompt = json.dumps([turn["content"].strip() for turn in document.prompt]) if by_prompt else None
+            examples.add(json.dumps(document.to_json()), len(document.text.encode()), prompt)
         else:
             texts.add_chunks(document)
     texts.finish()
@@ -128,4 +139,4 @@ class _PartWriter:
                 self.write(kind, entry)
 
     def facts(self, scale: float) -> Facts:
-        return {"size": round(self._size * scale), "scale": scale}
+        return {"size": round(self._size * scale), "scale": scale, "count": round(self.count * scale)}

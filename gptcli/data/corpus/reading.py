@@ -3,27 +3,31 @@
 import json
 import logging
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from gptcli.config.schema import DataConfig
+from gptcli.config.schema import ControlTokens, DataConfig
 from gptcli.data.corpus.overlap import shared_share
 from gptcli.data.corpus.parts import Part
 from gptcli.data.corpus.preparing import parts_of, prepare
 from gptcli.data.corpus.stores import Facts, Workspace, stored
 from gptcli.data.documents import DocumentReader, show
 from gptcli.data.examples import Document
-from gptcli.data.legacy import LegacyReader
+from gptcli.data.fitting import Counts
+from gptcli.data.legacy import Format1Reader, Format2Reader
 from gptcli.data.readers.report import Note
 from gptcli.data.readers.sources import STDIN, Source
 from gptcli.data.readers.splits import Use
 from gptcli.data.readers.text import changed
+from gptcli.data.tokens import settle_control_tokens
 from gptcli.errors import InputError, notes
+from gptcli.shell import quoted
+from gptcli.tokenizer.base import Tokenizer
 
 _NOTABLE_OVERLAP = 0.01
 
@@ -38,7 +42,10 @@ class Corpus:
     piped: list[Source]  # cannot be read again, so the run keeps a copy
     has_pairs: bool = False  # then every document is a preference pair
     system: str | None = None  # the system prompt, if all examples have the same one
-    control_tokens: bool = False  # as `data.control_tokens`
+    control_tokens: ControlTokens | None = None  # as `data.control_tokens`
+    label_field: str | None = None  # a field that is not read, and may hold the label of each text
+    left_out: dict[str, int] = field(default_factory=dict)  # records that were not read, by reason
+    validation_is_given: bool = False  # by the user or by a split, and not held out by us
     overlap: float = 0.0  # the share of the validation text that also occurs in the training text
     remarks: list[Note] = field(default_factory=list)  # what there is to say about the reading
 
@@ -67,6 +74,28 @@ class Corpus:
     def val(self) -> list[Document]:
         return list(self.validation.documents())
 
+    def controls_for(self, tokenizer: Tokenizer) -> ControlTokens:
+        """Which of the control tokens that the text spells out are read as tokens."""
+        return settle_control_tokens(self.control_tokens, self.training.beginnings(), tokenizer)
+
+    def counts(self, fitted: Mapping[str, Counts] | None) -> dict[str, Any]:
+        """What becomes of the data, for `train` and `inspect data`. `fitted` has each part's examples."""
+        if fitted is None:
+            fitted = {"training": Counts(self.training.count), "validation": Counts(self.validation.count)}
+        total = sum(fitted.values(), Counts(left_out=self.left_out))
+        sizes = {f"{part}_examples": counts.examples for part, counts in fitted.items()}
+        return sizes | {"cut": total.cut, "left_out": total.left_out}
+
+    def check_is_not_labelled(self) -> None:
+        """For a fine-tune, whose user may mean the model to write the labels."""
+        if label := self.label_field:
+            raise InputError(
+                f"{self.name} has the field {label!r} beside 'text', so it may hold labels to learn or text "
+                "to continue. To learn the labels, add --set data.prompt_field=text --set "
+                f"{quoted('data.answer_field=' + label)}. To learn the text alone, add "
+                "--set data.text_field=text."
+            )
+
     def training_texts(self) -> Iterator[str]:
         """All of the training text, in pieces of bounded size."""
         return self.training.pieces()
@@ -87,21 +116,19 @@ def find_corpus(options: DataConfig, fingerprint: str, *, dry: bool = False) -> 
     The caller still checks the fingerprint, since the files may have changed.
     """
     outcome: Corpus | InputError
+    readers = open_readers(options, dry=dry)
     try:
-        outcome = load_corpus(options, *open_readers(options, dry=dry), dry=dry)
+        outcome = load_corpus(options, *readers, dry=dry)
         if not outcome.differs_from(fingerprint):
             return _told(outcome)
     except InputError as error:
         outcome = error
-    if STDIN not in (*options.path, *options.val):  # which cannot be read twice
+    for data, val in _earlier_readers(options, readers, dry=dry):
         with suppress(InputError):
-            data, val = (
-                LegacyReader(paths, options, "all", dry=dry) for paths in (options.path, options.val)
-            )
             if (old := load_corpus(options, data, val, dry=dry)).fingerprint == fingerprint:
                 notes.warning(
                     f"{old.name} is read as it was when the run began, under an earlier gptcli. A new run "
-                    "would read it differently: `gptcli inspect data` shows how."
+                    "would read or split it differently: `gptcli inspect data` shows how."
                 )
                 return old
     if isinstance(outcome, InputError):
@@ -168,6 +195,9 @@ def load_corpus(options: DataConfig, data: DocumentReader, val: DocumentReader, 
         has_pairs=facts["has_pairs"],
         system=facts["system"],
         control_tokens=options.control_tokens,
+        left_out=facts["left_out"],
+        validation_is_given=facts["validation_is_given"],
+        label_field=None if "text_field" in options.model_fields_set else facts["label_field"],
         overlap=facts["overlap"],
         remarks=remarks,
     )
@@ -178,6 +208,15 @@ def write_documents(path: Path, documents: Iterable[Document]) -> None:
         for document in documents:
             record = {"text": document} if isinstance(document, str) else document.to_json()
             file.write(json.dumps(record, ensure_ascii=False) + "\n")
+
+
+def _earlier_readers(
+    options: DataConfig, readers: tuple[DocumentReader, DocumentReader], *, dry: bool
+) -> Iterator[Iterable[DocumentReader]]:
+    yield map(Format2Reader, readers)
+    if STDIN not in (*options.path, *options.val):  # which cannot be read twice
+        whole = (DocumentReader(paths, options, "all", dry=dry) for paths in (options.path, options.val))
+        yield map(Format1Reader, whole)
 
 
 def _told(corpus: Corpus) -> Corpus:

@@ -15,6 +15,7 @@ from typing import IO
 from gptcli.data.corpus.stores import mapped
 
 RUN_BYTES = 16 << 20  # how much is sorted in memory at once
+GROUP_BYTES = 12
 _ENTRY_BYTES = 200  # what Python spends on a document, beyond its text
 _LONG_BYTES = 1 << 20
 _HEADER = struct.Struct("32sQQQ")  # the hash, the size, the characters, and the length of what follows
@@ -34,11 +35,17 @@ class SortedDocuments:
         self._waiting_bytes = 0
         self._run_ends = [0]
 
-    def add(self, content: str, size: int | None = None) -> None:
-        """`size` is the bytes of its text, for content that is more than that."""
+    def add(self, content: str, size: int | None = None, group: str | None = None) -> None:
+        """`size` is the bytes of its text, for content that is more than that.
+
+        Documents of one `group` come to stand together, as their hashes share the first `GROUP_BYTES`.
+        """
         encoded = content.encode()
         size = len(encoded) if size is None else size
-        header = _HEADER.pack(hashlib.sha256(encoded).digest(), size, len(content), len(encoded))
+        digest = hashlib.sha256(encoded).digest()
+        if group is not None:
+            digest = hashlib.sha256(group.encode()).digest()[:GROUP_BYTES] + digest[GROUP_BYTES:]
+        header = _HEADER.pack(digest, size, len(content), len(encoded))
         self._waiting.append(header + encoded)
         self._waiting_bytes += len(encoded) + _ENTRY_BYTES
         self.count += 1

@@ -3,27 +3,69 @@
 import codecs
 import hashlib
 import itertools
+import re
 from collections.abc import Iterator
 from operator import itemgetter
 
 import numpy as np
 
-from gptcli.data.corpus.sorting import Entry, SortedDocuments
+from gptcli.data.corpus.sorting import GROUP_BYTES, Entry, SortedDocuments
 
 _MANY_DOCUMENTS = 20
 _BLOCK_BYTES = 1 << 16
+_MARKED = re.compile(rb"\A<[^\s<>]{1,40}>|<[^\s<>]{1,40}>\Z")
 
 
 def split(documents: SortedDocuments, *, keep_whole: bool, scale: float) -> Iterator[tuple[bool, Entry]]:
     """Each document, or part of one, and whether it is held out. The corpus is `scale` times these."""
     total = documents.size
-    # A tenth, until more would only slow evaluation down: 256 KiB, growing to 4 MiB for the largest.
-    wanted = min(total * scale / 10, max(1 << 18, total * scale / 200), 1 << 22) / scale
+    wanted = min(total / 10, _most_bytes(total, scale))
     if keep_whole or documents.count >= _MANY_DOCUMENTS:
         last, too_large, held = _first_documents(documents, wanted, total / 2 if keep_whole else wanted)
         if keep_whole or held >= wanted / 2:
             return ((entry[0] <= last and entry[0] not in too_large, entry) for entry in documents)
     return _heads_and_tails(documents, 1 - wanted / total if total else 1)
+
+
+def split_examples(examples: SortedDocuments, *, scale: float) -> Iterator[tuple[bool, Entry]]:
+    """A tenth of the examples, by their number. Those of one prompt stay on one side.
+
+    Where every prompt has over a third of them, as when all ask for a poem, only copies stay together.
+    """
+    for key_bytes, largest in ((GROUP_BYTES, examples.count / 3), (None, examples.count / 2)):
+        if held := _first_groups(examples, key_bytes, largest, _most_bytes(examples.size, scale)):
+            break
+    return ((entry[0][:key_bytes] in held, entry) for entry in examples)
+
+
+def are_formatted_records(documents: SortedDocuments) -> bool:
+    """Whether they are a few short texts with markers such as `<s>`, which a cut could go through."""
+    return 1 < documents.count < _MANY_DOCUMENTS and all(
+        size <= _BLOCK_BYTES and _MARKED.search(bytes(text).strip()) for _, size, _, text in documents
+    )
+
+
+def _most_bytes(total: int, scale: float) -> float:
+    """More would only slow evaluation down: 256 KiB, growing to 4 MiB for the largest corpus."""
+    return min(max(1 << 18, total * scale / 200), 1 << 22) / scale
+
+
+def _first_groups(
+    examples: SortedDocuments, key_bytes: int | None, largest: float, room: float
+) -> set[bytes]:
+    """The keys of the first groups that fit in a tenth, or else that of the smallest, up to `largest`."""
+    held: set[bytes] = set()
+    wanted, smallest = max(round(examples.count / 10), 1), (largest, b"")
+    for key, group in itertools.groupby(examples, lambda entry: entry[0][:key_bytes]):
+        sizes = [size for _, size, _, _ in group]
+        if len(sizes) <= min(wanted, largest) and sum(sizes) <= room:
+            held.add(key)
+            wanted, room = wanted - len(sizes), room - sum(sizes)
+        elif len(sizes) < smallest[0] or (len(sizes) == smallest[0] and not smallest[1]):
+            smallest = len(sizes), key
+        if not wanted or (held and room < examples.size / examples.count):
+            break
+    return held or {smallest[1]} - {b""}
 
 
 def _first_documents(

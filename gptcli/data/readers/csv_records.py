@@ -1,12 +1,15 @@
 """The rows of CSV and TSV files, as programs and spreadsheets write them."""
 
 import csv
+import io
 import itertools
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import TextIO
 
 from gptcli.data.readers.records import LONGEST_RECORD, Layout, Record, bounded_lines
+from gptcli.data.readers.report import Report
 from gptcli.errors import InputError
 
 _DELIMITERS = ",;\t|"
@@ -15,7 +18,7 @@ _TITLE_LINES = 20  # that a spreadsheet may have above its header
 _HEADER_CHARS = 1 << 20
 
 
-def read_csv(file: TextIO, name: str, layout: Layout, *, tabs: bool) -> Iterator[Record]:
+def read_csv(file: TextIO, name: str, layout: Layout, report: Report, *, tabs: bool) -> Iterator[Record]:
     """Columns whose names differ from the layout's in case alone count as those."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
     header_line, delimiter, header = _find_header(file, layout, "\t" + _DELIMITERS if tabs else _DELIMITERS)
@@ -23,8 +26,14 @@ def read_csv(file: TextIO, name: str, layout: Layout, *, tabs: bool) -> Iterator
         if header.count(column) > 1:
             raise InputError(f"{name}, line {header_line}: two columns are named {column!r}. Rename one.")
     quoted = not tabs or _has_sound_quotes(file, name, header_line, delimiter)
+    if tabs and quoted and not layout.is_legacy:
+        quoted = not _has_stray_quotes(file, name, header_line, delimiter, len(header))
     for number, row in _rows(file, name, header_line, delimiter, quoted=quoted):
-        if not any(map(str.strip, row)) or row == header:  # files that were joined repeat their header
+        if not any(map(str.strip, row)):
+            continue
+        # Files that were joined repeat their header. In a single column, that word may as well be a text.
+        if row == header and (len(header) > 1 or layout.is_legacy):
+            report.left_out["that repeat the header"] += 1
             continue
         place = f"{name}, line {number}"
         if any(row[len(header) :]) or (not quoted and len(row) < len(header)):
@@ -33,6 +42,21 @@ def read_csv(file: TextIO, name: str, layout: Layout, *, tabs: bool) -> Iterator
                 f"Put a text that holds {delimiter!r} or a line break in double quotes."
             )
         yield Record(dict(zip(header, itertools.chain(row, itertools.repeat("")), strict=False)), place)
+
+
+def table_format(start: str, layout: Layout) -> str | None:
+    """`csv` or `tsv`, if a text begins with the header of a table of records and rows as wide as that."""
+    for delimiter, data_format in (("\t", "tsv"), (",", "csv"), (";", "csv")):
+        with suppress(csv.Error):
+            header, *rows = itertools.islice(
+                csv.reader(io.StringIO(start.strip() + "\n"), delimiter=delimiter), 4
+            )
+            names = _names(header, layout.names)
+            # Prose may well begin "Text, sound and pictures".
+            named = names if delimiter == "\t" else [name for name in names if name != "text"]
+            if len(names) > 1 and rows and all(len(row) == len(names) for row in rows) and layout.fits(named):
+                return data_format
+    return None
 
 
 def _find_header(file: TextIO, layout: Layout, delimiters: str) -> tuple[int, str, list[str]]:
@@ -69,6 +93,15 @@ def _has_sound_quotes(file: TextIO, name: str, header_line: int, delimiter: str)
     except InputError:
         return False
     return True
+
+
+def _has_stray_quotes(file: TextIO, name: str, header_line: int, delimiter: str, width: int) -> bool:
+    """Whether quotes would join lines that are each a whole row, which a cell with line breaks is not."""
+    lines = _rows(file, name, header_line, delimiter, quoted=False)
+    if width < 2 or any(row and len(row) != width for _, row in lines):
+        return False
+    rows = _rows(file, name, header_line, delimiter, quoted=True)
+    return any("\n" in cell for _, row in rows for cell in row)
 
 
 def _rows(

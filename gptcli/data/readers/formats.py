@@ -1,9 +1,10 @@
 """Which format a file has, and the records of those that are not plain text."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 
-from gptcli.data.readers.csv_records import read_csv
+from gptcli.data.readers.csv_records import read_csv, table_format
 from gptcli.data.readers.json_records import read_json
 from gptcli.data.readers.parquet_records import read_parquet
 from gptcli.data.readers.records import Layout, Record
@@ -12,9 +13,10 @@ from gptcli.data.readers.sources import RECORD_FORMATS, Source
 from gptcli.data.readers.text import open_text, read_start, reading
 
 _PARQUET_START = b"PAR1\x15"  # its mark, and the first byte of a page's header
+_UNTELLING_SUFFIXES = ("", ".txt", ".text", ".tab")  # a pipe has none, and Excel saves a table as .txt
 
 
-def format_of(source: Source, given: str, encoding: str | None) -> str:
+def format_of(source: Source, given: str, encoding: str | None, layout: Layout) -> str:
     """One of text, json, csv, tsv and parquet. `given` is `data.format`."""
     if given != "auto":
         return "json" if given == "jsonl" else given
@@ -23,8 +25,13 @@ def format_of(source: Source, given: str, encoding: str | None) -> str:
     with reading(source), source.open() as file:
         if file.read(len(_PARQUET_START)) == _PARQUET_START:
             return "parquet"
-    # A pipe has no name to go by.
-    return "json" if not source.suffix and begins_as_json(read_start(source, encoding)) else "text"
+    if source.suffix not in _UNTELLING_SUFFIXES or (source.suffix and layout.is_legacy):
+        return "text"
+    start = read_start(source, encoding)
+    names = _first_json_names(start)
+    if names is not None and (not source.suffix or layout.fits(names)):
+        return "json"
+    return (not layout.is_legacy and table_format(start, layout)) or "text"
 
 
 def read_records(
@@ -45,12 +52,15 @@ def read_records(
         yield from read_parquet(source, layout.names)
     else:
         with open_text(source, encoding) as file:
-            yield from read_csv(file, source.name, layout, tabs=data_format == "tsv")
+            yield from read_csv(file, source.name, layout, report, tabs=data_format == "tsv")
 
 
-def begins_as_json(start: str) -> bool:
+def _first_json_names(start: str) -> list[str] | None:
+    """The keys of the JSON record that a text begins with, if it does."""
     start = start.lstrip()
     try:
-        return isinstance(json.JSONDecoder().raw_decode(start.removeprefix("[").lstrip())[0], dict)
-    except (ValueError, RecursionError):
-        return len(start) > 1 << 15 and "\n" not in start and start.startswith(('{"', '[{"'))
+        record = json.JSONDecoder().raw_decode(start.removeprefix("[").lstrip())[0]
+    except (ValueError, RecursionError):  # which is no sign against a record too long to end in `start`
+        is_long = len(start) > 1 << 15 and "\n" not in start and start.startswith(('{"', '[{"'))
+        return re.findall(r'"(\w+)"\s*:', start) if is_long else None
+    return list(record) if isinstance(record, dict) else None

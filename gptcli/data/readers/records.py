@@ -18,6 +18,7 @@ class Layout(NamedTuple):
     fits: Callable[[Collection[str]], bool]  # whether fields of these names make a record
     list_field: str | None = None  # the key of a JSON object that holds them
     unwrap: bool = True  # whether to look for that key at all
+    is_legacy: bool = False  # read tables as 0.1.0 did, for a run that it began
 
     @classmethod
     def of(cls, *names: str, list_field: str | None = None) -> "Layout":

@@ -14,6 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 from urllib.parse import urlsplit
 
+from gptcli.config.records import Records
 from gptcli.config.urls import Url, is_url
 from gptcli.data.cache import DISK_FULL, cache_folder, why_unwritable
 from gptcli.data.readers.report import Report
@@ -71,6 +72,8 @@ def find_sources(
     for location in locations:
         if location.startswith("hf://"):
             sources += _hub_sources(location, exclude, report, use, dry)
+        elif isinstance(location, Records):
+            sources.append(replace(_spool(location, io.BytesIO(location.content)), suffix=".jsonl"))
         elif not is_url(location) and location != STDIN and os.path.isdir(location):  # noqa: PTH112
             sources += _folder_sources(Path(location), exclude, report, use)
         else:

@@ -11,6 +11,7 @@ from gptcli.data.readers.compression import open_bytes
 from gptcli.data.readers.sources import Source
 from gptcli.errors import InputError
 
+SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _BLOCK_BYTES = 1 << 16
 _START_CHARS = 1 << 16
 _BYTE_ORDER_MARKS = {  # UTF-32's begins with UTF-16's, so it comes first
@@ -70,12 +71,19 @@ def read_start(source: Source, fallback_encoding: str | None) -> str:
         return file.read(_START_CHARS)
 
 
+def is_seven_bit(encoding: str) -> bool:
+    """Whether it spells all characters in ASCII, as ISO-2022-JP does. Its files are valid UTF-8 too."""
+    spelled = "é日한".encode(encoding, errors="ignore")
+    return bool(spelled) and spelled.isascii()
+
+
 def _encoding_of(source: Source, fallback: str | None, checked_bytes: float) -> str:
     with open_bytes(source) as file:
         head = file.read(_BLOCK_BYTES)
-    binary = NotTextError(
-        "binary", f"{source.name} is a binary file, not text. Unpack it, or convert it to plain text."
-    )
+    problem = "is a binary file, not text. Unpack it, or convert it to plain text."
+    if source.suffix in SPREADSHEETS:
+        problem = "is a spreadsheet, which gptcli does not read. Open it, and save it as CSV."
+    binary = NotTextError("binary", f"{source.name} {problem}")
     if head.startswith(_BINARY_STARTS):
         raise binary
 
@@ -85,6 +93,8 @@ def _encoding_of(source: Source, fallback: str | None, checked_bytes: float) -> 
         if fallback is None or b"\0" not in "a".encode(fallback):  # UTF-16 has many
             raise binary
         candidates = [fallback]
+    elif fallback and is_seven_bit(fallback):
+        candidates = [fallback, "utf-8"]
     else:
         candidates = ["utf-8", fallback] if fallback else ["utf-8"]
 

@@ -1,8 +1,8 @@
 """What a run reports while it goes, and at its end."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from gptcli.config.schema import Config
 from gptcli.model.architecture import Architecture
@@ -37,6 +37,9 @@ class Started:
     needs_prompt: bool = False  # the model has no start token to begin from
     system: str | None = None  # the system prompt, if all examples have the same one
     dpo: bool = False  # then the losses of `Stepped` and `Evaluated` are DPO's, for each pair
+    # What became of the examples or documents, as `inspect data` gives it too.
+    counts: dict[str, Any] = field(default_factory=dict)
+    answer_end: str | None = None  # the token that ends its answers, if not the chat template's
 
 
 @dataclass(frozen=True)

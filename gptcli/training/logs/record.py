@@ -76,7 +76,7 @@ def _portable(config: Config, corpus: Corpus, copies: dict[str, str]) -> dict[st
     """The settings, with paths that hold from any working directory, and URLs pinned to what was read."""
     sections = config.model_dump(include=set(SECTIONS), exclude_none=True)
     data, train = sections["data"], sections["train"]
-    data |= {"documents": corpus.documents, "control_tokens": corpus.control_tokens or False}
+    data["documents"] = corpus.documents
     for key in ("path", "val"):
         data[key] = [
             copies.get(path) or (Url(path).pinned() if is_url(path) else os.path.abspath(path))  # noqa: PTH100

@@ -21,6 +21,7 @@ def parameter_count(plan: Plan) -> int:
 
 def describe(plan: Plan, start: Start, run: str) -> Started:
     settings, execution, arch, parameters = plan.settings, plan.execution, plan.arch, parameter_count(plan)
+    answer_end = plan.dataset.encoder.answer_end
     is_frozen = settings.lora_rank or settings.heads_only
     trained = lora_parameters(arch, settings.lora_rank, settings.lora_targets) if is_frozen else parameters
     return Started(
@@ -49,6 +50,8 @@ def describe(plan: Plan, start: Start, run: str) -> Started:
         needs_prompt=plan.tokenizer.start_id is None,
         system=plan.corpus.system,
         dpo=bool(settings.dpo_beta),
+        counts=plan.corpus.counts(plan.dataset.counts),
+        answer_end=None if answer_end is None else plan.tokenizer.control_names.get(answer_end),
     )
 
 
@@ -57,7 +60,8 @@ def estimate(plan: Plan, start: Start, flops: float) -> Estimate:
     model, train, settings, execution = plan.config.model, plan.config.train, plan.settings, plan.execution
     teacher, ranks = start.teacher.arch if start.teacher else None, execution.ranks.size
     tokens = round(plan.expected_steps * settings.batch_size * plan.sequence_length)
-    seconds = tokens * sizing.run_flops_per_token(plan.arch, model, train, teacher) / flops
+    usual = sizing.with_usual_context(model, plan.sequence_length)
+    seconds = tokens * sizing.run_flops_per_token(plan.arch, usual, train, teacher) / flops
     seconds *= sizing.DPO_COST if settings.dpo_beta else 1
     share = math.ceil(settings.batch_size / ranks) * (2 if settings.dpo_beta else 1)
     at_once = min(execution.micro_batch_size, share)
@@ -68,6 +72,6 @@ def estimate(plan: Plan, start: Start, flops: float) -> Estimate:
         plan=describe(plan, start, ""),
         tokens=tokens,
         micro_batch_size=at_once,
-        memory_per_device=footprint.at(at_once, execution.device),
+        memory_per_device=footprint.peak(execution, at_once, pairs=bool(settings.dpo_beta)),
         seconds=min(seconds, settings.seconds) * (1 - start.progress.fraction),
     )

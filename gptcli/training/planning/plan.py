@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -13,9 +13,10 @@ from gptcli.config.schema import Config
 from gptcli.data.augmentation import Augmentation
 from gptcli.data.batches import Batch, Sequences
 from gptcli.data.corpus import Corpus
-from gptcli.data.dataset import Dataset, ExampleDataset
+from gptcli.data.dataset import Dataset, tokenize
 from gptcli.data.examples import Example
 from gptcli.data.hashing import derive_seed
+from gptcli.data.legacy_dataset import tokenize_as_legacy
 from gptcli.model.architecture import Architecture
 from gptcli.model.edits import current_edits
 from gptcli.tokenizer.base import Tokenizer
@@ -110,6 +111,8 @@ class Plan:
     tokenizer: Tokenizer
     chat_template: str  # empty if the model has none
     imported: bool  # the weights began outside gptcli
+    generate: dict[str, Any]  # the defaults for `generate` that the trained model keeps
+    is_legacy: bool  # the run began under 0.1.0, and keeps that release's batches
     corpus: Corpus
     dataset: Dataset
     train: Sequences
@@ -132,7 +135,11 @@ class Plan:
         """The batch that begins with sequence number `first`, when `fraction` of the run is over."""
         plain = self.train.batch(range(first, first + self.settings.batch_size))
         seed = derive_seed(self.settings.seed, "variation", first)  # another label would change stored runs
-        return self._augmentation.apply(plain, seed, fraction)
+        return self.taught(self._augmentation.apply(plain, seed, fraction))
+
+    def taught(self, batch: Batch) -> Batch:
+        """The batch with the end token that the model can learn among its targets."""
+        return replace(batch, targets=self.dataset.encoder.targets(batch.targets))
 
     def validation_documents(self) -> Iterator[str | Example]:
         """What the final score covers: all of the validation text, or its first `val_bytes`."""
@@ -159,6 +166,8 @@ class Plan:
             future=heads,
             imported=self.imported,
             edits=current_edits(),
+            generate=self.generate,
+            answer_end=self.dataset.encoder.answer_end,
         )
 
     @cached_property
@@ -166,8 +175,16 @@ class Plan:
         return Augmentation(self.tokenizer, self.settings.token_splitting, self.settings.token_noise)
 
 
-def sequences_of(dataset: Dataset, context: int, seed: int, *, dpo: bool) -> tuple[Sequences, Sequences]:
-    """What a run trains on, and what it validates on."""
-    if dpo and isinstance(dataset, ExampleDataset):
-        return dataset.pairs(context, seed)
-    return dataset.sequences(context, seed)
+def dataset_of(
+    corpus: Corpus,
+    tokenizer: Tokenizer,
+    chat_template: str | None,
+    threads: int,
+    *,
+    answer_end: int | None,
+    is_legacy: bool,
+    dry: bool = False,
+) -> Dataset:
+    if is_legacy:
+        return tokenize_as_legacy(corpus, tokenizer, chat_template, threads, dry=dry)
+    return tokenize(corpus, tokenizer, chat_template, threads, answer_end=answer_end, dry=dry)

@@ -2,24 +2,33 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 from gptcli.checkpoint.contents import Checkpoint
-from gptcli.config.schema import LEARNED_TOKENIZERS, Config, ModelConfig, TokenizerConfig, TrainConfig
-from gptcli.data.batches import FINE_TUNING_CONTEXT
+from gptcli.config.schema import (
+    LEARNED_TOKENIZERS,
+    Config,
+    ModelConfig,
+    Section,
+    TokenizerConfig,
+    TrainConfig,
+)
 from gptcli.data.corpus import Corpus
-from gptcli.data.dataset import Dataset, tokenize
+from gptcli.data.dataset import Dataset
+from gptcli.data.example_tokens import TEXT_WINDOW
 from gptcli.errors import InputError, notes
 from gptcli.model import edits
 from gptcli.model.architecture import Architecture
 from gptcli.tokenizer.base import Tokenizer
+from gptcli.tokenizer.huggingface import HubTokenizer
 from gptcli.training.backends.base import Execution
 from gptcli.training.backends.choosing import with_engine
 from gptcli.training.distributed.ranks import Ranks
 from gptcli.training.planning import memory, sizing
-from gptcli.training.planning.plan import Plan, Settings, sequences_of
+from gptcli.training.planning.answer_end import find_answer_end, stopping_at
+from gptcli.training.planning.plan import Plan, Settings, dataset_of
 from gptcli.training.planning.recipes import Recipe, Workload, choose_recipe
 from gptcli.training.planning.speed import measure_flops
 from gptcli.training.planning.start import Start
@@ -79,7 +88,7 @@ class Planner:
         size, compute = self.corpus.train_bytes, self._compute()
         tokenizer = vocabulary.tokenizer(sizing.vocabulary_size(compute, size))
         dataset = self._tokenize(tokenizer, None)
-        fixed = self.config.train.steps is not None
+        fixed = self._has_fixed_length()
         self._update(model=sizing.size_model(self.config.model, compute, size, fixed_steps=fixed))
         self._fit_context(dataset, sizing.context_length(compute, dataset.needed_context()))
         is_learned = tokenizer.kind in LEARNED_TOKENIZERS
@@ -91,11 +100,11 @@ class Planner:
     def _for_new_student(self, teacher: Checkpoint) -> Plan:
         size, compute = self.corpus.train_bytes, self._compute()
         dataset = self._tokenize(teacher.tokenizer, teacher.chat_template)
-        model, fixed = self.config.model, self.config.train.steps is not None
+        model, fixed = self.config.model, self._has_fixed_length()
         self._update(model=sizing.size_student(model, teacher.arch, compute, size, fixed_steps=fixed))
         # It gets the teacher's context too, within reason, so that it can draft for it anywhere.
         context = sizing.context_length(compute, dataset.needed_context())
-        self._fit_context(dataset, max(context, FINE_TUNING_CONTEXT))
+        self._fit_context(dataset, max(context, TEXT_WINDOW))
         arch = sizing.architecture_of(self.config.model, teacher.arch.vocab_size)
         return self._finish(self._recipe(), arch, teacher.tokenizer, dataset, teacher.chat_template)
 
@@ -108,9 +117,25 @@ class Planner:
         if train.heads_only and not model.future_tokens:
             raise InputError("train.heads_only leaves nothing to train. Add --set model.future_tokens=2")
         self._update(model=model, train=train)
-        recipe, dataset = self._recipe(), self._tokenize(base.tokenizer, base.chat_template)
-        self._fit_context(dataset, recipe.context(base.arch))
-        return self._finish(recipe, base.arch, base.tokenizer, dataset, base.chat_template)
+        answer_end, tokenizer = self._answer_end(base), base.tokenizer
+        if answer_end is not None and isinstance(tokenizer, HubTokenizer):
+            tokenizer = stopping_at(tokenizer, answer_end)
+        recipe, dataset = self._recipe(), self._tokenize(tokenizer, base.chat_template, answer_end)
+        window = recipe.context(base.arch)
+        if dataset.needed_context() > window and model.context is None:
+            self._choose_parallelism(base.arch)
+            longest = longest_window(
+                base.arch, model, self.config.train, self.ranks, self.teacher, pairs=self.dpo
+            )
+            window = min(dataset.needed_context(), longest)
+        self._fit_context(dataset, window)
+        return self._finish(recipe, base.arch, tokenizer, dataset, base.chat_template)
+
+    def _answer_end(self, base: Checkpoint) -> int | None:
+        has_turns = self.corpus.has_examples or self.corpus.controls_for(base.tokenizer)
+        if self.start.resumes is not None or not has_turns:
+            return base.answer_end
+        return find_answer_end(base)
 
     def _settle_dpo(self, base: Checkpoint) -> None:
         """DPO is the whole loss, with no teacher's and no heads' beside it."""
@@ -132,8 +157,9 @@ class Planner:
         context = model.context or arch.context
         if (heads := model.future_tokens or 0) >= context:
             raise InputError(f"model.future_tokens ({heads}) must be less than the context of {context}.")
-        sequences, val = sequences_of(dataset, context, train.seed, dpo=self.dpo)
-        cost = sizing.run_flops_per_token(arch, model, train, self.teacher)
+        sequences, val = dataset.sequences(context, train.seed, pairs=self.dpo)
+        usual = sizing.with_usual_context(model, dataset.train_tokens / sequences.count)
+        cost = sizing.run_flops_per_token(arch, usual, train, self.teacher)
         cost *= sizing.DPO_COST if self.dpo else 1
         compute = sizing.useful_compute(self.corpus.train_bytes) if train.time else self._compute()
         work = Workload(
@@ -149,6 +175,9 @@ class Planner:
         )
         memory.check_batch_fits(batch_size, context)
 
+        if train.epochs is not None:
+            in_epochs = math.ceil(round(train.epochs * sequences.count / batch_size, 6))
+            train = train.model_copy(update={"steps": min(in_epochs, train.steps or in_epochs)})
         most_steps = train.steps or max(round(recipe.tokens(work) / (batch_size * work.sequence)), 10)
         affordable_steps = work.affordable / (batch_size * work.sequence)
         if self.dpo and not train.steps:  # the reference scores, at the start, all that the run may read
@@ -173,6 +202,7 @@ class Planner:
         _warn_of_ignored_keys(self.config.train, train, arch, self.dpo)
         self._update(model=model.fill(dropout=recipe.dropout(epochs)), train=train)
         self._choose_parallelism(arch)
+        _warn_of_uneven_batch(batch_size, self.ranks.size)
 
         settings = Settings.of(self.config, dpo=self.dpo)
         wanted = max(_EVALUATION_SHARE * eval_every * batch_size, _TOKENS_TO_EVALUATE / work.sequence, 8)
@@ -186,6 +216,8 @@ class Planner:
             tokenizer=tokenizer,
             chat_template=template or dataset.chat_template or "",
             imported=self.start.checkpoint is not None and self.start.checkpoint.imported,
+            generate=self._generate_defaults(dataset),
+            is_legacy=self.start.is_legacy,
             corpus=self.corpus,
             dataset=dataset,
             train=sequences,
@@ -194,20 +226,41 @@ class Planner:
             evaluation_sequences=max(round(min(wanted, in_time, val.count)), 1),
         )
 
-    def _update(self, **sections: ModelConfig | TokenizerConfig | TrainConfig) -> None:
+    def _update(self, **sections: Section) -> None:
         self.config = self.config.model_copy(update=sections)
 
     def _recipe(self) -> Recipe:
         return choose_recipe(self.config.train, self.start.checkpoint, self.corpus.has_examples, self.dpo)
 
-    def _tokenize(self, tokenizer: Tokenizer, chat_template: str | None) -> Dataset:
-        return tokenize(self.corpus, tokenizer, chat_template, self.reading_threads, dry=self.dry)
+    def _tokenize(
+        self, tokenizer: Tokenizer, chat_template: str | None, answer_end: int | None = None
+    ) -> Dataset:
+        how = {"is_legacy": self.start.is_legacy, "dry": self.dry}
+        dataset = dataset_of(
+            self.corpus, tokenizer, chat_template, self.reading_threads, answer_end=answer_end, **how
+        )
+        self._update(data=self.config.data.fill(control_tokens=dataset.encoder.control_tokens))
+        return dataset
+
+    def _generate_defaults(self, dataset: Dataset) -> dict[str, Any]:
+        """The model keeps its sampling settings, and is prompted as this run prompts it."""
+        inherited = self.start.checkpoint.generate if self.start.checkpoint else {}
+        if self.config.train.heads_only:
+            return inherited
+        kept = {key: value for key, value in inherited.items() if key not in ("chat", "system")}
+        prompting = {"chat": True, "system": self.corpus.system} if dataset.chat_template else {}
+        return kept | {key: value for key, value in prompting.items() if value}
+
+    def _has_fixed_length(self) -> bool:
+        return self.config.train.steps is not None or self.config.train.epochs is not None
 
     def _compute(self) -> float:
         """The operations that the budget stands for, which size a new model."""
         train, size = self.config.train, self.corpus.train_bytes
         if train.steps is not None:
             return min(sizing.compute_for_steps(train.steps, size), self.affordable)
+        if train.epochs is not None:
+            return min(sizing.compute_for_epochs(train.epochs, size), self.affordable)
         if train.time is not None:
             return min(sizing.useful_compute(size), self.affordable)
         return sizing.default_compute(size)
@@ -246,37 +299,50 @@ class Planner:
         train, ranks = self.config.train, self.ranks.size
         if ranks == 1:
             return
-        if (train.batch_size or 1) % ranks and (train.batch_size or 1) < 4 * ranks:
-            notes.warning(
-                f"A batch of {train.batch_size} does not divide among {ranks} ranks, so some will "
-                f"wait. Set train.batch_size to a multiple of {ranks}."
-            )
         room = _DDP_SHARE_OF_MEMORY * memory.device_memory(self.device, self.ranks)
         parallel: Literal["ddp", "fsdp"] = "ddp" if self._footprint(arch).fixed < room else "fsdp"
         self._update(train=train.fill(parallel=parallel))
 
     def _execution(self, arch: Architecture, settings: Settings, steps: int, length: float) -> Execution:
         train, share = self.config.train, math.ceil(settings.batch_size / self.ranks.size)
-        sequences = 2 * share if self.dpo else share
-        room = memory.device_memory(self.device, self.ranks)
-        fitting = memory.fitting_micro_batch(self._footprint(arch), train, self.device, room)
-        step_flops = share * length * sizing.flops_per_token(arch, settings.context)
+        usual = sizing.with_usual_context(self.config.model, length).context or settings.context
+        step_flops = share * length * sizing.flops_per_token(arch, usual)
         execution = Execution(
             device=self.device,
-            micro_batch_size=train.micro_batch_size or math.ceil(sequences / math.ceil(sequences / fitting)),
-            derived_for_length=0 if train.micro_batch_size else settings.context,
             quantize=train.quantize,
             compile=should_compile(train, self.device, steps, step_flops, arch.layers),
             activation_checkpointing=train.activation_checkpointing,
             parallel=train.parallel or "ddp",
             ranks=self.ranks,
         )
-        return with_engine(execution, train.engine, train.precision, arch)
+        execution = memory.size_passes(execution, self._footprint(arch), train, share, length, pairs=self.dpo)
+        began_with = self.start.progress.computed_with
+        return with_engine(execution, train.engine, train.precision, arch, began_with=began_with)
 
     def _footprint(self, arch: Architecture) -> memory.Footprint:
-        model, train = self.config.model, self.config.train
-        as_written = train.engine == "torch" or edits.find_edit() is not None
-        return memory.footprint_on(self.device, arch, model, train, self.ranks.size, self.teacher, as_written)
+        model, train, ranks = self.config.model, self.config.train, self.ranks.size
+        return memory.footprint_on(self.device, arch, model, train, ranks, self.teacher, _as_written(train))
+
+
+def longest_window(
+    arch: Architecture,
+    model: ModelConfig,
+    train: TrainConfig,
+    ranks: Ranks | None = None,
+    teacher: Architecture | None = None,
+    *,
+    pairs: bool,
+) -> int:
+    """The model's context, or as much of it as one example can have in the device's memory."""
+    ranks = ranks or Ranks()
+    device = ranks.device(train.device)
+    return memory.longest_sequence(
+        arch, model, train, device, ranks, teacher, _as_written(train), pairs=pairs
+    )
+
+
+def _as_written(train: TrainConfig) -> bool:
+    return train.engine == "torch" or edits.find_edit() is not None
 
 
 def should_compile(
@@ -301,6 +367,14 @@ def _steps_between_evaluations(steps: int, steps_per_epoch: float) -> int:
     """Ten to twenty evaluations in a run, and enough to see where a small text starts to be memorised."""
     evaluations = min(max(steps / 200, 10), 20)
     return math.ceil(max(min(steps / evaluations, 3 * steps_per_epoch, 2000), 10))
+
+
+def _warn_of_uneven_batch(batch_size: int, ranks: int) -> None:
+    if batch_size % ranks and batch_size < 4 * ranks:
+        notes.warning(
+            f"A batch of {batch_size} does not divide among {ranks} ranks, so some will "
+            f"wait. Set train.batch_size to a multiple of {ranks}."
+        )
 
 
 def _warn_of_memorising(steps: int, batch_size: int, sequences: int) -> None:

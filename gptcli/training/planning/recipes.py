@@ -6,7 +6,7 @@ from typing import Protocol
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.schema import TrainConfig
-from gptcli.data.batches import FINE_TUNING_CONTEXT
+from gptcli.data.example_tokens import TEXT_WINDOW
 from gptcli.model.architecture import Architecture
 from gptcli.training.planning import sizing
 
@@ -29,7 +29,7 @@ class Workload:
 
 class Recipe(Protocol):
     def context(self, arch: Architecture) -> int:
-        """The training window, for a model that exists already."""
+        """The training window, for a model that exists already. Longer examples widen it."""
 
     def tokens(self, work: Workload) -> float:
         """How many to train on, if the time allows."""
@@ -106,7 +106,7 @@ class FineTuning:
     rate_share = 1.0
 
     def context(self, arch: Architecture) -> int:
-        return min(arch.context, FINE_TUNING_CONTEXT)
+        return min(arch.context, TEXT_WINDOW)
 
     def tokens(self, work: Workload) -> float:
         return (4 if work.timed else 2) * work.epoch

@@ -8,7 +8,7 @@ from typing import Any
 from gptcli.checkpoint.runs import RunFolder, RunRecord
 from gptcli.config.loading import load_config
 from gptcli.config.schema import Config
-from gptcli.config.urls import Url, concealed
+from gptcli.config.urls import Url
 from gptcli.config.values import Setting
 from gptcli.data.corpus import Corpus, find_corpus
 from gptcli.errors import InputError, notes
@@ -48,9 +48,6 @@ class Request:
 
 
 def make_request(given: Config, out: Path | None, resume: Path | None, resume_if_exists: bool) -> Request:
-    texts = {key: [*map(concealed, paths)] for key in ("path", "val") if (paths := getattr(given.data, key))}
-    if texts:
-        given = given.model_copy(update={"data": given.data.model_copy(update=texts)})
     if resume is not None:
         if out is not None and out.resolve() != resume.resolve():
             raise InputError(

@@ -7,6 +7,8 @@ weight and token. docs/sizing.md gives the measurements behind the constants.
 import math
 
 from gptcli.config.schema import ModelConfig, TrainConfig
+from gptcli.data.example_tokens import TEXT_WINDOW
+from gptcli.data.fitting import LONGEST_NEW_CONTEXT
 from gptcli.errors import notes
 from gptcli.model.architecture import FAMILIES, Architecture
 
@@ -20,7 +22,6 @@ DEFAULT_TOKENIZER = "bpe"
 DPO_COST = 7 / 6  # beside two epochs of steps, the reference takes one forward pass
 MOST_EPOCHS = 60
 _STUDENT_SHARE = 1 / 3  # of its teacher's weights
-_LONGEST_CONTEXT_FOR_EXAMPLES = 1024  # beyond it, attention would take most of a small budget
 _LEAST_COMPUTE = 1e9
 _TERA = 1e12
 _BYTES_A_TOKEN = 3
@@ -45,6 +46,16 @@ def compute_for_steps(steps: int, corpus_bytes: int) -> float:
     return compute
 
 
+def compute_for_epochs(epochs: float, corpus_bytes: int) -> float:
+    """The compute at which the rule itself would read the corpus this many times."""
+    compute, tokens = 0.001 * _TERA, epochs * corpus_bytes / _BYTES_A_TOKEN
+    while compute < useful_compute(corpus_bytes):
+        if _tokens_for(compute, _block_parameters(compute, corpus_bytes, fixed_steps=True)) >= tokens:
+            break
+        compute *= 1.1
+    return compute
+
+
 def largest_vocabulary(corpus_bytes: int) -> int:
     return _power_of_two(1024 * (corpus_bytes / 5e5) ** 0.4, 512, 32_768)
 
@@ -61,7 +72,7 @@ def vocabulary_sample_bytes(seconds: float | None) -> int:
 
 def context_length(compute: float, needed: int = 0) -> int:
     """`needed` is the examples' length: a model that never sees the question cannot learn to answer it."""
-    fitting = 2 ** math.ceil(math.log2(min(max(needed, 1), _LONGEST_CONTEXT_FOR_EXAMPLES)))
+    fitting = 2 ** math.ceil(math.log2(min(max(needed, 1), LONGEST_NEW_CONTEXT)))
     return max(_power_of_two(44 * (compute / _TERA) ** 0.25, 32, 2048), fitting)
 
 
@@ -136,6 +147,11 @@ def run_flops_per_token(
     own = flops_per_token(arch, context) * (thirds / 3) * (_COST_IN_INT8 if train.quantize else 1)
     heads = 6 * (model.future_tokens or 0) * (arch.future_head_parameters + arch.width * arch.vocab_size)
     return own + heads + (0 if teacher is None else flops_per_token(teacher, context) / 3)
+
+
+def with_usual_context(model: ModelConfig, length: float) -> ModelConfig:
+    """The model as it costs on sequences of this mean length, which a rare long example does not change."""
+    return model.model_copy(update={"context": min(model.context or 0, max(round(2 * length), TEXT_WINDOW))})
 
 
 def batch_tokens(training_tokens: float, *, on_gpu: bool = False) -> float:

@@ -27,6 +27,7 @@ class Start:
     teacher: Checkpoint | None = None
     progress: Progress = field(default_factory=Progress)
     resumes: Path | None = None  # the folder of `checkpoint`, if that is the run's own
+    is_legacy: bool = False  # the run to resume began under 0.1.0, whose run.json has format version 1
     # In a LoRA run `checkpoint` has the weights of this base, also on a resume.
     base: Base | None = None
     kept_base: Mapping[str, Tensor] = field(default_factory=dict)  # if it may be gone by the time to merge
@@ -89,7 +90,8 @@ def load_start_and_corpus(request: Request, *, dry: bool) -> tuple[Config, Start
     config = request.config
     if request.folder is not None and request.resumes is not None:
         corpus = read_resumed_corpus(request, dry=dry)
-        return config, load_start(config, _latest(request.folder)), corpus
+        start = load_start(config, _latest(request.folder))
+        return config, dataclasses.replace(start, is_legacy=request.resumes.format_version == 1), corpus
 
     start = load_start(config)
     if start.checkpoint is not None:
@@ -101,6 +103,8 @@ def load_start_and_corpus(request: Request, *, dry: bool) -> tuple[Config, Start
     run = run_of(name)
     if config.data.path:
         corpus = read_corpus(config.data, dry=dry)
+        if config.train.start_from is not None:
+            corpus.check_is_not_labelled()
     else:
         config, corpus = _inherit_data(config, name, run, dry=dry)
     if (

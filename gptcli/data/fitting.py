@@ -1,0 +1,200 @@
+"""Fitting examples into the training window. An answer is never learned without its question."""
+
+import bisect
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from gptcli.data.example_tokens import Encoded, ExampleEncoder
+from gptcli.data.examples import Document, Example, is_scored
+from gptcli.data.tokens import Marked
+
+LONGEST_NEW_CONTEXT = 8192  # that examples can ask of a model that is trained from scratch
+
+NO_ANSWER, TOO_LONG = "with no answer", "too long for the context"
+
+
+@dataclass
+class Fitted:
+    """What is learned from one example."""
+
+    sequences: list[Encoded] = field(default_factory=list)  # of a pair, the chosen side and the rejected one
+    left_out: str | None = None  # the reason, if there are none
+    is_cut: bool = False  # some answers are learned without the oldest turns
+    lost_answers: int = 0  # of a cut conversation, those that are too long even with only their question
+
+
+@dataclass
+class Counts:
+    """What became of the examples of one part of the data. `train` and `inspect data` both report these."""
+
+    examples: int = 0  # that are learned from
+    tokens: int = 0
+    longest: int = 0  # the context that the longest sequence needs
+    cut: int = 0
+    lost_answers: int = 0
+    left_out: dict[str, int] = field(default_factory=dict)
+
+    def add(self, fitted: Fitted) -> None:
+        if fitted.left_out:
+            self.left_out[fitted.left_out] = self.left_out.get(fitted.left_out, 0) + 1
+            return
+        self.examples += 1
+        self.tokens += sum(len(each.marked.tokens) for each in fitted.sequences)
+        self.longest = max(self.longest, *(each.length for each in fitted.sequences))
+        self.cut += fitted.is_cut
+        self.lost_answers += fitted.lost_answers
+
+    def __add__(self, other: "Counts") -> "Counts":
+        return Counts(
+            self.examples + other.examples,
+            self.tokens + other.tokens,
+            max(self.longest, other.longest),
+            self.cut + other.cut,
+            self.lost_answers + other.lost_answers,
+            dict(Counter(self.left_out) + Counter(other.left_out)),
+        )
+
+    def scaled(self, scale: float) -> "Counts":
+        """The estimate for a corpus that is so many times as long as the sample that was counted."""
+        sums = {
+            name: round(getattr(self, name) * scale) for name in ("examples", "tokens", "cut", "lost_answers")
+        }
+        left_out = {reason: round(count * scale) for reason, count in self.left_out.items()}
+        return Counts(**sums, longest=self.longest, left_out=left_out)
+
+    def warnings(self, context: int) -> Iterator[str]:
+        if unanswered := self.left_out.get(NO_ANSWER):
+            yield f"Left out {_examples(unanswered)} with no assistant's answer."
+        if too_long := self.left_out.get(TOO_LONG):
+            yield (
+                f"Left out {_examples(too_long)}, as the question and its answer do not fit in the context "
+                f"of {context:,} tokens."
+            )
+        if self.cut:
+            lost = f" {self.lost_answers:,} of their answers do not fit even so, and are left out."
+            yield (
+                f"In {_examples(self.cut)} over the context of {context:,} tokens, the later answers are "
+                f"learned without the oldest turns.{lost * bool(self.lost_answers)}"
+            )
+
+
+def fit(document: Document, encoder: ExampleEncoder, limit: int | None) -> Fitted:
+    """The sequences of a document, none of which needs a context over `limit`."""
+    if isinstance(document, Example) and document.rejected:
+        return _fit_pair(document, encoder, limit)
+    whole = [each for each in encoder.sequences(document) if each.length]
+    if not whole:
+        return Fitted(left_out=NO_ANSWER)
+    if isinstance(document, str) and (window := encoder.text_window):
+        return Fitted(list(_windows(whole[0], encoder, min(limit or window, window))))
+    fitted = Fitted()
+    for each in whole:
+        if limit is None or each.length <= limit:
+            fitted.sequences.append(each)
+        elif isinstance(each.shows, Example) and each.shows.templated:
+            fitted.is_cut = True
+            _add_parts(each.shows, encoder, limit, fitted)
+    return fitted if fitted.sequences else Fitted(left_out=TOO_LONG)
+
+
+def without_oldest_turns(example: Example, fits: Callable[[Example], bool]) -> Example | None:
+    """The system prompt and as many of the last exchanges as `fits` allows. None if even one is too long."""
+    starts = _exchange_starts(example)
+    shorter = lambda dropped: _exchanges(example, starts, dropped, len(starts))  # noqa: E731
+    dropped = bisect.bisect_left(range(len(starts)), True, key=lambda count: fits(shorter(count)))
+    return shorter(dropped) if dropped < len(starts) else None
+
+
+def _fit_pair(pair: Example, encoder: ExampleEncoder, limit: int | None) -> Fitted:
+    """Both sides lose the same turns, so that they keep the same prompt."""
+
+    def sides(example: Example) -> list[Encoded]:
+        return [encoder.single(example), encoder.single(example.rejected_side)]
+
+    def fits(example: Example) -> bool:
+        return all(side.length <= (limit or 0) for side in sides(example))
+
+    whole, answers = sides(pair), len(pair.messages) - len(pair.prompt)
+    if not all(side.length for side in whole):
+        return Fitted(left_out=NO_ANSWER)
+    if limit is None or all(side.length <= limit for side in whole):
+        return Fitted(whole)
+    prompt, chosen = replace(pair, messages=pair.prompt), pair.messages[-answers:]
+    shorter = pair.templated and without_oldest_turns(
+        prompt, lambda kept: fits(replace(kept, messages=kept.messages + chosen))
+    )
+    if not shorter:
+        return Fitted(left_out=TOO_LONG)
+    return Fitted(sides(replace(shorter, messages=shorter.messages + chosen)), is_cut=True)
+
+
+def _add_parts(example: Example, encoder: ExampleEncoder, limit: int, fitted: Fitted) -> None:
+    """Cut a conversation from its end into runs of whole exchanges, each after the system prompt."""
+
+    def fits(part: Example) -> bool:
+        return encoder.chat.length(list(part.messages), part.tools, part.options) <= limit + 1
+
+    starts = _exchange_starts(example)
+    parts: list[Encoded] = []
+    end, most = len(starts), len(starts)
+    while end > 0:
+        if not any(map(is_scored, _exchanges(example, starts, end - 1, end).messages)):
+            end -= 1
+            continue
+        # Like exchanges give runs of like length, so the search begins near the last one's.
+        earliest = max(end - most, 0)
+        first = bisect.bisect_left(
+            range(end - 1), True, earliest, key=lambda at: fits(_exchanges(example, starts, at, end))
+        )
+        # A run's first answer is learned in the next run, where it has a history too.
+        scored_from = first + (0 < first < end - 1)
+        part = _exchanges(example, starts, first, end, scored_from)
+        kept = [each for each in encoder.sequences(part) if 0 < each.length <= limit]
+        fitted.lost_answers += _answers(part) - sum(_answers(each.shows) for each in kept)
+        parts[:0] = kept
+        end, most = scored_from, 2 * (end - first) + 2
+    fitted.sequences += parts
+    fitted.lost_answers += 0 if starts else _answers(example)
+
+
+def _exchange_starts(example: Example) -> list[int]:
+    from gptcli.tokenizer.chat_training import exchange_starts  # jinja2 is slow to import
+
+    return exchange_starts(list(example.messages))
+
+
+def _exchanges(example: Example, starts: list[int], first: int, end: int, scored_from: int = 0) -> Example:
+    """The exchanges from `first` to before `end`, after whatever precedes the first question."""
+    begin, scored = starts[first], starts[max(first, scored_from)]
+    stop = starts[end] if end < len(starts) else len(example.messages)
+    context = example.messages[: starts[0]] if first else ()
+    context += example.messages[begin:scored]
+    lead = tuple(turn | {"weight": 0} if is_scored(turn) else turn for turn in context)
+    return replace(example, messages=lead + example.messages[scored if first else 0 : stop])
+
+
+def _answers(document: Document) -> int:
+    return 1 if isinstance(document, str) else sum(map(is_scored, document.messages))
+
+
+def _windows(text: Encoded, encoder: ExampleEncoder, window: int) -> Iterator[Encoded]:
+    """A plain text, which has no question to lose, in windows that each begin with any BOS."""
+    if text.length <= window:
+        yield text
+        return
+    bos = encoder.text.bos if window > len(encoder.text.bos) else []
+    start = 0
+    while start < text.length:
+        opening = bos if start else []
+        own = text.marked.tokens[start : start + window + 1 - len(opening)].tolist()
+        scored = np.arange(len(opening + own)) > len(opening)
+        stretches = [(encoder.text.spell(opening + own[:1]), False), (encoder.text.spell(own[1:]), True)]
+        yield Encoded(Marked(np.array(opening + own), scored), stretches, text.shows)
+        start += len(own) - 1
+
+
+def _examples(count: int) -> str:
+    return f"{count:,} example{'s' * (count > 1)}"

@@ -1,0 +1,182 @@
+"""Conversations as training sequences, in which each answer follows the prompt that it would have in a chat.
+
+Many templates rewrite the past: they drop the reasoning of earlier answers, or move the system prompt. The
+answers that the whole conversation shows faithfully share one sequence, and each other gets its own.
+"""
+
+import re
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from gptcli.tokenizer.chat import (
+    MARK,
+    OPEN_THINKING,
+    ChatFormat,
+    Messages,
+    Rendered,
+    Tools,
+    scored_parts,
+    shared_length,
+)
+from gptcli.tokenizer.chat_tools import answer_with_calls, tools_as_text
+
+Stretches = list[tuple[str, bool]]
+
+_THINK, _END_THINK = "<think>", "</think>"
+_INLINE_REASONING = re.compile(rf"(?s)\s*(?:{_THINK})?(.*?){_END_THINK}")
+_EXCHANGES_AT_ONCE = 4
+
+
+class ChatSequence(NamedTuple):
+    messages: Messages  # those that it shows; an answer that another sequence scores has `weight` 0
+    rendered: Rendered
+
+
+def is_answer(message: dict[str, Any]) -> bool:
+    """Whether the message is scored."""
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def exchange_starts(messages: Messages) -> list[int]:
+    """Where each exchange begins. An exchange is a question and all that follows, up to the next question."""
+    roles = [message["role"] for message in messages]
+    return [at for at, role in enumerate(roles) if role == "user" and roles[at - 1 : at] != ["user"]]
+
+
+def as_context(messages: Messages) -> Messages:
+    return [message | {"weight": 0} if is_answer(message) else message for message in messages]
+
+
+class ChatTraining(ChatFormat):
+    def sequences(
+        self, messages: Messages, tools: Tools = (), options: dict[str, Any] | None = None
+    ) -> list[ChatSequence]:
+        """Together they score each answer once, with its reasoning and a token that ends it."""
+        quoted, variables = self._quoted(messages), self._variables(tools, options)
+        text = self._render(quoted, variables)
+        if stretches := self._in_blocks(quoted, variables, text):
+            return [ChatSequence(messages, Rendered(stretches, set()))]
+        stretches, apart = self._shared(quoted, variables, text)
+        found = [
+            ChatSequence(
+                [*as_context(messages[:index]), messages[index]],
+                Rendered(self._alone(quoted[: index + 1], variables), set()),
+            )
+            for index in apart
+        ]
+        if not apart or any(scored for _, scored in stretches):
+            rest = [m | {"weight": 0} if index in apart else m for index, m in enumerate(messages)]
+            found.append(ChatSequence(rest, Rendered(stretches, set())))
+        return found
+
+    def length(self, messages: Messages, tools: Tools = (), options: dict[str, Any] | None = None) -> int:
+        """The tokens of the whole conversation, without the work of finding its answers."""
+        return self._append([], self._render(self._quoted(messages), self._variables(tools, options)))
+
+    def writable(self, messages: Messages, tools: Tools) -> tuple[Messages, Tools]:
+        """The conversation with any tools and calls that would be lost as text, as the server has them."""
+        if not (tools or any("tool_calls" in message for message in messages)) or self._knows_tools:
+            return messages, tools
+        answers = (message for message in messages if message["role"] == "assistant")
+        plain = [next(answers) | m if m["role"] == "assistant" else m for m in tools_as_text(messages, tools)]
+        return [{key: value for key, value in m.items() if key != "tool_calls"} for m in plain], ()
+
+    @cached_property
+    def _knows_tools(self) -> bool:
+        return bool(answer_with_calls(self, 1))
+
+    def _shared(
+        self, messages: Messages, variables: dict[str, Any], text: str
+    ) -> tuple[Stretches, list[int]]:
+        """The whole `text`, with the answers scored that it shows faithfully, and the others' places."""
+        stretches, apart, done = [], [], 0
+        for index, message in enumerate(messages):
+            if not is_answer(message):
+                continue
+            opened = self._render(messages[:index], variables, ask=True)
+            if text.startswith(opened):
+                start, end = self._locate_answer(messages, index, variables, text, opened)
+                answer = text[max(start, done) : end]
+                if _has_reasoning(answer, message) and self._is_ended(answer):
+                    stretches += [(text[done:start], False), *scored_parts(answer, message)]
+                    done = end
+                    continue
+            apart.append(index)
+        return [*stretches, (text[done:], False)], apart
+
+    def _alone(self, messages: Messages, variables: dict[str, Any]) -> Stretches:
+        """The prompt of the last message, and that answer with whatever the template leaves out of it."""
+        *before, message = messages
+        prompt, text = self._render(before, variables, ask=True), self._render(messages, variables)
+        start, end = self._locate_answer(messages, len(before), variables, text, prompt)
+        answer, opening = text[start:end], OPEN_THINKING.search(prompt)
+        is_open = bool(opening and not opening[1])
+        if not _has_reasoning(answer, message):
+            block = f"\n{_reasoning(message)}\n{_END_THINK}"
+            answer = (block[1:] if is_open else _THINK + block) + "\n\n" + answer.lstrip("\n")
+        elif is_open and _END_THINK not in answer:
+            answer = f"\n{_END_THINK}\n\n{answer}"
+        if opening and answer.lstrip().startswith(_THINK):  # one block is enough
+            if is_open:
+                answer = answer.lstrip().removeprefix(_THINK).lstrip("\n")
+            else:
+                prompt = prompt[: opening.start()]
+        if not self._is_ended(answer) and self.tokenizer.end_id is not None:
+            answer += self.tokenizer.control_names[self.tokenizer.end_id]
+        return [(prompt, False), *scored_parts(answer, message)]
+
+    def _in_blocks(self, messages: Messages, variables: dict[str, Any], text: str) -> Stretches | None:
+        """`_shared` for a long conversation, in linear time. None if its answers cannot all share `text`.
+
+        Finding an answer takes a rendering of all that precedes it. So a few exchanges at a time follow
+        just the first one, which may hold the system prompt and the tools, and the one before them.
+        """
+        starts = exchange_starts(messages)
+        if len(starts) <= 3 * _EXCHANGES_AT_ONCE or messages[-1]["role"] != "assistant":
+            return None
+        stretches: Stretches = []
+        for number in range(0, len(starts), _EXCHANGES_AT_ONCE):
+            start = starts[number] if number else 0
+            end = min(starts[number + _EXCHANGES_AT_ONCE :][:1], default=len(messages))
+            lead = messages[: starts[1]] + messages[starts[number - 1] : start] if number else []
+            # A last answer may be written in a way of its own, so a block ends with the next question.
+            block = [*as_context(lead), *messages[start : end + 1]]
+            rendered = self._render(block, variables)
+            found, apart = self._shared(block, variables, rendered)
+            if apart:
+                return None
+            first = self._start_of(block, len(lead), variables, rendered) if number else 0
+            last = self._start_of(block, len(block) - 1, variables, rendered) if messages[end:] else None
+            stretches += _between(found, first, len(rendered) if last is None else last)
+        return stretches if "".join(part for part, _ in stretches) == text else None
+
+    def _start_of(self, messages: Messages, index: int, variables: dict[str, Any], text: str) -> int:
+        """Where the content of a message begins in `text`, which is their rendering."""
+        marked = messages[index] | {"content": MARK + messages[index]["content"]}
+        other = self._render([*messages[:index], marked, *messages[index + 1 :]], variables)
+        return shared_length(other, text)
+
+    def _is_ended(self, answer: str) -> bool:
+        return bool(self._control.search(answer))
+
+
+def _between(stretches: Stretches, start: int, end: int) -> Stretches:
+    """The stretches of the characters from `start` to `end`."""
+    kept = []
+    for text, scored in stretches:
+        kept.append((text[max(start, 0) : max(end, 0)], scored))
+        start, end = start - len(text), end - len(text)
+    return kept
+
+
+def _reasoning(message: dict[str, Any]) -> str:
+    """That of its own field, or else of a block at the start of its content."""
+    inline = _END_THINK in message["content"] and _INLINE_REASONING.match(message["content"])
+    return (message.get("reasoning_content") or (inline[1] if inline else "")).strip()
+
+
+def _has_reasoning(answer: str, message: dict[str, Any]) -> bool:
+    """Whether a rendered answer has all of the message's reasoning, if there is any."""
+    if not (reasoning := _reasoning(message)):
+        return True
+    return answer.count(reasoning) >= message["content"].count(reasoning) + ("reasoning_content" in message)
