@@ -172,7 +172,8 @@ class ChatFormat:
         """The token that the template puts at the end of an answer."""
         probe = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "a"}]
         try:
-            ending = self._ending(self._render(probe, {})[len(self._render(probe[:1], {}, ask=True)) :])
+            prompt, whole = self._render(probe[:1], {}, ask=True), self._render(probe, {})
+            ending = self._ending(whole[shared_length(prompt, whole) :])
         except InputError:  # the template demands more of a conversation
             ending = None
         return self._controls[ending] if ending else None

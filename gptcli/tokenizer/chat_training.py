@@ -157,7 +157,7 @@ class ChatTraining(ChatFormat):
         return shared_length(other, text)
 
     def _is_ended(self, answer: str) -> bool:
-        return bool(self._control.search(answer))
+        return any(self._controls[name] in self.stop_ids for name in self._control.findall(answer))
 
 
 def _between(stretches: Stretches, start: int, end: int) -> Stretches:

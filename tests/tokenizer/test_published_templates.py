@@ -26,10 +26,8 @@ STOPS = {
 CONTROL = re.compile(r"<\|\w+\|>|<\w+_of_turn>")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", STOPS)
-@pytest.mark.parametrize("reasoning", [None, "Let me see."])
-def test_the_tokens_are_those_of_transformers_and_each_answer_is_scored_to_its_end(name, reasoning):
+def published(name):
+    """A tokenizer with the template's control tokens, and the template."""
     trl = importlib.util.find_spec("trl")
     if trl is None or not (path := Path(trl.origin).parent / "chat_templates" / f"{name}.jinja").exists():
         pytest.skip(f"trl is not installed with the template {name}")
@@ -37,8 +35,17 @@ def test_the_tokens_are_those_of_transformers_and_each_answer_is_scored_to_its_e
     backend = tokenizers.Tokenizer.from_str(definition("qwen"))
     backend.add_special_tokens(sorted({*CONTROL.findall(template), *STOPS[name]}))
     roles = {"bos_token": "<s>", "eos_token": STOPS[name][0]}
-    chat = ChatFormat(HubTokenizer(backend.to_str(), roles, map(backend.token_to_id, STOPS[name])), template)
-    theirs = pytest.importorskip("transformers").PreTrainedTokenizerFast(tokenizer_object=backend, **roles)
+    return HubTokenizer(backend.to_str(), roles, map(backend.token_to_id, STOPS[name])), template
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STOPS)
+@pytest.mark.parametrize("reasoning", [None, "Let me see."])
+def test_the_tokens_are_those_of_transformers_and_each_answer_is_scored_to_its_end(name, reasoning):
+    tokenizer, template = published(name)
+    chat, backend = ChatFormat(tokenizer, template), tokenizers.Tokenizer.from_str(tokenizer.definition)
+    transformers = pytest.importorskip("transformers")
+    theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **tokenizer.roles)
 
     answer = {"thinking": reasoning, "reasoning_content": reasoning} if reasoning else {}
     messages = [turn | answer if turn["role"] == "assistant" else turn for turn in CONVERSATION]

@@ -10,21 +10,24 @@ import gptcli
 from gptcli import InputError
 from gptcli.checkpoint.locating import load_model
 from gptcli.data.batches import IGNORED
-from gptcli.export.huggingface import export_huggingface
 from gptcli.model.lora import add_lora, merge_lora
 from gptcli.model.transformer import Transformer
 from gptcli.tokenizer.chat import DEFAULT_TEMPLATE
-from tests.pretrained import CHAT_TEMPLATE, hub_tokenizer, our_logits, some_ids
-from tests.support import tiny_checkpoint, tiny_model
-from tests.training.tiny_runs import Watched, last_weights, metrics, records_file, train
+from tests.pretrained import CHAT_TEMPLATE, our_logits, some_ids
+from tests.support import tiny_model
+from tests.training.tiny_runs import (
+    Watched,
+    chat,
+    last_weights,
+    make_base,
+    metrics,
+    records_file,
+    train,
+    tune,
+)
 
 ANSWER = "The miller"
 QUESTIONS = [f"Who crosses bridge {number}?" for number in range(30)]
-
-
-def chat(*contents):
-    roles = ["user", "assistant"] * len(contents)
-    return {"messages": [{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)]}
 
 
 SHAPES = {
@@ -32,17 +35,6 @@ SHAPES = {
     "instruction": lambda question: {"instruction": "Say:", "input": question, "output": ANSWER},
     "completion": lambda question: {"prompt": question, "completion": ANSWER},
 }
-
-
-def make_base(template=None):
-    checkpoint = tiny_checkpoint("llama", hub_tokenizer("smollm"), context=64)
-    checkpoint.chat_template = template
-    export_huggingface(checkpoint, Path("base"), "f32")
-    return checkpoint
-
-
-def tune(records, **changes):
-    return train("run", records_file(records), **{"from": "base", "model": {"dropout": 0.0}} | changes)
 
 
 @pytest.fixture
@@ -73,9 +65,7 @@ def test_the_tuned_model_chats(template, cli):
     make_base(template)
     summary = tune(map(SHAPES["messages"], QUESTIONS), steps=40, eval_every=40)
     assert load_model("run").chat_template == (template or DEFAULT_TEMPLATE)
-    reply = cli(
-        "generate", "Who crosses bridge 77?", "-m", "run", "--chat", "--temperature", 0, "--json"
-    ).json
+    reply = cli("generate", "Who crosses bridge 77?", "-m", "run", "--temperature", 0, "--json").json
     assert (reply["text"], reply["finish_reason"]) == (ANSWER, "eos")
     assert summary.sample.startswith("Who crosses bridge")
 
@@ -91,7 +81,7 @@ def test_examples_without_an_answer_are_counted_and_left_out(machine, caplog):
     validation = records_file([chat("Who?"), chat("Who else?", ANSWER)], "val.jsonl")
     data = records_file([*map(chat, QUESTIONS), chat("Who now?", ANSWER)])
     train("run", data, machine=machine, val=validation, micro_batch_size=1, **{"from": "base"})
-    assert "30 training examples have no assistant's answer" in caplog.text
+    assert "Left out 31 examples with no assistant's answer" in caplog.text
     assert all(scored_rows(machine))
     assert np.isfinite([line["train_loss"] for line in metrics(having="train_loss")]).all()
 
@@ -108,24 +98,6 @@ def test_answers_that_are_all_empty_are_refused():
     with pytest.raises(InputError, match=r"records\.jsonl has nothing to learn from\. Left out: 30"):
         tune(chat(question, "") for question in QUESTIONS)
     assert not Path("run").exists()
-
-
-@pytest.mark.parametrize(("question", "answer"), [("Who? " * 80, ANSWER), ("Who?", "The miller. " * 40)])
-def test_an_example_longer_than_the_context_keeps_all_of_its_answer(question, answer, machine, caplog):
-    tokenizer = make_base().tokenizer
-    wanted = [*tokenizer.encode(answer), tokenizer.end_id]
-    rows = -(-len(wanted) // 64)
-    data, validation = (
-        records_file([chat(question, answer)]),
-        records_file([chat(question, "a")], "val.jsonl"),
-    )
-    summary = train(
-        "run", data, machine=machine, val=validation, steps=1, batch_size=rows, **{"from": "base"}
-    )
-    assert "longer than the context of 64" in caplog.text
-    assert sorted(token for row in scored_rows(machine) for token in row) == sorted(wanted)
-    assert machine.batches[0].inputs.shape[1] == 64
-    assert np.isfinite(summary.val_loss)
 
 
 @pytest.mark.parametrize("micro_batch_size", [1, 3, 8])

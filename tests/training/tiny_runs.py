@@ -12,13 +12,15 @@ from gptcli.checkpoint.locating import load_model
 from gptcli.checkpoint.runs import RunFolder
 from gptcli.config.loading import load_config
 from gptcli.config.yaml_file import dump_settings
+from gptcli.export.huggingface import export_huggingface
 from gptcli.training import run as runs
 from gptcli.training.backends.base import Execution
 from gptcli.training.backends.pytorch import TorchBackend
 from gptcli.training.distributed.ranks import Ranks
 from gptcli.training.machine import Machine
 from gptcli.training.planning.request import make_request
-from tests.support import prose
+from tests.pretrained import hub_tokenizer
+from tests.support import prose, tiny_checkpoint
 
 SHAPE = {"layers": 1, "width": 32, "heads": 2, "mlp_width": 32, "context": 16, "dropout": 0.1}
 RECIPE = {"steps": 10, "batch_size": 4, "lr": 0.01, "warmup": 0.2, "cooldown": 0.5, "average": 0.0}
@@ -56,6 +58,23 @@ def train(out="run", data=None, on_event=None, machine=None, val=None, **changes
     if machine is None:
         return gptcli.train(data, val=val, config=config, out=out, on_event=on_event)
     return run_on(machine, config | {"data": {"path": data, "val": val or []}}, out, on_event=on_event)
+
+
+def chat(*contents):
+    roles = ["user", "assistant"] * len(contents)
+    return {"messages": [{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)]}
+
+
+def make_base(template=None, style="smollm", context=64):
+    """A Hugging Face folder named `base`, with a tokenizer in the style of a published one."""
+    checkpoint = tiny_checkpoint("llama", hub_tokenizer(style), context=context)
+    checkpoint.chat_template = template
+    export_huggingface(checkpoint, Path("base"), "f32")
+    return checkpoint
+
+
+def tune(records, out="run", **changes):
+    return train(out, records_file(records), **{"from": "base", "model": {"dropout": 0.0}} | changes)
 
 
 def run_on(machine, config=None, out=None, resume=None, on_event=None):
