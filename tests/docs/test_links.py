@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
+import gptcli
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "data" / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "data" / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 
 
@@ -53,7 +54,11 @@ def test_named_scripts_and_source_files_exist(page):
 
 def test_the_readme_links_to_every_page():
     linked = {ROOT / link.partition("#")[0] for link in links(ROOT / "README.md")}
-    assert set((ROOT / "docs").rglob("*.md")) - linked == set()
+    assert {ROOT / "CHANGELOG.md", *(ROOT / "docs").rglob("*.md")} - linked == set()
+
+
+def test_the_changelog_begins_with_this_version():
+    assert re.findall(r"(?m)^## (.+)$", prose_of(ROOT / "CHANGELOG.md"))[0] == gptcli.__version__
 
 
 def test_pages_named_in_the_source_exist():
