@@ -5,7 +5,7 @@ A command must succeed, unless `echo $?` follows and shows its status. A `diff` 
 the package, which then runs the later commands.
 
 To be quick, the files and the Hub model that a guide names are stand-ins, and `--steps` is cut to a tenth.
-So numbers may differ from the page's, and a sample is only checked for its prompt.
+So numbers may differ from the page's, and a sample is only checked for how it was prompted.
 """
 
 import re
@@ -106,7 +106,9 @@ def check_block(block, gptcli):
         printed = f"{done.err}\n{done.out}"
         assert done.status == (int(next_shown[0]) if next_words == ["echo", "$?"] else 0), (words, printed)
         if words[1] == "generate" and "--json" not in words:
-            assert done.out.startswith("" if "--chat" in words else words[2]) and done.out.endswith("\n")
+            is_chat = shown[0].startswith("Using the model's own settings: chat")
+            assert shown[0] in done.err if is_chat else done.out.startswith(words[2])
+            assert done.out.endswith("\n")
         else:
             assert not_printed(shown, printed) == [], f"{shlex.join(words)} printed:\n{printed}"
 
