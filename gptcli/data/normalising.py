@@ -4,90 +4,108 @@ It keeps one rule: a record is never read as a poorer shape while a field that c
 So a pair does not lose its prompt or its rejected answer, nor a question its context or its choices.
 """
 
-import json
 import os
 import re
-import string
 from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
 
 from gptcli.config.schema import DataConfig
-from gptcli.data.examples import CONTEXT_FIELDS, SHAPES, Document, LeftOut, Shape, ShapeParser
-from gptcli.data.readers.records import UNREAD, Layout, Record, as_text, is_missing
+from gptcli.data.choices import CHOICE_COLUMNS, AnswerSpeller, gather_choices
+from gptcli.data.dialects import (
+    Fields,
+    first_of,
+    is_answer_turns,
+    json_line,
+    system_text,
+    usual_tools,
+    usual_turns,
+)
+from gptcli.data.examples import CONTEXT_FIELDS, SHAPES, Document, Example, LeftOut, Shape, ShapeParser
+from gptcli.data.readers.records import UNREAD, Layout, Record, folded, is_missing
 from gptcli.data.readers.report import Report
-from gptcli.data.turns import TEXT_PARTS, as_json, as_turns, is_false, role_of, structure
+from gptcli.data.turns import as_turns, role_of, structure
 from gptcli.errors import InputError
-
-Fields = dict[str, Any]
+from gptcli.shell import quoted
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
+_MAY_BE_CONVERSATIONS = ("contents", "chat", "dialog", "dialogue", "thread", "turns", "text")
 _QUESTIONS = ("instruction", "prompt", "question", "query", "problem")  # in the order that they are joined
 _ANSWERS = ("answer", "response", "completion", "output")
-_REASONING = ("reasoning_content", "reasoning", "thinking", "cot")
-_LETTERS = tuple(string.ascii_lowercase[:5])
+_REASONING = ("reasoning_content", "reasoning", "thinking", "cot", "complex_cot", "chain_of_thought")
+_FLAGS = ("true", "false", "0", "1", "on", "off")
 
 
 def _spellings(*adjectives: str) -> list[str]:
     nouns = (*_ANSWERS, *_CONVERSATIONS, "reply", "text")
     pairs = [(adjective, noun) for adjective in adjectives for noun in nouns]
-    return [*adjectives, *(f"{a}_{noun}" for a, noun in pairs), *(f"{noun}_{a}" for a, noun in pairs)]
+    return [*(f"{a}_{noun}" for a, noun in pairs), *(f"{noun}_{a}" for a, noun in pairs)]
 
 
+_CHOSEN, _REJECTED = ("chosen", "preferred", "accepted"), ("rejected", "dispreferred", "non_preferred")
 _SYNONYMS = {
-    **dict.fromkeys(_spellings("chosen", "preferred", "accepted"), "chosen"),
-    **dict.fromkeys(_spellings("rejected", "dispreferred", "non_preferred"), "rejected"),
+    **dict.fromkeys([*_CHOSEN, *_spellings(*_CHOSEN, "good", "better")], "chosen"),
+    **dict.fromkeys([*_REJECTED, *_spellings(*_REJECTED, "bad", "worse")], "rejected"),
+    **dict.fromkeys(("contexts", "documents", "passages"), "context"),
+    **dict.fromkeys(("system_message", "system_instruction"), "system"),
+    **dict.fromkeys(("answer_key", "answerkey"), "answer"),
     "options": "choices",
-    "answerkey": "answer",
-    "system_message": "system",
 }
+_OTHER_NAMES = {*_QUESTIONS, *_REASONING, *_MAY_BE_CONVERSATIONS, *_SYNONYMS, *CHOICE_COLUMNS, "answers"}
+_BESIDE_NAMED = {*CONTEXT_FIELDS, *CHOICE_COLUMNS}  # what is still read when both fields are named
 # What a column beside `text` may hold, if the text is to be answered or labelled and not continued.
-_LABELS = {*_ANSWERS, "label", "labels", "category", "class", "intent", "sentiment", "target", "summary"}
-_METADATA = re.compile(
-    r"|.*(\b|_)(id|idx|index|uuid|url|source|meta|metadata|title|date|time|timestamp|lang|language)|unnamed.*"
+_LABEL = re.compile(
+    rf"(.*_)?({'|'.join(_ANSWERS)}|labels?|category|class|intent|sentiment|emotion|target|summary|rejected)"
+    "(_id|_text|_name)?"
 )
-_OTHER_PARTS = re.compile(r"(?i).*(image|audio|video|file|document|tool|thinking|reasoning).*")
-_TURN_SYNONYMS = {"parts": "content", "function_calls": "tool_calls", "tool_call": "tool_calls"}
-_ROLE_SYNONYMS = {"tool_call": "function_call", "tool_response": "tool", "environment": "tool"}
-_LOSS_FLAGS = ("loss", "loss_weight", "loss_mask", "trainable")
+_METADATA = re.compile(
+    r"|unnamed.*|(.*_)?(id|idx|index|uuid|url|source|meta|metadata|title|author|date|time|timestamp|year|"
+    r"lang|language|file|filename|path|page|chapter|count|length|tokens|license|split)"
+)
+_PLACEHOLDER = re.compile("<(image|video|audio)>")
 
 
 class RecordParser:
     """Turns records into documents, and counts in `report` the fields that it does not read."""
 
     def __init__(self, options: DataConfig, report: Report, *, need_answers: bool = True) -> None:
-        self._report, self._text_field = report, options.text_field
-        # One field that is named alone stands for the usual name, in any shape.
+        self._report, self._text_field, self._need_answers = report, options.text_field, need_answers
         prompt, answer = options.prompt_field, options.answer_field
         self._both = (prompt, answer) if prompt and (answer or not need_answers) else None
-        named = [] if self._both else [(prompt, "question"), (answer, "answer")]
+        # One field that is named alone stands for the usual name, in any shape.
+        named = [] if self._both or not need_answers else [(prompt, "question"), (answer, "answer")]
         self._alone = {name: usual for name, usual in named if name}
-        if self._alone:
-            options = options.model_copy(update={"prompt_field": None, "answer_field": None})
-        self._shapes = ShapeParser(options, report, need_answers=need_answers)
+        both = {"prompt_field": self._both and prompt, "answer_field": self._both and need_answers and answer}
+        options = options.model_copy(update={key: name or None for key, name in both.items()})
+        self._unread = _AsSpelled(report)
+        self._shapes = ShapeParser(options, self._unread, need_answers=need_answers)
         self._is_by_name = options.text_field == "text" and not self._both  # the fields' names pick the shape
         inner = self._shapes.layout
-        self._known = (
-            inner.names | {*_QUESTIONS, *_REASONING, *_LETTERS, *_SYNONYMS}
-            if self._is_by_name
-            else inner.names
-        )
+        self._known = inner.names | _OTHER_NAMES if self._is_by_name else frozenset[str]()
+        if self._both:
+            self._known = frozenset(_BESIDE_NAMED | {n for n in _SYNONYMS if _SYNONYMS[n] in _BESIDE_NAMED})
         self._names = lru_cache(maxsize=64)(self._usual_names)
-        self.layout = Layout(self._known | frozenset(self._alone), self._fits, inner.list_field)
+        self._speller = AnswerSpeller()
+        capitals = {name.upper() for name in self._known if len(name) == 1}  # or a table's A would become a
+        self.layout = Layout(
+            inner.names | self._known | capitals | {*self._alone}, self._fits, inner.list_field
+        )
 
     def document(self, record: Record) -> Document | None:
         """None if it has no shape that we know. Raises `LeftOut`."""
         if not self._alone.keys() <= record.fields.keys():
             return None
-        fields = dict(zip(self._names(tuple(record.fields)), record.fields.values(), strict=True))
+        names = self._names(tuple(record.fields))
+        fields = dict(zip(names, record.fields.values(), strict=True))
         if self._both:
-            _named_answer_as_json(fields, self._both[1], record.place)
-        elif self._is_by_name and not _is_plain_text(fields):
-            _normalise(fields, record.place)
+            self._normalise_named(fields, *self._both, record.place)
+        elif self._is_by_name and not self._is_plain_text(fields):
+            self._normalise(fields, record.place)
         document = self._shapes.document(record._replace(fields=fields))
-        is_row_of_text = isinstance(document, str) and len(fields) > 1 and self._is_by_name
-        if is_row_of_text and not self._report.label_field:
-            self._report.label_field = _label_field(fields, record)
+        if isinstance(document, Example) and self._need_answers:
+            _check_has_question(document, fields)
+        if isinstance(document, str) and len(fields) > 1 and self._is_by_name and not self._report.doubt:
+            self._report.doubt = _doubt_of_text(document, fields, self._unread.spellings)
         return None if self._alone and isinstance(document, str) else document
 
     def is_surely_data(self, record: Record) -> bool:
@@ -109,123 +127,157 @@ class RecordParser:
         usual = self._names(tuple(names))
         if self._is_by_name and "rejected" in usual and not {*_ANSWERS, *_CONVERSATIONS}.isdisjoint(usual):
             return True
-        asked = ["question" if name in ("query", "problem") else name for name in usual] * self._is_by_name
-        return self._shapes.layout.fits(usual) or self._shapes.layout.fits(asked)
+        others = {"query": "question", "problem": "question", "answers": "answer"} if self._is_by_name else {}
+        return self._shapes.layout.fits(usual) or self._shapes.layout.fits([others.get(n, n) for n in usual])
 
     def _usual_names(self, names: tuple[str, ...]) -> tuple[str, ...]:
         """Each name in its usual spelling, unless another field has that."""
         usual = list(names)
         for at, name in enumerate(names):
-            folded = re.sub(r"[\s-]+", "_", name.strip().lower())
-            wanted = _SYNONYMS.get(folded, folded) if self._is_by_name and folded in self._known else name
+            is_known = (plain := folded(name)) in self._known and name not in (self._both or ())
+            wanted = _SYNONYMS.get(plain, plain) if is_known else name
             if name in self._alone:
                 wanted = name if name in (*_QUESTIONS, *_ANSWERS) else self._alone[name]
                 usual = [f"{each} (not named)" if each == wanted != name else each for each in usual]
             if wanted not in usual:
                 usual[at] = wanted
+        self._unread.spellings |= {new: old for new, old in zip(usual, names, strict=True) if new != old}
         return tuple(usual)
 
+    def _is_plain_text(self, fields: Fields) -> bool:
+        """The usual record of a large corpus, which needs nothing."""
+        text = fields.get("text")
+        is_prose = isinstance(text, str) and not text.lstrip().startswith(("{", "["))
+        return is_prose and len(self._known.intersection(fields)) == 1
 
-def _is_plain_text(fields: Fields) -> bool:
-    """The usual record of a large corpus, which needs nothing."""
-    text = fields.get("text")
-    return len(fields) == 1 and isinstance(text, str) and not text.lstrip().startswith(("{", "["))
+    def _normalise(self, fields: Fields, place: str) -> None:
+        _unwrap_conversations(fields, place)
+        _unwrap_question_and_answer(fields)
+        if _shape_of(fields) is None or "rejected" in fields:
+            asked: str | None = next((name for name in ("query", "problem") if name in fields), None)
+            is_labelled = "answer" in self._alone.values() and "text" in fields
+            asked = asked or ("text" if is_labelled and not first_of(fields, *_QUESTIONS) else None)
+            if asked and "question" not in fields:
+                fields["question"] = fields.pop(asked)
+        _join_conversation(fields)
+        if "rejected" in fields:
+            _complete_pair(fields, place)
+        if fields.get("prompt", "") is None and "completion" in fields and self._need_answers:
+            del fields["prompt"]
+            if _shape_of(fields) is None and not first_of(fields, "text"):
+                raise LeftOut("with a blank question")
+        shape = _shape_of(fields)
+        if shape is None and not self._need_answers and (asked := first_of(fields, *_QUESTIONS[::2])):
+            shape = Shape(asked, extras=CONTEXT_FIELDS)
+        if shape and shape.prompt and _is_text(fields[shape.prompt]):
+            self._spell_out_choice(fields, shape, place)
+        if shape and "text" in fields and not shape.beats_text:
+            _text_as_context(fields, shape)
+        is_read = shape and (shape.beats_text or "text" not in fields)
+        if shape and is_read and shape.prompt not in (None, *_CONVERSATIONS, "segments"):
+            _complete_question(fields, shape, (*_QUESTIONS, *CONTEXT_FIELDS), place)
+            _attach_reasoning(fields, shape)
+
+    def _normalise_named(self, fields: Fields, prompt: str, answer: str | None, place: str) -> None:
+        """A named answer that is an object or a list is JSON to write, unless it is the assistant's turn."""
+        if prompt not in fields:
+            return
+        if turns := as_turns(fields[prompt]):
+            fields[prompt] = usual_turns(turns, fields, place)
+        elif isinstance(fields[prompt], dict):
+            fields[prompt] = json_line(fields[prompt], f"{place}: {prompt!r}")
+        # The two are set aside, as they may have names such as `A` and `input`.
+        named = {name: fields.pop(name) for name in {prompt, answer} if name in fields}
+        fields |= {"<prompt>": named[prompt], "<answer>": named.get(answer or "")}
+        if _is_text(named[prompt]):
+            self._spell_out_choice(fields, Shape("<prompt>", "<answer>"), place)
+            _complete_question(fields, Shape("<prompt>", "<answer>"), CONTEXT_FIELDS, place)
+        fields[prompt], value = fields.pop("<prompt>"), fields.pop("<answer>")
+        if is_answer_turns(value):
+            value = usual_turns(as_turns(value) or [], fields, place)
+        elif isinstance(value, list | dict) or as_turns(value):
+            text = value if isinstance(value, str) else json_line(value, f"{place}: {answer!r}")
+            value = [{"role": "assistant", "content": text}]
+        if answer and answer in named and self._need_answers:
+            fields[answer] = value
+
+    def _spell_out_choice(self, fields: Fields, shape: Shape, place: str) -> None:
+        keys, question = gather_choices(fields), fields[shape.required[0]]
+        if shape.answer in (*_ANSWERS, "<answer>") and shape.answer and "choices" in fields:
+            answer = fields[shape.answer]
+            fields[shape.answer] = self._speller.spelled(answer, fields["choices"], keys, question, place)
 
 
-def _normalise(fields: Fields, place: str) -> None:
-    _unwrap_conversations(fields, place)
-    if "question" not in fields and (asked := _first_of(fields, "query", "problem")):
-        fields["question"] = fields.pop(asked)
-    _join_conversation(fields)
-    if "rejected" in fields:
-        _complete_pair(fields, place)
-    elif "text" in fields:
-        _text_as_context(fields)
-    shape = next((shape for shape in SHAPES if _is_filled(shape, fields)), None)
-    is_read = shape and (shape.beats_text or "text" not in fields)
-    if shape and is_read and shape.answer and shape.prompt and _is_text(fields[shape.prompt]):
-        _spell_out_choice(fields, shape, place)
-        _complete_question(fields, shape)
-        _attach_reasoning(fields, shape)
+class _AsSpelled(Report):
+    """Counts the fields that are not read under the names that the file has for them."""
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        self.spellings = {f"{name} (not read)": name for name in ("text", "rejected")}
+
+    def ignore(self, name: str) -> None:
+        self._report.ignore(self.spellings.get(name, name))
 
 
 def _unwrap_conversations(fields: Fields, place: str) -> None:
     """Conversations become lists of usual turns, from JSON in a text or from an object around them."""
-    for name in (*_CONVERSATIONS, "chosen", "rejected", "prompt", "completion", "input", "history", "text"):
+    others = ("chosen", "rejected", "prompt", "completion", "input", "history", *_MAY_BE_CONVERSATIONS)
+    for name in (*_CONVERSATIONS, *others):
         if is_missing(value := fields.get(name)) or (name in ("input", "completion") and _is_text(value)):
             continue
         parsed = structure(value)
-        inside = isinstance(parsed, dict) and _first_of(parsed, *_CONVERSATIONS)
+        inside = isinstance(parsed, dict) and first_of(parsed, *_CONVERSATIONS)
         if inside and (turns := as_turns(parsed[inside])):
             beside = {key: parsed[key] for key in ("tools", "system") if not is_missing(parsed.get(key))}
             fields |= {key: item for key, item in beside.items() if is_missing(fields.get(key))}
         elif name in _CONVERSATIONS and isinstance(parsed, list):
             turns = parsed
-        elif not (turns := as_turns(value)) or (name == "text" and len(turns) < 2):
+        elif not (turns := as_turns(parsed if name == "contents" else value)):
             continue
-        if name == "text" and not _first_of(fields, *_CONVERSATIONS):
+        if name in _MAY_BE_CONVERSATIONS:
+            if first_of(fields, *_CONVERSATIONS) or (name == "text" and len(turns) < 2):
+                continue
             del fields[name]
             name = "messages"
-        fields[name] = [_usual_turn(turn, fields, f"{place}: {name!r}") for turn in turns]
+        fields[name] = usual_turns(turns, fields, f"{place}: {name!r}")
+    for name, usual in (("system", system_text), ("tools", usual_tools)):
+        if name in fields:
+            fields[name] = usual(fields[name])
 
 
-def _usual_turn(turn: Any, fields: Fields, place: str) -> Any:
-    """Tools that the turn holds go to the record's `fields`."""
-    if not isinstance(turn, dict):
-        return turn
-    turn = {key: value for key, value in turn.items() if value is not None}
-    for other, usual in _TURN_SYNONYMS.items():
-        if other in turn and is_missing(turn.get(usual)):
-            turn[usual] = turn.pop(other)
-    speaker = "role" if "role" in turn else "from"
-    if isinstance(role := turn.get(speaker), str):
-        turn[speaker] = _ROLE_SYNONYMS.get(role, role)
-    if (tools := _first_of(turn, "tools", "functions")) and not _first_of(fields, "tools", "functions"):
-        fields["tools"] = turn.pop(tools)
-    for flag in _LOSS_FLAGS:
-        if turn.get(flag) in (0, "0") or is_false(turn.get(flag)):
-            turn["weight"] = 0
-        if flag in turn and (turn[flag] == 1 or turn.get("weight") == 0):
-            del turn[flag]
-    if turn.get("masked") is True:
-        turn["weight"] = 0
-    key = "content" if "content" in turn else "value"
-    if isinstance(turn.get(key), list | dict) and turn[key] and turn.get(speaker) != "function_call":
-        turn[key] = _usual_content(turn[key], place)
-    return turn
-
-
-def _usual_content(content: list[Any] | Fields, place: str) -> Any:
-    """The parts of a message, or else the list or object as one line of JSON."""
-    parts = []
-    for part in content if isinstance(content, list) else [content]:
-        keys = {key for key, value in part.items() if value is not None} if isinstance(part, dict) else set()
-        kind = part["type"] if "type" in keys else None
-        if kind in TEXT_PARTS or (keys == {"text"} and isinstance(content, list)):
-            text = _first_of(part, "value", "content")
-            parts.append({"text": part[text]} | {key: part[key] for key in keys} if text else part)
-        elif isinstance(content, list) and isinstance(kind, str) and _OTHER_PARTS.fullmatch(kind):
-            return content  # to be refused by its type
-        elif isinstance(part, str) and sum(isinstance(each, str) for each in content) < max(len(content), 2):
-            parts.append(part)  # several texts and nothing else are a list, such as of names
-        else:
-            return _json(content, place)
-    return parts
+def _unwrap_question_and_answer(fields: Fields) -> None:
+    """ARC's question that holds its choices, SQuAD's spans that are each right, and xLAM's calls."""
+    if isinstance(asked := structure(fields.get("question")), dict) and {"stem", "choices"} <= asked.keys():
+        fields |= {"question": asked["stem"], "choices": asked["choices"]}
+    if "answers" not in fields or first_of(fields, *_ANSWERS):
+        return
+    answers = structure(fields["answers"])
+    if isinstance(answers, dict) and isinstance(texts := answers.get("text"), list):
+        answers = [{"text": text, "answer_start": None} for text in texts]
+    if not isinstance(answers, list) or not all(isinstance(each, dict) for each in answers):
+        return
+    if all({"text", "answer_start"} <= each.keys() for each in answers):
+        fields["answer"] = answers[0]["text"] if answers else ""
+    elif all({"name", "arguments"} <= each.keys() for each in answers):
+        fields["answer"] = [{"role": "assistant", "tool_calls": answers}]
+    else:
+        return
+    del fields["answers"]
 
 
 def _join_conversation(fields: Fields) -> None:
     """A conversation takes in the question that it lacks at its start, and the answer at its end."""
-    name = _first_of(fields, *_CONVERSATIONS)
+    name = first_of(fields, *_CONVERSATIONS)
     if not name or not (turns := as_turns(fields[name])):
         return
     del fields[name]
     spoken = [role_of(turn) for turn in turns]
     opening = spoken[:1] == ["system"]
-    if "user" not in spoken[: opening + 1] and (asked := _first_of(fields, *_QUESTIONS, "input")):
+    if "user" not in spoken[: opening + 1] and (asked := first_of(fields, *_QUESTIONS, "input")):
         question = as_turns(fields[asked]) or [{"role": "user", "content": fields[asked]}]
         turns = [*turns[:opening], *question, *turns[opening:]]
         del fields[asked]
-    if spoken[-1] != "assistant" and "chosen" not in fields and (answer := _first_of(fields, *_ANSWERS)):
+    if spoken[-1] != "assistant" and "chosen" not in fields and (answer := first_of(fields, *_ANSWERS)):
         value = fields.pop(answer)
         turns = [*turns, *(as_turns(value) or [{"role": "assistant", "content": value}])]
     fields["messages" if "rejected" in fields else name] = turns
@@ -233,36 +285,40 @@ def _join_conversation(fields: Fields) -> None:
 
 def _complete_pair(fields: Fields, place: str) -> None:
     """Find the chosen answer and the prompt that go with a rejected one."""
-    if "chosen" not in fields:
-        turns = as_turns(fields.get("messages"))
-        if is_missing(fields["rejected"]):  # an ordinary example, in a table that has a column for pairs
-            del fields["rejected"]
-            return
-        if answer := _first_of(fields, *_ANSWERS):
+    if not first_of(fields, "chosen") or str(fields["chosen"]).lower() in _FLAGS:
+        turns, answer = as_turns(fields.get("messages")), first_of(fields, *_ANSWERS)
+        ends_with_answer = turns and role_of(turns[-1]) == "assistant"
+        if is_missing(fields["rejected"]) or str(fields["rejected"]).lower() in _FLAGS:
+            if answer or ends_with_answer or "chosen" not in fields:  # an example beside a column for pairs
+                fields["rejected (not read)"] = fields.pop("rejected")
+                return
+        elif answer:
             fields["chosen"] = fields.pop(answer)
-        elif turns and role_of(turns[-1]) == "assistant":
+        elif turns and ends_with_answer:
             fields["messages"], fields["chosen"] = turns[:-1], turns[-1:]
-        else:
+        elif "chosen" not in fields:
             return
     sides = fields["chosen"], fields["rejected"]
     text = fields.pop("text", None)
     names = [name for name in (*_QUESTIONS, "input", "messages", *CONTEXT_FIELDS) if name in fields]
-    if asked := _first_of(fields, *names):
+    if asked := first_of(fields, *names):
         for blank in names[: names.index(asked)]:
-            del fields[blank]
+            fields.pop(blank, None)
         if asked in CONTEXT_FIELDS[1:]:
             fields["question"] = fields.pop(asked)
     elif not is_missing(text):
         fields["question"] = text
     elif _begin_with_prompt(sides):
         for blank in names:
-            del fields[blank]
+            fields.pop(blank, None)
+    elif role_of((as_turns(fields.get("history")) or [{}])[-1]) == "user":
+        fields["messages"] = fields.pop("history")
     elif names and fields.get("prompt") != "":  # a bare prompt may be empty
         raise LeftOut("with a blank question")
     elif other := _likely_prompt(fields, sides):
         raise InputError(
-            f"{place}: the pair has no prompt under a known name. If it is {other!r}, add "
-            f"--set data.prompt_field={other:.60}. If there is none, remove that field."
+            f"{place}: the pair has no prompt under a known name. If it is {other!r:.60}, add "
+            f"--set {quoted('data.prompt_field=' + other[:60])}. If there is none, remove that field."
         )
 
 
@@ -275,7 +331,9 @@ def _likely_prompt(fields: Fields, sides: tuple[Any, Any]) -> str | None:
     """A field that says more than the common beginning of a pair's texts, which is all the prompt it has."""
     shared = os.path.commonprefix(sides).strip() if all(map(_is_text, sides)) else ""  # noqa: RUF071
     for name, value in fields.items():
-        if name in ("chosen", "rejected", "system", "tools") or _METADATA.fullmatch(name.lower()):
+        if name in ("chosen", "rejected", "system", "tools") or (
+            _is_metadata(name) and folded(name) != "title"
+        ):
             continue
         is_sentence = isinstance(value, str) and len(value) > len(shared) and (" " in value or not shared)
         if (
@@ -287,121 +345,114 @@ def _likely_prompt(fields: Fields, sides: tuple[Any, Any]) -> str | None:
     return None
 
 
-def _text_as_context(fields: Fields) -> None:
-    """A `text` beside a question and its answer is ready-made only if it holds that question."""
-    shape = next((shape for shape in SHAPES if _is_filled(shape, fields)), None)
-    if shape is None or shape.beats_text or not shape.prompt or not isinstance(text := fields["text"], str):
+def _text_as_context(fields: Fields, shape: Shape) -> None:
+    """A `text` beside a question and its answer is ready-made only if it holds them both."""
+    if not isinstance(text := fields["text"], str):
         return
-    turns = as_turns(fields[shape.prompt])
-    asked = [turn.get("content", turn.get("value")) for turn in turns] if turns else [fields[shape.prompt]]
-    if text.strip() and all(_squeezed(part) in _squeezed(text) for part in asked):
+    parts = [
+        turn.get("content", turn.get("value", "")) if isinstance(turn, dict) else turn
+        for name in shape.required
+        for turn in as_turns(fields[name]) or [fields[name]]
+    ]
+    if text.strip() and all(_squeezed(part) in _squeezed(text) for part in parts):
         return
-    if turns or "context" in fields:
-        fields["text (beside an example)"] = fields.pop("text")
-    else:
-        fields["context"] = fields.pop("text")
+    is_context = _is_text(fields[shape.required[0]]) and not first_of(fields, "context")
+    fields["context" if is_context else "text (not read)"] = fields.pop("text")
 
 
-def _spell_out_choice(fields: Fields, shape: Shape, place: str) -> None:
-    """An answer that is the number or the letter of a choice becomes the choice, which the prompt shows."""
-    letters = [letter for letter in _LETTERS if not is_missing(fields.get(letter))]
-    if "choices" not in fields and letters[:2] == ["a", "b"]:
-        fields["choices"] = [fields.pop(letter) for letter in letters]
-    choices, labels = structure(fields.get("choices")), None
-    if isinstance(choices, dict):  # {"text": [...], "label": [...]}, or {"A": ..., "B": ...}
-        labels = choices.get("label") if "text" in choices else list(choices)
-        choices = fields["choices"] = choices["text"] if "text" in choices else list(choices.values())
-    assert shape.answer is not None
-    answer = fields[shape.answer]
-    if not isinstance(choices, list) or shape.rejected or isinstance(answer, list | dict | bool):
+def _complete_question(fields: Fields, shape: Shape, others: tuple[str, ...], place: str) -> None:
+    """The question takes in any `others` that the record has, unless it holds them already."""
+    if not _is_text(question := fields[shape.required[0]]):
         return
-    key = as_text(answer, place).strip().removesuffix(".0")
-    if shape.answer != "answer" and key.islower():  # a word, and no letter of a choice
-        return
-    if answer in choices or any(re.match(rf"\W?{re.escape(key)}[.):\]]\s", str(each)) for each in choices):
-        return
-    if not isinstance(labels, list) or len(labels) != len(choices):
-        labels = [*range(len(choices))] if key.isdecimal() else [*string.ascii_uppercase[: len(choices)]]
-    if key.upper() in (keys := [str(label).upper() for label in labels]):
-        fields[shape.answer] = choices[keys.index(key.upper())]
-    elif key.isdecimal():
-        raise InputError(
-            f"{place}: the answer {key:.20} is none of the {len(choices)} choices, which count from 0. "
-            "Number them so, or give the choice's text."
-        )
-
-
-def _complete_question(fields: Fields, shape: Shape) -> None:
-    """The question takes in any other question or context of the record, unless it holds that already."""
-    assert shape.prompt is not None
-    question = fields[shape.prompt]
-    for name in (*_QUESTIONS, *CONTEXT_FIELDS):
-        if name in (*shape.required, *shape.extras) or is_missing(value := fields.get(name)):
+    for name in others:
+        if name in shape.required or is_missing(value := fields.get(name)) or as_turns(value):
             continue
         items = structure(value) if name == "choices" else value
         items = items if isinstance(items, list) else [items]
-        if not all(isinstance(item, str | int | float) for item in items) or as_turns(value):
+        if any(isinstance(item, list | dict) for item in items):
+            items = [json_line(value, f"{place}: {name!r}")] if not isinstance(value, str) else [value]
+            fields[name] = items[0]
+        if name in shape.extras or not all(isinstance(item, str | int | float) for item in items):
             continue
         more = "\n".join(map(str, items))
-        if not all(_squeezed(item) in _squeezed(question) for item in items) and question.strip() not in more:
+        is_shown = all(_squeezed(item) in _squeezed(question) for item in items)
+        # Another question that holds this one is the same, in a template.
+        if not is_shown and not (name in _QUESTIONS and question.strip() in more):
             # A bare prompt ends where its completion begins.
             is_first = not shape.templated or name in ("instruction", "prompt")
-            question = "\n\n".join([more, question] if is_first else [question, more])
+            question = "\n\n".join(filter(None, [more, question] if is_first else [question, more]))
             del fields[name]
-    fields[shape.prompt] = question
+    fields[shape.required[0]] = question
 
 
 def _attach_reasoning(fields: Fields, shape: Shape) -> None:
-    name, answer = _first_of(fields, *_REASONING), shape.answer or ""
+    name, answer = first_of(fields, *_REASONING), shape.answer
+    if not name or not answer or not _is_text(fields[name]) or fields[name].lower() in _FLAGS:
+        return
     is_plain = isinstance(fields[answer], str | int | float) and not as_turns(fields[answer])
-    if name and _is_text(fields[name]) and is_plain and shape.templated and not shape.rejected:
+    if is_plain and shape.templated and not shape.rejected:
         turn = {"role": "assistant", "content": str(fields[answer]), "reasoning_content": fields.pop(name)}
         fields[answer] = [turn]
 
 
-def _named_answer_as_json(fields: Fields, name: str | None, place: str) -> None:
-    """A named answer that is an object or a list is JSON to write, unless it is the assistant's own turn."""
-    if isinstance(value := fields.get(name or ""), list | dict) and value:
-        turns = as_turns(value)
-        if (
-            turns
-            and role_of(turns[-1]) == "assistant"
-            and _first_of(turns[-1], "content", "value", "tool_calls")
-        ):
-            fields[name or ""] = [_usual_turn(turn, fields, place) for turn in turns]
-        else:
-            fields[name or ""] = [{"role": "assistant", "content": _json(value, f"{place}: {name!r}")}]
+def _check_has_question(example: Example, fields: Fields) -> None:
+    asked = [turn["content"] for turn in example.prompt if turn["role"] != "system"]
+    if example.templated and asked and not "".join(asked).strip() and not first_of(fields, *_CONVERSATIONS):
+        raise LeftOut("with a blank question")
+    for kind in _PLACEHOLDER.findall("".join(asked)):
+        if first_of(fields, kind, kind + "s"):
+            raise LeftOut("about a picture or a sound")
 
 
-def _label_field(fields: Fields, record: Record) -> str | None:
-    """A field beside the text that may hold its label: by its name, or as the table's one other column."""
-    others = [n for n in record.fields if n.lower() != "text" and not _METADATA.fullmatch(n.strip().lower())]
-    for name in others:
-        value = record.fields[name]
-        is_short = value is UNREAD or (isinstance(value, str | int) and len(str(value).split()) <= 3)
-        is_label = name.strip().lower() in _LABELS or (len(others) == 1 and is_short)
-        if is_label and not is_missing(value) and not _first_of(fields, *_QUESTIONS):
-            return name
-    return None
+def _doubt_of_text(text: str, fields: Fields, spellings: dict[str, str]) -> str | None:
+    """Why a record that was read as plain text may be more, and the flags that would read it so."""
+    if role_of(fields):
+        return "has a message in each record. To learn conversations, put each one's in a list, `messages`."
+    asked = first_of(fields, *_QUESTIONS, "input")
+    if asked and _squeezed(fields[asked]) in _squeezed(text):
+        return None  # a ready-made text
+    candidates = _label_names(tuple(fields))
+    label = next(
+        (n for n in candidates if not is_missing(fields[n]) and not isinstance(fields[n], dict)), None
+    )
+    if not (name := asked or label):
+        return None
+    name = spellings.get(name, name)
+    what, prompt, answer = ("answers", name, "text") if asked else ("labels", "text", name)
+    prompt, answer = (spellings.get(each, each) if each == "text" else each for each in (prompt, answer))
+    return (
+        f"has the field {name!r} beside 'text', so it may hold {what} to learn or text to continue. To learn "
+        f"the {what}, add --set {quoted('data.prompt_field=' + prompt)} "
+        f"--set {quoted('data.answer_field=' + answer)}."
+    )
 
 
-def _is_filled(shape: Shape, fields: Fields) -> bool:
-    return all(not is_missing(fields.get(name)) for name in shape.required)
+@lru_cache(maxsize=64)
+def _label_names(names: tuple[str, ...]) -> list[str]:
+    """The fields beside a text that may hold its label: by their names, or as the one other column."""
+    others = [name for name in names if name != "text" and not _is_metadata(name)]
+    return [name for name in names if _LABEL.fullmatch(folded(name))] or others * (len(others) == 1)
+
+
+def _is_metadata(name: str) -> bool:
+    return bool(_METADATA.fullmatch(folded(name)))
+
+
+def _shape_of(fields: Fields) -> Shape | None:
+    """The first whose fields all hold something."""
+    fitting = _shapes_of(tuple(fields))
+    return next((s for s in fitting if not any(is_missing(fields[name]) for name in s.required)), None)
+
+
+@lru_cache(maxsize=64)
+def _shapes_of(names: tuple[str, ...]) -> list[Shape]:
+    return [shape for shape in SHAPES if all(name in names for name in shape.required)]
 
 
 def _is_text(value: Any) -> bool:
     return isinstance(value, str) and not as_turns(value)
 
 
-def _first_of(fields: Fields, *names: str) -> str | None:
-    """The first of these fields that holds something."""
-    return next((name for name in names if not is_missing(fields.get(name))), None)
-
-
 def _squeezed(text: Any) -> str:
     """Without its white space, which formatting may have changed."""
     return "".join(str(text).split())
-
-
-def _json(value: Any, place: str) -> str:
-    return json.dumps(as_json(value, place), ensure_ascii=False)

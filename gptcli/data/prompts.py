@@ -27,7 +27,7 @@ def read_prompts(location: str, data: DataConfig) -> list[str | Example]:
     """One prompt a line, or records of any shape. Of a conversation, what comes before its last answer."""
     # `data.format` may be meant for the training data, so only the file's name and content decide.
     is_text = data.format == "text" and suffix_of(location) not in RECORD_FORMATS
-    options = data.model_copy(update={"answer_field": None, "format": "text" if is_text else "auto"})
+    options = data.model_copy(update={"format": "text" if is_text else "auto"})
     reader, report = DocumentReader([location], options), Report()
     parser = RecordParser(options, report, need_answers=False)
     prompts: list[str | Example] = []

@@ -139,8 +139,8 @@ def test_each_record_is_a_document(name, content):
 def test_the_field_and_the_format_can_be_named():
     line = '{"body": "one", "text": "two"}\n'
     assert read(write("a.jsonl", line), text_field="body") == ["one"]
-    assert read("a.jsonl", format="text") == read(write("a.txt", line)) == [line]
-    assert read("a.txt", format="jsonl") == ["two"]
+    assert read("a.jsonl", format="text") == read(write("a.log", line)) == [line]
+    assert read("a.log", format="jsonl") == ["two"]
 
 
 @pytest.mark.parametrize(

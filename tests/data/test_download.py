@@ -104,7 +104,7 @@ def test_a_pinned_url_needs_no_request_and_its_name_gives_the_format(server):
     url = f"{server.url}/my café.jsonl?raw=1"
     assert read(url) == read(f"{url}#sha256={CHECKSUM.upper()}") == ["café"]
     assert server.requests == ["/my%20caf%C3%A9.jsonl?raw=1"]
-    assert read(f"{server.url}/a.txt") == [BODY.decode()]
+    assert read(f"{server.url}/a.md") == [BODY.decode()]
 
 
 def test_a_cached_copy_that_fails_the_checksum_is_fetched_again(server):

@@ -261,9 +261,11 @@ def test_a_label_that_is_a_class_leaves_nothing_out():
     assert report_of("a.jsonl").ignored_fields == {"label": 2}
 
 
-def test_a_ready_made_text_is_read_unless_the_shape_is_one_of_the_first_three():
-    assert read(write_records("a.jsonl", {"question": "q", "answer": "a", "text": "t"})) == ["t"]
+def test_a_text_beside_a_question_is_ready_made_only_if_it_holds_the_question_and_its_answer():
+    assert read(write_records("a.jsonl", {"question": "q", "answer": "a", "text": "q: a"})) == ["q: a"]
     assert report_of("a.jsonl").ignored_fields == {"question": 1, "answer": 1}
+    (example,) = read(write_records("a.jsonl", {"question": "q", "answer": "a", "text": "t"}))
+    assert shown(example) == QA.replace("q", "q\n\nt")
 
 
 def test_any_two_columns_can_be_named():
@@ -311,11 +313,10 @@ def test_several_lists_are_splits_or_are_refused_by_name():
     assert "has no list 'neu'. Its lists are: old, new." in refusal("a.json", list_field="neu")
 
 
-def test_records_under_another_name_get_a_warning(caplog):
+def test_records_in_a_text_file_are_read_as_records(caplog):
     name = str(INPUTS / "records.txt")
-    assert isinstance(read(name)[0], str) and "data.format=jsonl" in caplog.text
-    caplog.clear()
-    assert len(read(name, format="jsonl")) == 3 and len(read(name, format="text")) == 1
+    assert [example.messages[-1]["content"] for example in read(name)] == ANSWERS
+    assert read(name, format="text") == [(INPUTS / "records.txt").read_text()]
     assert isinstance(read_prompts(name, DataConfig(format="jsonl"))[0], Example)
     assert not caplog.text
 

@@ -143,11 +143,16 @@ def test_the_settings_are_part_of_the_key_and_the_name_is_not():
     content = '{"text": "0123456789", "body": "abcdefghij"}'
     assert read_corpus(DataConfig(path=write("a.jsonl", content))).val == ["9"]
     assert read_corpus(DataConfig(path="a.jsonl", text_field="body")).val == ["j"]
-    assert read_corpus(DataConfig(path=write("a.txt", content))).val == ['hij"}']
+    assert read_corpus(DataConfig(path=write("a.md", content))).val == ['hij"}']
     before = entries()
     assert read_corpus(DataConfig(path=write("b.jsonl", content))).val == ["9"]
     assert entries() == before
-    assert read_corpus(DataConfig(path=write("b.txt", content))).remarks[0][1].startswith("b.txt looks like")
+    book = "*** START OF THE PROJECT GUTENBERG EBOOK A ***\n" + "Call me early. " * 9
+    for name in ("a.txt", "b.txt"):  # the second comes from the first one's store
+        book_remarks = read_corpus(
+            DataConfig(path=write(name, "The Project Gutenberg eBook\n" + book))
+        ).remarks
+        assert book_remarks[0][1].endswith(f"as in {name}.")
 
 
 def test_a_resumed_run_finds_the_stores_that_it_began_with():

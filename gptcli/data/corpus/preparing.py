@@ -32,7 +32,7 @@ def prepare(
     documents, scale = subsample(documents) if dry else (documents, 1.0)
     survey = _Survey()
     kinds = _sorted(documents, workspace, survey, by_prompt=not data.is_legacy)
-    label_field, left_out = data.report.label_field, data.report.left_out
+    doubt, left_out = data.report.doubt, data.report.left_out
 
     training, validation = writers = [_PartWriter(workspace, part) for part in PARTS]
     is_given = bool(val.name) or data.has_held_out
@@ -66,7 +66,7 @@ def prepare(
         "fingerprint": fingerprint.hexdigest(),
         "remarks": remarks,
         "validation_is_given": is_given,
-        "label_field": label_field,
+        "doubt": doubt,
         "left_out": left_out,
         **survey.facts(),
         "training": training.facts(scale),

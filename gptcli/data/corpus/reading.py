@@ -26,7 +26,6 @@ from gptcli.data.readers.splits import Use
 from gptcli.data.readers.text import changed
 from gptcli.data.tokens import settle_control_tokens
 from gptcli.errors import InputError, notes
-from gptcli.shell import quoted
 from gptcli.tokenizer.base import Tokenizer
 
 _NOTABLE_OVERLAP = 0.01
@@ -43,7 +42,7 @@ class Corpus:
     has_pairs: bool = False  # then every document is a preference pair
     system: str | None = None  # the system prompt, if all examples have the same one
     control_tokens: ControlTokens | None = None  # as `data.control_tokens`
-    label_field: str | None = None  # a field that is not read, and may hold the label of each text
+    doubt: str | None = None  # why the texts may be more than that, such as a column that may hold labels
     left_out: dict[str, int] = field(default_factory=dict)  # records that were not read, by reason
     validation_is_given: bool = False  # by the user or by a split, and not held out by us
     overlap: float = 0.0  # the share of the validation text that also occurs in the training text
@@ -88,12 +87,9 @@ class Corpus:
 
     def check_is_not_labelled(self) -> None:
         """For a fine-tune, whose user may mean the model to write the labels."""
-        if label := self.label_field:
+        if self.doubt:
             raise InputError(
-                f"{self.name} has the field {label!r} beside 'text', so it may hold labels to learn or text "
-                "to continue. To learn the labels, add --set data.prompt_field=text --set "
-                f"{quoted('data.answer_field=' + label)}. To learn the text alone, add "
-                "--set data.text_field=text."
+                f"{self.name} {self.doubt} To learn the text alone, add --set data.text_field=text."
             )
 
     def training_texts(self) -> Iterator[str]:
@@ -197,7 +193,7 @@ def load_corpus(options: DataConfig, data: DocumentReader, val: DocumentReader, 
         control_tokens=options.control_tokens,
         left_out=facts["left_out"],
         validation_is_given=facts["validation_is_given"],
-        label_field=None if "text_field" in options.model_fields_set else facts["label_field"],
+        doubt=None if "text_field" in options.model_fields_set else facts["doubt"],
         overlap=facts["overlap"],
         remarks=remarks,
     )

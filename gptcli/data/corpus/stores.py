@@ -24,7 +24,7 @@ from gptcli.errors import RunError, notes
 
 # Part of every key. Raise it when the same inputs would give other contents: a change of layout, or of how
 # files are read, split or tokenized.
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 _MANIFEST = "store.json"
 _BUFFER_BYTES = 1 << 18
 

@@ -25,6 +25,7 @@ def read_csv(file: TextIO, name: str, layout: Layout, report: Report, *, tabs: b
     for column in sorted(layout.names):
         if header.count(column) > 1:
             raise InputError(f"{name}, line {header_line}: two columns are named {column!r}. Rename one.")
+    tabs |= delimiter == "\t" and not layout.is_legacy
     quoted = not tabs or _has_sound_quotes(file, name, header_line, delimiter)
     if tabs and quoted and not layout.is_legacy:
         quoted = not _has_stray_quotes(file, name, header_line, delimiter, len(header))
@@ -82,7 +83,7 @@ def _find_header(file: TextIO, layout: Layout, delimiters: str) -> tuple[int, st
 def _names(cells: list[str], wanted: Collection[str]) -> list[str]:
     names = [cell.strip().strip('"') for cell in cells]
     missing = {column.casefold(): column for column in sorted(wanted) if column not in names}
-    return [missing.get(name.casefold(), name) for name in names]
+    return [name if name in wanted else missing.get(name.casefold(), name) for name in names]
 
 
 def _has_sound_quotes(file: TextIO, name: str, header_line: int, delimiter: str) -> bool:

@@ -123,12 +123,12 @@ class _Stream:
             self.expect(":", "Expecting ':' delimiter")
             yield key
 
-    def skip(self) -> bool:
-        """Pass over a value. Whether it was a list of objects."""
+    def skip(self) -> set[bool]:
+        """Pass over a value. If it is a list, whether each object in it is the turn of a conversation."""
         if self.peek() != "[":
             self._value()
-            return False
-        return {type(item) for item in self.items()} >= {dict}
+            return set()
+        return {"role" in item or "parts" in item for item in self.items() if isinstance(item, dict)}
 
     def outline(self, layout: Layout) -> tuple[list[str], list[str]]:
         """If the file is one object around records: its keys that hold lists of them, and its other keys."""
@@ -142,7 +142,10 @@ class _Stream:
                 if layout.list_field is None and layout.fits([*lists, *others, key]):  # it is a record itself
                     return [], []
                 in_list = self.peek() == "["
-                (lists if self.skip() else others).append(key)
+                objects = self.skip()
+                if objects == {True} and key in layout.names and not (layout.is_legacy or layout.list_field):
+                    return [], []
+                (lists if objects else others).append(key)
         except InputError:
             if lists or in_list:
                 raise

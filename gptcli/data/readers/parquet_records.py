@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from gptcli.data.readers.compression import compression_of
-from gptcli.data.readers.records import UNREAD, Record
+from gptcli.data.readers.records import UNREAD, Record, folded
 from gptcli.data.readers.sources import Source
 from gptcli.data.readers.text import reading
 from gptcli.errors import InputError
@@ -34,7 +34,9 @@ def read_parquet(source: Source, wanted: Collection[str]) -> Iterator[Record]:
             ) as table,
         ):
             unread = dict.fromkeys(table.schema_arrow.names, UNREAD)
-            columns = [name for name in unread if name in wanted or name.lower() in wanted]
+            columns = [
+                name for name in unread if any(n in wanted for n in (name, name.lower(), folded(name)))
+            ]
             if not columns:
                 yield Record(unread, source.name)
                 return

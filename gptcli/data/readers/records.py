@@ -1,5 +1,6 @@
 """Records: the named fields of one row or object, whatever kind of file it comes from."""
 
+import re
 import reprlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
@@ -51,6 +52,11 @@ def too_long(name: str, line: int) -> InputError:
     return InputError(
         f"{name}, line {line}: a record may have at most {LONGEST_RECORD:,} characters. Split it."
     )
+
+
+def folded(name: str) -> str:
+    """A field's name in snake case: `answerKey` and `Answer key` are both `answer_key`."""
+    return re.sub(r"[\s-]+|(?<=[a-z]{2})(?=[A-Z][a-z])", "_", name.strip()).lower()
 
 
 def is_missing(value: Any) -> bool:

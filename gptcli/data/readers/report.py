@@ -15,7 +15,7 @@ class Report:
     skipped: Counter[str] = field(default_factory=Counter)  # files, by reason
     left_out: Counter[str] = field(default_factory=Counter)  # records, by reason
     ignored_fields: Counter[str] = field(default_factory=Counter)
-    label_field: str | None = None  # a field that is not read, and may hold the label of each text
+    doubt: str | None = None  # why the texts may be more than that, such as a column that may hold labels
     remarks: dict[str, Note] = field(default_factory=dict)  # by topic, of which only the first is kept
 
     def ignore(self, name: str) -> None:

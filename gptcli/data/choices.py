@@ -1,0 +1,79 @@
+"""Multiple-choice records: the choices as a list of texts, and an answer that the prompt names."""
+
+import re
+import string
+from typing import Any
+
+from gptcli.data.dialects import Fields
+from gptcli.data.readers.records import as_text, is_missing
+from gptcli.data.turns import structure
+from gptcli.errors import InputError
+
+# The names of the columns of a table that has one for each choice, with the keys that answers give for them.
+_COLUMNS = [
+    {f"{stem}{key.lower()}": key for key in keys}
+    for stem in ("", "option", "option_", "choice", "choice_")
+    for keys in ("ABCDEFGHIJ", "123456789")
+    if stem or keys.isalpha()
+]
+CHOICE_COLUMNS = frozenset(name for columns in _COLUMNS for name in columns)
+_KEY = re.compile(r"[(\[]?([A-Za-z]|\d+)(?:\.0|[.):\]])?")
+
+
+def gather_choices(fields: Fields) -> list[str] | None:
+    """Make `choices` a list of texts, however the record has them. Returns their keys, if it gives any."""
+    choices = structure(fields.get("choices"))
+    if is_missing(choices) and not CHOICE_COLUMNS.isdisjoint(fields):
+        columns = next((each for each in _COLUMNS if all(name in fields for name in [*each][:2])), {})
+        choices = {key: fields.pop(name) for name, key in columns.items() if not is_missing(fields.get(name))}
+    if choices and isinstance(choices, list) and all(isinstance(c, dict) and "text" in c for c in choices):
+        choices = {"text": [c["text"] for c in choices], "label": [c.get("label") for c in choices]}
+    if not choices or not isinstance(choices, dict):
+        return None
+    texts, keys = (
+        (choices["text"], choices.get("label")) if "text" in choices else ([*choices.values()], [*choices])
+    )
+    fields["choices"] = texts
+    if isinstance(keys, list) and isinstance(texts, list) and len(keys) == len(texts) and None not in keys:
+        return [str(key).upper() for key in keys]
+    return None
+
+
+class AnswerSpeller:
+    """Turns the number or letter of a choice into its text. One is made for each file."""
+
+    def __init__(self) -> None:
+        # What the file's answers have been. It settles a 2 where one of the choices is "2".
+        self._are_keys: bool | None = None
+
+    def spelled(self, answer: Any, choices: Any, keys: list[str] | None, question: str, place: str) -> Any:
+        choices = structure(choices)
+        if not choices or not isinstance(choices, list) or type(answer) not in (str, int, float):
+            return answer
+        texts, given = [str(choice).strip() for choice in choices], as_text(answer, place).strip()
+        key = match[1].upper() if (match := _KEY.fullmatch(given)) else ""
+        usual = map(str, range(len(texts))) if key.isdecimal() else string.ascii_uppercase
+        by_key = dict(zip(keys or usual, choices, strict=False))
+        is_text = given in texts or answer in choices
+        if key in by_key and is_text:
+            looks_like_key = bool(keys) or answer not in choices
+            is_key = looks_like_key if self._are_keys is None else self._are_keys
+        else:
+            is_key = self._are_keys = bool(key) and not is_text
+        if not is_key or _is_named(key, texts, question):
+            return answer
+        if key not in by_key:
+            raise InputError(
+                f"{place}: the answer {given:.20} is none of the {len(texts)} choices, which count from "
+                f"{next(iter(by_key))}. Number them so, or give the choice's text."
+            )
+        return by_key[key]
+
+
+def _is_named(key: str, texts: list[str], question: str) -> bool:
+    """Whether a choice stands after this key, in its own text or in the question."""
+    label = rf"(?i)(?<![\w.]){key}(?:[):\]]|\.(?!\d))\s*"
+    after = [question[match.end() :] for match in re.finditer(label, question)]
+    return any(
+        re.match(label, text.lstrip("([")) or any(rest.startswith(text) for rest in after) for text in texts
+    )
