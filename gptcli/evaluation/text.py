@@ -175,7 +175,7 @@ def _windows(
     limit = longest_window(engine, options)
     for are_examples, group in itertools.groupby(documents, lambda document: isinstance(document, Example)):
         if not are_examples:
-            texts = _run_of_texts((text for text in group if not isinstance(text, Example)), encoder.text)
+            texts = run_of_texts((text for text in group if not isinstance(text, Example)), encoder.text)
             number, windows = next(numbers), sliding_windows(texts, *window_and_stride(engine, options), bos)
             yield from ((number, window) for window in windows)
             continue
@@ -195,7 +195,8 @@ def _windows(
         )
 
 
-def _run_of_texts(texts: Iterable[Iterable[str]], encoder: TextEncoder) -> Iterator[Marked]:
+def run_of_texts(texts: Iterable[Iterable[str]], encoder: TextEncoder) -> Iterator[Marked]:
+    """The tokens of documents in a row, each after its opening."""
     for number, chunks in enumerate(texts):
         opening = encoder.opening(first=number == 0)
         # BOS always follows the end of a document, so there is nothing to predict.

@@ -12,7 +12,7 @@ from torch import Tensor
 from gptcli.api.model import Model
 from gptcli.config.schema import SamplingConfig
 from gptcli.errors import InputError, RunError, notes
-from gptcli.generation.prompts import text_prompt
+from gptcli.generation.prompts import last_tokens, text_prompt
 from gptcli.inspect.labels import Token
 from gptcli.model.attention import Attention
 from gptcli.model.edits import find_edit
@@ -97,7 +97,7 @@ def attention_maps(
         notes.warning(
             f"The text has {len(ids):,} tokens. It is cut to the last {arch.context:,}, the context."
         )
-        ids = ids[-arch.context :]
+        ids = last_tokens(ids, arch.context, model.tokenizer)
         text = "…" + model.tokenizer.decode(ids)
     with model._computing("Give a shorter text."):
         queries, keys = _queries_and_keys(model.module, ids, layers)

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from gptcli.api.model import Model
-from gptcli.config.schema import ScoringConfig
-from gptcli.data.tokens import Marked, document_opening
+from gptcli.config.schema import DataConfig, ScoringConfig
+from gptcli.data.tokens import Marked, TextEncoder, settle_control_tokens
 from gptcli.engines.base import Engine, Feed
 from gptcli.errors import InputError
-from gptcli.evaluation.scoring import score_targets, sliding_windows, window_length
+from gptcli.evaluation.scoring import score_targets, sliding_windows, window_and_stride
+from gptcli.evaluation.text import run_of_texts
 from gptcli.inspect.labels import Token
 
 _ROWS_OF_LOGITS = 128
@@ -84,18 +85,21 @@ class TokenLosses:
         }
 
 
-def token_losses(model: Model, text: str, options: ScoringConfig, documents: str = "auto") -> TokenLosses:
-    tokenizer = model.tokenizer
-    by_line = (model._checkpoint.documents if documents == "auto" else documents) == "line"
-    ids: list[int] = []
-    for document in [line for line in text.split("\n") if line.strip()] if by_line else [text]:
-        ids += document_opening(tokenizer, first=not ids) + tokenizer.encode(document)
-    opening = len(document_opening(tokenizer, first=True))
-    if len(ids) <= opening:
+def token_losses(
+    model: Model, text: str, options: ScoringConfig, reading: DataConfig | None = None
+) -> TokenLosses:
+    tokenizer, reading = model.tokenizer, reading or DataConfig()
+    by_line = (model._checkpoint.documents if reading.documents == "auto" else reading.documents) == "line"
+    documents = [line for line in text.split("\n") if line.strip()] if by_line else [text]
+    encoder = TextEncoder(tokenizer, settle_control_tokens(reading.control_tokens, documents, tokenizer))
+    parts = list(run_of_texts(([document] for document in documents), encoder))
+    ids = [token for part in parts[1:] for token in part.tokens[part.scored].tolist()]
+    if not ids:
         raise InputError("There are no tokens in this text. Give some text, or - to read it from stdin.")
 
     with model._computing("Lower --context."):
-        predictions = [(None, None), *_predictions(model._engine, ids, options)]
+        found = list(_predictions(model._engine, parts, encoder.bos, options))
+    predictions = [*[(None, None)] * (len(ids) - len(found)), *found]
     pieces = [tokenizer.pieces[token] or b"" for token in ids]
     losses = [
         TokenLoss(
@@ -109,19 +113,20 @@ def token_losses(model: Model, text: str, options: ScoringConfig, documents: str
             ids, pieces, _split_characters(pieces), predictions, strict=True
         )
     ]
-    return TokenLosses(model.name, losses[opening:])
+    return TokenLosses(model.name, losses)
 
 
-def _predictions(engine: Engine, ids: list[int], options: ScoringConfig) -> Iterator[tuple[float, int]]:
-    """For each token but the first: its loss in bits, and the likeliest token in its place."""
-    context = window_length(engine, options)
-    stride = options.stride or max(context // 2, 1)
-    if stride > context:
-        raise InputError(f"--stride {stride} is more than the context of {context}, so it would skip tokens.")
-    cache = engine.new_cache(1, min(context, len(ids)))
-    for window in sliding_windows([Marked(np.array(ids), np.ones(len(ids), np.bool_))], context, stride):
+def _predictions(
+    engine: Engine, parts: list[Marked], bos: list[int], options: ScoringConfig
+) -> Iterator[tuple[float, int]]:
+    """For each scored token: its loss in bits, and the likeliest token in its place."""
+    context, stride = window_and_stride(engine, options)
+    cache = engine.new_cache(1, min(context, sum(len(part.tokens) for part in parts)))
+    for window in sliding_windows(parts, context, stride, bos):
         targets = window.tokens[window.scored]
-        hidden = engine.hidden(cache, [Feed(0, 0, window.tokens[:-1].tolist(), outputs=len(targets))])
+        wanted = window.scored[window.scored.argmax() :]
+        hidden = engine.hidden(cache, [Feed(0, 0, window.tokens[:-1].tolist(), outputs=len(wanted))])
+        hidden = hidden[np.flatnonzero(wanted)]
         bits = np.abs(score_targets(engine, hidden, targets).logprobs) / math.log(2)
         slices = np.split(hidden, range(_ROWS_OF_LOGITS, len(hidden), _ROWS_OF_LOGITS))
         likeliest = (engine.logits(rows).argmax(1).tolist() for rows in slices)

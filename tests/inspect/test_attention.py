@@ -4,6 +4,7 @@ import torch
 from gptcli.config.schema import SamplingConfig
 from gptcli.errors import InputError, RunError
 from gptcli.inspect.attention import attention_maps
+from tests.pretrained import hub_tokenizer
 from tests.rigged import loaded
 from tests.support import ALL_FAMILIES, hub_folder, prose, tiny_checkpoint
 
@@ -47,6 +48,12 @@ def test_a_long_text_is_cut_to_the_context_and_a_file_takes_its_start(caplog):
     )
     assert "cut to the last 32" in caplog.text
     assert "first 10 of 32 tokens" in caplog.text
+
+
+def test_a_text_that_is_cut_keeps_its_bos():
+    model = loaded(tiny_checkpoint(tokenizer=hub_tokenizer("llama3")), engine="torch")
+    maps, tokenizer = attention_maps(model, prose(12), SamplingConfig()), model.tokenizer
+    assert [token.id for token in maps.tokens] == [tokenizer.start_id, *tokenizer.encode(prose(12))[-31:]]
 
 
 @pytest.mark.parametrize(("layer", "head", "message"), [(2, None, "0 to 1"), (0, -1, "0 to 3")])

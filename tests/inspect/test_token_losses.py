@@ -4,9 +4,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from gptcli.config.schema import ScoringConfig
+from gptcli.config.schema import DataConfig, ScoringConfig
 from gptcli.inspect.token_losses import token_losses
 from gptcli.tokenizer.learning import byte_tokenizer
+from tests.pretrained import hub_tokenizer
 from tests.rigged import loaded, reciting
 from tests.support import learn_bpe, prose, tiny_checkpoint
 
@@ -18,15 +19,28 @@ from tests.support import learn_bpe, prose, tiny_checkpoint
         (prose(15), "file", {}),
         (prose(15), "file", {"context": 8, "stride": 3}),
         ("miller\n\n heron \nferry\n", "line", {}),
+        ("<s>user\nHi<|end|>\n", "file", {}),
     ],
 )
-def test_the_totals_are_those_of_eval(text, documents, options, placement):
-    model = loaded(dataclasses.replace(tiny_checkpoint(), documents=documents), **placement)
+@pytest.mark.parametrize("adds_bos", [False, True])
+def test_the_totals_are_those_of_eval(text, documents, options, adds_bos, placement):
+    checkpoint = tiny_checkpoint(tokenizer=hub_tokenizer("llama3") if adds_bos else None)
+    model = loaded(dataclasses.replace(checkpoint, documents=documents), **placement)
     Path("text.txt").write_text(text, encoding="utf-8")
     score = model.evaluate("text.txt", **options)
     found = token_losses(model, text, ScoringConfig(**options))
     assert (len(found.losses), found.size) == (score.tokens, score.bytes)
     assert (found.loss, found.bits_per_byte) == pytest.approx((score.loss, score.bits_per_byte), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("text", "setting", "is_token"),
+    [("<|end|>Hi", None, True), ("<|end|>Hi", False, False), ("a <|end|> b", None, False)],
+)
+def test_only_formatted_text_has_control_tokens(text, setting, is_token):
+    model = loaded(tiny_checkpoint(tokenizer=hub_tokenizer("llama3")))
+    losses = token_losses(model, text, ScoringConfig(), DataConfig(control_tokens=setting)).losses
+    assert any(entry.token.id in model.tokenizer.control_names for entry in losses) == is_token
 
 
 def test_each_token_has_its_own_loss():

@@ -37,7 +37,7 @@ def tokens(
     from gptcli.api.model import Model
     from gptcli.inspect.token_losses import token_losses
 
-    found = token_losses(Model(config.eval), text, config.eval, config.data.documents)
+    found = token_losses(Model(config.eval), text, config.eval, config.data)
     shared.deliver("tokens", found, _lines, destination, flags.as_json)
 
 
