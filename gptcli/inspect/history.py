@@ -151,21 +151,21 @@ def _tokens_per_byte(folder: RunFolder) -> float:
     """The scored tokens of the validation text over their bytes, as the final score will count them."""
     from gptcli.checkpoint.without_weights import load_text_side
     from gptcli.data.documents import DocumentReader
+    from gptcli.data.example_tokens import ExampleEncoder
     from gptcli.data.examples import Example
-    from gptcli.data.tokens import ExampleEncoder, TextEncoder
 
     model = load_text_side(str(folder.path))
     control_tokens = (folder.read_record().resolved or {}).get("data.control_tokens", False)
     examples = ExampleEncoder(model.tokenizer, model.chat_template, control_tokens)
-    texts, sizes = TextEncoder(model.tokenizer, control_tokens), np.array(model.tokenizer.byte_counts)
+    texts, sizes = examples.text, np.array(model.tokenizer.byte_counts)
     documents = DocumentReader([str(folder.validation)], DataConfig()).read(by_line=False)
     tokens = size = 0
     for number, document in enumerate(documents):
         if isinstance(document, Example):
-            marked = examples.encode(document)
-            scored = marked.tokens[marked.scored]
+            sequences = [each.marked for each in examples.sequences(document)]
+            scored = np.concatenate([marked.tokens[marked.scored] for marked in sequences])
         else:
-            scored = np.concatenate([*texts.encode_chunks(document)])
+            scored = np.concatenate([*texts.encode_document(document, texts.opening(first=number == 0))])
             tokens += number > 0  # the token between two texts is scored, and has no bytes
         tokens, size = tokens + len(scored), size + int(sizes[scored].sum())
         if size >= _BYTES_FOR_A_RATIO:
