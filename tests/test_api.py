@@ -1,11 +1,23 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 import gptcli
+from tests.pretrained import CHAT_TEMPLATE
 from tests.rigged import loaded, reciting, saved
 from tests.support import prose
+from tests.training.tiny_runs import (
+    chat,
+    interrupted,
+    make_base,
+    records_file,
+    same_weights,
+    settings,
+    train,
+    tune,
+)
 
 
 def test_every_public_name_exists_and_no_other():
@@ -56,3 +68,39 @@ def test_the_caller_keeps_its_thread_count_also_between_pieces():
 def test_bad_arguments_are_input_errors_at_the_call(call, message):
     with pytest.raises(gptcli.InputError, match=message):
         call(loaded())
+
+
+def test_a_list_of_dicts_is_read_as_a_file_of_them_is():
+    records = [chat(f"What is {n} and {n}?", f"It is {2 * n}.") for n in range(30)]
+    make_base(CHAT_TEMPLATE)
+    tune(records, "from-file")
+    gptcli.train(records, config=settings(model={"dropout": 0.0}, **{"from": "base"}), out="from-list")
+    assert same_weights("from-file", "from-list")
+    model = gptcli.load("from-list")
+    assert model.evaluate(records) == model.evaluate("records.jsonl")
+    assert model.evaluate() == replace(gptcli.load("from-file").evaluate(), model="from-list")
+
+
+def test_a_run_on_a_list_resumes_without_it():
+    records = [chat(f"What is {n} and {n}?", f"It is {2 * n}.") for n in range(30)]
+    make_base(CHAT_TEMPLATE)
+    train("whole", records, **{"from": "base"})
+    interrupted("run", records, **{"from": "base"})
+    gptcli.train(resume="run")
+    assert same_weights("whole", "run")
+
+
+def test_a_fine_tune_is_prompted_and_scored_as_it_was_trained():
+    records = [{"system": "Be brief.", "Q": f"{n} and {n}?", "A": f"It is {2 * n}."} for n in range(30)]
+    make_base(CHAT_TEMPLATE)
+    config = settings(**{"from": "base"}) | {"data": {"prompt_field": "Q", "answer_field": "A"}}
+    gptcli.train(records_file(records), config=config, out="run")
+    model = gptcli.load("run")
+
+    def prompt_tokens(**options):
+        return model.generate("1 and 1?", max_tokens=1, **options)[0].prompt_tokens
+
+    assert prompt_tokens() == prompt_tokens(chat=True, system="Be brief.") > prompt_tokens(system="Be.")
+    assert prompt_tokens(chat=False) == len(model.tokenizer.encode_prompt("1 and 1?"))
+    plain = [{"system": "Be brief.", "question": each["Q"], "answer": each["A"]} for each in records]
+    assert model.evaluate("records.jsonl") == model.evaluate(plain)

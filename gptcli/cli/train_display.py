@@ -63,7 +63,7 @@ class TrainDisplay(Meter):
         elif self._started is not None and self._started.bare_prompts:
             terminal.note(f"Next: gptcli generate -m {run} --temperature 0.7 PROMPT")
         elif self._started is not None and self._started.example:
-            terminal.note(f"Next: gptcli generate -m {run} --chat --temperature 0.7")
+            terminal.note(f"Next: gptcli generate -m {run} --temperature 0.7")
         else:
             prompt = " PROMPT" if self._started is not None and self._started.needs_prompt else ""
             terminal.note(f"Next: gptcli generate -m {run} --temperature 0.8 --top-p 0.9{prompt}")

@@ -82,6 +82,8 @@ class ExampleDataset:
         self.encoder = encoder
         self._examples = stores.examples(encoder, None)
         self.chat_template = encoder.template if self._examples["training"].is_chat else None
+        if any(part.has_tools for part in self._examples.values()):
+            self.chat_template = encoder.tool_template
         for part, examples in self._examples.items():
             if not examples.has_answers:
                 raise InputError(

@@ -56,9 +56,17 @@ class ExampleEncoder:
 
     @cached_property
     def chat(self) -> "ChatTraining":
-        from gptcli.tokenizer.chat_training import ChatTraining
+        return self._format(self.template)
 
-        return ChatTraining(self.tokenizer, self.template, control_tokens=self.control_tokens is True)
+    @cached_property
+    def tool_template(self) -> str:
+        """The template, extended if it would drop tools. It writes other conversations the same."""
+        from gptcli.tokenizer.chat_tools import answer_with_calls, with_tools_as_text
+
+        return self.template if answer_with_calls(self.chat, 1) else with_tools_as_text(self.template)
+
+    def chat_for(self, example: Example) -> "ChatTraining":
+        return self._tool_chat if example.has_tools else self.chat
 
     def sequences(self, document: Document) -> list[Encoded]:
         """One for most examples, and for a pair its chosen side. Plain text among examples is all answer.
@@ -67,13 +75,13 @@ class ExampleEncoder:
         """
         if isinstance(document, str) or not document.templated:
             return [self.whole(document)]
-        example = self.writable(document)
         try:
-            found = self.chat.sequences(list(example.messages), example.tools, example.options)
+            chat = self.chat_for(document)
+            found = chat.sequences(list(document.messages), document.tools, document.options)
         except InputError as error:
-            raise _located(error, example) from error
+            raise _located(error, document) from error
         return [
-            self._encoded(each.rendered, replace(example, messages=tuple(each.messages))) for each in found
+            self._encoded(each.rendered, replace(document, messages=tuple(each.messages))) for each in found
         ]
 
     def single(self, document: Document) -> Encoded:
@@ -87,17 +95,13 @@ class ExampleEncoder:
             return self._untemplated([(document, True)], document)
         if not document.templated:
             return self._untemplated([(t["content"], is_scored(t)) for t in document.messages], document)
-        example = self.writable(document)
         try:
-            rendered = self.chat.render(list(example.messages), example.tools, example.options)
+            rendered = self.chat_for(document).render(
+                list(document.messages), document.tools, document.options
+            )
         except InputError as error:
-            raise _located(error, example) from error
-        return self._encoded(rendered, example)
-
-    def writable(self, example: Example) -> Example:
-        """The example with its tools and calls as text, if the template would drop them."""
-        messages, tools = self.chat.writable(list(example.messages), example.tools)
-        return replace(example, messages=tuple(messages), tools=tuple(tools))
+            raise _located(error, document) from error
+        return self._encoded(rendered, document)
 
     def targets(self, tokens: np.ndarray) -> np.ndarray:
         """What the model is to predict where these tokens stand."""
@@ -110,6 +114,15 @@ class ExampleEncoder:
         is_message = isinstance(document, Example) and document.templated
         reads = self.control_tokens is True if is_message else self.text.reads_controls
         return not reads and self.text.has_controls(text_of(document))
+
+    @cached_property
+    def _tool_chat(self) -> "ChatTraining":
+        return self._format(self.tool_template)
+
+    def _format(self, template: str) -> "ChatTraining":
+        from gptcli.tokenizer.chat_training import ChatTraining
+
+        return ChatTraining(self.tokenizer, template, control_tokens=self.control_tokens is True)
 
     def _encoded(self, rendered: "Rendered", example: Example) -> Encoded:
         return Encoded(_marked(*self.chat.encode(rendered.stretches)), rendered.readable(), example)

@@ -49,6 +49,11 @@ class Example:
         return replace(self, messages=self.prompt + self.rejected, rejected=())
 
     @property
+    def has_tools(self) -> bool:
+        turns = self.messages + self.rejected
+        return bool(self.tools) or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns)
+
+    @property
     def text(self) -> str:
         """All that it says, with the marks of the default template, to size it and to learn a vocabulary."""
         lines = [f"Tools: {json.dumps(self.tools, ensure_ascii=False)}"] if self.tools else []

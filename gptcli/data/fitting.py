@@ -135,7 +135,7 @@ def _add_parts(example: Example, encoder: ExampleEncoder, limit: int, fitted: Fi
     """Cut a conversation from its end into runs of whole exchanges, each after the system prompt."""
 
     def fits(part: Example) -> bool:
-        return encoder.chat.length(list(part.messages), part.tools, part.options) <= limit + 1
+        return encoder.chat_for(part).length(list(part.messages), part.tools, part.options) <= limit + 1
 
     starts = _exchange_starts(example)
     parts: list[Encoded] = []

@@ -13,7 +13,7 @@ from gptcli.data.corpus import Corpus
 from gptcli.data.corpus.token_stores import TokenStores
 from gptcli.data.dataset import Dataset, ExampleDataset, TextDataset
 from gptcli.data.example_tokens import Encoded, ExampleEncoder
-from gptcli.data.examples import Document, Example
+from gptcli.data.examples import Document
 from gptcli.data.tokens import TextEncoder
 from gptcli.tokenizer.base import Tokenizer
 
@@ -47,13 +47,10 @@ class LegacyEncoder(ExampleEncoder):
     ) -> None:
         super().__init__(tokenizer, chat_template, control_tokens)
         self.text = _LegacyText(tokenizer, control_tokens)
-        self.text_window = None
+        self.text_window, self.tool_template = None, self.template
 
     def sequences(self, document: Document) -> list[Encoded]:
         return [self.whole(document)]
-
-    def writable(self, example: Example) -> Example:
-        return example
 
 
 class _LegacyExamples(ExampleDataset):

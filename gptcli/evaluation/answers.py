@@ -117,7 +117,7 @@ def _cases(
         *before, turn = example.messages
         try:
             if example.templated:
-                asked = _prompt_that_fits(encoder.writable(example), encoder, checkpoint.arch.context)
+                asked = _prompt_that_fits(example, encoder, checkpoint.arch.context)
                 request = Request(before[-1]["content"], asked, chat.stop_ids, True)
             else:
                 text = "".join(each["content"] for each in before)
@@ -144,7 +144,7 @@ def _prompt_that_fits(example: Example, encoder: ExampleEncoder, context: int) -
     """The prompt for the last answer, without its oldest turns if the two are longer than the context."""
 
     def prompt(kept: Example) -> list[int]:
-        return encoder.chat.prompt(list(kept.messages[:-1]), kept.tools, kept.options)
+        return encoder.chat_for(kept).prompt(list(kept.messages[:-1]), kept.tools, kept.options)
 
     room = context - len(encoder.tokenizer.encode(example.messages[-1]["content"]))
     if len(tokens := prompt(example)) <= room:

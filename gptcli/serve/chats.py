@@ -1,11 +1,13 @@
 """From a chat request to its prompt, and to the form of its answer."""
 
 from collections.abc import Container
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.schema import SamplingConfig
+from gptcli.data.examples import Example
 from gptcli.errors import notes
 from gptcli.generation.loosening import loosened
 from gptcli.generation.prompts import Prompt, chat_prompt
@@ -15,7 +17,7 @@ from gptcli.serve.errors import ApiError
 from gptcli.serve.grammar import AnswerForm, Signature
 from gptcli.serve.tools import Function, tool_choice
 from gptcli.tokenizer.chat import ChatFormat
-from gptcli.tokenizer.chat_tools import TAGGED, CallFormat, call_format, tools_as_text
+from gptcli.tokenizer.chat_tools import TAGGED, CallFormat, call_format, with_tools_as_text
 
 _NO_PARAMETERS = {"additionalProperties": False}
 
@@ -34,14 +36,15 @@ class Chats:
         messages, variables = body.conversation(), body.template_variables()
         tools = [tool.for_template() for tool in body.tools]
         calls = self._calls if tools else None
-        has_calls = any("tool_calls" in message or message["role"] == "tool" for message in messages)
-        if (tools or has_calls) and self._calls is None:
+        checkpoint = self._checkpoint
+        if Example(tuple(messages), tools=tuple(tools)).has_tools and self._calls is None:
             # Such a model cannot judge when to call a tool, but the grammar can make it call one.
             calls = TAGGED if choice.mode == "required" else None
-            messages, tools = tools_as_text(messages, tools if calls else ()), []
+            checkpoint = replace(checkpoint, chat_template=with_tools_as_text(checkpoint.chat_template or ""))
+            tools = tools if calls else []
         options = options.model_copy(update={"system": self._system})
         continuing = body.continue_final_message
-        prompt = chat_prompt(messages, self._checkpoint, options, tools, variables, continuing=continuing)
+        prompt = chat_prompt(messages, checkpoint, options, tools, variables, continuing=continuing)
         begun = prompt.text if continuing else ""
 
         schema = body.response_format.definition if body.response_format else None
@@ -63,7 +66,7 @@ class Chats:
             calls=calls,
             tools=allowed,
             required=choice.mode == "required",
-            parallel=choice.parallel and bool(tools),  # a model that knows no tools would repeat its call
+            parallel=choice.parallel and bool(tools and self._calls),  # others would repeat their call
         )
 
     @cached_property

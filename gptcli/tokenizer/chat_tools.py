@@ -1,11 +1,10 @@
 """How a chat template writes tool calls, found by having it write some."""
 
-import json
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gptcli.errors import InputError
-from gptcli.tokenizer.chat import ChatFormat, Messages, Tools
+from gptcli.tokenizer.chat import ChatFormat
 
 _PROBE_TOOL = {
     "type": "function",
@@ -18,6 +17,43 @@ _PROBE_TOOL = {
 _PROBE_CALL = {"id": "probe0001", "type": "function", "function": {"name": "probe", "arguments": {"a": 1}}}
 _WRITTEN_PROBE = re.compile(r'\{"name": "probe", "(\w+)": \{"a": 1\}\}')
 _TAG = re.compile(r"<[^<>\s]+>|\[\w+\]")
+
+# Rewrites `messages` for the template that follows. It is Jinja, so that it goes with the model into exports.
+# Results in a row share one user turn with the next question, as many templates insist that roles alternate.
+_TOOLS_AS_TEXT = r"""{% set plain = namespace(messages=[], text='', listing='') %}
+{% set first_role = 'user' if messages | selectattr('role', 'eq', 'user') | list else messages[0].role %}
+{% for tool in tools or [] %}
+  {% set plain.listing = (plain.listing or 'Tools:\n') + (tool | tojson) + '\n' %}
+{% endfor %}
+{% for message in messages %}
+  {% if plain.listing and message.role == first_role %}
+    {% set plain.text = plain.text + plain.listing + '\n' %}
+    {% set plain.listing = '' %}
+  {% endif %}
+  {% if plain.text or message.role == 'tool' or message.tool_calls %}
+    {% if message.role == 'tool' %}
+      {% set plain.text = plain.text + '<tool_response>\n' + message.content + '\n</tool_response>' %}
+    {% else %}
+      {% set plain.text = plain.text + (message.content or '') %}
+    {% endif %}
+    {% for call in message.tool_calls or [] %}
+      {% set written = {'name': call.function.name, 'arguments': call.function.arguments} | tojson %}
+      {% set plain.text = (plain.text and plain.text + '\n') + '<tool_call>\n' + written + '\n</tool_call>' %}
+    {% endfor %}
+    {% if message.role == 'tool' and not loop.last and messages[loop.index].role in ['tool', 'user'] %}
+      {% set plain.text = plain.text + '\n' %}
+    {% else %}
+      {% set role = 'user' if message.role == 'tool' else message.role %}
+      {% set plain.messages = plain.messages + [{'role': role, 'content': plain.text}] %}
+      {% set plain.text = '' %}
+    {% endif %}
+  {% else %}
+    {% set plain.messages = plain.messages + [message] %}
+  {% endif %}
+{% endfor %}
+{% set messages = plain.messages %}
+{% set tools = none %}
+"""
 
 
 class CallFormat(NamedTuple):
@@ -68,29 +104,6 @@ def answer_with_calls(chat: ChatFormat, count: int) -> list[str]:
     return _WRITTEN_PROBE.split(text.rstrip())
 
 
-def tools_as_text(messages: Messages, tools: Tools) -> Messages:
-    """The conversation for a template that knows no tools: they, calls and results become plain text."""
-    plain: Messages = []
-    follows_result = False
-    for message in messages:
-        is_result = message["role"] == "tool"
-        if is_result:
-            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-        elif "tool_calls" in message:
-            calls = [
-                TAGGED.opening + _json(call["function"]) + TAGGED.closing for call in message["tool_calls"]
-            ]
-            message = {"role": "assistant", "content": "\n".join(filter(None, [message["content"], *calls]))}
-        if follows_result and message["role"] == "user":  # many templates insist that the roles alternate
-            plain[-1]["content"] += "\n" + message["content"]
-        else:
-            plain.append(dict(message))
-        follows_result = is_result
-    if tools:
-        first = next((message for message in plain if message["role"] == "user"), plain[0])
-        first["content"] = "\n".join(["Tools:", *map(_json, tools), "", first["content"]])
-    return plain
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def with_tools_as_text(template: str) -> str:
+    """A template that knows no tools, extended to write them, their calls and their results as text."""
+    return _TOOLS_AS_TEXT + template

@@ -5,7 +5,6 @@ answers that the whole conversation shows faithfully share one sequence, and eac
 """
 
 import re
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from gptcli.tokenizer.chat import (
@@ -18,7 +17,6 @@ from gptcli.tokenizer.chat import (
     scored_parts,
     shared_length,
 )
-from gptcli.tokenizer.chat_tools import answer_with_calls, tools_as_text
 
 Stretches = list[tuple[str, bool]]
 
@@ -72,18 +70,6 @@ class ChatTraining(ChatFormat):
     def length(self, messages: Messages, tools: Tools = (), options: dict[str, Any] | None = None) -> int:
         """The tokens of the whole conversation, without the work of finding its answers."""
         return self._append([], self._render(self._quoted(messages), self._variables(tools, options)))
-
-    def writable(self, messages: Messages, tools: Tools) -> tuple[Messages, Tools]:
-        """The conversation with any tools and calls that would be lost as text, as the server has them."""
-        if not (tools or any("tool_calls" in message for message in messages)) or self._knows_tools:
-            return messages, tools
-        answers = (message for message in messages if message["role"] == "assistant")
-        plain = [next(answers) | m if m["role"] == "assistant" else m for m in tools_as_text(messages, tools)]
-        return [{key: value for key, value in m.items() if key != "tool_calls"} for m in plain], ()
-
-    @cached_property
-    def _knows_tools(self) -> bool:
-        return bool(answer_with_calls(self, 1))
 
     def _shared(
         self, messages: Messages, variables: dict[str, Any], text: str

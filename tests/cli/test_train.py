@@ -6,8 +6,19 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.pretrained import CHAT_TEMPLATE
 from tests.support import ROOT, prose
-from tests.training.tiny_runs import config_file, files, metrics, same_weights, saved_steps, text_file
+from tests.training.tiny_runs import (
+    chat,
+    config_file,
+    files,
+    make_base,
+    metrics,
+    records_file,
+    same_weights,
+    saved_steps,
+    text_file,
+)
 
 FIELDS = {"run", "steps", "best_step", "tokens", "parameters", "seconds", "tokens_per_second"}
 FIELDS |= {"train_loss", "val_loss", "val_bits_per_byte", "stop_reason"}
@@ -120,3 +131,11 @@ def test_a_signal_saves_the_run_and_ends_the_process(number, status, monkeypatch
     assert '"stop_reason": "signal"' in out
     assert "gptcli train --resume run" in err
     assert metrics()[-1]["step"] == saved_steps()[-1]
+
+
+def test_epochs_and_the_learning_rate_have_flags(cli):
+    make_base(CHAT_TEMPLATE)
+    data = records_file([chat(f"{n} and {n}?", f"It is {2 * n}.") for n in range(40)])
+    arguments = ["--from", "base", "--set", "train.batch_size=4", "--out", "run", "--json"]
+    assert cli("train", data, *arguments, "--epochs", 2, "--lr", 0.002).json["steps"] == 2 * 36 // 4
+    assert max(line["lr"] for line in metrics(having="lr")) == pytest.approx(0.002)

@@ -5,6 +5,7 @@ import pytest
 
 import gptcli
 from gptcli.tokenizer.chat import DEFAULT_TEMPLATE
+from tests.pretrained import CHAT_TEMPLATE
 from tests.serve.scripted import (
     BARE,
     CHAT,
@@ -20,7 +21,7 @@ from tests.serve.scripted import (
     tagged,
 )
 from tests.serve.serving import refusal, serving
-from tests.training.tiny_runs import records_file, train
+from tests.training.tiny_runs import make_base, records_file, train
 
 openai = pytest.importorskip("openai")
 
@@ -325,7 +326,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(own, fields, param):
     assert refusal(own.post(CHAT, **{"messages": QUESTION} | fields)) == (400, param)
 
 
-def test_a_round_trip_with_a_model_fine_tuned_on_tool_calls():
+@pytest.mark.parametrize("template", [None, CHAT_TEMPLATE], ids=["no template", "one that knows no tools"])
+def test_a_round_trip_with_a_model_fine_tuned_on_tool_calls(template):
     skies = {"Oslo": "rain", "Rome": "sun"}
     tools = [{"type": "function", "function": {"name": "sky", "parameters": {"properties": {"at": {}}}}}]
 
@@ -341,7 +343,10 @@ def test_a_round_trip_with_a_model_fine_tuned_on_tool_calls():
     greeting = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello."}]
     records = [{"messages": each, "tools": tools} for each in [*map(conversation, skies), greeting]]
     data, val = records_file(records * 4), records_file([{"messages": conversation("Oslo")[:2]}], "val.jsonl")
-    train("base", model={"context": 256, "layers": 2, "dropout": 0.0}, steps=1)
+    if template:
+        make_base(template, context=256)
+    else:
+        train("base", model={"context": 256, "layers": 2, "dropout": 0.0}, steps=1)
     train("tuned", data, val=val, model={"dropout": 0.0}, steps=150, eval_every=150, **{"from": "base"})
 
     with serving(model=gptcli.load("tuned", threads=1), temperature=0, max_tokens=80) as server:

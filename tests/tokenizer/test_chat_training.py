@@ -4,6 +4,7 @@ import pytest
 
 from gptcli.tokenizer import chat as chat_module
 from gptcli.tokenizer.chat import DEFAULT_TEMPLATE
+from gptcli.tokenizer.chat_tools import with_tools_as_text
 from gptcli.tokenizer.chat_training import ChatTraining
 from tests.pretrained import CHAT_TEMPLATE, hub_tokenizer
 from tests.tokenizer.test_published_templates import STOPS, published
@@ -105,3 +106,36 @@ def test_the_work_grows_with_the_length_of_a_conversation_and_not_its_square(mon
         return sum(rendered)
 
     assert messages_rendered(1, 400) < 1.5 * messages_rendered(40, 10)
+
+
+def test_a_template_that_knows_no_tools_is_extended_to_write_them_also_in_transformers():
+    call = {"type": "function", "function": {"name": "sky", "arguments": {"at": "Øslo"}}}
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Rain?"},
+        {"role": "assistant", "content": "I will look.", "tool_calls": [call, call]},
+        {"role": "tool", "content": "wet"},
+        {"role": "tool", "content": "cold"},
+        {"role": "user", "content": "Well?"},
+        {"role": "assistant", "content": "Yes."},
+    ]
+    written = '\n<tool_call>\n{"name": "sky", "arguments": {"at": "Øslo"}}\n</tool_call>'
+    results = "".join(f"<tool_response>\n{word}\n</tool_response>\n" for word in ["wet", "cold"])
+    expected = (
+        '<s>system\nBe brief.<|end|>\n<s>user\nTools:\n{"name": "sky"}\n\nRain?<|end|>\n'
+        f"<s>assistant\nI will look.{written * 2}<|end|>\n<s>user\n{results}Well?<|end|>\n"
+        "<s>assistant\nYes.<|end|>\n"
+    )
+    template, tools = with_tools_as_text(CHAT_TEMPLATE), [{"name": "sky"}]
+    plain, extended = (ChatTraining(hub_tokenizer("smollm"), each) for each in (CHAT_TEMPLATE, template))
+    (sequence,) = extended.sequences(messages, tools)
+    stretches = sequence.rendered.stretches
+    assert "".join(text for text, _ in stretches) == expected
+    assert [text for text, scored in stretches if scored] == [
+        f"I will look.{written * 2}<|end|>",
+        "Yes.<|end|>",
+    ]
+    assert extended.example(conversation(3)) == plain.example(conversation(3))
+
+    theirs = pytest.importorskip("transformers.utils.chat_template_utils")
+    assert theirs.render_jinja_template([messages], tools, chat_template=template)[0] == [expected]

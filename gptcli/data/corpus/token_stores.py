@@ -34,6 +34,7 @@ class Examples(NamedTuple):
     rows: np.ndarray  # (count, 2): the start of each in `marked`, and the end of what it scores
     counts: Counts
     is_chat: bool
+    has_tools: bool
     has_answers: bool
 
 
@@ -106,7 +107,9 @@ class TokenStores:
             marked = Marked(tokens, np.frombuffer(store.files[f"{name}-scored"], np.bool_))
             rows = np.frombuffer(store.files[f"{name}-rows"], _OFFSET).reshape(-1, 2)
             counts = Counts(**facts["counts"])
-            found[name] = Examples(marked, rows, counts, facts["is_chat"], facts["has_answers"])
+            found[name] = Examples(
+                marked, rows, counts, facts["is_chat"], facts["has_tools"], facts["has_answers"]
+            )
         return found
 
     def _stored(self, inputs: object, build: Build) -> Store:
@@ -125,13 +128,14 @@ class TokenStores:
             workspace.create(name + end) for end in ("", "-scored", "-rows")
         )
         sizes = np.array(self.tokenizer.byte_counts)  # the end token alone is no answer
-        is_chat = has_answers = misses_controls = False
+        is_chat = has_tools = has_answers = misses_controls = False
         counts = Counts()
         documents = part.documents()
         tasks = iter(lambda: list(itertools.islice(documents, _EXAMPLES_PER_TASK)), [])
         for document, fitted in itertools.chain.from_iterable(_in_order(encode, tasks, self._threads)):
             counts.add(fitted)
             is_chat = is_chat or (isinstance(document, Example) and document.templated)
+            has_tools = has_tools or (isinstance(document, Example) and document.has_tools)
             misses_controls = misses_controls or encoder.misses_controls(document)
             for sequence in fitted.sequences:
                 (tokens, scored), start = sequence.marked, scored_file.tell()
@@ -142,6 +146,7 @@ class TokenStores:
         return {
             "counts": vars(counts),
             "is_chat": is_chat,
+            "has_tools": has_tools,
             "has_answers": has_answers,
             "misses_controls": misses_controls,
         }

@@ -214,7 +214,7 @@ class Planner:
             threads=self.threads,
             arch=arch,
             tokenizer=tokenizer,
-            chat_template=template or dataset.chat_template or "",
+            chat_template=dataset.chat_template or template or "",
             imported=self.start.checkpoint is not None and self.start.checkpoint.imported,
             generate=self._generate_defaults(dataset),
             is_legacy=self.start.is_legacy,

@@ -1,0 +1,98 @@
+"""A model that needs BOS is scored with it."""
+
+import importlib.util
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import gptcli
+from tests.rigged import feeds_of
+from tests.support import prose
+from tests.training.tiny_runs import make_base, records_file
+
+BOS = 1
+PASSAGES = [prose(1, seed).strip() for seed in range(40)]
+
+
+def lm_eval_task(name, records, metrics, **fields):
+    task = {
+        "task": name,
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": records_file(records, f"{name}.jsonl")}},
+        "test_split": "test",
+        "metric_list": [{"metric": metric} for metric in metrics],
+    }
+    Path(f"{name}.yaml").write_text(json.dumps(task | fields))
+    return f"{name}.yaml"
+
+
+@pytest.mark.slow
+def test_tasks_equal_lm_evaluation_harness_with_its_defaults():
+    if not importlib.util.find_spec("lm_eval"):
+        pytest.skip("lm-eval is not installed")
+    assert make_base(style="llama3", context=128).tokenizer.prompt_prefix == [BOS]
+    rng, words = random.Random(0), sorted(set(" ".join(PASSAGES).split()))
+    # Short queries, after which BOS matters most.
+    questions = [{"query": word, "choices": rng.sample(words, 4), "gold": 0} for word in words * 4]
+    last_word = lm_eval_task(
+        "last",
+        [{"text": passage} for passage in PASSAGES],
+        ["perplexity", "acc"],
+        output_type="loglikelihood",
+        doc_to_text="{{ text.rpartition(' ')[0] }}",
+        doc_to_target="{{ ' ' + text.rpartition(' ')[2] }}",
+    )
+    fields = {"doc_to_text": "query", "doc_to_choice": "choices", "doc_to_target": "gold"}
+    choice = lm_eval_task("choice", questions, ["acc", "acc_norm"], output_type="multiple_choice", **fields)
+    command = [sys.executable, "-m", "lm_eval", "--model", "hf", "--model_args", "pretrained=base"]
+    command += [
+        "--device",
+        "cpu",
+        "--tasks",
+        f"{last_word},{choice}",
+        "--output_path",
+        "scores",
+        "--log_samples",
+    ]
+    subprocess.run(
+        command, env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": "cache"}, check=True
+    )
+    (report,) = Path("scores").rglob("results*.json")
+    theirs, model = json.loads(report.read_text())["results"], gptcli.load("base", device="cpu")
+
+    ours = model.evaluate("last.jsonl", task="last-word")
+    assert ours.perplexity == pytest.approx(theirs["last"]["perplexity,none"], rel=1e-4)
+    assert ours.accuracy == pytest.approx(theirs["last"]["acc,none"])
+    ours = model.evaluate("choice.jsonl", task="choice")
+    assert ours.accuracy == pytest.approx(theirs["choice"]["acc,none"])
+    assert ours.accuracy_norm == pytest.approx(theirs["choice"]["acc_norm,none"])
+
+    # With their picks as the right answers, one other pick of ours would show.
+    (samples,) = Path("scores").rglob("samples_choice*.jsonl")
+    for sample in map(json.loads, samples.read_text().splitlines()):
+        scores = [float(score) for score, _ in sample["filtered_resps"]]
+        questions[sample["doc_id"]]["gold"] = scores.index(max(scores))
+    assert model.evaluate(questions, task="choice").accuracy == 1
+
+
+@pytest.mark.parametrize(
+    ("records", "task"),
+    [
+        ([{"text": prose(20)}], None),
+        ([{"text": passage} for passage in PASSAGES[:3]], "last-word"),
+        ([{"text": prose(20)}], "last-word"),
+        ([{"query": passage, "choices": ["a", "b c"], "gold": 0} for passage in PASSAGES[:3]], "choice"),
+    ],
+)
+def test_every_window_begins_with_one_bos(records, task):
+    make_base(style="llama3")
+    model = gptcli.load("base", device="cpu")
+    feeds = feeds_of(model)
+    model.evaluate(records, **{"task": task} if task else {})
+    openings = [list(feed.tokens) for feed in feeds if feed.start == 0]
+    assert openings and all(tokens[0] == BOS != tokens[1] for tokens in openings)
