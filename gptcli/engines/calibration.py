@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from gptcli import runtime
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.errors import InputError, notes
+from gptcli.model.biases import keep_in_fp32, layers_with_large_biases
 from gptcli.model.transformer import Transformer
 
 Result = TypeVar("Result")
@@ -77,7 +78,7 @@ def calibrate(
 
     All windows pass one block before the next, so only that block's covariances are in memory.
     """
-    module = checkpoint.build_module().requires_grad_(False)
+    module = _module_for_fast_products(checkpoint)
     calls = [_first_block_call(module, window) for window in windows]
     seen, noted = _Recorder(module), time.monotonic()
     results: dict[str, Result] = {}
@@ -115,7 +116,7 @@ def sensitivities(checkpoint: Checkpoint, windows: Tensor) -> dict[str, Tensor]:
     windows = windows[:, :_SENSITIVITY_WINDOW]
     chosen = windows[:: max(windows.numel() // _SENSITIVITY_TOKENS, 1)].tolist()
     with torch.inference_mode(False):
-        module = checkpoint.build_module().requires_grad_(False)
+        module = _module_for_fast_products(checkpoint)
     module.embedding.register_forward_hook(lambda _, __, output: output.requires_grad_())
     seen = _Recorder(module)
 
@@ -199,6 +200,11 @@ def _typical(window: Tensor) -> Tensor:
     See Sun et al., "Massive Activations in Large Language Models" (2024).
     """
     return window[1:] if len(window) > 1 else window
+
+
+def _module_for_fast_products(checkpoint: Checkpoint) -> Transformer:
+    module = checkpoint.build_module().requires_grad_(False)
+    return keep_in_fp32(module, layers_with_large_biases(checkpoint.weights, checkpoint.arch))
 
 
 def _fast_products() -> torch.autocast:

@@ -17,6 +17,7 @@ from gptcli.engines.base import Feed, Future, Scores
 from gptcli.engines.torch_engine import TorchEngine, to_array
 from gptcli.engines.unpacked import unpacked
 from gptcli.errors import notes
+from gptcli.model.biases import layers_with_large_biases
 from gptcli.model.cache import KVCache, Placement
 from gptcli.model.transformer import Transformer
 
@@ -110,7 +111,7 @@ class GraphCache:
 
 
 class CudaGraphEngine:
-    """Scores in float32. Generates in bfloat16 if the weights are stored so, as none is rounded then."""
+    """Scores in float32. Generates in bfloat16 if the weights are stored so, and no bias is too large."""
 
     name = "cuda"
 
@@ -163,6 +164,8 @@ class CudaGraphEngine:
     def _narrow(self) -> TorchEngine | None:
         is_bf16 = all(weight.dtype == torch.bfloat16 for weight in self._checkpoint.weights.values())
         if not (is_bf16 and runtime.has_bf16(self._device)):
+            return None
+        if layers_with_large_biases(self._checkpoint.weights, self.arch):
             return None
         module = self._checkpoint.build_module()
         # Not `module.bfloat16()`, which would round the rotary frequencies too.

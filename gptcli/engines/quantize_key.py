@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from gptcli.data.documents import DocumentReader
 
 # Raise a number whenever the same weights would be rounded differently, so that kept results are made again.
-QUANTIZER_VERSIONS = {"int8": 1, "int4": 2}
+QUANTIZER_VERSIONS = {"int8": 1, "int4": 3}
 
 
 def quantizer_key(kind: str, calibration: str | None = None) -> str:

@@ -1,5 +1,7 @@
 """Masked multi-head attention: softmax(QKᵀ/√d + mask)V."""
 
+from contextlib import nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -8,6 +10,8 @@ from gptcli.model.architecture import Architecture
 from gptcli.model.cache import Placement
 from gptcli.model.layers import Linear
 from gptcli.model.positions import RotaryEmbedding
+
+_QUERIES_AT_ONCE = 1024
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -20,12 +24,23 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tenso
     )
 
 
-def sliding_mask(window: int, keys: Tensor, placement: Placement | None) -> Tensor:
+def sliding_mask(window: int, keys: Tensor, positions: Tensor) -> Tensor:
     """(batch or 1, 1, time, keys): each query sees itself and the `window - 1` tokens before it."""
     key_positions = torch.arange(keys.shape[2], device=keys.device)
-    positions = key_positions[None] if placement is None else placement.positions
     distance = positions.clamp(max=keys.shape[2] - 1)[:, None, :, None] - key_positions  # clamps the padding
     return (distance >= 0) & (distance < window)
+
+
+def attend_in_window(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+    """Sliding attention over whole sequences, a block of queries at a time, so that no mask is time²."""
+    mixed = []
+    for number, queries in enumerate(q.split(_QUERIES_AT_ONCE, dim=2)):
+        start = number * _QUERIES_AT_ONCE
+        oldest, end = max(start + 1 - window, 0), start + queries.shape[2]
+        keys, values = k[:, :, oldest:end], v[:, :, oldest:end]
+        positions = torch.arange(start - oldest, end - oldest, device=q.device)[None]
+        mixed.append(attend(queries, keys, values, sliding_mask(window, keys, positions)))
+    return torch.cat(mixed, dim=2)
 
 
 class Attention(nn.Module):
@@ -35,6 +50,7 @@ class Attention(nn.Module):
         self.head_dim = arch.head_dim
         self.head_counts = (arch.heads, arch.kv_heads, arch.kv_heads)
         self.window = arch.window(layer)
+        self.in_fp32 = False  # even under autocast; see biases.py
         self.rope_table = int(self.window is not None and arch.sliding_rope_theta is not None)
         self.qkv = Linear(arch.width, sum(arch.qkv_widths), bias=arch.bias or arch.qkv_bias)
         self.out = Linear(arch.heads * arch.head_dim, arch.width, bias=arch.bias)
@@ -56,12 +72,17 @@ class Attention(nn.Module):
         return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
     def forward(self, x: Tensor, rotary: RotaryEmbedding | None, placement: Placement | None) -> Tensor:
-        q, k, v = self.project(x, rotary)
-        mask = None
+        with torch.autocast(x.device.type, enabled=False) if self.in_fp32 else nullcontext():
+            mixed = self.mix(*self.project(x, rotary), placement)  # (batch, heads, time, head_dim)
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+    def mix(self, q: Tensor, k: Tensor, v: Tensor, placement: Placement | None) -> Tensor:
         if placement is not None:
             k, v = placement.extend(self.layer, k, v)
-            mask = placement.mask
-        if self.window is not None and k.shape[2] > self.window:
-            mask = sliding_mask(self.window, k, placement)
-        mixed = attend(q, k, v, mask)  # (batch, heads, time, head_dim)
-        return self.out(mixed.transpose(1, 2).flatten(2))
+        if self.in_fp32:  # with grouped heads in fp32, a GPU would keep the whole matrix of scores
+            k, v = (shared.repeat_interleave(q.shape[1] // shared.shape[1], dim=1) for shared in (k, v))
+        if self.window is None or k.shape[2] <= self.window:
+            return attend(q, k, v, None if placement is None else placement.mask)
+        if placement is None:
+            return attend_in_window(q, k, v, self.window)
+        return attend(q, k, v, sliding_mask(self.window, k, placement.positions))

@@ -1,6 +1,7 @@
 """Mixed precision (Micikevicius et al., 2018): narrow matrix products, with fp32 weights and optimizer."""
 
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from typing import Literal
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 from gptcli import runtime
 from gptcli.errors import InputError
 from gptcli.kernels import training as kernels
+from gptcli.model import biases
+from gptcli.model.transformer import Transformer
 from gptcli.training.distributed import sharding
 
 Precision = Literal["fp32", "bf16", "fp16", "int16"]
@@ -43,6 +46,21 @@ def native_precision(wanted: Precision | Literal["auto"], width: int) -> Precisi
         return "fp32"
     formats = kernels.extension().formats(kernels.instruction_sets()[0])
     return "bf16" if "bf16" in formats else "int16" if "int16" in formats else "fp32"
+
+
+def attention_in_fp32(model: Transformer) -> list[str]:
+    """The names of the attention layers that must not be rounded. Every rank has to call this."""
+    whole = {
+        name: sharding.whole(bias.detach()).cpu()
+        for name, bias in chain(model.named_parameters(), model.named_buffers())
+        if name.endswith(biases.QKV_BIAS) and not bias.is_meta
+    }
+    return biases.layers_with_large_biases(whole, model.arch)
+
+
+def exempt_from_autocast(model: Transformer) -> Transformer:
+    """Make those layers compute in fp32 under `autocast`. Returns the model."""
+    return biases.keep_in_fp32(model, attention_in_fp32(model))
 
 
 def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[object]:

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Run the tests of the training kernels on a build with AddressSanitizer and UBSan.
+# That build also emulates bf16 in its baseline, so the format is tested on CPUs that do not have it.
 #
 #   [PYTHON=path/to/python] scripts/checks/training_kernels.sh
 #
@@ -10,7 +11,7 @@ cd "$(dirname "$0")/../.."
 python=$(command -v "${PYTHON:-.venv/bin/python}")
 [[ $python = /* ]] || python=$PWD/$python
 folder=build/checks/training
-flags=(-O1 -g1 "-fsanitize=address,undefined" -fno-sanitize-recover=all)
+flags=(-O1 -g1 "-fsanitize=address,undefined" -fno-sanitize-recover=all -DGPTCLI_EMULATE_BF16)
 cmake -S . -B $folder -DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_COMPILER=g++ -DPython_EXECUTABLE="$python" \
     -DCMAKE_CXX_FLAGS="${flags[*]}" >/dev/null
 cmake --build $folder --parallel "$(nproc)" --target _training >/dev/null
@@ -36,6 +37,8 @@ spec = importlib.machinery.PathFinder.find_spec("gptcli.kernels.training._traini
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
 assert sys.argv[1] in training.extension().__file__
-tests = ["tests/training/backends/test_native.py", "tests/training/test_optimizers.py"]
+tests = [f"tests/training/backends/test_{name}.py" for name in ("native", "large_biases")]
+tests += ["tests/training/backends/test_long_examples.py::test_recomputing_the_long_sequences_changes_no_gradient"]
+tests += ["tests/training/test_optimizers.py"]
 sys.exit(pytest.main(["-q", "--capture=sys", *tests]))
 PYTHON

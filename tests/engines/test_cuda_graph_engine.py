@@ -94,6 +94,17 @@ def test_bf16_weights_generate_in_bf16_and_score_in_float32(device, captures, mo
     assert our_score.loss == pytest.approx(reference_score.loss, rel=1e-6)
 
 
+@on_cpu_and_cuda
+def test_large_query_and_key_biases_generate_in_float32(device, captures, monkeypatch):
+    monkeypatch.setattr(runtime, "has_bf16", lambda device: True)
+    checkpoint = tiny_checkpoint("qwen2")
+    checkpoint.weights["blocks.0.attention.qkv.bias"].fill_(30)
+    checkpoint.weights = {name: weight.bfloat16() for name, weight in checkpoint.weights.items()}
+    feeds = [Feed(0, 0, list(range(30)))]
+    ours, exact = (one.forward(one.new_cache(1, 32), feeds) for one in engines(checkpoint, device, captures))
+    torch.testing.assert_close(ours, exact, rtol=0, atol=1e-3)
+
+
 def test_a_capture_that_fails_costs_only_a_warning(caplog):
     def refuse(step, device):
         raise RuntimeError("operation not permitted when stream is capturing\nand pages more")

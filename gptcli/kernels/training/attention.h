@@ -19,6 +19,7 @@ public:
           ops(work.ops),
           arch(work.arch),
           window(arch.windows[layer]),
+          format(unscaled(work.weights.format_of(name + ".qkv.weight"))),
           qkv(work.kept(name + ".qkv", arch.qkv_width())),
           mixed(work.kept(name + ".mixed", arch.heads * arch.head_dim)),
           project(work, name + ".qkv", arch.width, qkv.columns, arch.qkv_bias),
@@ -94,12 +95,8 @@ private:
             for (Index first = sequence.first; first < sequence.end(); first += size) {
                 const Index end = smaller(first + size, sequence.end());
                 const Index oldest = window ? std::max(sequence.first, first + 1 - window) : sequence.first;
-                visit(Tile{sequence,
-                           {first, end - first},
-                           {oldest, end - oldest},
-                           task % arch.heads,
-                           thread,
-                           unscaled(work.weights.format)});
+                visit(Tile{
+                    sequence, {first, end - first}, {oldest, end - oldest}, task % arch.heads, thread, format});
             }
         });
     }
@@ -169,6 +166,7 @@ private:
     const Operations& ops;
     const Architecture& arch;
     const Index window;
+    const Format format;
     const Matrix qkv, mixed;
     std::optional<Matrix> kept;  // the probabilities
     Linear project, out;

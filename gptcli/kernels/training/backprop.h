@@ -67,6 +67,12 @@ public:
         });
     }
 
+    // Later passes get new buffers, as large as they need, and laid out with or without checkpointing.
+    void free_buffers(bool checkpointing_from_now) {
+        separate.clear(), shared.clear();
+        checkpointing = checkpointing_from_now;
+    }
+
     const Architecture arch;
     Weights weights;
 
@@ -188,7 +194,7 @@ private:
     }
 
     const Operations& ops;
-    const bool checkpointing;
+    bool checkpointing;
     Replicas separate, shared;
     std::unique_ptr<LoneHead> lone_head;
     Schedule schedule = {};

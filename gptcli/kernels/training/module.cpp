@@ -148,6 +148,8 @@ public:
         });
     }
 
+    void keep_in_fp32(const std::string& name) { unused_weights().in_fp32.insert(name); }
+
     void add_adapter(const std::string& layer, const std::string& a, const std::string& b, Index rank,
                      Index first, Index count, float scale, float dropout) {
         require(first >= 0 && first < 1 << 30 && count < 1 << 30, "an adapter's outputs are out of range");
@@ -200,6 +202,13 @@ public:
         const Targets scoring = checked(targets, weights, losses, rows.rows);
         float* const sums = checked(gradients);
         run([&] { backprop.score(rows, scoring, backward, sums, threads); });
+    }
+
+    void free_buffers(bool checkpointing) {
+        run([&] {
+            kept = nullptr;
+            backprop.free_buffers(checkpointing);
+        });
     }
 
 private:
@@ -352,11 +361,13 @@ NB_MODULE(_training, m) {
              "backward"_a, "threads"_a)
         .def("add_packed", &BoundBackprop::add_packed<Bf16s>, "name"_a, "values"_a.noconvert(), "format"_a,
              "backward"_a, "threads"_a)
+        .def("keep_in_fp32", &BoundBackprop::keep_in_fp32, "name"_a)
         .def("add_adapter", &BoundBackprop::add_adapter, "layer"_a, "a"_a, "b"_a, "rank"_a, "first"_a,
              "count"_a, "scale"_a, "dropout"_a)
         .def("loss", &BoundBackprop::loss, "batch"_a, "targets"_a, "losses"_a.noconvert(),
              "gradients"_a.noconvert().none(), "scale"_a, "schedule"_a)
         .def("forward", &BoundBackprop::forward, "batch"_a, "states"_a.noconvert(), "keep"_a, "schedule"_a)
+        .def("free_buffers", &BoundBackprop::free_buffers, "checkpointing"_a)
         .def("has_kept", &BoundBackprop::has_kept, "batch"_a)
         .def("backward", &BoundBackprop::backward, "batch"_a, "d_states"_a, "gradients"_a.noconvert())
         .def("score", &BoundBackprop::score, "states"_a.noconvert(), "targets"_a, "weights"_a.none(),

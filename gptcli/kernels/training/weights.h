@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -96,6 +97,8 @@ public:
 
     bool has(const std::string& name) const { return by_name.contains(name); }
 
+    Format format_of(const std::string& name) const { return in_fp32.contains(name) ? Format::fp32 : format; }
+
     // A parameter whose numbers the caller will read as floats.
     Parameter& find(const std::string& name, Index rows, Index columns) {
         Parameter& found = find_any(name, rows, columns);
@@ -113,7 +116,7 @@ public:
     Parameter& find_packed(const std::string& name, Index outputs, Index inputs) {
         Parameter& weight = find_any(name, outputs, inputs);
         if (!weight.forward.data) {
-            allocate(weight, format, format, true);
+            allocate(weight, format_of(name), format_of(name), true);
             changing.push_back(&weight);
         }
         if (size > 0 && !weight.backward.data) throw std::invalid_argument(name + " has no backward pass");
@@ -171,6 +174,7 @@ public:
     const Format format;  // of all products but those with frozen matrices
     Index size = 0;       // of all gradients
     std::map<std::string, std::vector<AdapterSpec>> adapters;  // by the name of their layer
+    std::set<std::string> in_fp32;  // matrices that are not rounded, and nor is any attention that they feed
 
 private:
     Parameter& find_any(const std::string& name, Index rows, Index columns) {

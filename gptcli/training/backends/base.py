@@ -2,15 +2,16 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from gptcli.data.batches import Batch
+from gptcli.data.batches import IGNORED, Batch, PairBatch
 from gptcli.errors import notes
 from gptcli.training.distributed.ranks import Ranks
 from gptcli.training.objectives.base import Objective
@@ -52,7 +53,8 @@ class Backend(ABC):
     def __init__(self, objective: Objective, execution: Execution) -> None:
         self.objective, self.model, self.execution = objective.train(), objective.model, execution
         self.loss_scale = LossScale(execution.device) if execution.precision == "fp16" else None
-        self._micro_batch_size = execution.micro_batch_size
+        self._micro_batch_size, self._longest_kept = execution.micro_batch_size, execution.longest_kept
+        self._in_hand: Batch | None = None  # the micro-batch whose gradients are being computed
         execution.ranks.begin_steps(execution.device)
         self._distributed, self._no_sync = self._distribute()
 
@@ -79,10 +81,8 @@ class Backend(ABC):
             try:
                 return self._accumulate(batch)
             except torch.OutOfMemoryError:
-                if not may_shrink or self._micro_batch_size == 1:
+                if not (may_shrink and self._shrink()):
                     raise
-            self._micro_batch_size = math.ceil(self._micro_batch_size / 2)
-            notes.info(f"Out of memory, so the micro-batch is now {self._micro_batch_size}.")
             self.objective.zero_grad()
 
     @torch.no_grad()
@@ -98,6 +98,23 @@ class Backend(ABC):
             self.objective.train()
         return float(self.execution.ranks.sum(total)) / batch.terms
 
+    def _shrink(self) -> bool:
+        """Make the pass that ran out of memory take less, if that is possible."""
+        if (part := self._in_hand) is None:
+            return False
+        rows, time = part.inputs.shape
+        if rows <= _rows_per_example(part):  # smaller micro-batches would only slow the other examples
+            if time > self._longest_kept or self.execution.activation_checkpointing:
+                return False
+            self._longest_kept = time - 1
+            notes.info(f"Out of memory, so activations are now recomputed from {time:,} tokens on.")
+        elif self._micro_batch_size > 1:
+            self._micro_batch_size = math.ceil(self._micro_batch_size / 2)
+            notes.info(f"Out of memory, so the micro-batch is now {self._micro_batch_size}.")
+        else:
+            return False
+        return True
+
     def _accumulate(self, batch: Batch) -> Tensor:
         device, ranks, terms = self.execution.device, self.execution.ranks, batch.terms
         mean = torch.zeros((), device=device)
@@ -105,6 +122,7 @@ class Backend(ABC):
         scale = ranks.size * (1 if self.loss_scale is None else self.loss_scale.value)
         parts = self._micro_batches(batch)
         for number, part in enumerate(parts, 1):
+            self._in_hand = part
             with self._no_sync() if number < len(parts) else nullcontext():
                 with autocast(device, self.execution.precision):
                     # Dividing by the whole batch's count weighs every token alike, however they are split.
@@ -117,8 +135,8 @@ class Backend(ABC):
         return _distribute(self.objective, self.execution)
 
     def _micro_batches(self, batch: Batch) -> list[Batch]:
-        execution = self.execution
-        return micro_batches(batch, self._micro_batch_size, execution.derived_for_length, execution.ranks)
+        room, ranks = self.execution.derived_for_length, self.execution.ranks
+        return micro_batches(batch, self._micro_batch_size, room, ranks, self._longest_kept)
 
     def _on_device(self, batch: Batch) -> list[Tensor]:
         device = self.execution.device
@@ -128,11 +146,33 @@ class Backend(ABC):
         return [tensor.to(device) for tensor in tensors]
 
 
-def micro_batches(batch: Batch, size: int, room: int, ranks: Ranks) -> list[Batch]:
+def micro_batches(
+    batch: Batch, size: int, room: int, ranks: Ranks, longest_kept: float = math.inf
+) -> list[Batch]:
     """This rank's share of a batch. All ranks get as many parts, as each pass may wait for the others'."""
-    shares = [list(batch.share(rank, ranks.size).split(size, room)) for rank in range(ranks.size)]
+    shares = [
+        list(_split(batch.share(rank, ranks.size), size, room, longest_kept)) for rank in range(ranks.size)
+    ]
     own = shares[ranks.rank]
     return own + [batch.padding()] * (max(map(len, shares)) - len(own))
+
+
+def _split(batch: Batch, size: int, room: int, longest_kept: float) -> Iterator[Batch]:
+    """`Batch.split`, by bands of length, so that a long sequence at most doubles another by padding."""
+    ends = ((batch.targets != IGNORED) * np.arange(1, batch.targets.shape[1] + 1)).max(axis=1)
+    rows = _rows_per_example(batch)
+    lengths = ends.reshape(-1, rows).max(axis=1).repeat(rows)
+    bands = np.ceil(np.log2(np.maximum(lengths / SHORT_SEQUENCE, 1)))
+    bands[lengths > longest_kept] = math.inf
+    for band in np.unique(bands)[::-1]:
+        longest = lengths[bands == band].max()
+        fitting = max(size * room // longest, 1) if 0 < room < longest else size
+        part = batch.select(bands == band)
+        yield from part.split(1) if longest > longest_kept else part.split(fitting, room)
+
+
+def _rows_per_example(batch: Batch) -> int:
+    return 2 if isinstance(batch, PairBatch) else 1
 
 
 def _distribute(objective: Objective, execution: Execution) -> Distributed:

@@ -22,7 +22,7 @@ from gptcli.training.objectives.cross_entropy import (
     scored_rows,
 )
 from gptcli.training.objectives.next_token import NextToken
-from gptcli.training.precision import autocast, choose_precision
+from gptcli.training.precision import autocast, choose_precision, exempt_from_autocast
 
 
 class NativeBackend(Backend):
@@ -35,6 +35,7 @@ class NativeBackend(Backend):
             execution.precision,
             execution.quantize,
             checkpointing=execution.activation_checkpointing,
+            longest_kept=execution.longest_kept,
             consume=bool(adapter_specs(self.model)),  # a LoRA run saves only its adapters
         )
         own = set(self._native.trained)
@@ -67,8 +68,8 @@ class NativeBackend(Backend):
 
     def _stand_in(self, teacher: Transformer) -> Callable[[Tensor], Tensor]:
         if type(teacher) is not Transformer or not is_implemented(teacher.arch):  # such as a quantised one
-            return teacher.hidden
-        native = NativeModel(teacher, self.execution.precision)
+            return exempt_from_autocast(teacher).hidden
+        native = NativeModel(teacher, self.execution.precision, longest_kept=self.execution.longest_kept)
         return lambda inputs: native.hidden(inputs, self._lengths.get(inputs))
 
     def _accumulate(self, batch: Batch) -> Tensor:
@@ -96,7 +97,7 @@ class NativeBackend(Backend):
         execution, (sequences, time) = self.execution, batch.inputs.shape
         is_large = not suits_replicas(self.model.arch, time, torch.get_num_threads())
         if self._is_fused and is_large and execution.derived_for_length:
-            return micro_batches(batch, sequences, 0, execution.ranks)
+            return micro_batches(batch, sequences, 0, execution.ranks, execution.longest_kept)
         return super()._micro_batches(batch)
 
     def _on_device(self, batch: Batch) -> list[Tensor]:

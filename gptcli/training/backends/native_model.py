@@ -3,6 +3,7 @@
 The module stays the definition: the tests hold these results to what autograd finds for it.
 """
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from gptcli.model.architecture import Architecture
 from gptcli.model.lora import Adapter
 from gptcli.model.positions import RotaryEmbedding, rope_amplitude, sinusoids
 from gptcli.model.transformer import Transformer
+from gptcli.training.precision import attention_in_fp32
 
 _MOST_BYTES_FOR_REPLICAS = 2**30
 # The tokens of one pass. A replica's should stay in the cache. Shared passes must repay reading all weights,
@@ -49,6 +51,7 @@ class _Packed(NamedTuple):
     native: Any
     present: Tensor  # (batch, time): which places are not padding
     schedule: Any
+    is_long: bool
 
 
 class NativeModel:
@@ -64,14 +67,17 @@ class NativeModel:
         quantize: str | None = None,
         *,
         checkpointing: bool = False,
+        longest_kept: float = math.inf,
         replicas: bool | None = None,
         consume: bool = False,
     ) -> None:
         """`replicas` settles whether each thread takes its own sequences; by default the sizes decide.
 
+        A call with a sequence longer than `longest_kept` checkpoints its activations in any case.
         With `consume`, the module gives up each frozen matrix of its blocks as soon as that is packed.
         """
         self.model, self.uses_adapters, self._replicas = model, True, replicas
+        self._checkpointing, self._longest_kept, self._was_long = checkpointing, longest_kept, False
         self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.gradients = Gradients(self.trained)
         self._adapters = {name: layer for name, layer in model.named_modules() if isinstance(layer, Adapter)}
@@ -92,6 +98,7 @@ class NativeModel:
         targets = targets[batch.present]
         losses = torch.empty(len(targets))
         gradients = None if gradient_scale is None else shared(self.gradients.attached())
+        self._make_room(batch)
         self._native.loss(
             batch.native, shared(targets), shared(losses), gradients, gradient_scale or 0.0, batch.schedule
         )
@@ -100,6 +107,11 @@ class NativeModel:
     def hidden(self, inputs: Tensor, lengths: Tensor | None = None) -> Tensor:
         """What `Transformer.hidden` gives, with zeros past the `lengths` of the sequences."""
         lengths = torch.full(inputs.shape[:1], inputs.shape[1]) if lengths is None else lengths
+        if len(inputs) > 1 and inputs.shape[1] > self._longest_kept:
+            # One at a time is in memory. All but the last go forward again when their gradient comes.
+            return torch.cat(
+                [self.hidden(*row) for row in zip(inputs[:, None], lengths[:, None], strict=True)]
+            )
         hidden = torch.zeros(*inputs.shape, self.model.arch.width)
         if lengths.any():
             batch = self._pack(inputs, lengths)
@@ -118,6 +130,9 @@ class NativeModel:
         return losses
 
     def _add_parameters(self, frozen_format: str, consume: bool) -> None:
+        in_fp32 = [f"{name}.qkv.weight" for name in attention_in_fp32(self.model)]
+        for name in in_fp32:
+            self._native.keep_in_fp32(name)
         for number, name in enumerate([name for name, _ in self.model.named_parameters()]):
             if consume and number % 32 == 0:
                 runtime.release_freed_memory()
@@ -125,7 +140,9 @@ class NativeModel:
             if parameter.requires_grad or parameter.ndim == 1 or name == "position_embedding.weight":
                 self._native.add(name, shared(_as_float(parameter)), parameter.requires_grad)
             else:
-                self._add_frozen_matrix(name, parameter, frozen_format, consume)
+                self._add_frozen_matrix(
+                    name, parameter, "fp32" if name in in_fp32 else frozen_format, consume
+                )
         for name, adapter in self._adapters.items():
             spec, (outputs, rank) = adapter.spec, adapter.b.shape
             self._native.add_adapter(
@@ -166,7 +183,13 @@ class NativeModel:
             model.training,
             self.uses_adapters,
         )
-        return _Packed(native, present, self._schedule(len(lengths), time))
+        return _Packed(native, present, self._schedule(len(lengths), time), time > self._longest_kept)
+
+    def _make_room(self, batch: _Packed) -> None:
+        """Long sequences have buffers of their own, which never exist beside those of the ordinary ones."""
+        if batch.is_long != self._was_long:
+            self._native.free_buffers(checkpointing=self._checkpointing or batch.is_long)
+            self._was_long = batch.is_long
 
     def _schedule(self, sequences: int, time: int) -> Any:
         threads, replicas = torch.get_num_threads(), self._replicas
@@ -177,6 +200,7 @@ class NativeModel:
 
     def _forward(self, batch: _Packed, keep: bool) -> Tensor:
         states = torch.empty(int(batch.present.sum()), self.model.arch.width)
+        self._make_room(batch)
         self._native.forward(batch.native, shared(states), keep, batch.schedule)
         return states
 

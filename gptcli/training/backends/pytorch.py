@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gptcli.data.batches import IGNORED, Batch
 from gptcli.errors import RunError, notes
+from gptcli.model import edits
 from gptcli.training.backends.base import Backend, Execution
 from gptcli.training.objectives.base import Objective
 from gptcli.training.objectives.cross_entropy import (
@@ -22,6 +23,7 @@ from gptcli.training.objectives.cross_entropy import (
     loss_and_gradient,
     scored_rows,
 )
+from gptcli.training.precision import exempt_from_autocast
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -33,9 +35,11 @@ class TorchBackend(Backend):
         super().__init__(objective, execution)
         self._chunked = ChunkedCrossEntropy.for_device(execution.device)
         self._use_compiler(compiler if execution.compile else None)
+        objective.run_teacher_with(lambda teacher: exempt_from_autocast(teacher).hidden)
+        self._must_read_biases = execution.precision != "fp32"  # later, as FSDP has yet to fill them in
 
     def hidden(self, inputs: Tensor) -> Tensor:
-        with self._training_blocks():
+        with self._training_blocks(inputs):
             return self.model.hidden(inputs)
 
     def head_loss(self, hidden: Tensor, targets: Tensor, soft: SoftTargets | None = None) -> Tensor:
@@ -62,7 +66,9 @@ class TorchBackend(Backend):
     def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
         if not self.execution.as_written:
             return super().loss(inputs, targets)
-        with self._training_blocks():
+        if inputs.shape[1] > self._longest_kept and edits.has_stock_forward(self.model):
+            return self.token_losses(self.hidden(inputs), targets).sum()  # or the logits would be the peak
+        with self._training_blocks(inputs):
             return cross_entropy(self.model(inputs).flatten(0, 1), targets.flatten())
 
     def warm_up(self, batch: Batch) -> None:
@@ -91,27 +97,29 @@ class TorchBackend(Backend):
 
     def _use_compiler(self, compiler: Compiler | None) -> None:
         self._compiling = compiler is not None
-        run_block: Callable[..., Tensor] = _run_block
+        self._run_block: Callable[..., Tensor] = _run_block
         self._training_chunked = self._chunked
         if compiler is not None:  # the blocks are alike, so one compilation serves them all
-            run_block = _compiled_at_first_call(compiler, _run_block)
+            self._run_block = _compiled_at_first_call(compiler, _run_block)
             of_chunk = _compiled_at_first_call(compiler, loss_and_gradient)
             self._training_chunked = replace(self._chunked, of_chunk=of_chunk)
-        if self.execution.activation_checkpointing:
+
+    @contextmanager
+    def _training_blocks(self, inputs: Tensor) -> Iterator[None]:
+        """Put the compiled or checkpointed blocks in the model for one pass, so its state keys stay clean."""
+        if self._must_read_biases:
+            exempt_from_autocast(self.model)
+            self._must_read_biases = False
+        run_block = self._run_block
+        if self.execution.activation_checkpointing or inputs.shape[1] > self._longest_kept:
             # Keep only a block's input, and work out the rest again in the backward pass (Chen et al., 2016).
             # It goes on the outside, as the compiler gives up on a checkpoint that has FSDP's hooks in it.
             run_block = partial(checkpoint, run_block, use_reentrant=False)
-        self._wrapped_blocks = None
-        if run_block is not _run_block:
-            self._wrapped_blocks = nn.ModuleList(_Wrapped(block, run_block) for block in self.model.blocks)
-
-    @contextmanager
-    def _training_blocks(self) -> Iterator[None]:
-        """Put the compiled or checkpointed blocks in the model for one pass, so its state keys stay clean."""
-        if self._wrapped_blocks is None or not self.model.training:
+        if run_block is _run_block or not self.model.training:
             yield
             return
-        blocks, self.model.blocks = self.model.blocks, self._wrapped_blocks
+        blocks = self.model.blocks
+        self.model.blocks = nn.ModuleList(_Wrapped(block, run_block) for block in blocks)
         try:
             yield
         finally:
