@@ -5,6 +5,7 @@ import string
 from typing import Any
 
 from gptcli.data.dialects import Fields
+from gptcli.data.examples import LeftOut
 from gptcli.data.readers.records import as_text, is_missing
 from gptcli.data.turns import structure
 from gptcli.errors import InputError
@@ -50,11 +51,16 @@ class AnswerSpeller:
         choices = structure(choices)
         if not choices or not isinstance(choices, list) or type(answer) not in (str, int, float):
             return answer
+        if is_missing(answer):
+            return answer  # to be counted as blank
         texts, given = [str(choice).strip() for choice in choices], as_text(answer, place).strip()
         key = match[1].upper() if (match := _KEY.fullmatch(given)) else ""
         usual = map(str, range(len(texts))) if key.isdecimal() else string.ascii_uppercase
         by_key = dict(zip(keys or usual, choices, strict=False))
         is_text = given in texts or answer in choices
+        is_stray = len(given.split()) == 1 and not any(text.lower() in given.lower() for text in texts)
+        if is_stray and not (key or is_text or _is_named(re.escape(given[0]), texts, question)):
+            raise LeftOut("whose answer is none of the choices")  # such as a spreadsheet's #N/A
         if key in by_key and is_text:
             looks_like_key = bool(keys) or answer not in choices
             is_key = looks_like_key if self._are_keys is None else self._are_keys

@@ -1,10 +1,11 @@
 """Conversations as other programs spell them, respelled as the turns that `turns.read_turns` reads."""
 
+import itertools
 import json
 import re
 from typing import Any
 
-from gptcli.data.readers.records import is_missing
+from gptcli.data.readers.records import as_text, is_missing
 from gptcli.data.turns import TEXT_PARTS, Turn, as_json, as_turns, is_false, role_of, structure
 
 Fields = dict[str, Any]
@@ -25,6 +26,8 @@ _EXCHANGES = (("input", "output"), ("user", "assistant"), ("human", "assistant")
 _MEDIA = re.compile(
     r"(?i)(\w+_)?(image|audio|video|file|document|inline|thinking|reasoning|tool)(_\w+|data)?"
 )
+_PART_KEYS = {"type", "text", "value", "content", "refusal", "train", "weight"}
+_PART_KEYS |= {"annotations", "cache_control", "citations", "index", "logprobs"}  # which APIs add
 _CALLS = ("tool_use", "toolUse", "functionCall", "function_call")
 _RESULTS = ("tool_result", "toolResult", "functionResponse", "function_response")
 
@@ -109,7 +112,7 @@ def _respell(turn: Turn, fields: Fields) -> None:
     if isinstance(turn.get("masked"), bool):
         turn["loss"] = not turn.pop("masked")
     for flag in _LOSS_FLAGS:
-        if turn.get(flag) in (0, "0") or is_false(turn.get(flag)):
+        if _is_off(turn.get(flag)):
             turn["weight"] = 0
         if flag in turn and (turn[flag] == 1 or turn.get("weight") == 0):
             del turn[flag]
@@ -136,8 +139,12 @@ def _with_usual_content(turn: Turn, uses_parts: bool, place: str) -> list[Turn]:
         return as_value if is_written and role_of(turn) in ("assistant", "tool") else [turn]
     if all(isinstance(part, str) for part in parts):  # such as names, unless the questions are parts too
         return [turn] if uses_parts and len(parts) == 1 else as_value
+    # Beside questions in plain text, a list with a `text` in each item is more likely JSON to write.
+    needs_type = not uses_parts and role_of(turn) in ("assistant", "tool")
     texts, results = [], []
     for part in parts:
+        if not isinstance(part, dict | str):
+            return as_value
         part = _without_nulls(part) if isinstance(part, dict) else {"text": part}
         is_keyed = len(part) == 1 and isinstance(content, list)
         kind = str(part.get("type") or (next(iter(part)) if is_keyed else ""))
@@ -145,18 +152,30 @@ def _with_usual_content(turn: Turn, uses_parts: bool, place: str) -> list[Turn]:
         if part.get("thought") is True or (kind == "thinking" and "type" in part):
             turn["reasoning_content"] = part.get("thinking", part.get("text"))
         elif kind in TEXT_PARTS and (text := _text_of(part)) is not None:
-            texts.append(text)
+            if needs_type and not {"type"} <= part.keys() <= _PART_KEYS:
+                return as_value
+            texts.append((as_text(text, place), not any(_is_off(part.get(f)) for f in ("train", "weight"))))
         elif kind in _CALLS and isinstance(inner, dict):
             turn["tool_calls"] = [*turn.get("tool_calls", ()), _usual_call(inner)]
         elif kind in _RESULTS and isinstance(inner, dict):
             result = _renamed(_renamed(inner, "content", "response"), "tool_call_id", "tool_use_id")
             result = {name: result[name] for name in ("content", "name", "tool_call_id") if name in result}
-            results += _with_usual_content({"role": "tool", "content": ""} | result, False, place)
+            results += _with_usual_content({"role": "tool", "content": ""} | result, is_keyed, place)
         elif isinstance(content, list) and _MEDIA.fullmatch(kind) and isinstance(inner, dict):
             return [turn | {key: [{"type": kind}]}]  # to be refused by its type
         else:
             return as_value
-    return results + [turn | {key: "".join(texts)}] * bool(texts or not results)
+    if role_of(turn) == "assistant" and not all(is_scored for _, is_scored in texts):  # as in axolotl
+        ends = itertools.accumulate(len(text) for text, _ in texts)
+        turn["train_detail"] = [
+            {"begin_offset": end - len(text), "end_offset": end - 1, "train": is_scored and bool(text)}
+            for (text, is_scored), end in zip(texts, ends, strict=True)
+        ]
+    return results + [turn | {key: "".join(text for text, _ in texts)}] * bool(texts or not results)
+
+
+def _is_off(flag: Any) -> bool:
+    return flag in (0, "0") or is_false(flag)
 
 
 def _text_of(part: Any) -> str | None:

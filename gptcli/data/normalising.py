@@ -32,6 +32,7 @@ _CONVERSATIONS = ("messages", "conversations", "conversation")
 _MAY_BE_CONVERSATIONS = ("contents", "chat", "dialog", "dialogue", "thread", "turns", "text")
 _QUESTIONS = ("instruction", "prompt", "question", "query", "problem")  # in the order that they are joined
 _ANSWERS = ("answer", "response", "completion", "output")
+_SHAPE_ANSWERS = {shape.answer for shape in SHAPES if not shape.rejected}
 _REASONING = ("reasoning_content", "reasoning", "thinking", "cot", "complex_cot", "chain_of_thought")
 _FLAGS = ("true", "false", "0", "1", "on", "off")
 
@@ -135,12 +136,13 @@ class RecordParser:
         usual = list(names)
         for at, name in enumerate(names):
             is_known = (plain := folded(name)) in self._known and name not in (self._both or ())
-            wanted = _SYNONYMS.get(plain, plain) if is_known else name
-            if name in self._alone:
-                wanted = name if name in (*_QUESTIONS, *_ANSWERS) else self._alone[name]
-                usual = [f"{each} (not named)" if each == wanted != name else each for each in usual]
+            wanted = _SYNONYMS.get(plain, plain) if is_known and name not in self._alone else name
             if wanted not in usual:
                 usual[at] = wanted
+        for name in self._alone.keys() & names:  # it goes before any field that a shape would take instead
+            wanted = name if name in (*_QUESTIONS, *_ANSWERS) else self._alone[name]
+            rivals = _SHAPE_ANSWERS if self._alone[name] == "answer" else {wanted}
+            usual = [wanted if n == name else f"{n} (not named)" if n in rivals else n for n in usual]
         self._unread.spellings |= {new: old for new, old in zip(usual, names, strict=True) if new != old}
         return tuple(usual)
 
@@ -295,7 +297,8 @@ def _complete_pair(fields: Fields, place: str) -> None:
         elif answer:
             fields["chosen"] = fields.pop(answer)
         elif turns and ends_with_answer:
-            fields["messages"], fields["chosen"] = turns[:-1], turns[-1:]
+            is_whole = _begin_with_prompt((turns, fields["rejected"]))
+            fields["messages"], fields["chosen"] = turns[:-1], turns if is_whole else turns[-1:]
         elif "chosen" not in fields:
             return
     sides = fields["chosen"], fields["rejected"]
@@ -398,6 +401,12 @@ def _attach_reasoning(fields: Fields, shape: Shape) -> None:
 def _check_has_question(example: Example, fields: Fields) -> None:
     asked = [turn["content"] for turn in example.prompt if turn["role"] != "system"]
     if example.templated and asked and not "".join(asked).strip() and not first_of(fields, *_CONVERSATIONS):
+        raise LeftOut("with a blank question")
+    # Two texts with nothing in common, or choices under an empty cell. A bare prompt may be empty.
+    is_unasked = example.rejected and asked == [""] and fields.get("prompt") != ""
+    if is_unasked or (
+        "question" in fields and first_of(fields, *_QUESTIONS, *_CONVERSATIONS, "choices") == "choices"
+    ):
         raise LeftOut("with a blank question")
     for kind in _PLACEHOLDER.findall("".join(asked)):
         if first_of(fields, kind, kind + "s"):

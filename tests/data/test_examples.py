@@ -1,6 +1,5 @@
 """Each shape of record, and what is learned from it."""
 
-import csv
 import json
 import logging
 
@@ -8,37 +7,28 @@ import pytest
 
 from gptcli.config.schema import DataConfig
 from gptcli.data.corpus import read_corpus, write_documents
-from gptcli.data.example_tokens import ExampleEncoder
 from gptcli.data.examples import Example
 from gptcli.data.prompts import read_prompts
-from gptcli.tokenizer.learning import byte_tokenizer
-from tests.data.files import INPUTS, read, refusal, report_of, write, write_records
+from tests.data.files import (
+    FORMS,
+    INPUTS,
+    assistant,
+    read,
+    refusal,
+    report_of,
+    shown,
+    user,
+    write,
+    write_as,
+    write_records,
+)
 
-END = "<|endoftext|>"
 ANSWERS = ["It is green.", "At nine.", "Nobody does."]
 GATE = "User:\nWhat colour is the harbour gate?"
 GUIDE = "System:\nYou guide visitors.\n\n"
 HELLO = "User:\nHello.\n\nAssistant:\nGood day.$"
 GREEN = "\n\nAssistant:\n[It is green.$]"
 CALL = '<tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call>'
-
-
-def shown(example):
-    """With the scored parts in brackets, and $ for the end token. The tokens must say the same."""
-    tokenizer = byte_tokenizer()
-    (tokens, scored), stretches, _ = ExampleEncoder(tokenizer, None).single(example)
-    assert tokenizer.decode(tokens) == "".join(text for text, _ in stretches).replace(END, "")
-    assert tokenizer.decode(tokens[scored]) == "".join(text for text, on in stretches if on).replace(END, "")
-    text = "".join(f"[{text}]" if on else text for text, on in stretches).replace(END, "$").removeprefix("$")
-    return text + (f" NOT {shown(example.rejected_side)}" if example.rejected else "")
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def assistant(text, **more):
-    return {"role": "assistant", "content": text, **more}
 
 
 @pytest.mark.parametrize(
@@ -176,19 +166,9 @@ SHAPES = [
 
 
 @pytest.mark.parametrize(("record", "expected"), SHAPES, ids=range(len(SHAPES)))
-@pytest.mark.parametrize("form", ["jsonl", "json", "csv", "pandas.csv", "parquet"])
+@pytest.mark.parametrize("form", FORMS)
 def test_each_shape_in_each_format(record, expected, form, tmp_path):
-    name = f"a.{form}"
-    if form.endswith("csv"):
-        spell = repr if form == "pandas.csv" else json.dumps
-        with (tmp_path / name).open("w", newline="") as file:
-            cells = [cell if isinstance(cell, str) else spell(cell) for cell in record.values()]
-            csv.writer(file).writerows([record, cells])
-    elif form == "parquet":
-        table = pytest.importorskip("pyarrow").Table.from_pylist([record])
-        pytest.importorskip("pyarrow.parquet").write_table(table, name)
-    else:
-        write(name, json.dumps({"rows": [record]}, indent=1) if form == "json" else json.dumps(record))
+    name = write_as(form, record)
     (example,) = read(name)
     assert shown(example) == expected
     assert not report_of(name).ignored_fields

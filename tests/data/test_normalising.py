@@ -1,0 +1,410 @@
+"""A record keeps every field that carries its meaning, however it is spelled, or it is refused."""
+
+import json
+import re
+import zipfile
+
+import pytest
+
+from gptcli import InputError
+from gptcli.config.schema import DataConfig
+from gptcli.data.corpus import read_corpus
+from gptcli.data.documents import DocumentReader
+from gptcli.data.examples import Example
+from gptcli.data.legacy import Format2Reader
+from tests.data.files import (
+    FORMS,
+    INPUTS,
+    assistant,
+    read,
+    refusal,
+    report_of,
+    shown,
+    user,
+    write,
+    write_as,
+    write_records,
+)
+
+
+def exchange(question="q", answer="a"):
+    return f"User:\n{question}\n\nAssistant:\n[{answer}$]"
+
+
+def pair(question="q", chosen="a", rejected="b"):
+    return f"{exchange(question, chosen)} NOT {exchange(question, rejected)}"
+
+
+def context(question, answer):
+    return f"User:\n{question}\n\nAssistant:\n{answer}$"
+
+
+def call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def chat(*turns, **more):
+    return {"messages": list(turns), **more}
+
+
+def all_shown(name, **options):
+    return [shown(example) for example in read(str(name), **options)]
+
+
+FERRY = pair("Where is the ferry?", "At pier four.", "No idea."), pair("When is lunch?", "Noon.", "Whenever.")
+QUERIES = [
+    pair("Where is the ferry?", "At pier four.", "Find it yourself."),
+    pair("When is lunch?", "Noon.", "Whenever."),
+    pair("Is the shop open?", "Yes, until six.", "Yes, obviously."),
+]
+SAMPLES = {
+    "pair-prompt-dropped.jsonl": QUERIES,
+    "pair-other-names.jsonl": FERRY,
+    "pair-in-json-text.jsonl": FERRY,
+    "loss-false.jsonl": [
+        context("Half of 18?", "Eight") + exchange("Check again.", "Nine"),
+        context("Twice 7?", "Ten") + exchange("Check again.", "Fourteen"),
+    ],
+    "value-parts.jsonl": [exchange("Half of 18?", "Nine"), exchange("Twice 7?", "Fourteen")],
+    "list-answer.jsonl": [
+        exchange(
+            "Ida went to Oslo", '[{"text": "Ida", "label": "person"}, {"text": "Oslo", "label": "place"}]'
+        ),
+        exchange("Tom left Rome", '[{"text": "Tom", "label": "person"}, {"text": "Rome", "label": "place"}]'),
+    ],
+    "choices-unlabelled.jsonl": [
+        exchange("Which floats?\n\niron\ncork\nlead\ngold", "cork"),
+        exchange("Which sinks?\n\ncork\noil\nlead\npine", "lead"),
+    ],
+    "sheet-as-txt.txt": [
+        exchange("When do you open?", "At nine."),
+        exchange("Do you deliver?", "Yes, on Fridays."),
+        exchange("Is there parking?", "Behind the shop."),
+    ],
+    "stray-quotes.tsv": [
+        exchange("Quote Hamlet", '"To be, or not'),
+        exchange("Name a river", "Nile"),
+        exchange("Capital of Peru", "Lima"),
+        exchange("Size of an LP", '12"'),
+        exchange("Say hi", "Hi"),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_the_sample_files(name):
+    assert all_shown(INPUTS / name) == list(SAMPLES[name])
+    report = report_of(str(INPUTS / name))
+    assert not report.ignored_fields and not report.left_out
+
+
+def test_the_samples_with_tools():
+    (hull, _), (listed, _) = (all_shown(INPUTS / f"tool-{kind}.jsonl") for kind in ("dialect", "result-list"))
+    asked = exchange("Boats to Hull?", call("sailings", port="Hull"))
+    for text in (hull, listed):
+        assert '{"name": "sailings", "parameters": {"type": "object"' in text.partition(asked)[0]
+    assert "You book boats." in hull and hull.endswith(asked)
+    result = '[{"text": "Morning boat", "pier": 4}, {"text": "Late boat", "pier": 2}]'
+    assert listed.endswith(f"{asked}Tool:\n{result}\n\nAssistant:\n[The morning boat is at pier 4.$]")
+
+
+def test_a_named_answer_is_json_also_where_its_keys_are_those_of_a_message():
+    assert all_shown(INPUTS / "object-answer.jsonl", prompt_field="Q", answer_field="A") == [
+        exchange("3 km in miles", '{"from": "km", "to": "mi", "value": 3}'),
+        exchange("Bob is a user", '{"name": "Bob", "role": "user"}'),
+    ]
+    answers = [[{"role": "user", "content": "x"}], {"role": "assistant"}, {"from": "human", "value": "é"}]
+    name = write_records("a.jsonl", *({"Q": "q", "A": answer} for answer in [*answers, [assistant("a")]]))
+    assert all_shown(name, prompt_field="Q", answer_field="A") == [
+        *(exchange("q", json.dumps(answer, ensure_ascii=False)) for answer in answers),
+        exchange(),
+    ]
+
+
+SIDES = {"chosen": "a", "rejected": "b"}
+WITH_CONTEXT, WITH_CHOICES = exchange("q\n\nc"), exchange("q\n\nx\ny", "y")
+SECOND_TRY = context("x", "y") + exchange()
+TOOL = {"name": "f", "parameters": {"type": "object"}}
+TOOLED = f"Tools:\n{json.dumps({'type': 'function', 'function': TOOL})}\n\n{exchange('q', call('f', x=1))}"
+# These can be written in every format.
+RECORDS = [
+    *(({name: "q"} | SIDES, pair()) for name in ("query", "Question", "problem", "context", "text", "INPUT")),
+    ({"Prompt": "q", "Chosen": " a", "Rejected": " b"}, "q[ a$] NOT q[ b$]"),
+    ({"Prompt": "q", "chosen": " a", "rejected": " b"}, "q[ a$] NOT q[ b$]"),
+    ({"prompt": "", "question": "q"} | SIDES, pair()),
+    ({"question": "q", "context": "c"} | SIDES, pair("q\n\nc")),
+    ({"instruction": "i", "question": "q"} | SIDES, pair("i\n\nq")),
+    ({"conversation": [user("q")]} | SIDES, pair()),
+    ({"history": [user("q")]} | SIDES, pair()),
+    ({"question": "q", "response_chosen": "a", "response_rejected": "b"}, pair()),
+    ({"question": "q", "goodAnswer": "a", "badAnswer": "b"}, pair()),
+    ({"question": "q", "Chosen answer": "a", "Rejected answer": "b"}, pair()),
+    ({"query": "q", "response": "a", "rejected_response": "b"}, pair()),
+    ({"instruction": "q", "output": "a", "rejected": "b"}, pair()),
+    (chat(user("q"), assistant("a"), rejected_messages=[user("q"), assistant("b")]), pair()),
+    ({"chosen": chat(user("q"), assistant("a")), "rejected": chat(user("q"), assistant("b"))}, pair()),
+    ({"Question": "q", "Context": "c", "answer": "a"}, WITH_CONTEXT),
+    ({"instruction": "q", "context": "c", "output": "a"}, WITH_CONTEXT),
+    ({"query": "q", "passage": "c", "response": "a"}, WITH_CONTEXT),
+    ({"question": "q", "documents": "c", "answer": "a"}, WITH_CONTEXT),
+    ({"question": "q", "context": "c", "answers": {"text": ["a"], "answer_start": [0]}}, WITH_CONTEXT),
+    ({"context": "c", "prompt": "q", "completion": " a"}, "c\n\nq[ a$]"),
+    ({"query": "q", "answer": "a"}, exchange()),
+    ({"question": "q", "reasoning": "r", "answer": "a"}, exchange("q", "<think>\nr\n</think>\n\na")),
+    *(
+        ({"question": "q", "choices": ["x", "y"], "answer": key}, WITH_CHOICES)
+        for key in (1, "B", "(b)", "y")
+    ),
+    ({"question": "q", "options": {"A": "x", "B": "y"}, "answer": "B"}, WITH_CHOICES),
+    ({"question": "q", "A": "x", "B": "y", "answer": "B"}, WITH_CHOICES),
+    ({"question": "q", "option1": "x", "option2": "y", "answer": 2}, WITH_CHOICES),
+    ({"question": "q", "choices": {"text": ["x", "y"], "label": ["1", "2"]}, "answerKey": "2"}, WITH_CHOICES),
+    ({"instruction": "q", "choices": ["x", "y"], "output": 1}, WITH_CHOICES),
+    ({"question": "q", "choices": ["A. x", "B. y"], "answer": "B"}, exchange("q\n\nA. x\nB. y", "B")),
+    ({"question": "q", "choices": ["A. x", "B. y"], "answer": 1}, exchange("q\n\nA. x\nB. y", "B. y")),
+    (chat(user("q"), response="a"), exchange()),
+    (chat(assistant("a"), prompt="q"), exchange()),
+    ({"text": json.dumps([user("q"), assistant("a")])}, exchange()),
+    ({"dialog": [user("q"), assistant("a")]}, exchange()),
+    ({"conversations": ["q", "a"]}, exchange()),
+    ({"conversation": [{"human": "q", "assistant": "a"}]}, exchange()),
+    (
+        {"contents": [{"role": r, "parts": [{"text": t}]} for r, t in (("user", "q"), ("model", "a"))]},
+        exchange(),
+    ),
+    *(
+        (chat(user("x"), assistant("y", **flag), user("q"), assistant("a")), SECOND_TRY)
+        for flag in ({"loss": False}, {"loss_weight": 0.0}, {"loss_mask": 0}, {"masked": True})
+    ),
+    (
+        chat(
+            user("q") | {"tools": [TOOL]}, assistant("", function_calls='[{"name": "f", "args": {"x": 1}}]')
+        ),
+        TOOLED,
+    ),
+    (
+        chat(
+            user("q"), {"role": "tool_call", "content": '{"name": "f", "arguments": {"x": 1}}'}, tools=[TOOL]
+        ),
+        TOOLED,
+    ),
+    ({"query": "q", "answers": [{"name": "f", "arguments": {"x": 1}}], "tools": [TOOL]}, TOOLED),
+]
+
+
+@pytest.mark.parametrize(("record", "expected"), RECORDS, ids=range(len(RECORDS)))
+@pytest.mark.parametrize("form", FORMS)
+def test_each_spelling_in_each_format(record, expected, form):
+    name = write_as(form, record)
+    assert all_shown(name) == [expected]
+    assert not report_of(name).ignored_fields
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        *(([{"type": "text", key: "a"}], "a") for key in ("text", "value", "content")),
+        ({"type": "text", "text": "a"}, "a"),
+        ([{"type": "output_text", "text": "a", "annotations": []}], "a"),
+        ([{"type": "text", "text": text, "train": text != "y"} for text in "xyz"], "x]y[z"),
+        ([{"type": "thinking", "thinking": "r"}, {"type": "text", "text": "a"}], "<think>\nr\n</think>\n\na"),
+        ([{"type": "tool_use", "name": "f", "input": {"x": 1}}], call("f", x=1)),
+        *(
+            (value, json.dumps(value, ensure_ascii=False))
+            for value in (
+                ["Ida", "Zoë"],
+                [1, 2],
+                [],
+                {"text": "Ida", "label": "person"},
+                [{"type": "person", "text": "Ida"}],
+                [{"type": "text", "text": "Ida", "start": 0}],
+                [{"text": "Ida", "label": None}],
+                [{"text": "Ida"}, {"text": "Oslo"}],
+            )
+        ),
+    ],
+    ids=str,
+)
+def test_content_is_joined_only_if_it_is_parts_and_is_otherwise_json(content, expected):
+    assert all_shown(write_records("a.jsonl", chat(user("q"), assistant(content)))) == [
+        exchange("q", expected)
+    ]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": None} | SIDES,
+        {"Question": " "} | SIDES,
+        {"query": float("nan")} | SIDES,
+        SIDES,
+        {"prompt": None, "completion": "a"},
+        {"question": "", "choices": ["x", "y"], "answer": 1},
+        {"system": "s", "question": "", "answer": "a"},
+    ],
+    ids=str,
+)
+def test_an_answer_without_its_question_is_left_out_and_counted(record):
+    assert all_shown(write_records("a.jsonl", record, {"query": "q"} | SIDES)) == [pair()]
+    assert report_of("a.jsonl").left_out == {"with a blank question": 1}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_prompt_of_an_unknown_name_is_refused_until_it_is_named(form):
+    name = write_as(form, {"id": 7, "frage": "q"} | SIDES)
+    assert "--set data.prompt_field=frage" in refusal(name)
+    assert all_shown(name, prompt_field="frage") == [pair()]
+
+
+def test_one_field_may_be_named_alone():
+    assert all_shown(INPUTS / "pair-prompt-dropped.jsonl", prompt_field="query") == QUERIES
+    name = write_records("a.jsonl", {"frage": "q", "question": "x", "answer": "a"})
+    assert all_shown(name, prompt_field="frage") == [exchange()]
+    assert report_of(name, prompt_field="frage").ignored_fields == {"question": 1}
+
+
+@pytest.mark.parametrize("named", ["antwort", "response"])
+@pytest.mark.parametrize(
+    ("asked", "other"), [("question", "answer"), ("instruction", "Output"), ("problem", "solution")]
+)
+def test_an_answer_that_is_named_alone_goes_before_any_other(asked, other, named):
+    name = write_records("a.jsonl", {asked: "q", other: "x", named: "a"})
+    assert all_shown(name, answer_field=named) == [exchange()]
+    assert report_of(name, answer_field=named).ignored_fields == {other: 1}
+
+
+@pytest.mark.parametrize("dialect", ["anthropic", "bedrock", "gemini"])
+def test_calls_and_results_that_are_parts(dialect):
+    text, used, result = {
+        "anthropic": (
+            {"type": "text"},
+            {"type": "tool_use", "name": "f", "input": {"x": 1}},
+            {"type": "tool_result", "content": [{"type": "text", "text": "r"}]},
+        ),
+        "bedrock": (
+            {},
+            {"toolUse": {"name": "f", "input": {"x": 1}}},
+            {"toolResult": {"content": [{"text": "r"}]}},
+        ),
+        "gemini": (
+            {},
+            {"functionCall": {"name": "f", "args": {"x": 1}}},
+            {"functionResponse": {"response": "r"}},
+        ),
+    }[dialect]
+    turns = user([text | {"text": "q"}]), assistant([used]), user([result]), assistant([text | {"text": "a"}])
+    name = write_records("a.jsonl", chat(*turns, tools=[{"name": "f", "input_schema": {"type": "object"}}]))
+    assert all_shown(name) == [f"{TOOLED}Tool:\nr\n\nAssistant:\n[a$]"]
+
+
+def test_the_number_of_a_choice_is_not_taken_for_a_choice_that_is_a_number():
+    records = [{"question": "q", "choices": ["3", "0", "1"], "answer": number} for number in (1, 2)]
+    assert [each.messages[-1]["content"] for each in read(write_records("a.jsonl", *records))] == ["0", "1"]
+    message = refusal(write_records("a.jsonl", {"question": "q", "choices": ["x", "y"], "answer": 2}))
+    assert message.startswith("a.jsonl, line 1: the answer 2 is none of the 2 choices, which count from 0")
+
+
+def test_an_answer_that_the_prompt_does_not_name_is_left_out():
+    kept = [("y", "y"), ("Neither of them.", "Neither of them."), (1.0, "y")]
+    answers = ["#N/A", "AB", float("nan"), *dict(kept)]
+    records = [{"question": "q", "choices": ["x", "y"], "answer": answer} for answer in answers]
+    name = write_records("a.jsonl", *records, {"question": "q", "choices": ["A. x", "B. y"], "answer": "AB"})
+    assert [each.messages[-1]["content"] for each in read(name)] == [*dict(kept).values(), "AB"]
+    assert report_of(name).left_out == {"whose answer is none of the choices": 2, "with a blank answer": 1}
+
+
+def fine_tuning_corpus(name, **options):
+    corpus = read_corpus(DataConfig(path=str(name), **options))
+    corpus.check_is_not_labelled()
+    return {shown(each) if isinstance(each, Example) else each for each in corpus.training.documents()}
+
+
+@pytest.mark.parametrize(
+    "header", [None, "Text,Sentiment", "text,label_text,id", "text,stars", "text,summary,author,topic"]
+)
+def test_a_labelled_table_is_refused_for_a_fine_tune_with_flags_that_settle_it(header):
+    rows = ["Late again, sadly", "negative"], ["Lovely crew", "positive"], ["Cold tea", "negative"]
+    name = INPUTS / "label-column.csv"
+    if header:
+        lines = (f'"{text}",{label}' + ",x" * (header.count(",") - 1) for text, label in rows)
+        name = write("a.csv", "\n".join([header, *lines]))
+    with pytest.raises(InputError) as caught:
+        fine_tuning_corpus(name)
+    *as_labels, as_text = re.findall(r"--set data\.(\w+)=(\w+)", str(caught.value))
+    assert fine_tuning_corpus(name, **dict(as_labels)) < {exchange(*row) for row in rows}
+    texts = fine_tuning_corpus(name, **dict([as_text]))
+    assert len(texts) == 3 and all(any(row[0].startswith(text) for row in rows) for text in texts)
+
+
+def test_a_text_beside_its_metadata_is_not_labelled():
+    records = ({"id": n, "url": "u", "title": "t", "text": f"Story number {n} is here."} for n in range(30))
+    assert fine_tuning_corpus(write_records("a.jsonl", *records))
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.tab", "a", "a.csv", "a.tsv"])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-8"])
+def test_a_sheet_with_tabs_is_a_table_under_any_name(name, encoding):
+    content = 'Question\tAnswer\r\nq\t"one\ntwo"\r\nx\t"y ""z"""\r\n'.encode(encoding)
+    assert all_shown(write(name, content)) == [exchange("q", "one\ntwo"), exchange("x", 'y "z"')]
+
+
+@pytest.mark.parametrize("text", ["Question, answer\nThat is how it goes.\n", "Text, sound\nand more, too\n"])
+def test_prose_is_not_taken_for_a_table(text):
+    assert read(write("a.txt", text)) == [text]
+
+
+@pytest.mark.parametrize("name", ["a.xlsx", "a.ods", "set/a.xlsx"])
+def test_a_workbook_is_refused_with_the_way_to_read_it(name):
+    with zipfile.ZipFile(write(name, ""), "w") as workbook:
+        workbook.writestr("[Content_Types].xml", "<Types/>")
+    assert "save it as CSV" in refusal(name.partition("/")[0])
+
+
+@pytest.mark.parametrize("name", ["a.tsv", "a.csv", "a.txt"])
+def test_stray_quotes_join_no_rows(name):
+    rows = [("q", '"one'), ("x", "two"), ("y", 'three"'), ("z", "four"), ("w", "five")]
+    write(name, "".join(f"{left}\t{right}\n" for left, right in [("question", "answer"), *rows]))
+    assert all_shown(name) == [exchange(*row) for row in rows]
+
+
+def test_a_row_that_equals_the_header_is_a_text_in_one_column_and_is_counted_in_several():
+    assert read(write("a.csv", "text\nhello\ntext\nworld\n")) == ["hello", "text", "world"]
+    assert all_shown(write("a.csv", "question,answer\nq,a\n" * 2)) == [exchange()] * 2
+    assert report_of("a.csv").left_out == {"that repeat the header": 1}
+
+
+@pytest.mark.parametrize(
+    ("record", "count"),
+    [
+        ({"question": "q", "answer": "a"}, 500),
+        ({"input": "q", "output": "a"}, 3),
+        ({"id": 1, "dialog": [user("q"), assistant("a")]}, 3),
+    ],
+)
+def test_a_folder_or_an_archive_with_a_file_for_each_example(record, count):
+    with zipfile.ZipFile("set.zip", "w") as archive:
+        for number in range(count):
+            archive.write(write(f"set/{number}.json", json.dumps(record, indent=number % 2 or None)))
+    assert all_shown("set") == all_shown("set.zip") == [exchange()] * count
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"), [("iso-2022-jp", "日本語"), ("iso2022_kr", "한국어"), ("hz", "中文")]
+)
+def test_an_encoding_whose_files_are_also_valid_utf8_is_obeyed(encoding, text):
+    write("set/a.txt", text.encode(encoding))
+    write("set/b.csv", f"text\n{text}".encode(encoding))
+    write("set/c.txt", text)
+    assert read("set", encoding=encoding) == [text] * 3
+
+
+def test_the_reader_for_runs_of_the_last_release_normalises_nothing():
+    def old(name, **options):
+        documents = Format2Reader(DocumentReader([str(name)], DataConfig(**options))).read(by_line=False)
+        return [shown(each) if isinstance(each, Example) else "".join(each) for each in documents]
+
+    assert old(INPUTS / "pair-prompt-dropped.jsonl")[1] == "[Noon.$] NOT [Whenever.$]"
+    assert old(INPUTS / "choices-unlabelled.jsonl")[0].endswith("[1$]")
+    assert [len(old(INPUTS / name)) for name in ("stray-quotes.tsv", "sheet-as-txt.txt")] == [2, 1]
+    assert old(write("a.csv", "text\nhello\ntext\nworld\n")) == ["hello", "world"]
+    assert old(write("a.txt", "日".encode("iso-2022-jp")), encoding="iso-2022-jp") == ["\x1b$BF|\x1b(B"]
