@@ -11,7 +11,7 @@ from gptcli.data.batches import Batch, ExampleRows, PairRows, Sequences, TextWin
 from gptcli.data.corpus import Corpus
 from gptcli.data.corpus.token_stores import TokenStores
 from gptcli.data.example_tokens import ExampleEncoder
-from gptcli.data.fitting import TOO_LONG, Counts
+from gptcli.data.fitting import Counts
 from gptcli.data.tokens import SPELLED_NOTE
 from gptcli.errors import InputError, notes
 from gptcli.tokenizer.base import Tokenizer
@@ -86,9 +86,7 @@ class ExampleDataset:
             self.chat_template = encoder.tool_template
         for part, examples in self._examples.items():
             if not examples.has_answers:
-                raise InputError(
-                    f"No {part} example in {self._name} has an assistant's answer to learn from."
-                )
+                raise InputError(examples.counts.why_empty(part, self._name))
 
     @property
     def counts(self) -> dict[str, Counts]:
@@ -121,10 +119,7 @@ class ExampleDataset:
             self._examples = self._stores.examples(self.encoder, wanted)
         for part, counts in self.counts.items():
             if not counts.examples:
-                raise InputError(
-                    f"Every {part} example in {self._name} is {TOO_LONG} of {wanted:,} tokens, with its "
-                    f"question. {'Shorten them, or use another model' if may_shrink else 'Raise --context'}."
-                )
+                raise InputError(counts.why_empty(part, self._name, wanted, may_shrink=may_shrink))
         for warning in sum(self.counts.values(), Counts()).warnings(wanted):
             notes.warning(warning)
         return wanted

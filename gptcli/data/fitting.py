@@ -65,6 +65,15 @@ class Counts:
         left_out = {reason: round(count * scale) for reason, count in self.left_out.items()}
         return Counts(**sums, longest=self.longest, left_out=left_out)
 
+    def why_empty(self, part: str, name: str, context: int = 0, *, may_shrink: bool = False) -> str:
+        """The refusal of a part that has no example left. `may_shrink`: the user did not set the context."""
+        if TOO_LONG not in self.left_out:
+            return f"No {part} example in {name} has an assistant's answer to learn from."
+        return (
+            f"Every {part} example in {name} is {TOO_LONG} of {context:,} tokens, with its question. "
+            f"{'Shorten them, or use another model' if may_shrink else 'Raise --context'}."
+        )
+
     def warnings(self, context: int) -> Iterator[str]:
         if unanswered := self.left_out.get(NO_ANSWER):
             yield f"Left out {_examples(unanswered)} with no assistant's answer."

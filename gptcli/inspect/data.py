@@ -124,6 +124,11 @@ class DataView:
             self._example(item, "validation")
         warnings = [*sum(self._fitted.values(), Counts()).warnings(self.context or 0)]
         warnings += [SPELLED_NOTE] * bool(self._totals["misses_controls"])
+        empty = next((part for part, each in self._fitted.items() if not each.examples), None)
+        if corpus and self.are_examples and empty:
+            is_derived = not self._config.model.context
+            why = self._fitted[empty].why_empty(empty, self.name, self.context or 0, may_shrink=is_derived)
+            warnings.append(f"Training would be refused: {why}")
         self.notes += ((logging.WARNING, warning) for warning in warnings)
 
     @property

@@ -22,6 +22,7 @@ def test_a_named_file_that_is_also_the_validation_text_is_not_trained_on():
 
 
 def test_an_example_among_books_does_not_change_how_they_are_split(caplog):
+    caplog.set_level("INFO", "gptcli")
     for seed in range(3):
         Path(f"book{seed}.txt").write_text(prose(seed=seed), encoding="utf-8")
     books = read_corpus(DataConfig(path="."))

@@ -180,7 +180,7 @@ def load_corpus(options: DataConfig, data: DocumentReader, val: DocumentReader, 
     for level, remark in facts["remarks"]:  # the store may have been built from files of other names
         old = max((old for old in renamed if old in remark), key=len, default="")
         remarks.append((level, remark.replace(old, renamed[old], 1) if old else remark))
-    remarks += ((logging.WARNING, text) for text in _warnings(facts["overlap"], training, validation))
+    remarks += _notes(facts["overlap"], training, validation)
     return Corpus(
         name,
         training,
@@ -221,11 +221,14 @@ def _told(corpus: Corpus) -> Corpus:
     return corpus
 
 
-def _warnings(overlap: float, *parts: Part) -> Iterator[str]:
+def _notes(overlap: float, *parts: Part) -> Iterator[Note]:
     if any(len(part.texts) for part in parts) and any(len(part.examples) for part in parts):
-        yield "The data mixes plain text with examples, so each text is read as one long answer."
+        yield logging.INFO, "The data mixes plain text with examples. Every token of a text is scored."
     if overlap >= _NOTABLE_OVERLAP:
         yield (
-            f"About {overlap:.0%} of the validation text also occurs in the training text, so its "
-            "score will look better than the model is. Remove the repeats, or give other text with --val."
+            logging.WARNING,
+            (
+                f"About {overlap:.0%} of the validation text also occurs in the training text, so its "
+                "score will look better than the model is. Remove the repeats, or give other text with --val."
+            ),
         )
