@@ -348,6 +348,27 @@ def test_a_sheet_with_tabs_is_a_table_under_any_name(name, encoding):
     assert all_shown(write(name, content)) == [exchange("q", "one\ntwo"), exchange("x", 'y "z"')]
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Our report\t\n\t\nquestion\tanswer\nq\ta\nx\ty\n",
+        "# Exported today\nquestion\tanswer\nq\ta\nx\ty\n",
+        "question\tanswer\nq\ta\n\n   \nx\ty\n",
+        "question\tanswer\t\nq\ta\t\nx\ty\t\n",
+        "question;answer\n\nq;a\nx;y\n",
+    ],
+)
+def test_titles_and_empty_rows_do_not_make_prose_of_a_sheet(content):
+    assert all_shown(write("a.txt", content)) == [exchange(), exchange("x", "y")]
+
+
+@pytest.mark.parametrize("opening", ["```json", "// Exported today"])
+def test_records_under_a_fence_or_a_comment_are_not_taken_for_prose(opening):
+    name = write("a.txt", f"{opening}\n{json.dumps(chat(user('q'), assistant('a')))}\n")
+    assert refusal(name).startswith("a.txt, line 1: not valid JSON")
+    assert read(write("a.txt", f"{opening}\nA story.")) == [f"{opening}\nA story."]
+
+
 @pytest.mark.parametrize("text", ["Question, answer\nThat is how it goes.\n", "Text, sound\nand more, too\n"])
 def test_prose_is_not_taken_for_a_table(text):
     assert read(write("a.txt", text)) == [text]
@@ -363,7 +384,7 @@ def test_a_workbook_is_refused_with_the_way_to_read_it(name):
 @pytest.mark.parametrize("name", ["a.tsv", "a.csv", "a.txt"])
 def test_stray_quotes_join_no_rows(name):
     rows = [("q", '"one'), ("x", "two"), ("y", 'three"'), ("z", "four"), ("w", "five")]
-    write(name, "".join(f"{left}\t{right}\n" for left, right in [("question", "answer"), *rows]))
+    write(name, "".join(f"{left}\t{right}\n" for left, right in [("question", "answer"), *rows]) + "  \n")
     assert all_shown(name) == [exchange(*row) for row in rows]
 
 

@@ -15,6 +15,7 @@ from gptcli.errors import InputError
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\ud800"  # in no text, so that a single column may hold commas without quotes
 _TITLE_LINES = 20  # that a spreadsheet may have above its header
+_TRIED_ROWS = 3  # below a header, to tell a table from prose
 _HEADER_CHARS = 1 << 20
 
 
@@ -30,7 +31,7 @@ def read_csv(file: TextIO, name: str, layout: Layout, report: Report, *, tabs: b
     if tabs and quoted and not layout.is_legacy:
         quoted = not _has_stray_quotes(file, name, header_line, delimiter, len(header))
     for number, row in _rows(file, name, header_line, delimiter, quoted=quoted):
-        if not any(map(str.strip, row)):
+        if not _is_filled(row):
             continue
         # Files that were joined repeat their header. In a single column, that word may as well be a text.
         if row == header and (len(header) > 1 or layout.is_legacy):
@@ -47,17 +48,25 @@ def read_csv(file: TextIO, name: str, layout: Layout, report: Report, *, tabs: b
 
 def table_format(start: str, layout: Layout) -> str | None:
     """`csv` or `tsv`, if a text begins with the header of a table of records and rows as wide as that."""
-    for delimiter, data_format in (("\t", "tsv"), (",", "csv"), (";", "csv")):
+    for delimiter in "\t,;":
+        # Prose may well begin "Text, sound and pictures", but it seldom has tabs.
+        is_tab = delimiter == "\t"
+        titles = _TITLE_LINES if is_tab else 0
+        if delimiter not in start:
+            continue
         with suppress(csv.Error):
-            header, *rows = itertools.islice(
-                csv.reader(io.StringIO(start.strip() + "\n"), delimiter=delimiter), 4
-            )
-            names = _names(header, layout.names)
-            # Prose may well begin "Text, sound and pictures".
-            named = names if delimiter == "\t" else [name for name in names if name != "text"]
-            if len(names) > 1 and rows and all(len(row) == len(names) for row in rows) and layout.fits(named):
-                return data_format
+            filled = filter(_is_filled, csv.reader(io.StringIO(start), delimiter=delimiter))
+            rows = list(itertools.islice(filled, titles + 1 + _TRIED_ROWS))
+            for at, header in enumerate(rows[: titles + 1], 1):
+                if len(header) > 1 and {len(row) for row in rows[at : at + _TRIED_ROWS]} == {len(header)}:
+                    names = _names(header, layout.names)
+                    if layout.fits([name for name in names if is_tab or name != "text"]):
+                        return "tsv" if is_tab else "csv"
     return None
+
+
+def _is_filled(row: list[str]) -> bool:
+    return any(map(str.strip, row))
 
 
 def _find_header(file: TextIO, layout: Layout, delimiters: str) -> tuple[int, str, list[str]]:
@@ -99,7 +108,7 @@ def _has_sound_quotes(file: TextIO, name: str, header_line: int, delimiter: str)
 def _has_stray_quotes(file: TextIO, name: str, header_line: int, delimiter: str, width: int) -> bool:
     """Whether quotes would join lines that are each a whole row, which a cell with line breaks is not."""
     lines = _rows(file, name, header_line, delimiter, quoted=False)
-    if width < 2 or any(row and len(row) != width for _, row in lines):
+    if width < 2 or any(_is_filled(row) and len(row) != width for _, row in lines):
         return False
     rows = _rows(file, name, header_line, delimiter, quoted=True)
     return any("\n" in cell for _, row in rows for cell in row)

@@ -28,7 +28,8 @@ def format_of(source: Source, given: str, encoding: str | None, layout: Layout) 
     if source.suffix not in _UNTELLING_SUFFIXES or (source.suffix and layout.is_legacy):
         return "text"
     start = read_start(source, encoding)
-    names = _first_json_names(start)
+    # Records under a fence or a comment are refused as JSON, which is better than learning their braces.
+    names = _first_json_names(start if layout.is_legacy else re.sub(r"\A\s*(```|//).*", "", start))
     if names is not None and (not source.suffix or layout.fits(names)):
         return "json"
     return (not layout.is_legacy and table_format(start, layout)) or "text"
