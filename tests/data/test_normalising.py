@@ -336,6 +336,19 @@ def test_a_labelled_table_is_refused_for_a_fine_tune_with_flags_that_settle_it(h
     assert len(texts) == 3 and all(any(row[0].startswith(text) for row in rows) for text in texts)
 
 
+def test_a_text_beside_a_question_that_it_does_not_hold_may_be_its_answer():
+    records = [{"prompt": f"q{n}", "text": f"Story number {n} is here."} for n in range(30)]
+    with pytest.raises(InputError, match=r"prompt_field=prompt --set data\.answer_field=text"):
+        fine_tuning_corpus(write_records("a.jsonl", *records))
+    assert fine_tuning_corpus(write_records("a.jsonl", *(r | {"prompt": "Story"} for r in records)))
+
+
+def test_a_question_about_a_picture_is_left_out():
+    record = chat(user("<image>q"), assistant("a"))
+    assert len(read(write_records("a.jsonl", record | {"images": ["a.png"]}, record))) == 1
+    assert report_of("a.jsonl").left_out == {"about a picture or a sound": 1}
+
+
 def test_a_text_beside_its_metadata_is_not_labelled():
     records = ({"id": n, "url": "u", "title": "t", "text": f"Story number {n} is here."} for n in range(30))
     assert fine_tuning_corpus(write_records("a.jsonl", *records))
