@@ -1,6 +1,5 @@
 #!/usr/bin/env bash
 # Run the tests of the training kernels on a build with AddressSanitizer and UBSan.
-# That build also emulates bf16 in its baseline, so the format is tested on CPUs that do not have it.
 #
 #   [PYTHON=path/to/python] scripts/checks/training_kernels.sh
 #
@@ -11,7 +10,7 @@ cd "$(dirname "$0")/../.."
 python=$(command -v "${PYTHON:-.venv/bin/python}")
 [[ $python = /* ]] || python=$PWD/$python
 folder=build/checks/training
-flags=(-O1 -g1 "-fsanitize=address,undefined" -fno-sanitize-recover=all -DGPTCLI_EMULATE_BF16)
+flags=(-O1 -g1 "-fsanitize=address,undefined" -fno-sanitize-recover=all)
 cmake -S . -B $folder -DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_COMPILER=g++ -DPython_EXECUTABLE="$python" \
     -DCMAKE_CXX_FLAGS="${flags[*]}" >/dev/null
 cmake --build $folder --parallel "$(nproc)" --target _training >/dev/null

@@ -28,9 +28,6 @@ inline std::vector<InstructionSet> claimed_instruction_sets() {
     if (cpu::has_avx2()) sets.push_back({"avx2", &avx2_operations, {fp32, int16, int8}});
 #endif
     sets.push_back({"baseline", &baseline_operations, {fp32, int8}});
-#if defined(GPTCLI_EMULATE_BF16)
-    sets.back().formats.push_back(bf16);
-#endif
     return sets;
 }
 

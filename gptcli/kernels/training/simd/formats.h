@@ -47,31 +47,11 @@ GPTCLI_INLINE Ints total_of(Ints sum) { return sum; }
 
 // Without VNNI, widening every product to 32 bits would take a third instruction, and most of the gain
 // over floats. So a lane holds two 16-bit sums, and packing.h keeps the numbers small enough for them.
-constexpr bool kSumsIn16Bits = true;
+constexpr bool kHasBf16 = false, kSumsIn16Bits = true;
 
-// bfloat16 in plain vector code is slower than floats. It is only built so that any CPU can test the format.
-#if defined(GPTCLI_EMULATE_BF16) && !defined(__AVX2__)
-constexpr bool kHasBf16 = true;
-#else
-constexpr bool kHasBf16 = false;
-#endif
-
-GPTCLI_INLINE Floats dot_bf16(Floats sum, Words a, Words b) {
-    return sum + Floats(a & 0xFFFF0000) * Floats(b & 0xFFFF0000) + Floats(a << 16) * Floats(b << 16);
-}
-
-GPTCLI_INLINE Words nearest_bf16(Floats x) { return (Words(x) + 0x7FFF + (Words(x) >> 16 & 1)) >> 16; }
-
-GPTCLI_INLINE Words interleave_bf16(Floats first, Floats second) {
-    return nearest_bf16(first) | nearest_bf16(second) << 16;
-}
-
-GPTCLI_INLINE Words round_to_bf16(Floats first, Floats second) {
-    std::uint16_t halves[2 * kLanes];
-    for (int i = 0; i < kLanes; ++i)
-        halves[i] = nearest_bf16(first)[i], halves[kLanes + i] = nearest_bf16(second)[i];
-    return read<Words>(halves);
-}
+GPTCLI_INLINE Floats dot_bf16(Floats, Words, Words) { __builtin_trap(); }
+GPTCLI_INLINE Words round_to_bf16(Floats, Floats) { __builtin_trap(); }
+GPTCLI_INLINE Words interleave_bf16(Floats, Floats) { __builtin_trap(); }
 
 GPTCLI_INLINE Ints dot_bytes(Ints sum, Words unsigned_bytes, Words signed_bytes) {
 #if defined(__AVX2__)
