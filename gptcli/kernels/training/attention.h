@@ -95,8 +95,8 @@ private:
             for (Index first = sequence.first; first < sequence.end(); first += size) {
                 const Index end = smaller(first + size, sequence.end());
                 const Index oldest = window ? std::max(sequence.first, first + 1 - window) : sequence.first;
-                visit(Tile{
-                    sequence, {first, end - first}, {oldest, end - oldest}, task % arch.heads, thread, format});
+                const Range queries = {first, end - first}, keys = {oldest, end - oldest};
+                visit(Tile{sequence, queries, keys, task % arch.heads, thread, format});
             }
         });
     }

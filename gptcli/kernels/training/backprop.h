@@ -67,8 +67,8 @@ public:
         });
     }
 
-    // Later passes get new buffers, as large as they need, and laid out with or without checkpointing.
-    void free_buffers(bool checkpointing_from_now) {
+    // Later passes get new buffers, as large as they need, and with this `Layout::checkpointing`.
+    void free_buffers(Index checkpointing_from_now) {
         separate.clear(), shared.clear();
         checkpointing = checkpointing_from_now;
     }
@@ -129,7 +129,7 @@ private:
         }
         grow(layout.max_time, round_up(std::ranges::max(batch.positions) + 1, 32));
         grow(layout.threads, schedule.replicas ? 1 : schedule.threads);
-        layout.checkpointing = checkpointing || weights.size == 0;
+        layout.checkpointing = weights.size == 0 ? 1 : checkpointing;
         layout.keeps_attention = schedule.replicas && !layout.checkpointing;
         while (std::ssize(replicas()) < busy) {
             auto replica = std::make_unique<Replica>(arch, weights, layout);
@@ -194,7 +194,7 @@ private:
     }
 
     const Operations& ops;
-    bool checkpointing;
+    Index checkpointing;
     Replicas separate, shared;
     std::unique_ptr<LoneHead> lone_head;
     Schedule schedule = {};

@@ -204,7 +204,8 @@ public:
         run([&] { backprop.score(rows, scoring, backward, sums, threads); });
     }
 
-    void free_buffers(bool checkpointing) {
+    void free_buffers(Index checkpointing) {
+        require(checkpointing >= 0, "checkpointing is negative");
         run([&] {
             kept = nullptr;
             backprop.free_buffers(checkpointing);

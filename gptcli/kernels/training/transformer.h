@@ -102,33 +102,22 @@ private:
 class Block {
 public:
     Block(Workspace& work, const std::string& name, Index index)
-        : work(work),
-          attention(work, name + ".attention", index, 2 * index + 1),
-          mlp(work, name + ".mlp", index, 2 * index + 2) {
-        if (work.layout.checkpointing && work.weights.size > 0) checkpoint = work.per_token(work.arch.width);
-    }
+        : attention(work, name + ".attention", index, 2 * index + 1),
+          mlp(work, name + ".mlp", index, 2 * index + 2) {}
 
     void forward(Matrix stream, const Pass& pass) {
-        if (checkpoint)
-            work.by_rows(stream.rows, [&](Range rows) { work.ops.copy((*checkpoint)[rows], stream[rows]); });
         attention.forward(stream, pass);
         mlp.forward(stream, pass);
     }
 
     void backward(Matrix d_stream, const Pass& pass) {
-        if (checkpoint) {
-            attention.forward(checkpoint->top(d_stream.rows), pass);
-            mlp.forward(checkpoint->top(d_stream.rows), pass);
-        }
         mlp.backward(d_stream, pass);
         attention.backward(d_stream, pass);
     }
 
 private:
-    Workspace& work;
     Residual<Attention> attention;
     Residual<MLP> mlp;
-    std::optional<Matrix> checkpoint;
 };
 
 class Transformer {
@@ -142,6 +131,8 @@ public:
             position_embedding = &work.weights.find("position_embedding.weight", arch.context, arch.width);
         for (Index i = 0; i < arch.layers; ++i) blocks.emplace_back(work, "blocks." + std::to_string(i), i);
         if (arch.norm_first) norm.emplace(work, "norm");
+        for (Index i = 0; spacing && i < arch.layers + spacing; i += spacing)
+            checkpoints.push_back(work.per_token(arch.width));
     }
 
     // Where `forward` leaves the hidden states, and where `backward` expects their gradient.
@@ -160,7 +151,10 @@ public:
             }
             work.ops.dropout(x[rows], pass.dropout(0).from(rows));
         });
-        for (Block& block : blocks) block.forward(x, pass);
+        for (Index i = 0; i < arch.layers; ++i) {
+            if (spacing && i % spacing == 0) copy(checkpoints[i / spacing], x);
+            blocks[i].forward(x, pass);
+        }
         if (norm) work.by_rows(x.rows, [&](Range rows) { norm->forward(x, x, rows); });
     }
 
@@ -168,7 +162,10 @@ public:
     void backward(const Pass& pass) {
         const Matrix d = states(pass);
         if (norm) norm->backward(d);
-        for (auto block = blocks.rbegin(); block != blocks.rend(); ++block) block->backward(d, pass);
+        for (Index i = arch.layers - 1; i >= 0; --i) {
+            if (spacing) recompute(i, pass);
+            blocks[i].backward(d, pass);
+        }
         work.ops.dropout(d, pass.dropout(0));
         if (position_embedding) add_rows(*position_embedding, pass.positions(), d);
         if (arch.embedding_scale != 1) work.ops.scale(d, arch.embedding_scale);
@@ -176,6 +173,17 @@ public:
     }
 
 private:
+    void copy(Matrix to, Matrix from) const {
+        work.by_rows(from.rows, [&](Range rows) { work.ops.copy(to[rows], from[rows]); });
+    }
+
+    // Brings back what a block kept, from the nearest checkpoint. The one after that is free to work in.
+    void recompute(Index block, const Pass& pass) {
+        const Matrix x = checkpoints[block / spacing + 1].top(pass.rows().count);
+        copy(x, checkpoints[block / spacing].top(x.rows));
+        for (Index i = block - block % spacing; i <= block; ++i) blocks[i].forward(x, pass);
+    }
+
     void add_rows(const Parameter& table, const Index* places, Matrix d) const {
         for (Index i = 0; table.is_trained() && i < d.rows; ++i)
             work.ops.add(work.gradient(table).row(places[i]), d.row(i));
@@ -188,6 +196,8 @@ private:
     std::vector<Block> blocks;
     std::optional<Norm> norm;
     const Matrix stream;
+    const Index spacing = work.weights.size > 0 ? work.layout.checkpointing : 0;  // of the checkpoints
+    std::vector<Matrix> checkpoints;  // and one spare
 };
 
 }  // namespace gptcli::training

@@ -49,7 +49,7 @@ struct Pass {
 struct Layout {
     Index max_rows = 0, max_time = 0, threads = 0;  // of a pass, of a sequence, and in the pool
     bool keeps_attention = false;  // its probabilities, which the backward pass otherwise works out again
-    bool checkpointing = false;    // keep only each block's input (Chen et al., 2016)
+    Index checkpointing = 0;  // if n > 0, keep only the input of every nth block (Chen et al., 2016)
 };
 
 class Workspace {

@@ -24,6 +24,7 @@ _MOST_BYTES_FOR_REPLICAS = 2**30
 # The tokens of one pass. A replica's should stay in the cache. Shared passes must repay reading all weights,
 # and where those are trained, reading and writing all gradients too.
 _REPLICA_ROWS, _FROZEN_ROWS, _TRAINED_ROWS, _ROWS_PER_THREAD = 192, 256, 512, 64
+_BLOCKS_PER_CHECKPOINT = 2  # for a long sequence, where one for each block would be most of a pass's memory
 
 
 class Gradients:
@@ -188,7 +189,8 @@ class NativeModel:
     def _make_room(self, batch: _Packed) -> None:
         """Long sequences have buffers of their own, which never exist beside those of the ordinary ones."""
         if batch.is_long != self._was_long:
-            self._native.free_buffers(checkpointing=self._checkpointing or batch.is_long)
+            self._native.free_buffers(_BLOCKS_PER_CHECKPOINT if batch.is_long else int(self._checkpointing))
+            runtime.release_freed_memory()
             self._was_long = batch.is_long
 
     def _schedule(self, sequences: int, time: int) -> Any:

@@ -111,7 +111,7 @@ def test_a_long_sequence_pads_no_short_one(lengths, pairs, size, room, shapes):
 def backend_for(engine, pairs=False, family="gemma3", **execution):
     if engine == "native" and kernels.extension() is None:
         pytest.skip("the training kernels are not built")
-    module = tamed(tiny_model(family, context=2100))
+    module = tamed(tiny_model(family, context=2100, layers=3))  # so that one block lacks a partner
     objective = Dpo(module, 1e-4, 3, CPU) if pairs else NextToken(module)
     engines = {"engine": "torch", "as_written": True} if engine == "as written" else {"engine": engine}
     return open_backend(objective, Execution(micro_batch_size=8, **engines | execution))
