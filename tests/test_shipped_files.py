@@ -40,7 +40,7 @@ def test_a_recipe_trains_and_samples_on_a_path_that_replaces_its_url(cli, recipe
 
 def test_the_sample_data_is_read(cli):
     data = ROOT / "data"
-    assert cli("train", str(data / "fables.txt"), "--steps", "2", "--set", "model.context=32").status == 0
+    assert cli("train", str(data / "fables.txt"), "--steps", "2", "--set", "model.context=80").status == 0
     assert cli("eval", str(data / "notes.jsonl"), "--json").json["bytes"] == sum(
         len(json.loads(line)["text"].encode()) for line in (data / "notes.jsonl").read_bytes().splitlines()
     )

@@ -35,10 +35,10 @@ def test_json_has_each_example_in_file_order_and_then_the_counts(cli, model):
         "tokens": tokens + 3,
         "scored_tokens": 2,
     }
-    assert [example["scored"][0][0] for example in examples] == list("babx")
+    assert [example["scored"][0][0] for example in examples] == list("bab")
     expected = {
-        "examples": 4,
-        "left_out": {"with a blank answer": 1, "with no answer": 1},
+        "examples": 3,
+        "left_out": {"with a blank answer": 1, "with no answer": 1, "too long for the context": 1},
         "ignored_fields": {"id": 4},
         "duplicates": 1,
         "context": 32,
@@ -52,7 +52,7 @@ def test_json_has_each_example_in_file_order_and_then_the_counts(cli, model):
     ]
 
 
-@pytest.mark.parametrize(("flags", "expected"), [((), (512, 2)), (("--context", 2000), (2000, 0))])
+@pytest.mark.parametrize(("flags", "expected"), [((), (819, 0)), (("--context", 600), (600, 2))])
 def test_lengths_are_compared_with_the_window_that_training_would_use(cli, flags, expected):
     save_checkpoint(Path("long"), tiny_checkpoint(context=4096))
     name = write_records("a.jsonl", *({"question": f"{n} " * 400, "answer": "a"} for n in range(2)))

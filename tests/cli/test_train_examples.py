@@ -1,9 +1,8 @@
 """What the commands make of examples, from the first line of a run to `eval` and `generate`."""
 
-import shlex
-
 import pytest
 
+from gptcli.checkpoint.locating import load_model
 from tests.data.files import INPUTS
 from tests.training.tiny_runs import config_file, records_file
 
@@ -20,28 +19,27 @@ def test_a_run_shows_an_example_and_ends_with_the_command_that_suits_it(cli, tin
     assert shown[-1] in [
         f"| ⟦{answer}<|endoftext|>⟧" for answer in ("It is green.", "At nine.", "Nobody does.")
     ]
-    hint = shlex.split(lines[-1])
-    assert hint[hint.index("--chat") + 1 :][:2] == ["--system", "You guide visitors."]
+    assert lines[-1] == "Next: gptcli generate -m runs/a --temperature 0.7"
+    assert load_model("runs/a").generate == {"chat": True, "system": "You guide visitors."}
 
     # The model has a template now, but these examples do not use it.
-    further = cli("train", INPUTS / "label-false.jsonl", "--from", "runs/a", "--steps", 1)
-    assert further.err.splitlines()[-1].startswith("Next:") and "--chat" not in further.err.splitlines()[-1]
+    further = cli("train", INPUTS / "label-false.jsonl", "--from", "runs/a", "--steps", 1, "--out", "b")
+    assert further.err.splitlines()[-1].endswith("PROMPT") and load_model("b").generate == {}
 
 
 @pytest.mark.parametrize(
     ("length", "flags", "context"),
-    [(5, [], 32), (100, [], 128), (3000, [], 1024), (100, ["--context", 48], 48)],
+    [(5, [], 32), (100, [], 128), (3000, [], 4096), (9000, [], 8192), (100, ["--context", 48], 48)],
 )
 def test_a_new_model_gets_a_context_that_holds_its_examples(cli, length, flags, context):
-    records = [{"prompt": f"{number} " + "a" * length, "completion": " yes"} for number in range(100)]
-    outlier = {"prompt": "b" * 400, "completion": " no"}
-    data = records_file([*records, outlier])
+    records = [{"prompt": f"{number} ", "completion": " yes"} for number in range(100)]
+    data = records_file([*records, {"prompt": "b" * length, "completion": " no"}])
     plan = cli("train", data, "--steps", 10, "--set", "tokenizer.kind=byte", *flags, "--dry-run", "--json")
     assert plan.json["config"]["model"]["context"] == context
 
 
 def test_eval_and_generate_take_every_shape(cli, tiny):
-    assert cli("train", INPUTS / "tool-calls.jsonl", *tiny).status == 0
+    assert cli("train", INPUTS / "tool-calls.jsonl", *tiny, "--context", 512).status == 0
     scored = dict.fromkeys(
         [
             "weight-zero.jsonl",
@@ -66,5 +64,6 @@ def test_the_final_score_and_eval_read_control_tokens_as_training_did(cli, tiny,
     summary = cli("train", "-", *tiny, *setting, "--set", "model.context=16", "--json", stdin=text).json
     assert cli("eval", "--json").json["loss"] == summary["val_loss"]
     scored = cli("eval", "-", *setting, "--json", stdin=text)
-    assert scored.json["tokens"] == 200 * (13 if control_tokens else 25)
+    # The end token that closes the text, with the space after it, is the document's own.
+    assert scored.json["tokens"] == (200 * 13 - 2 if control_tokens else 200 * 25)
     assert ("data.control_tokens" in scored.err) != control_tokens

@@ -133,7 +133,7 @@ def graded(example, written, template=DEFAULT_TEMPLATE):
     return score_answers(checkpoint, {0: example}, generate).right[0]
 
 
-def test_tool_calls_are_compared_by_name_and_arguments(caplog):
+def test_tool_calls_are_compared_by_name_and_arguments():
     call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1, "b": 2}}}
     example = Example((*chat("1+2"), {"role": "assistant", "content": "", "tool_calls": [call]}))
     written = '<tool_call>{"arguments":{"b":2,"a":1},"name":"add"}</tool_call>'
@@ -143,7 +143,7 @@ def test_tool_calls_are_compared_by_name_and_arguments(caplog):
     assert not graded(Example(tuple(chat("1+2", "3"))), "3" + written[:10])
 
     plain = "{% for m in messages %}{{ m['content'] }}{{ eos_token }}{% endfor %}"
-    assert not graded(example, "", plain) and "drops the tool calls" in caplog.text
+    assert not graded(example, "", plain) and graded(example, written, plain)
 
 
 def test_a_model_that_reasons_gets_room_for_it():

@@ -74,9 +74,12 @@ def test_scoring_starts_from_bos_where_it_differs_from_eos():
     tokenizer = hub_tokenizer("llama3")
     checkpoint = tiny_checkpoint(tokenizer=tokenizer)
     bos, eos = tokenizer.control_tokens["<s>"], tokenizer.control_tokens["</s>"]
-    tokens = [bos, *tokenizer.encode("The miller\n"), eos, *tokenizer.encode("Nobody")]
+    tokens = [bos, *tokenizer.encode("The miller\n"), eos, bos, *tokenizer.encode("Nobody")]
     score = loaded(checkpoint).evaluate(text_file("The miller\n<|endoftext|>\nNobody"))
-    assert score.loss == pytest.approx(np.mean(slow_losses(checkpoint, tokens)), rel=1e-4)
+    losses = [
+        loss for loss, token in zip(slow_losses(checkpoint, tokens), tokens[1:], strict=True) if token != bos
+    ]
+    assert score.loss == pytest.approx(np.mean(losses), rel=1e-4)
 
 
 def test_with_no_start_token_the_first_is_left_out_with_its_bytes():

@@ -25,10 +25,10 @@ def expected():
 @pytest.mark.parametrize("model", ["lora", "dpo", "text", "finished", "int8"])
 def test_each_model_writes_what_it_wrote(expected, model):
     options = {"max_tokens": 12, "ignore_eos": True, "repetition_penalty": 100, "chat": False}
-    sample = gptcli.load(model, device="cpu").generate("The", temperature=0, **options)[0]
+    engine = {"engine": "torch"} if model == "int8" else {}  # the kernels round in each CPU's own way
+    sample = gptcli.load(model, device="cpu", **engine).generate("The", temperature=0, **options)[0]
     assert sample.token_ids == expected[model]["token_ids"]
-    tolerance = 0.05 if model == "int8" else 1e-4  # each instruction set rounds activations in its own way
-    assert sample.logprobs == pytest.approx(expected[model]["logprobs"], abs=tolerance)
+    assert sample.logprobs == pytest.approx(expected[model]["logprobs"], abs=1e-4)
 
 
 @pytest.mark.parametrize("run", ["lora", "dpo", "text"])

@@ -77,7 +77,8 @@ def test_varied_text_reaches_the_model_and_resumes(key):
 def test_resumed_equals_unbroken_on_examples():
     lines = prose(80).split(". ")
     assert_resumed_equals_unbroken(
-        records_file({"instruction": line[:9], "output": line[9:]} for line in lines)
+        records_file({"instruction": line[:9], "output": line[9:]} for line in lines),
+        model={"context": 128},
     )
 
 

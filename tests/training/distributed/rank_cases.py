@@ -42,7 +42,11 @@ CASES = {
 def measure(case, ranks, parallel=None, device="cpu"):
     data, keys = CASES[case]
     keys = COMMON | keys | {"parallel": parallel, "device": device}
-    model = {"dropout": 0.0, "context": 16, "future_tokens": keys.pop("future_tokens", None)}
+    model = {
+        "dropout": 0.0,
+        "context": 16 if data == "text.txt" else 32,
+        "future_tokens": keys.pop("future_tokens", None),
+    }
     model |= {"family": keys.pop("family")} if "family" in keys else {}
     config = load_config(settings(model=model, **keys) | {"data": {"path": data}})
     start = load_start(config)

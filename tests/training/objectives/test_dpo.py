@@ -202,5 +202,8 @@ def test_what_does_not_go_with_dpo(caplog):
     save_checkpoint(Path("headed"), with_heads(tiny_checkpoint("llama", context=64), 1))
     train(data=pairs_file(), steps=1, **FROM | {"from": "headed"})
     assert "those of headed are left out" in caplog.text
-    assert train("new", pairs_file(), steps=1, dpo_beta=0.5).val_preference_accuracy is not None
+    assert (
+        train("new", pairs_file(), model={"context": 128}, steps=1, dpo_beta=0.5).val_preference_accuracy
+        is not None
+    )
     assert "Only the chosen answers are learned" in caplog.text and "dpo_beta is ignored" in caplog.text
