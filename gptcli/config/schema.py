@@ -59,9 +59,9 @@ class DataConfig(Section):
     )
     val: Locations = key([], "Validation text. Unset: a part of `path` is held out.")
     format: Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet"] = key(
-        "auto", "`auto` goes by the file's name."
+        "auto", "`auto` goes by the file's name, and looks into a `.txt` file."
     )
-    encoding: Encoding | None = key(None, "Tried on files that are not UTF-8, such as `cp1252`.")
+    encoding: Encoding | None = key(None, "For files that are not UTF-8, such as `cp1252` or `iso2022_jp`.")
     exclude: Texts = key([], "Glob patterns for files and subfolders to leave out of folders.")
     documents: Literal["auto", "file", "line"] = key(
         "auto", "What one document of a text file is. `auto` takes lines for a long list of short items."

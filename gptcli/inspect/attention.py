@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gptcli.api.model import Model
-from gptcli.config.schema import SamplingConfig
+from gptcli.config.schema import ControlTokens, SamplingConfig
 from gptcli.errors import InputError, RunError, notes
 from gptcli.generation.prompts import last_tokens, text_prompt
 from gptcli.inspect.labels import Token
@@ -87,12 +87,18 @@ class AttentionMaps:
 
 
 def attention_maps(
-    model: Model, text: str, options: SamplingConfig, layer: int | None = None, head: int | None = None
+    model: Model,
+    text: str,
+    options: SamplingConfig,
+    layer: int | None = None,
+    head: int | None = None,
+    control_tokens: ControlTokens | None = None,
 ) -> AttentionMaps:
     """The maps for the tokens that `generate --no-heal` would feed. No `layer` or `head` means all."""
     arch = model._checkpoint.arch
     layers, heads = _chosen("layer", layer, arch.layers), _chosen("head", head, arch.heads)
-    ids = text_prompt(text, model._checkpoint, options.model_copy(update={"heal": False})).tokens
+    options = model._defaults.under(options).model_copy(update={"heal": False})
+    ids = text_prompt(text, model._checkpoint, options, control_tokens).tokens
     if len(ids) > arch.context:
         notes.warning(
             f"The text has {len(ids):,} tokens. It is cut to the last {arch.context:,}, the context."

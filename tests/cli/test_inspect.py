@@ -247,3 +247,11 @@ def test_runs_with_different_validation_texts_are_not_compared_as_if_alike(cli, 
     records = cli("inspect", "run", "a", "b", "--json").json_lines
     assert [record["validation_texts_differ"] for record in records] == [differ] * 2
     assert (warning in cli("eval", "-m", "a", "-m", "b").err) == differ
+
+
+def test_attention_reads_control_tokens_as_generate_does(cli):
+    saved(tiny_checkpoint(), "plain")
+    for setting in ("true", "false"):
+        arguments = ["<|endoftext|>a", "-m", "plain", "--set", f"data.control_tokens={setting}", "--json"]
+        fed = cli("generate", *arguments, "--max-tokens", 1).json["prompt_tokens"]
+        assert len(cli("inspect", "attention", *arguments).json_lines[0]["weights"]) == fed

@@ -37,7 +37,7 @@ def attention(
     from gptcli.inspect.attention import attention_maps
 
     loaded = Model(config.generate.model_copy(update={"engine": "torch"}))  # the one that can be watched
-    maps = attention_maps(loaded, text, config.generate, layer, head)
+    maps = attention_maps(loaded, text, config.generate, layer, head, config.data.control_tokens)
     shared.deliver(
         "attention", maps, partial(lines, has_file=destination is not None), destination, flags.as_json
     )
