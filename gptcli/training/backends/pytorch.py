@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from gptcli import runtime
 from gptcli.data.batches import IGNORED, Batch
 from gptcli.errors import RunError, notes
 from gptcli.model import edits
@@ -110,8 +111,10 @@ class TorchBackend(Backend):
         if self._must_read_biases:
             exempt_from_autocast(self.model)
             self._must_read_biases = False
-        run_block = self._run_block
-        if self.execution.activation_checkpointing or inputs.shape[1] > self._longest_kept:
+        run_block, is_long = self._run_block, inputs.shape[1] > self._longest_kept
+        if is_long and inputs.is_cpu:
+            run_block = partial(_on_trimmed_heap, run_block)
+        if is_long or self.execution.activation_checkpointing:
             # Keep only a block's input, and work out the rest again in the backward pass (Chen et al., 2016).
             # It goes on the outside, as the compiler gives up on a checkpoint that has FSDP's hooks in it.
             run_block = partial(checkpoint, run_block, use_reentrant=False)
@@ -137,6 +140,12 @@ class _Wrapped(nn.Module):
 
 def _run_block(block: nn.Module, *arguments: Any, **options: Any) -> Tensor:
     return block(*arguments, **options)
+
+
+def _on_trimmed_heap(run_block: Callable[..., Tensor], *arguments: Any, **options: Any) -> Tensor:
+    """The holes that a long sequence's activations leave in the heap would add up to gigabytes."""
+    runtime.release_freed_memory()
+    return run_block(*arguments, **options)
 
 
 def _compiled_at_first_call(compiler: Compiler, function: Callable[..., Any]) -> Callable[..., Any]:
