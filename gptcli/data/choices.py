@@ -21,15 +21,23 @@ CHOICE_COLUMNS = frozenset(name for columns in _COLUMNS for name in columns)
 _KEY = re.compile(r"[(\[]?([A-Za-z]|\d+)(?:\.0|[.):\]])?")
 
 
-def gather_choices(fields: Fields) -> list[str] | None:
+def gather_choices(fields: Fields, question: str, answer: Any) -> list[str] | None:
     """Make `choices` a list of texts, however the record has them. Returns their keys, if it gives any."""
     choices = structure(fields.get("choices"))
     if is_missing(choices) and not CHOICE_COLUMNS.isdisjoint(fields):
         columns = next((each for each in _COLUMNS if all(name in fields for name in [*each][:2])), {})
-        choices = {key: fields.pop(name) for name, key in columns.items() if not is_missing(fields.get(name))}
+        columns = {name: key for name, key in columns.items() if not is_missing(fields.get(name))}
+        is_shown = all(str(fields[name]) in question for name in columns)
+        if "a" in columns and is_shown and str(answer).strip().upper() not in columns.values():
+            return None  # such as the two numbers of a sum
+        choices = {key: fields.pop(name) for name, key in columns.items()}
     if choices and isinstance(choices, list) and all(isinstance(c, dict) and "text" in c for c in choices):
         choices = {"text": [c["text"] for c in choices], "label": [c.get("label") for c in choices]}
     if not choices or not isinstance(choices, dict):
+        return None
+    is_keyed = "text" in choices or all(map(_KEY.fullmatch, choices))
+    if not is_keyed and not all(isinstance(each, str) or each is None for each in choices.values()):
+        fields["choices (not read)"] = fields.pop("choices")  # a request's `options`, such as a temperature
         return None
     texts, keys = (
         (choices["text"], choices.get("label")) if "text" in choices else ([*choices.values()], [*choices])

@@ -204,9 +204,9 @@ class RecordParser:
             fields[answer] = value
 
     def _spell_out_choice(self, fields: Fields, shape: Shape, place: str) -> None:
-        keys, question = gather_choices(fields), fields[shape.required[0]]
+        question, answer = fields[shape.required[0]], fields.get(shape.answer or "")
+        keys = gather_choices(fields, question, answer)
         if shape.answer in (*_ANSWERS, "<answer>") and shape.answer and "choices" in fields:
-            answer = fields[shape.answer]
             fields[shape.answer] = self._speller.spelled(answer, fields["choices"], keys, question, place)
 
 
@@ -215,9 +215,10 @@ class _AsSpelled(Report):
 
     def __init__(self, report: Report) -> None:
         self._report = report
-        self.spellings = {f"{name} (not read)": name for name in ("text", "rejected")}
+        self.spellings: dict[str, str] = {}
 
     def ignore(self, name: str) -> None:
+        name = name.removesuffix(" (not read)")
         self._report.ignore(self.spellings.get(name, name))
 
 

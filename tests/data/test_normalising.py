@@ -442,3 +442,11 @@ def test_the_reader_for_runs_of_the_last_release_normalises_nothing():
     assert [len(old(INPUTS / name)) for name in ("stray-quotes.tsv", "sheet-as-txt.txt")] == [2, 1]
     assert old(write("a.csv", "text\nhello\ntext\nworld\n")) == ["hello", "world"]
     assert old(write("a.txt", "日".encode("iso-2022-jp")), encoding="iso-2022-jp") == ["\x1b$BF|\x1b(B"]
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("more", [{"a": 3, "b": 4}, {"options": {"temperature": 0.7, "seed": 1}}], ids=str)
+def test_the_numbers_of_a_sum_and_the_settings_of_a_request_are_not_choices(more, form):
+    name = write_as(form, {"question": "3 + 4?", "answer": "7"} | more)
+    assert all_shown(name) == [exchange("3 + 4?", "7")]
+    assert report_of(name).ignored_fields.keys() == more.keys()
