@@ -19,6 +19,7 @@ _COLUMNS = [
 ]
 CHOICE_COLUMNS = frozenset(name for columns in _COLUMNS for name in columns)
 _KEY = re.compile(r"[(\[]?([A-Za-z]|\d+)(?:\.0|[.):\]])?")
+_LETTER = re.compile(r"(?a)(?<![\w/-])(?!A (?!and |or |is )[a-z])[A-Z](?![\w/'-])")  # but not the article
 
 
 def gather_choices(fields: Fields, question: str, answer: Any) -> list[str] | None:
@@ -48,6 +49,19 @@ def gather_choices(fields: Fields, question: str, answer: Any) -> list[str] | No
     return None
 
 
+def with_named_keys(choices: Any, keys: list[str] | None, question: str, answer: Any) -> Any:
+    """The choices after their letters, if the answer says more than one letter, as `It is B.` does."""
+    listed = structure(choices)
+    if not isinstance(listed, list) or not isinstance(answer, str) or _KEY.fullmatch(answer.strip()):
+        return choices
+    texts = [str(choice).strip() for choice in listed]
+    by_key = dict(zip(keys or string.ascii_uppercase, texts, strict=False))
+    used = by_key.keys() & _LETTER.findall(answer)
+    if not used or answer.strip() in texts or any(_is_named(key, texts, question) for key in used):
+        return choices
+    return [f"{key}. {text}" for key, text in by_key.items()] if len(by_key) == len(texts) else choices
+
+
 class AnswerSpeller:
     """Turns the number or letter of a choice into its text. One is made for each file."""
 
@@ -66,7 +80,10 @@ class AnswerSpeller:
         usual = map(str, range(len(texts))) if key.isdecimal() else string.ascii_uppercase
         by_key = dict(zip(keys or usual, choices, strict=False))
         is_text = given in texts or answer in choices
-        is_stray = len(given.split()) == 1 and not any(text.lower() in given.lower() for text in texts)
+        is_stray = len(given.split()) == 1 and not any(
+            text.lower() in given.lower() or given.lower() in re.findall(r"\w+", text.lower())
+            for text in texts
+        )
         if is_stray and not (key or is_text or _is_named(re.escape(given[0]), texts, question)):
             raise LeftOut("whose answer is none of the choices")  # such as a spreadsheet's #N/A
         if key in by_key and is_text:
@@ -81,7 +98,8 @@ class AnswerSpeller:
                 f"{place}: the answer {given:.20} is none of the {len(texts)} choices, which count from "
                 f"{next(iter(by_key))}. Number them so, or give the choice's text."
             )
-        return by_key[key]
+        space = answer[: -len(answer.lstrip())] if isinstance(answer, str) else ""  # of a bare completion
+        return f"{space}{by_key[key]}" if space else by_key[key]
 
 
 def _is_named(key: str, texts: list[str], question: str) -> bool:

@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 from gptcli.config.schema import DataConfig
-from gptcli.data.choices import CHOICE_COLUMNS, AnswerSpeller, gather_choices
+from gptcli.data.choices import CHOICE_COLUMNS, AnswerSpeller, gather_choices, with_named_keys
 from gptcli.data.dialects import (
     Fields,
     first_of,
@@ -207,6 +207,7 @@ class RecordParser:
         question, answer = fields[shape.required[0]], fields.get(shape.answer or "")
         keys = gather_choices(fields, question, answer)
         if shape.answer in (*_ANSWERS, "<answer>") and shape.answer and "choices" in fields:
+            fields["choices"] = with_named_keys(fields["choices"], keys, question, answer)
             fields[shape.answer] = self._speller.spelled(answer, fields["choices"], keys, question, place)
 
 

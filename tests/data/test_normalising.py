@@ -450,3 +450,24 @@ def test_the_numbers_of_a_sum_and_the_settings_of_a_request_are_not_choices(more
     name = write_as(form, {"question": "3 + 4?", "answer": "7"} | more)
     assert all_shown(name) == [exchange("3 + 4?", "7")]
     assert report_of(name).ignored_fields.keys() == more.keys()
+
+
+@pytest.mark.parametrize("answer", ["Cork floats, so the answer is B.", "A,B", "A and B", "B) cork"])
+@pytest.mark.parametrize(
+    "choices",
+    [{"choices": ["iron", "cork"]}, {"options": {"A": "iron", "B": "cork"}}, {"A": "iron", "B": "cork"}],
+)
+def test_the_letters_that_an_answer_speaks_of_are_in_its_prompt(choices, answer):
+    name = write_records("a.jsonl", {"question": "q", "answer": answer} | choices)
+    assert all_shown(name) == [exchange("q\n\nA. iron\nB. cork", answer)]
+
+
+@pytest.mark.parametrize("answer", ["Yes", "A boat is needed."])
+def test_an_answer_in_other_words_than_its_choice_is_kept(answer):
+    name = write_records("a.jsonl", {"question": "q", "choices": ["Yes, by boat", "No"], "answer": answer})
+    assert all_shown(name) == [exchange("q\n\nYes, by boat\nNo", answer)]
+
+
+def test_a_completion_that_is_the_letter_of_a_choice_keeps_its_space():
+    name = write_records("a.jsonl", {"prompt": "q:", "choices": ["x", "y"], "completion": " B"})
+    assert all_shown(name) == ["x\ny\n\nq:[ y$]"]
