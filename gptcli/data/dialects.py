@@ -79,6 +79,14 @@ def is_answer_turns(value: Any) -> bool:
     return role_of(last) == "assistant" and bool(first_of(last, "content", "value", "parts", "tool_calls"))
 
 
+def holds_reasoning(answer: Any, reasoning: Any) -> bool:
+    """Whether the answer has a block of reasoning with this in it, so that it would be learned twice."""
+    if not isinstance(answer, str) or not isinstance(reasoning, str):
+        return False
+    block, end, _ = answer.partition("</think>")
+    return bool(end) and reasoning.strip() in block + end
+
+
 def first_of(fields: Fields, *names: str) -> str | None:
     """The first of these fields that holds something."""
     return next((name for name in names if not is_missing(fields.get(name))), None)
@@ -109,6 +117,9 @@ def _respell(turn: Turn, fields: Fields) -> None:
         turn["role"] = _ROLES.get(role.strip().lower(), role)
     if first_of(turn, "tools") and not first_of(fields, "tools", "functions"):
         fields["tools"] = turn.pop("tools")
+    for key in ("reasoning_content", "reasoning", "thinking"):
+        if key in turn and holds_reasoning(turn.get("content", turn.get("value")), turn[key]):
+            del turn[key]
     if isinstance(turn.get("masked"), bool):
         turn["loss"] = not turn.pop("masked")
     for flag in _LOSS_FLAGS:

@@ -15,6 +15,7 @@ from gptcli.data.choices import CHOICE_COLUMNS, AnswerSpeller, gather_choices, w
 from gptcli.data.dialects import (
     Fields,
     first_of,
+    holds_reasoning,
     is_answer_turns,
     json_line,
     system_text,
@@ -63,6 +64,7 @@ _METADATA = re.compile(
     r"|unnamed.*|(.*_)?(id|idx|index|uuid|url|source|meta|metadata|title|author|date|time|timestamp|year|"
     r"lang|language|file|filename|path|page|chapter|count|length|tokens|license|split)"
 )
+_SETTING = re.compile("[A-Za-z_-]{2,}|[01]")  # under a name of reasoning: `yes`, `high` or `multi-hop`
 _PLACEHOLDER = re.compile("<(image|video|audio)>")
 
 
@@ -392,7 +394,10 @@ def _complete_question(fields: Fields, shape: Shape, others: tuple[str, ...], pl
 
 def _attach_reasoning(fields: Fields, shape: Shape) -> None:
     name, answer = first_of(fields, *_REASONING), shape.answer
-    if not name or not answer or not _is_text(fields[name]) or fields[name].lower() in _FLAGS:
+    if not name or not answer or not _is_text(fields[name]) or _SETTING.fullmatch(fields[name].strip()):
+        return
+    if holds_reasoning(fields[answer], fields[name]):
+        del fields[name]
         return
     is_plain = isinstance(fields[answer], str | int | float) and not as_turns(fields[answer])
     if is_plain and shape.templated and not shape.rejected:

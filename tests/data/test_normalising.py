@@ -471,3 +471,24 @@ def test_an_answer_in_other_words_than_its_choice_is_kept(answer):
 def test_a_completion_that_is_the_letter_of_a_choice_keeps_its_space():
     name = write_records("a.jsonl", {"prompt": "q:", "choices": ["x", "y"], "completion": " B"})
     assert all_shown(name) == ["x\ny\n\nq:[ y$]"]
+
+
+THOUGHT = "<think>Let me see.</think>a"
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"question": "q", "reasoning": "Let me see.", "response": THOUGHT},
+        chat(user("q"), assistant(THOUGHT, reasoning_content="Let me see.")),
+    ],
+)
+def test_reasoning_that_the_answer_holds_already_is_learned_once(record):
+    assert all_shown(write_records("a.jsonl", record)) == [exchange("q", THOUGHT)]
+
+
+@pytest.mark.parametrize("setting", ["no", "high", "multi-hop", "True"])
+def test_one_word_is_a_setting_and_not_reasoning(setting):
+    name = write_records("a.jsonl", {"question": "q", "reasoning": setting, "answer": "a"})
+    assert all_shown(name) == [exchange()]
+    assert report_of(name).ignored_fields == {"reasoning": 1}
