@@ -175,7 +175,7 @@ class RecordParser:
             shape = Shape(asked, extras=CONTEXT_FIELDS)
         if shape and shape.prompt and _is_text(fields[shape.prompt]):
             self._spell_out_choice(fields, shape, place)
-        if shape and "text" in fields and not shape.beats_text:
+        if shape and "text" in fields and (not shape.beats_text or _lacks_its_text(fields, shape)):
             _text_as_context(fields, shape)
         is_read = shape and (shape.beats_text or "text" not in fields)
         if shape and is_read and shape.prompt not in (None, *_CONVERSATIONS, "segments"):
@@ -350,6 +350,17 @@ def _likely_prompt(fields: Fields, sides: tuple[Any, Any]) -> str | None:
         ):
             return name
     return None
+
+
+def _lacks_its_text(fields: Fields, shape: Shape) -> bool:
+    """Whether `text` is what an instruction is about. A ready-made one repeats it or its answer."""
+    if shape.answer is None or first_of(fields, *CONTEXT_FIELDS):
+        return False
+    text, question, answer = (fields[name] for name in ("text", *shape.required))
+    if not all(map(_is_text, (text, question, answer))):
+        return False
+    text, question, answer = map(_squeezed, (text, question, answer))
+    return question[:100] not in text and text not in question and not text.endswith(answer)
 
 
 def _text_as_context(fields: Fields, shape: Shape) -> None:

@@ -492,3 +492,18 @@ def test_one_word_is_a_setting_and_not_reasoning(setting):
     name = write_records("a.jsonl", {"question": "q", "reasoning": setting, "answer": "a"})
     assert all_shown(name) == [exchange()]
     assert report_of(name).ignored_fields == {"reasoning": 1}
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"instruction": "q", "text": "c", "output": "a"}, WITH_CONTEXT),
+        ({"prompt": "q", "text": "c", "completion": " a"}, "c\n\nq[ a$]"),
+        *(
+            ({"instruction": "q", "text": text, "output": "a"}, exchange())
+            for text in ("# q # a.", "# q", "a")
+        ),
+    ],
+)
+def test_an_instruction_keeps_the_text_that_it_is_about(record, expected):
+    assert all_shown(write_records("a.jsonl", record)) == [expected]
