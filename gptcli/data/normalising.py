@@ -54,7 +54,8 @@ _SYNONYMS = {
     "options": "choices",
 }
 _OTHER_NAMES = {*_QUESTIONS, *_REASONING, *_MAY_BE_CONVERSATIONS, *_SYNONYMS, *CHOICE_COLUMNS, "answers"}
-_BESIDE_NAMED = {*CONTEXT_FIELDS, *CHOICE_COLUMNS}  # what is still read when both fields are named
+# What is still read when both fields are named.
+_BESIDE_NAMED = {*CONTEXT_FIELDS, *CHOICE_COLUMNS, "system", "system_prompt"}
 # What a column beside `text` may hold, if the text is to be answered or labelled and not continued.
 _LABEL = re.compile(
     rf"(.*_)?({'|'.join(_ANSWERS)}|labels?|category|class|intent|sentiment|emotion|target|summary|rejected)"
@@ -88,7 +89,7 @@ class RecordParser:
         if self._both:
             self._known = frozenset(_BESIDE_NAMED | {n for n in _SYNONYMS if _SYNONYMS[n] in _BESIDE_NAMED})
         self._names = lru_cache(maxsize=64)(self._usual_names)
-        self._speller = AnswerSpeller()
+        self._speller, self._has_pairs = AnswerSpeller(), False
         capitals = {name.upper() for name in self._known if len(name) == 1}  # or a table's A would become a
         self.layout = Layout(
             inner.names | self._known | capitals | {*self._alone}, self._fits, inner.list_field
@@ -106,6 +107,7 @@ class RecordParser:
             self._normalise(fields, record.place)
         document = self._shapes.document(record._replace(fields=fields))
         if isinstance(document, Example) and self._need_answers:
+            self._has_pairs |= bool(document.rejected)
             _check_has_question(document, fields)
         if isinstance(document, str) and len(fields) > 1 and self._is_by_name and not self._report.doubt:
             self._report.doubt = _doubt_of_text(document, fields, self._unread.spellings)
@@ -165,7 +167,7 @@ class RecordParser:
                 fields["question"] = fields.pop(asked)
         _join_conversation(fields)
         if "rejected" in fields:
-            _complete_pair(fields, place)
+            _complete_pair(fields, place, among_pairs=self._has_pairs)
         if fields.get("prompt", "") is None and "completion" in fields and self._need_answers:
             del fields["prompt"]
             if _shape_of(fields) is None and not first_of(fields, "text"):
@@ -289,12 +291,13 @@ def _join_conversation(fields: Fields) -> None:
     fields["messages" if "rejected" in fields else name] = turns
 
 
-def _complete_pair(fields: Fields, place: str) -> None:
+def _complete_pair(fields: Fields, place: str, *, among_pairs: bool) -> None:
     """Find the chosen answer and the prompt that go with a rejected one."""
-    if not first_of(fields, "chosen") or str(fields["chosen"]).lower() in _FLAGS:
+    flags = () if among_pairs else _FLAGS  # there, 1 and True are answers like any other
+    if not first_of(fields, "chosen") or str(fields["chosen"]).lower() in flags:
         turns, answer = as_turns(fields.get("messages")), first_of(fields, *_ANSWERS)
         ends_with_answer = turns and role_of(turns[-1]) == "assistant"
-        if is_missing(fields["rejected"]) or str(fields["rejected"]).lower() in _FLAGS:
+        if is_missing(fields["rejected"]) or str(fields["rejected"]).lower() in flags:
             if answer or ends_with_answer or "chosen" not in fields:  # an example beside a column for pairs
                 fields["rejected (not read)"] = fields.pop("rejected")
                 return
@@ -305,6 +308,7 @@ def _complete_pair(fields: Fields, place: str) -> None:
             fields["messages"], fields["chosen"] = turns[:-1], turns if is_whole else turns[-1:]
         elif "chosen" not in fields:
             return
+    _lift_system(fields)
     sides = fields["chosen"], fields["rejected"]
     text = fields.pop("text", None)
     names = [name for name in (*_QUESTIONS, "input", "messages", *CONTEXT_FIELDS) if name in fields]
@@ -327,6 +331,15 @@ def _complete_pair(fields: Fields, place: str) -> None:
             f"{place}: the pair has no prompt under a known name. If it is {other!r:.60}, add "
             f"--set {quoted('data.prompt_field=' + other[:60])}. If there is none, remove that field."
         )
+
+
+def _lift_system(fields: Fields) -> None:
+    """Sides that begin with a system turn and hold no question would be taken to repeat the prompt."""
+    chosen, rejected = (as_turns(fields[name]) or [] for name in ("chosen", "rejected"))
+    is_unasked = all([*map(role_of, side)] == ["system", "assistant"] for side in (chosen, rejected))
+    if is_unasked and chosen[0] == rejected[0] and first_of(fields, *_QUESTIONS, "input", "messages"):
+        system = chosen[0].get("content", chosen[0].get("value"))
+        fields |= {"system": system, "chosen": chosen[1:], "rejected": rejected[1:]}
 
 
 def _begin_with_prompt(sides: tuple[Any, Any]) -> bool:

@@ -507,3 +507,21 @@ def test_one_word_is_a_setting_and_not_reasoning(setting):
 )
 def test_an_instruction_keeps_the_text_that_it_is_about(record, expected):
     assert all_shown(write_records("a.jsonl", record)) == [expected]
+
+
+def test_among_pairs_zero_and_one_are_answers():
+    records = [{"question": "q", "answer": a, "chosen": a, "rejected": b} for a, b in ("25", "10")]
+    assert all_shown(write_records("a.jsonl", *records)) == [pair("q", "2", "5"), pair("q", "1", "0")]
+
+
+def test_a_pair_whose_sides_begin_with_a_system_turn_keeps_its_question():
+    sides = {name: [{"role": "system", "content": "s"}, assistant(text)] for name, text in SIDES.items()}
+    (example,) = read(write_records("a.jsonl", {"prompt": "q"} | sides))
+    assert [turn["content"] for turn in example.messages + example.rejected] == ["s", "q", "a", "b"]
+
+
+@pytest.mark.parametrize("name", ["System", "systemPrompt", "system_message"])
+def test_named_fields_keep_their_system_prompt_in_any_spelling(name):
+    file = write_records("a.jsonl", {name: "s", "Q": "q", "A": "a"})
+    (example,) = read(file, prompt_field="Q", answer_field="A")
+    assert [turn["content"] for turn in example.messages] == ["s", "q", "a"]
