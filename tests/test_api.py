@@ -1,13 +1,15 @@
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import gptcli
 from tests.pretrained import CHAT_TEMPLATE
 from tests.rigged import loaded, reciting, saved
-from tests.support import prose
+from tests.support import prose, tiny_checkpoint
 from tests.training.tiny_runs import (
     chat,
     interrupted,
@@ -104,3 +106,11 @@ def test_a_fine_tune_is_prompted_and_scored_as_it_was_trained():
     assert prompt_tokens(chat=False) == len(model.tokenizer.encode_prompt("1 and 1?"))
     plain = [{"system": "Be brief.", "question": each["Q"], "answer": each["A"]} for each in records]
     assert model.evaluate("records.jsonl") == model.evaluate(plain)
+
+
+def test_records_may_come_from_any_iterable_and_hold_what_a_table_does():
+    model, texts = loaded(tiny_checkpoint()), [prose(2, seed) for seed in range(3)]
+    rows = ({"text": text, "id": np.int64(1), "day": date(2020, 1, 2)} for text in texts)
+    assert model.evaluate(rows) == model.evaluate([{"text": text} for text in texts])
+    with pytest.raises(gptcli.InputError, match="see item 1"):
+        model.evaluate([{"text": object()}])

@@ -3,7 +3,13 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from datetime import date
 from typing import Any, Self
+
+
+def _plain(value: Any) -> Any:
+    """What a table's rows hold beyond JSON: arrays, their numbers, and dates."""
+    return value.isoformat() if isinstance(value, date) else value.tolist()
 
 
 class Records(str):
@@ -16,9 +22,9 @@ class Records(str):
         lines = []
         for number, record in enumerate(records, 1):
             try:
-                lines.append(json.dumps(dict(record), default=lambda array: array.tolist()) + "\n")
+                lines.append(json.dumps(dict(record), default=_plain) + "\n")
             except (TypeError, ValueError, AttributeError, RecursionError):
-                raise ValueError(f"should be dicts that JSON can hold, and item {number:,} is not") from None
+                raise ValueError(f"should be dicts that JSON can hold (see item {number:,})") from None
         content = "".join(lines).encode()
         location = cls(f"records-{hashlib.sha256(content).hexdigest()[:8]}")
         location.content = content

@@ -4,7 +4,7 @@ import codecs
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from decimal import Decimal, InvalidOperation
 from enum import Enum
 from typing import Annotated, Any, NamedTuple
@@ -78,7 +78,9 @@ def _one_or_many(value: Any) -> Any:
 
 
 def _paths_or_records(value: Any) -> Any:
-    is_records = isinstance(value, list | tuple) and any(isinstance(item, Mapping) for item in value)
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
+        value = list(value)  # such as a generator, or a Dataset
+    is_records = isinstance(value, list) and any(isinstance(item, Mapping) for item in value)
     return [Records.of(value)] if is_records else _one_or_many(value)
 
 

@@ -153,12 +153,16 @@ def tokenize(
     threads: int,
     *,
     answer_end: int | None = None,
+    fine_tunes: bool = False,
     dry: bool = False,
 ) -> Dataset:
     """`dry` writes nothing. Of a large corpus it gives estimated counts, and no batches."""
     stores = TokenStores(corpus, tokenizer, threads, dry=dry)
     encoder = ExampleEncoder(tokenizer, chat_template, stores.control_tokens, answer_end)
-    dataset = (ExampleDataset if corpus.has_examples else TextDataset)(corpus, stores, encoder)
+    encoder.whole_texts = fine_tunes and corpus.has_formatted_records(tokenizer)
+    dataset = (ExampleDataset if corpus.has_examples or encoder.whole_texts else TextDataset)(
+        corpus, stores, encoder
+    )
     if stores.misses_controls:
         notes.warning(SPELLED_NOTE)
     return dataset

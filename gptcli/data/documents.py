@@ -23,6 +23,7 @@ from gptcli.errors import InputError, notes
 from gptcli.tokenizer.base import END_OF_TEXT
 
 _CHUNK_CHARS = 1 << 16
+_AS_TEXT = " To read it all as text: --set data.format=text"
 _NO_FIELD = "with no text field"
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _UNREADABLE_DATA = (*SPREADSHEETS, ".arrow", ".feather", ".pkl", ".h5", ".db", ".sqlite", ".7z", ".rar")
@@ -256,13 +257,14 @@ class DocumentReader:
                     continue
                 if document is None:
                     lacks_field = True
-                    advice = " To read it all as text: --set data.format=text" * (data_format != "parquet")
-                    raise InputError(parser.unknown_shape(record) + advice)
+                    raise InputError(parser.unknown_shape(record) + _AS_TEXT * (data_format != "parquet"))
                 is_data = True
                 yield document if isinstance(document, Example) else [document]
         except NotTextError:
             raise
         except InputError as error:
+            if source.suffix == ".txt" and self.options.format == "auto" and not lacks_field:
+                raise InputError(f"{error} The file begins as records do.{_AS_TEXT}") from error
             # A folder may hold package.json and the like, but data that breaks off is never skipped.
             if is_data or (
                 not lacks_field if data_format == "parquet" else self._mentions(source, data_format)

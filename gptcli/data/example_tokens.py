@@ -47,6 +47,7 @@ class ExampleEncoder:
         self.tokenizer, self._template, self.control_tokens = tokenizer, chat_template, control_tokens
         self.text = TextEncoder(tokenizer, control_tokens)
         self.text_window: int | None = TEXT_WINDOW  # for a plain text among the examples
+        self.whole_texts = False  # the texts are formatted examples, which only the context may cut
 
     @cached_property
     def template(self) -> str:

@@ -12,6 +12,7 @@ from gptcli.data.examples import Document, Example, is_scored
 from gptcli.data.tokens import Marked
 
 LONGEST_NEW_CONTEXT = 8192  # that examples can ask of a model that is trained from scratch
+_GUESSES, _MANY_ANSWERS = 5, 100
 
 NO_ANSWER, TOO_LONG = "with no answer", "too long for the context"
 
@@ -94,9 +95,15 @@ def fit(document: Document, encoder: ExampleEncoder, limit: int | None) -> Fitte
     """The sequences of a document, none of which needs a context over `limit`."""
     if isinstance(document, Example) and document.rejected:
         return _fit_pair(document, encoder, limit)
+    if limit and isinstance(document, Example) and _is_far_too_long(document, encoder, limit):
+        _add_parts(document, encoder, limit, fitted := Fitted(is_cut=True))
+        return fitted if fitted.sequences else Fitted(left_out=TOO_LONG)
     whole = [each for each in encoder.sequences(document) if each.length]
     if not whole:
         return Fitted(left_out=NO_ANSWER)
+    if isinstance(document, str) and encoder.whole_texts:
+        windows = list(_windows(whole[0], encoder, limit or whole[0].length))
+        return Fitted(windows, is_cut=len(windows) > 1)
     if isinstance(document, str) and (window := encoder.text_window):
         return Fitted(list(_windows(whole[0], encoder, min(limit or window, window))))
     fitted = Fitted()
@@ -143,30 +150,52 @@ def _fit_pair(pair: Example, encoder: ExampleEncoder, limit: int | None) -> Fitt
 def _add_parts(example: Example, encoder: ExampleEncoder, limit: int, fitted: Fitted) -> None:
     """Cut a conversation from its end into runs of whole exchanges, each after the system prompt."""
 
-    def fits(part: Example) -> bool:
-        return encoder.chat_for(part).length(list(part.messages), part.tools, part.options) <= limit + 1
-
     starts = _exchange_starts(example)
     parts: list[Encoded] = []
-    end, most = len(starts), len(starts)
+    end, count = len(starts), 1
     while end > 0:
         if not any(map(is_scored, _exchanges(example, starts, end - 1, end).messages)):
             end -= 1
             continue
-        # Like exchanges give runs of like length, so the search begins near the last one's.
-        earliest = max(end - most, 0)
-        first = bisect.bisect_left(
-            range(end - 1), True, earliest, key=lambda at: fits(_exchanges(example, starts, at, end))
-        )
+        first = _first_that_fits(example, starts, end, count, encoder, limit)
         # A run's first answer is learned in the next run, where it has a history too.
         scored_from = first + (0 < first < end - 1)
         part = _exchanges(example, starts, first, end, scored_from)
         kept = [each for each in encoder.sequences(part) if 0 < each.length <= limit]
         fitted.lost_answers += _answers(part) - sum(_answers(each.shows) for each in kept)
         parts[:0] = kept
-        end, most = scored_from, 2 * (end - first) + 2
+        end, count = scored_from, end - first
     fitted.sequences += parts
     fitted.lost_answers += 0 if starts else _answers(example)
+
+
+def _first_that_fits(
+    example: Example, starts: list[int], end: int, count: int, encoder: ExampleEncoder, limit: int
+) -> int:
+    """Where the longest run of exchanges before `end` begins. It has about `count`, and at least one."""
+
+    def length(first: int) -> int:
+        return _length(_exchanges(example, starts, first, end), encoder)
+
+    # Each try renders a whole run. Exchanges are mostly alike, so a proportion finds it in a few.
+    too_early, fitting = -1, end - 1
+    for _ in range(_GUESSES):
+        if too_early + 1 < fitting:
+            first = min(max(end - count, too_early + 1), fitting - 1)
+            size = length(first)
+            too_early, fitting = (too_early, first) if size <= limit else (first, fitting)
+            count = (end - first) * limit // max(size, 1)
+    return bisect.bisect_left(range(fitting), True, too_early + 1, key=lambda first: length(first) <= limit)
+
+
+def _is_far_too_long(example: Example, encoder: ExampleEncoder, limit: int) -> bool:
+    """Such a conversation is not worth encoding whole before it is cut."""
+    return example.templated and _answers(example) > _MANY_ANSWERS and _length(example, encoder) > 2 * limit
+
+
+def _length(example: Example, encoder: ExampleEncoder) -> int:
+    """The context that a whole conversation needs, without the work of finding its answers."""
+    return encoder.chat_for(example).length(list(example.messages), example.tools, example.options) - 1
 
 
 def _exchange_starts(example: Example) -> list[int]:

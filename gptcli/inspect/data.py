@@ -84,6 +84,8 @@ class DataView:
         if self._corpus and model_name:
             self._corpus.check_is_not_labelled()
         self._encoder = ExampleEncoder(model.tokenizer, model.chat_template, controls)
+        if self._corpus and model_name and self._corpus.has_formatted_records(model.tokenizer):
+            self._encoder.whole_texts = self.are_examples = True
         self._lengths, self._hashes = array("q"), bytearray()
         self._totals: Counter[str] = Counter()
         self._fitted = {"training": Counts(), "validation": Counts()}

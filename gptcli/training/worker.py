@@ -82,6 +82,7 @@ class Assignment:
             self.decided["chat_template"] or None,
             reading_threads,
             answer_end=self.answer_end,
+            fine_tunes=bool(self.config.train.start_from),
             is_legacy=self.decided["is_legacy"],
         )
         dataset.fit_context(settings.context, may_shrink=False)

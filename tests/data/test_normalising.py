@@ -525,3 +525,9 @@ def test_named_fields_keep_their_system_prompt_in_any_spelling(name):
     file = write_records("a.jsonl", {name: "s", "Q": "q", "A": "a"})
     (example,) = read(file, prompt_field="Q", answer_field="A")
     assert [turn["content"] for turn in example.messages] == ["s", "q", "a"]
+
+
+def test_prose_that_begins_as_a_record_is_refused_with_the_key_that_reads_it():
+    name = write("a.txt", content := '{"text": "a"}\nThat is how a record looks.\n')
+    assert "data.format=text" in refusal(name)
+    assert read(name, format="text") == [content]

@@ -57,8 +57,11 @@ def test_documents_have_one_bos_and_one_end_token_however_they_are_spelled(style
     tokenizer = make_base(style=style).tokenizer
     rows = windows(records_file({"text": form.format(text)} for text in SENTENCES))
     pairs = neighbours(rows)
-    assert {second for first, second in pairs if first == EOS} == {BOS}
-    assert {first for first, second in pairs if second == BOS} == {EOS}
+    if form == "{}":  # plain documents run on
+        assert {second for first, second in pairs if first == EOS} == {BOS}
+        assert {first for first, second in pairs if second == BOS} == {EOS}
+    else:
+        assert {(row[0], row[-1], row.count(BOS), row.count(EOS)) for row in rows} == {(BOS, EOS, 1, 1)}
     assert (EOS, EOS) not in pairs and not any("s>" in tokenizer.decode(row) for row in rows)
 
 
@@ -187,3 +190,20 @@ def test_lora_on_a_real_base_model_with_a_chatml_template_stops_also_in_transfor
     )
     answer = model.generate(**asked, max_new_tokens=20)[0, asked["input_ids"].shape[1] :]
     assert tokenizer.decode(answer) == samples[0].text + "<|endoftext|>"
+
+
+@pytest.mark.parametrize("form", ["<s>user\n{}<|end|>\n<s>assistant\nNo<|end|>", "Q: {}\nA: No</s>"])
+def test_a_fine_tune_learns_each_formatted_record_whole(form, cli):
+    tokenizer = make_base(style="llama3", context=2048).tokenizer
+    questions = [prose(70, seed).strip() for seed in range(20)]
+    data = records_file({"text": form.format(question)} for question in questions)
+    rows = windows(data, model={"context": None}, steps=2)
+    assert min(map(len, rows)) > 512
+    for text in map(tokenizer.decode, rows):
+        assert sum(question in text for question in questions) == 1 and text.endswith("No")
+    seen = cli("inspect", "data", data, "-m", "base", "--json", "--limit", 0).json
+    plan = cli("train", data, "--from", "base", "--dry-run", "--json").json
+    assert (seen["context"], seen["cut"]) == (plan["config"]["model"]["context"], 0)
+    assert (
+        cli("inspect", "data", data, "-m", "base", "--json", "--limit", 0, "--context", 512).json["cut"] == 20
+    )

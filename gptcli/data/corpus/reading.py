@@ -29,6 +29,7 @@ from gptcli.errors import InputError, notes
 from gptcli.tokenizer.base import Tokenizer
 
 _NOTABLE_OVERLAP = 0.01
+_MEAN_RECORD_BYTES = 1 << 15  # longer texts are documents, whatever marks their ends
 
 
 @dataclass
@@ -76,6 +77,13 @@ class Corpus:
     def controls_for(self, tokenizer: Tokenizer) -> ControlTokens:
         """Which of the control tokens that the text spells out are read as tokens."""
         return settle_control_tokens(self.control_tokens, self.training.beginnings(), tokenizer)
+
+    def has_formatted_records(self, tokenizer: Tokenizer) -> bool:
+        """Whether the texts are examples that are written out already, in a published model's format."""
+        is_short = self.train_bytes <= _MEAN_RECORD_BYTES * self.training.count
+        if tokenizer.kind != "huggingface" or self.control_tokens is False or not is_short:
+            return False
+        return bool(settle_control_tokens(None, self.training.beginnings(), tokenizer))
 
     def counts(self, fitted: Mapping[str, Counts] | None) -> dict[str, Any]:
         """What becomes of the data, for `train` and `inspect data`. `fitted` has each part's examples."""

@@ -100,7 +100,8 @@ class TokenStores:
             }
             return facts | {"misses_controls": any(each["misses_controls"] for each in facts.values())}
 
-        store = self._stored(["examples", type(encoder).__name__, encoder.template, limit], build)
+        how = [type(encoder).__name__, encoder.template, encoder.whole_texts]
+        store = self._stored(["examples", *how, limit], build)
         found = {}
         for name in self._parts:
             tokens, facts = np.frombuffer(store.files[name], self._dtype), store.facts[name]

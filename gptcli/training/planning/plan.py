@@ -182,9 +182,12 @@ def dataset_of(
     threads: int,
     *,
     answer_end: int | None,
+    fine_tunes: bool,
     is_legacy: bool,
     dry: bool = False,
 ) -> Dataset:
     if is_legacy:
         return tokenize_as_legacy(corpus, tokenizer, chat_template, threads, dry=dry)
-    return tokenize(corpus, tokenizer, chat_template, threads, answer_end=answer_end, dry=dry)
+    return tokenize(
+        corpus, tokenizer, chat_template, threads, answer_end=answer_end, fine_tunes=fine_tunes, dry=dry
+    )

@@ -95,7 +95,7 @@ class Planner:
         vocab_size = tokenizer.vocab_size if is_learned else None
         self._update(tokenizer=TokenizerConfig(kind=tokenizer.kind, vocab_size=vocab_size))
         arch = sizing.architecture_of(self.config.model, tokenizer.vocab_size)
-        return self._finish(self._recipe(), arch, tokenizer, dataset, None)
+        return self._finish(self._recipe(dataset), arch, tokenizer, dataset, None)
 
     def _for_new_student(self, teacher: Checkpoint) -> Plan:
         size, compute = self.corpus.train_bytes, self._compute()
@@ -106,7 +106,7 @@ class Planner:
         context = sizing.context_length(compute, dataset.needed_context())
         self._fit_context(dataset, max(context, TEXT_WINDOW))
         arch = sizing.architecture_of(self.config.model, teacher.arch.vocab_size)
-        return self._finish(self._recipe(), arch, teacher.tokenizer, dataset, teacher.chat_template)
+        return self._finish(self._recipe(dataset), arch, teacher.tokenizer, dataset, teacher.chat_template)
 
     def _for_existing_model(self, base: Checkpoint) -> Plan:
         if self.dpo:
@@ -120,7 +120,8 @@ class Planner:
         answer_end, tokenizer = self._answer_end(base), base.tokenizer
         if answer_end is not None and isinstance(tokenizer, HubTokenizer):
             tokenizer = stopping_at(tokenizer, answer_end)
-        recipe, dataset = self._recipe(), self._tokenize(tokenizer, base.chat_template, answer_end)
+        dataset = self._tokenize(tokenizer, base.chat_template, answer_end)
+        recipe = self._recipe(dataset)
         window = recipe.context(base.arch)
         if dataset.needed_context() > window and model.context is None:
             self._choose_parallelism(base.arch)
@@ -198,7 +199,9 @@ class Planner:
                 steps=most_steps if self.dpo or most_steps < 3 * affordable_steps else None,
                 val_bytes=self._affordable_val_bytes(dataset, work),
             )
-        train = recipe.hyperparameters(self._without_augmentation_for_examples(train), arch, steps, epochs)
+        train = recipe.hyperparameters(
+            self._without_augmentation_for_examples(train, dataset), arch, steps, epochs
+        )
         _warn_of_ignored_keys(self.config.train, train, arch, self.dpo)
         self._update(model=model.fill(dropout=recipe.dropout(epochs)), train=train)
         self._choose_parallelism(arch)
@@ -229,13 +232,17 @@ class Planner:
     def _update(self, **sections: Section) -> None:
         self.config = self.config.model_copy(update=sections)
 
-    def _recipe(self) -> Recipe:
-        return choose_recipe(self.config.train, self.start.checkpoint, self.corpus.has_examples, self.dpo)
+    def _recipe(self, dataset: Dataset) -> Recipe:
+        return choose_recipe(self.config.train, self.start.checkpoint, dataset.counts is not None, self.dpo)
 
     def _tokenize(
         self, tokenizer: Tokenizer, chat_template: str | None, answer_end: int | None = None
     ) -> Dataset:
-        how = {"is_legacy": self.start.is_legacy, "dry": self.dry}
+        how = {
+            "is_legacy": self.start.is_legacy,
+            "fine_tunes": bool(self.config.train.start_from),
+            "dry": self.dry,
+        }
         dataset = dataset_of(
             self.corpus, tokenizer, chat_template, self.reading_threads, answer_end=answer_end, **how
         )
@@ -287,8 +294,8 @@ class Planner:
         )
         return round(size)
 
-    def _without_augmentation_for_examples(self, train: TrainConfig) -> TrainConfig:
-        if not self.corpus.has_examples:
+    def _without_augmentation_for_examples(self, train: TrainConfig, dataset: Dataset) -> TrainConfig:
+        if dataset.counts is None:
             return train
         if train.token_splitting or train.token_noise:
             notes.warning("train.token_splitting and train.token_noise are ignored for examples.")
