@@ -31,10 +31,12 @@ _TOOLS_AS_TEXT = r"""{% set plain = namespace(messages=[], text='', listing='') 
     {% set plain.listing = '' %}
   {% endif %}
   {% if plain.text or message.role == 'tool' or message.tool_calls %}
+    {% set content = message.content or '' %}
+    {% set content = content if content is string else content | map(attribute='text') | join('\n') %}
     {% if message.role == 'tool' %}
-      {% set plain.text = plain.text + '<tool_response>\n' + message.content + '\n</tool_response>' %}
+      {% set plain.text = plain.text + '<tool_response>\n' + content + '\n</tool_response>' %}
     {% else %}
-      {% set plain.text = plain.text + (message.content or '') %}
+      {% set plain.text = plain.text + content %}
     {% endif %}
     {% for call in message.tool_calls or [] %}
       {% set written = {'name': call.function.name, 'arguments': call.function.arguments} | tojson %}

@@ -139,3 +139,6 @@ def test_a_template_that_knows_no_tools_is_extended_to_write_them_also_in_transf
 
     theirs = pytest.importorskip("transformers.utils.chat_template_utils")
     assert theirs.render_jinja_template([messages], tools, chat_template=template)[0] == [expected]
+    in_parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages[1:-1]]
+    mixed = [messages[0], *in_parts, messages[-1]]
+    assert theirs.render_jinja_template([mixed], tools, chat_template=template)[0] == [expected]
