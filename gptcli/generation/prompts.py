@@ -3,12 +3,14 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.schema import ControlTokens, SamplingConfig
+from gptcli.data.example_tokens import ExampleEncoder
 from gptcli.data.examples import Example
 from gptcli.data.tokens import TextEncoder, begins_with_control_token
 from gptcli.errors import InputError, notes
@@ -135,6 +137,9 @@ def fitted_chat(
     Over `longest` tokens, which is the context by default, the oldest turns go until an answer has room.
     The system message and the last question always stay.
     """
+    if chat.has_tools and checkpoint.chat_template is not None:  # as in training and in eval
+        template = ExampleEncoder(checkpoint.tokenizer, checkpoint.chat_template).tool_template
+        checkpoint = replace(checkpoint, chat_template=template)
 
     def prompt_of(messages: Messages) -> Prompt:
         return chat_prompt(messages, checkpoint, options, chat.tools, chat.options, control_tokens)

@@ -84,6 +84,23 @@ def test_a_chat_over_the_context_loses_its_oldest_turns_and_nothing_else():
     assert found.tokens == prompts[fitting]
 
 
+def test_a_template_that_knows_no_tools_is_given_them_and_the_calls_as_text():
+    checkpoint = chatting(tiny_checkpoint(tokenizer=hub_tokenizer("smollm"), context=512))
+    call = {"type": "function", "function": {"name": "sky", "arguments": {}}}
+    turns = (
+        {"role": "user", "content": "Rain?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "wet"},
+    )
+    as_text = (
+        {"role": "user", "content": 'Tools:\n{"name": "sky"}\n\nRain?'},
+        {"role": "assistant", "content": '<tool_call>\n{"name": "sky", "arguments": {}}\n</tool_call>'},
+        {"role": "user", "content": "<tool_response>\nwet\n</tool_response>"},
+    )
+    found = text_prompt(Example(turns, tools=({"name": "sky"},)), checkpoint, SamplingConfig())
+    assert found.tokens == ChatFormat(checkpoint.tokenizer, CHAT_TEMPLATE).prompt(list(as_text))
+
+
 def test_a_question_that_does_not_fit_is_refused():
     model = loaded(chatting(tiny_checkpoint(tokenizer=hub_tokenizer("llama3"))))
     with pytest.raises(InputError, match=r"begins .* but the model's context is 32") as refused:
