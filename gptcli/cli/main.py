@@ -13,6 +13,7 @@ import typer
 from gptcli import __version__
 from gptcli.cli import terminal
 from gptcli.cli.parsing import App
+from gptcli.config.urls import without_secrets
 from gptcli.errors import GptcliError
 
 _COMMANDS = {  # each with its function or group in gptcli.cli
@@ -77,7 +78,7 @@ def run(arguments: list[str]) -> int:
     except (GptcliError, OSError) as error:
         if os.environ.get("GPTCLI_DEBUG", "0") not in ("", "0"):
             raise
-        terminal.error(str(error))
+        terminal.error(without_secrets(str(error), arguments))
         return error.exit_status if isinstance(error, GptcliError) else 1
     return 0
 

@@ -1,6 +1,7 @@
 """URLs of data. They may hold a password or a signature, which must reach the server and nothing else."""
 
 import re
+from collections.abc import Iterable
 from typing import Self
 
 HIDDEN = "***"
@@ -60,6 +61,16 @@ def is_url(location: str) -> bool:
 def concealed(location: str) -> str:
     """A URL as a `Url`, and a path as it is."""
     return Url(location) if is_url(location) else location
+
+
+def without_secrets(message: str, arguments: Iterable[str]) -> str:
+    """For a URL that was given where a path belongs, and that an error quotes."""
+    for parts in filter(None, map(_WEB_URL.search, arguments)):
+        if parts["login"]:
+            message = message.replace(parts["login"] + "@", HIDDEN + "@")
+        if parts["query"]:
+            message = message.replace("?" + parts["query"], _shown(parts["query"]))
+    return message
 
 
 def _shown(query: str | None) -> str:

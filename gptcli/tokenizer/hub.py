@@ -81,6 +81,8 @@ def _explanation(error: Exception, repository: str, dataset_url: str | None) -> 
         return InputError(
             f"The Hugging Face Hub refuses access to {name} ({cause}). Your token may have expired or lack "
             f"the permission, or a proxy may forbid it. To give another token, {log_in}."
+            + " There is no folder of that name either."
+            * (not dataset_url)
         )
     if status == 429:
         return RunError(

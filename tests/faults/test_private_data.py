@@ -69,3 +69,10 @@ def test_the_validation_text_of_a_url_is_private_if_that_has_a_secret(query, exp
         server.body = prose(60).encode()
         train(data=f"{server.url}/a.txt{query}")
     assert mode("run/validation.jsonl") == expected
+
+
+@pytest.mark.parametrize("command", [["train", "--config"], ["train", "--resume"], ["inspect", "run"]])
+def test_a_url_in_the_place_of_a_path_is_refused_without_its_secrets(cli, command):
+    finished = cli(*command, "https://me:hunter2@localhost/a.yaml?sig=c0ffee")
+    assert finished.status == 2 and "***@localhost/a.yaml?***" in finished.err
+    assert "hunter2" not in finished.err and "c0ffee" not in finished.err
