@@ -4,6 +4,7 @@
 #   scripts/setup.sh [EXTRA]
 #
 # PYTHON names the interpreter. TORCH_INDEX_URL names an index with the build of torch that you want.
+# Without it, Linux with no NVIDIA card gets the CPU build, as the default one is gigabytes of CUDA.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -26,9 +27,13 @@ fi
 echo "Installing into .venv. The first time takes a few minutes." >&2
 install() { .venv/bin/python -m pip install --quiet "$@" >&2; }
 install --constraint constraints.txt pip  # the pip that comes with Python may lack --build-constraint
+# torch's own indexes have few versions of other packages. The last install puts those right.
+torch=$(grep '^torch==' constraints.txt)
 if [[ -n ${TORCH_INDEX_URL:-} ]]; then
-    # Such an index has few versions of other packages. The next command puts those right.
-    install --index-url "$TORCH_INDEX_URL" "$(grep '^torch==' constraints.txt)"
+    install --index-url "$TORCH_INDEX_URL" "$torch"
+elif [[ $(uname) == Linux ]] && ! nvidia-smi --list-gpus &> /dev/null; then
+    install --index-url https://download.pytorch.org/whl/cpu --retries 1 --timeout 10 "$torch" 2> /dev/null ||
+        echo "torch's index of CPU builds cannot be reached, so the default build is installed." >&2
 fi
 install --constraint constraints.txt --build-constraint constraints.txt --editable ".${extra:+[$extra]}"
 .venv/bin/python -m compileall -q gptcli  # as pip does for a wheel

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -62,3 +64,36 @@ def test_the_ci_example_passes_a_good_model_and_stops_at_a_missed_gate():
     assert (status, summary["steps"], sample["seed"]) == (0, 40, 1)
     assert score["bits_per_byte"] == pytest.approx(summary["val_bits_per_byte"])
     assert job("0.01") == (3, [summary, score])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the default torch has no CUDA")
+@pytest.mark.parametrize(
+    ("has_card", "named", "is_reachable", "indexes"),
+    [
+        (False, "", True, ["https://download.pytorch.org/whl/cpu"]),
+        (False, "", False, ["https://download.pytorch.org/whl/cpu"]),
+        (True, "", True, []),
+        (False, "file:///mine", True, ["file:///mine"]),
+    ],
+)
+def test_the_setup_takes_the_build_of_torch_that_suits_the_machine(has_card, named, is_reachable, indexes):
+    for name in ["scripts/setup.sh", "pyproject.toml", "CMakeLists.txt", "constraints.txt"]:
+        Path(name).parent.mkdir(exist_ok=True)
+        shutil.copy(ROOT / name, name)
+    stand_ins = {
+        "python": f'echo "$*" >> calls; case "$*" in *--index-url*) exit {int(not is_reachable)};; esac',
+        "pip": "",
+        "nvidia-smi": f"exit {int(not has_card)}",
+    }
+    for folder in ("gptcli/kernels", ".venv/bin"):
+        Path(folder).mkdir(parents=True)
+    for name, script in stand_ins.items():
+        Path(".venv/bin", name).write_text(f"#!/bin/sh\n{script}\n")
+        Path(".venv/bin", name).chmod(0o755)
+    environment = {"PATH": f"{Path('.venv/bin').resolve()}:{os.environ['PATH']}", "TORCH_INDEX_URL": named}
+    finished = subprocess.run(
+        ["scripts/setup.sh"], env=environment, capture_output=True, text=True, check=True
+    )
+    calls = Path("calls").read_text()
+    assert re.findall(r"--index-url (\S+)", calls) == indexes and "--editable ." in calls
+    assert ("cannot be reached" in finished.stderr) != is_reachable

@@ -10,9 +10,9 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from gptcli import __version__
 from gptcli.cli import terminal
 from gptcli.cli.parsing import App
+from gptcli.cli.version import version_lines
 from gptcli.config.urls import without_secrets
 from gptcli.errors import GptcliError
 
@@ -48,13 +48,17 @@ def build_app(only: str | None = None) -> App:
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"gptcli {__version__}")
+        for line in version_lines():
+            print(line)
         raise typer.Exit
 
 
 def _root(
     version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+        bool,
+        typer.Option(
+            "--version", callback=_show_version, is_eager=True, help="Show the versions, device and kernels."
+        ),
     ] = False,
 ) -> None:
     """From a text file to a trained transformer.

@@ -1,14 +1,17 @@
 """What holds for every command. The tests that start a process are those where a real one matters."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import gptcli
+from gptcli.kernels import training
 from tests.rigged import reciting, saved
 from tests.support import ROOT, prose
 
@@ -27,15 +30,36 @@ def test_help_shows_examples(cli, command):
     assert finished.status == 0 and f"gptcli {command} " in finished.out.partition("Examples:")[2]
 
 
-def test_version_and_bad_usage(cli):
-    assert cli("--version").out == f"gptcli {gptcli.__version__}\n"
+def version_report(cli):
+    first, *others = cli("--version").out.splitlines()
+    assert first == f"gptcli {gptcli.__version__}"
+    return dict(re.split("  +", line) for line in others)
+
+
+def test_the_version_names_torch_the_device_and_the_kernels_in_use(cli, monkeypatch):
+    inference = pytest.importorskip("gptcli.kernels._inference")
+    monkeypatch.setenv("GPTCLI_TRAINING_KERNELS", slowest := training.instruction_sets()[-1])
+    report = version_report(cli)
+    assert (report["torch"], report["training kernels"]) == (torch.__version__, slowest)
+    assert report["inference kernels"] == inference.usable_kernels()[0]
+    assert report["device"].startswith("cpu, ") != torch.cuda.is_available()
+
+
+def test_the_version_says_when_the_kernels_are_missing(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gptcli.kernels._inference", None)
+    monkeypatch.setattr(training, "extension", lambda: None)
+    report = version_report(cli)
+    assert report["inference kernels"] == report["training kernels"] == "none, so PyTorch does their work"
+
+
+def test_bad_usage(cli):
     finished = cli("generate", "--temprature", 1)
     assert (finished.status, finished.out) == (2, "") and "--temperature" in finished.err
 
 
-def test_help_version_completion_and_config_errors_need_no_torch():
+def test_help_completion_and_config_errors_need_no_torch():
     Path("c.yaml").write_text("model:\n  n_layer: 2\n")
-    lines = [["--help"], ["--version"], *([command, "--help"] for command in COMMANDS)]
+    lines = [["--help"], *([command, "--help"] for command in COMMANDS)]
     lines += [[command, "-c", "c.yaml"] for command in ("train", "generate", "eval")]
     lines += [["export", "--format", "hf", "--out", "c.yaml"]]
     script = f"""
@@ -47,7 +71,7 @@ run([])
 print(statuses, "torch" in sys.modules)
 """
     out, _ = start("-c", script).communicate(timeout=60)
-    assert out.decode().splitlines()[-2:] == ["--temperature", f"{[0] * 6 + [2] * 4} False"]
+    assert out.decode().splitlines()[-2:] == ["--temperature", f"{[0] * 5 + [2] * 4} False"]
 
 
 def test_debug_shows_the_traceback(cli, monkeypatch):
