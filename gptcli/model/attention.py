@@ -5,13 +5,16 @@ from contextlib import nullcontext
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gptcli.model.architecture import Architecture
 from gptcli.model.cache import Placement
 from gptcli.model.layers import Linear
 from gptcli.model.positions import RotaryEmbedding
 
-_QUERIES_AT_ONCE = 1024
+QUERIES_AT_ONCE = 1024
+# Not cuDNN's kernel, which torch prefers on an H100, and which makes a slow plan for each new shape.
+_KERNELS_FOR_ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -19,9 +22,18 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tenso
 
     Several query heads may share one key and value head (Ainslie et al., "GQA", 2023).
     """
-    return F.scaled_dot_product_attention(
-        q, k, v, attn_mask=mask, is_causal=mask is None, enable_gqa=q.shape[1] != k.shape[1]
-    )
+    with nullcontext() if _is_compiled_for_one_length(k) else sdpa_kernel(_KERNELS_FOR_ANY_SHAPE):
+        return F.scaled_dot_product_attention(
+            q, k, v, attn_mask=mask, is_causal=mask is None, enable_gqa=q.shape[1] != k.shape[1]
+        )
+
+
+def _is_compiled_for_one_length(keys: Tensor) -> bool:
+    if not torch.compiler.is_compiling():
+        return False
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # a slow import
+
+    return has_static_value(keys.shape[2])
 
 
 def sliding_mask(window: int, keys: Tensor, positions: Tensor) -> Tensor:
@@ -34,8 +46,8 @@ def sliding_mask(window: int, keys: Tensor, positions: Tensor) -> Tensor:
 def attend_in_window(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
     """Sliding attention over whole sequences, a block of queries at a time, so that no mask is time²."""
     mixed = []
-    for number, queries in enumerate(q.split(_QUERIES_AT_ONCE, dim=2)):
-        start = number * _QUERIES_AT_ONCE
+    for number, queries in enumerate(q.split(QUERIES_AT_ONCE, dim=2)):
+        start = number * QUERIES_AT_ONCE
         oldest, end = max(start + 1 - window, 0), start + queries.shape[2]
         keys, values = k[:, :, oldest:end], v[:, :, oldest:end]
         positions = torch.arange(start - oldest, end - oldest, device=q.device)[None]

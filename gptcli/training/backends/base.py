@@ -38,6 +38,7 @@ class Execution:
     # fewer of longer ones, and shrinks if memory runs out.
     derived_for_length: int = 0
     compile: bool = False
+    uneven: bool = False  # the sequences differ in length, so the shape of a pass keeps changing
     activation_checkpointing: bool = False  # in every pass
     longest_kept: float = math.inf  # a longer sequence gets a pass of its own, with activation checkpointing
     parallel: Literal["ddp", "fsdp"] = "ddp"

@@ -15,6 +15,7 @@ from gptcli import runtime
 from gptcli.data.batches import IGNORED, Batch
 from gptcli.errors import RunError, notes
 from gptcli.model import edits
+from gptcli.model.attention import QUERIES_AT_ONCE
 from gptcli.training.backends.base import Backend, Execution
 from gptcli.training.objectives.base import Objective
 from gptcli.training.objectives.cross_entropy import (
@@ -101,8 +102,12 @@ class TorchBackend(Backend):
         self._run_block: Callable[..., Tensor] = _run_block
         self._training_chunked = self._chunked
         if compiler is not None:  # the blocks are alike, so one compilation serves them all
-            self._run_block = _compiled_at_first_call(compiler, _run_block)
+            run_block = _compiled_at_first_call(compiler, _run_block)
             of_chunk = _compiled_at_first_call(compiler, loss_and_gradient)
+            if self.execution.uneven:
+                run_block = partial(_run_uneven_block, _for_any_size(run_block, dims=2))
+                of_chunk = _for_any_size(of_chunk, dims=1)
+            self._run_block = run_block
             self._training_chunked = replace(self._chunked, of_chunk=of_chunk)
 
     @contextmanager
@@ -140,6 +145,32 @@ class _Wrapped(nn.Module):
 
 def _run_block(block: nn.Module, *arguments: Any, **options: Any) -> Tensor:
     return block(*arguments, **options)
+
+
+def _run_uneven_block(
+    compiled: Callable[..., Tensor], block: nn.Module, x: Tensor, *arguments: Any, **options: Any
+) -> Tensor:
+    """Run a block so that each kind of attention needs two graphs: for one sequence, and for several."""
+    time, window = x.shape[1], getattr(getattr(block, "attention", None), "window", None)
+    # A rank's padding would get a graph of its own, and so would each count of `attend_in_window`'s blocks.
+    if time == 1 or (window and time > max(window, QUERIES_AT_ONCE)):
+        return block(x, *arguments, **options)
+    if not x.requires_grad and any(weight.requires_grad for weight in block.parameters()):
+        x = x.detach().requires_grad_()  # or the block after a frozen embedding would differ from the rest
+    return compiled(block, x, *arguments, **options)
+
+
+def _for_any_size(compiled: Callable[..., Any], dims: int) -> Callable[..., Any]:
+    """Leave the first `dims` sizes of the tensors open. torch would compile again as each first changes."""
+
+    def run(*arguments: Any, **options: Any) -> Any:
+        for argument in arguments:
+            for tensor in argument if isinstance(argument, tuple) else [argument]:
+                if isinstance(tensor, Tensor):
+                    torch._dynamo.maybe_mark_dynamic(tensor, list(range(min(dims, tensor.ndim))))
+        return compiled(*arguments, **options)
+
+    return run
 
 
 def _on_trimmed_heap(run_block: Callable[..., Tensor], *arguments: Any, **options: Any) -> Tensor:

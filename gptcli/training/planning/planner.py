@@ -213,7 +213,7 @@ class Planner:
         return Plan(
             config=self.config,
             settings=settings,
-            execution=self._execution(arch, settings, steps, work.sequence),
+            execution=self._execution(arch, settings, steps, work.sequence, dataset.counts is not None),
             threads=self.threads,
             arch=arch,
             tokenizer=tokenizer,
@@ -310,7 +310,9 @@ class Planner:
         parallel: Literal["ddp", "fsdp"] = "ddp" if self._footprint(arch).fixed < room else "fsdp"
         self._update(train=train.fill(parallel=parallel))
 
-    def _execution(self, arch: Architecture, settings: Settings, steps: int, length: float) -> Execution:
+    def _execution(
+        self, arch: Architecture, settings: Settings, steps: int, length: float, uneven: bool
+    ) -> Execution:
         train, share = self.config.train, math.ceil(settings.batch_size / self.ranks.size)
         usual = sizing.with_usual_context(self.config.model, length).context or settings.context
         step_flops = share * length * sizing.flops_per_token(arch, usual)
@@ -318,6 +320,7 @@ class Planner:
             device=self.device,
             quantize=train.quantize,
             compile=should_compile(train, self.device, steps, step_flops, arch.layers),
+            uneven=uneven,
             activation_checkpointing=train.activation_checkpointing,
             parallel=train.parallel or "ddp",
             ranks=self.ranks,
