@@ -59,11 +59,14 @@ class TorchBackend(Backend):
             logits = self.model.logits(states).float()
             return F.cross_entropy(logits, wanted, ignore_index=IGNORED, reduction="none")
 
-        scored, rows = targets != IGNORED, max(self._chunked.logits_at_once // self.model.arch.vocab_size, 1)
-        chunks = list(zip(hidden[scored].split(rows), targets[scored].split(rows), strict=True))
+        states, wanted, _ = scored_rows(hidden, targets, None)
+        rows = max(self._chunked.logits_at_once // self.model.arch.vocab_size, 1)
+        chunks = list(zip(states.split(rows), wanted.split(rows), strict=True))
         run = partial(checkpoint, of_chunk, use_reentrant=False) if len(chunks) > 1 else of_chunk
         losses = torch.cat([run(*chunk) for chunk in chunks])
-        return losses.new_zeros(targets.shape).masked_scatter(scored, losses)
+        if len(losses) == targets.numel():  # always so on a GPU, where a mask would make the host wait
+            return losses.view(targets.shape)
+        return losses.new_zeros(targets.shape).masked_scatter(targets != IGNORED, losses)
 
     def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
         if not self.execution.as_written:

@@ -112,6 +112,10 @@ class FineTuning:
         return (4 if work.timed else 2) * work.epoch
 
     def batch_size(self, work: Workload) -> float:
+        least = sizing.least_gpu_batch_tokens(min(self.tokens(work), work.affordable)) if work.on_gpu else 0
+        return max(self._small_batch_size(work), least / work.sequence)
+
+    def _small_batch_size(self, work: Workload) -> float:
         return min(1024 / work.sequence, 16)
 
     def dropout(self, epochs: float) -> float:
@@ -141,7 +145,7 @@ class Preferences(FineTuning):
 
     rate_share = 0.3
 
-    def batch_size(self, work: Workload) -> float:
+    def _small_batch_size(self, work: Workload) -> float:
         return 8  # pairs, each of which says only one thing however long it is
 
 

@@ -155,9 +155,16 @@ def with_usual_context(model: ModelConfig, length: float) -> ModelConfig:
 
 
 def batch_tokens(training_tokens: float, *, on_gpu: bool = False) -> float:
-    # On a GPU a small step takes as long as a larger one, since launching its kernels is what costs.
-    least = min(16_384, training_tokens / 400) if on_gpu else 0
+    least = least_gpu_batch_tokens(training_tokens) if on_gpu else 0
     return min(max(2048 * (training_tokens / 1.5e6) ** 0.4, least, 256), 1 << 19)
+
+
+def least_gpu_batch_tokens(training_tokens: float) -> float:
+    """The tokens that keep a GPU busy for a step, or fewer if the run would then have too few steps.
+
+    A small step takes as long as a larger one there, since launching its kernels is what costs.
+    """
+    return min(16_384, training_tokens / 400)
 
 
 def _block_parameters(compute: float, corpus_bytes: int, *, fixed_steps: bool) -> float:

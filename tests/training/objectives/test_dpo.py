@@ -116,7 +116,17 @@ def test_loss_and_gradients_match_trl(engine):
     torch.testing.assert_close(ours, from_transformers(theirs, policy.arch, "TRL"), rtol=1e-3, atol=1e-4)
 
 
-def test_token_losses_in_several_chunks_are_those_of_the_whole_logits():
+def test_a_step_reads_no_value_back():
+    """The meta device holds no values, so reading one fails, and so does selecting by a mask."""
+    meta, ids = torch.device("meta"), np.arange(4 * 9).reshape(4, 9)
+    backend = TorchBackend(Dpo(tiny_model(), 0.1, 2, meta), Execution(device=meta, micro_batch_size=2))
+    assert backend.loss_and_gradients(PairBatch(ids, np.where(ids % 3, ids, IGNORED), np.arange(4))).is_meta
+
+
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_token_losses_in_several_chunks_are_those_of_the_whole_logits(as_on_a_gpu, monkeypatch):
+    if as_on_a_gpu:  # where the ignored rows are not dropped
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     model = tiny_model(vocab_size=2**18, width=4, layers=1, tied_head=True)  # 32 rows at once
     backend = TorchBackend(Dpo(model, 0.1, 1, torch.device("cpu")), Execution())
     ids = torch.arange(2 * 25).view(2, 25)

@@ -1,6 +1,7 @@
 """Properties of the sizing rule and the recipes, over budgets and corpora of every size."""
 
 import dataclasses
+import math
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from gptcli.checkpoint.locating import load_model
 from gptcli.config.schema import ModelConfig, TrainConfig
 from gptcli.export.huggingface import export_huggingface
 from gptcli.training.planning import sizing
-from gptcli.training.planning.recipes import Pretraining
+from gptcli.training.planning.recipes import FineTuning, Preferences, Pretraining, Workload
 from tests.pretrained import hub_tokenizer
 from tests.support import tiny_checkpoint, tiny_model
 from tests.training.tiny_runs import text_file
@@ -138,3 +139,13 @@ def test_a_student_goes_on_pretraining_although_its_tokenizer_is_from_elsewhere(
     assert optimizer_of("student", teacher="base") == "muon"
     assert optimizer_of("further", start_from="student") == "muon"
     assert optimizer_of("adapted", start_from="student", lora=2) == "adamw"
+
+
+@pytest.mark.parametrize(("recipe", "small"), [(FineTuning(), 4), (Preferences(), 8)])
+def test_a_fine_tune_takes_larger_steps_on_a_gpu_if_enough_of_them_remain(recipe, small):
+    def batch_size(examples, on_gpu=True, affordable=math.inf):
+        return recipe.batch_size(Workload(256 * examples, 256, math.inf, affordable, False, on_gpu))
+
+    assert batch_size(10**6, on_gpu=False) == batch_size(500) == batch_size(10**6, affordable=1e5) == small
+    assert batch_size(4000) == 2 * 4000 / 400
+    assert batch_size(10**6) == 16_384 / 256
