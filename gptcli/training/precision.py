@@ -18,6 +18,7 @@ Precision = Literal["fp32", "bf16", "fp16", "int16"]
 
 # Below these widths, converting costs more than the products gain: in PyTorch, and in the native kernels.
 _NARROWEST_FOR_CPU_BF16, _NARROWEST_FOR_NATIVE_16_BITS = 512, 64
+_NARROW_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _ZEN_3 = 25  # its CPUID family
 _FIRST_SCALE = 2.0**14
 _LARGEST_SCALE = 2.0**24
@@ -63,11 +64,23 @@ def exempt_from_autocast(model: Transformer) -> Transformer:
     return biases.keep_in_fp32(model, attention_in_fp32(model))
 
 
+def narrow_frozen_matrices(model: Transformer, precision: Precision) -> None:
+    """Hold the frozen matrices as `autocast` would round them for each product, which changes no result.
+
+    The embeddings are in fp32, as the residual stream takes their type.
+    """
+    exempt = ("embedding.", "position_embedding.", *(f"{name}.qkv." for name in attention_in_fp32(model)))
+    for name, weight in model.named_parameters():
+        if weight.ndim == 2 and not weight.requires_grad:
+            dtype = torch.float32 if name.startswith(exempt) else _NARROW_TYPES[precision]
+            weight.data = weight.data.to(dtype)
+
+
 def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[object]:
     """torch's autocast without its cache, which would only hold a narrow copy of the whole model."""
     if not torch.amp.is_autocast_available(device.type):
         return nullcontext()
-    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
+    dtype = _NARROW_TYPES.get(precision)
     return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
 
 

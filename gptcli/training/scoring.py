@@ -24,10 +24,12 @@ from gptcli.evaluation.text import TextScore, score_text
 from gptcli.generation.decoding import Decoder
 from gptcli.generation.prompts import Prompt, chat_prompt, text_prompt
 from gptcli.generation.sequence import Sample
+from gptcli.model.architecture import Architecture
 from gptcli.training.planning.plan import Plan
 
 _SAMPLE_TOKENS = 64  # during a run; the final sample has twice as many
 _SHORTEST_SAMPLE = 16
+_MOST_MEMORY_FOR_WEIGHTS = 0.7  # of a GPU's; the driver, the cache and the logits need the rest
 _MOST_SECONDS_TO_SAMPLE = 2.0  # as estimated from the size of the model, not by a clock
 _SECONDS_A_WEIGHT_AND_TOKEN = 4e-10  # on a CPU that reads 10 GB/s
 
@@ -43,10 +45,11 @@ def score_and_sample(
     checkpoint.tokenizer = plan.tokenizer  # a large one takes tens of megabytes once it is used
     runtime.release_freed_memory()
     documents = ([item] if isinstance(item, str) else item for item in plan.validation_documents())
-    if checkpoint.adapters is not None and plan.execution.device.type == "cpu":
+    device = scoring_device(plan.arch, plan.execution.device)
+    if checkpoint.adapters is not None and device.type == "cpu":
         best = folder.checkpoint(best_step(folder, folder.saved_steps()[-1]))
         checkpoint.weights = _mapped_one_at_a_time(best / WEIGHTS, checkpoint.weights)
-    with _engine(checkpoint, plan, plan.execution.device) as engine:
+    with _engine(checkpoint, plan, device) as engine:
         score = score_text(engine, checkpoint, documents, ScoringConfig(), encoder=plan.dataset.encoder)
         accuracy = _preference_accuracy(engine, checkpoint, plan) if plan.corpus.has_pairs else None
         seconds = min(seconds_left(), _MOST_SECONDS_TO_SAMPLE)
@@ -57,6 +60,16 @@ def score_and_sample(
         except Exception as error:  # whatever it was, the run is saved and scored
             notes.warning(f"Could not draw a sample: {str(error).rstrip('.')}. The run itself is whole.")
             return score, accuracy, None
+
+
+def scoring_device(arch: Architecture, trained_on: torch.device) -> torch.device:
+    """Scoring takes the whole model in fp32, which may not fit a card that held it in 16 bits or in part."""
+    if trained_on.type != "cuda":
+        return trained_on
+    if 4 * arch.matrix_parameters <= _MOST_MEMORY_FOR_WEIGHTS * runtime.total_memory(trained_on):
+        return trained_on
+    notes.info("The final score is computed on the CPU, as the model does not fit the GPU in float32.")
+    return torch.device("cpu")
 
 
 def progress_sample(checkpoint: Checkpoint, plan: Plan) -> str:

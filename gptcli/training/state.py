@@ -25,6 +25,7 @@ from gptcli.training.objectives.next_token import NextToken
 from gptcli.training.optimizers import Optimizer
 from gptcli.training.planning.plan import Plan
 from gptcli.training.planning.start import Start
+from gptcli.training.precision import narrow_frozen_matrices
 
 _TOKENS_TO_MEASURE_STATES = 512
 _RESUMABLE = ("optimizer.", "trained.", "average.")
@@ -181,7 +182,10 @@ def _seeded(seed: int) -> Iterator[None]:
 def build_objective(plan: Plan, start: Start) -> Objective:
     """Build the model and its loss. Every rank builds the same, from the seed or from the same files."""
     with _seeded(plan.settings.seed):
-        return _build_objective(plan, start)
+        objective = _build_objective(plan, start)
+    if plan.execution.narrow_base:
+        narrow_frozen_matrices(objective.model, plan.execution.precision)
+    return objective
 
 
 def _build_objective(plan: Plan, start: Start) -> Objective:
@@ -208,9 +212,8 @@ def _build_model(plan: Plan, start: Start) -> Transformer:
         model.initialize(settings.seed)
     elif settings.lora_rank:
         # The kernels read frozen matrices in bf16 too. A teacher's targets and extra heads go through torch.
-        keep_bf16 = plan.execution.engine == "native" and not (
-            settings.teacher_share or settings.future_tokens
-        )
+        in_kernels = plan.execution.engine == "native" and not settings.teacher_share
+        keep_bf16 = (in_kernels or plan.execution.narrow_base) and not settings.future_tokens
         model = start.checkpoint.build_module(settings.dropout, keep_bf16=keep_bf16)
         if not (start.merged or plan.draws_samples):  # so that a backend can free what it has packed
             start.checkpoint.weights = {}

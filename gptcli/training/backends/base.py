@@ -33,6 +33,7 @@ class Execution:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     precision: Precision = "fp32"
     quantize: Literal["int8"] | None = None  # the frozen matrices of a LoRA run
+    narrow_base: bool = False  # on the torch engine, a LoRA run holds those matrices in `precision`
     micro_batch_size: int = 1
     # Above 0, the size was derived for sequences of this length. It then takes more of shorter ones and
     # fewer of longer ones, and shrinks if memory runs out.

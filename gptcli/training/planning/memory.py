@@ -61,6 +61,7 @@ def footprint(
     teacher: Architecture | None = None,
     whole_logits: bool = False,
     math_attention: bool = False,
+    narrow_base: bool = False,
 ) -> Footprint:
     future_tokens = model.future_tokens or 0
     heads = future_tokens * arch.future_head_parameters
@@ -68,7 +69,11 @@ def footprint(
     adapters = lora_parameters(arch, train.lora or 0, train.lora_targets)
     trained = heads + (adapters if is_frozen else arch.matrix_parameters)
     # A trained weight also has a gradient and up to two moments. A frozen one has a copy while it is saved.
-    numbers = trained * (4 + bool(train.average)) + 2 * arch.matrix_parameters * is_frozen
+    numbers = trained * (4 + bool(train.average))
+    if narrow_base:  # 16 bits each, but for the embedding in 32 and a passing copy of the head
+        numbers += arch.matrix_parameters // 2 + arch.vocab_size * arch.width
+    elif is_frozen:
+        numbers += 2 * arch.matrix_parameters
     if ranks > 1 and train.parallel == "fsdp":  # whole, with their gradients: the tables, and two blocks
         blocks = arch.block_parameters
         numbers = numbers // ranks + 2 * (arch.matrix_parameters - blocks + heads + 2 * blocks // arch.layers)
@@ -144,7 +149,18 @@ def footprint_on(
         return native_footprint(arch, model, train, teacher)
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
     math_attention = uses_math_attention(arch, train.precision, capability)
-    return footprint(arch, model, train, ranks, teacher, whole_logits, math_attention)
+    narrow_base = has_narrow_base(device, train, ranks, as_written=whole_logits)
+    return footprint(arch, model, train, ranks, teacher, whole_logits, math_attention, narrow_base)
+
+
+def has_narrow_base(device: torch.device, train: TrainConfig, ranks: int, *, as_written: bool) -> bool:
+    """Whether a LoRA run holds its frozen matrices in 16 bits.
+
+    FSDP wants one type for all of a block's weights, and an edited model may use them outside a product.
+    """
+    is_sharded = ranks > 1 and train.parallel == "fsdp"
+    is_mixed = device.type == "cuda" and train.precision != "fp32"
+    return bool(train.lora) and is_mixed and not (is_sharded or as_written)
 
 
 def uses_math_attention(arch: Architecture, precision: str, capability: tuple[int, int] | None) -> bool:

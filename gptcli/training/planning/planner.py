@@ -319,6 +319,9 @@ class Planner:
         execution = Execution(
             device=self.device,
             quantize=train.quantize,
+            narrow_base=memory.has_narrow_base(
+                self.device, train, self.ranks.size, as_written=_as_written(train)
+            ),
             compile=should_compile(train, self.device, steps, step_flops, arch.layers),
             uneven=uneven,
             activation_checkpointing=train.activation_checkpointing,

@@ -1,0 +1,98 @@
+"""On a GPU, LoRA holds its frozen matrices in 16 bits. The same code runs here on the CPU."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from gptcli import InputError, runtime
+from gptcli.checkpoint.format import save_checkpoint
+from gptcli.checkpoint.locating import load_model
+from gptcli.config.loading import load_config
+from gptcli.model.architecture import IMPORTED_FAMILIES, Architecture
+from gptcli.training.backends import choosing
+from gptcli.training.backends.base import Execution
+from gptcli.training.distributed.ranks import Ranks
+from gptcli.training.planning import memory
+from gptcli.training.scoring import scoring_device
+from tests.support import tiny_checkpoint
+from tests.training.tiny_runs import Watched, interrupted, metrics, run_on, same_weights, train
+
+CUDA = torch.device("cuda")
+QWEN = IMPORTED_FAMILIES["qwen2"] | {"vocab_size": 152_064, "context": 32_768, "layers": 28, "head_dim": 128}
+QWEN_1_5B = Architecture(**QWEN | {"tied_head": True}, width=1536, mlp_width=8960, heads=12, kv_heads=2)
+QWEN_7B = Architecture(**QWEN, width=3584, mlp_width=18_944, heads=28, kv_heads=4)
+
+
+@pytest.mark.parametrize(
+    ("family", "stored", "more"),
+    [
+        ("qwen2", torch.bfloat16, {}),
+        ("gemma3", torch.bfloat16, {"teacher": "base"}),
+        ("llama", torch.bfloat16, {"model": {"future_tokens": 1}}),
+        ("gpt2", torch.float32, {"activation_checkpointing": True}),
+    ],
+)
+def test_a_narrow_base_trains_resumes_and_merges_to_the_same_bits(family, stored, more, monkeypatch):
+    base = tiny_checkpoint(family)
+    if family == "qwen2":
+        base.weights["blocks.1.attention.qkv.bias"] *= 100
+    base.weights = {name: weight.to(stored) for name, weight in base.weights.items()}
+    save_checkpoint(Path("base"), base)
+    monkeypatch.setattr(runtime, "has_bf16", lambda device: True)
+    monkeypatch.setattr(choosing, "_obstacle", lambda *_: "this stands for a GPU")
+    options, machine = {"from": "base", "lora": 2, "precision": "bf16"} | more, Watched()
+
+    def narrow_weights():
+        return {name for name, weight in machine.model.named_parameters() if weight.dtype == torch.bfloat16}
+
+    wide = train("wide", machine=machine, **options)
+    assert not narrow_weights()
+    monkeypatch.setattr(memory, "has_narrow_base", lambda *_, **__: True)
+    interrupted(machine=machine, **options)
+    narrow = run_on(machine, resume="run")
+
+    matrices = {name for name, weight in base.weights.items() if weight.ndim == 2 and "embedding" not in name}
+    assert matrices - narrow_weights() == ({"blocks.1.attention.qkv.weight"} if family == "qwen2" else set())
+    assert narrow_weights() <= matrices
+    assert same_weights("wide", "run") and metrics("wide") == metrics("run")
+    assert narrow.best_step > 0 and narrow.val_loss == wide.val_loss
+    torch.testing.assert_close(
+        dict(load_model("run").weights), dict(load_model("wide").weights), rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize(("arch", "gigabytes"), [(QWEN_1_5B, 8), (QWEN_7B, 24)])
+def test_what_fits_a_card_with_a_narrow_base(arch, gigabytes, monkeypatch):
+    monkeypatch.setattr(runtime, "total_memory", lambda device: gigabytes * 10**9)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
+
+    def peak(**keys):
+        config = load_config({"model": {"context": 2048}, "train": {"from": "base", "lora": 8} | keys})
+        needs = memory.footprint_on(CUDA, arch, config.model, config.train, 1, None, whole_logits=False)
+        execution = memory.size_passes(Execution(device=CUDA), needs, config.train, 16, 300, pairs=False)
+        assert memory.longest_sequence(arch, config.model, config.train, CUDA, Ranks(), None, False) >= 1700
+        return needs.peak(execution, execution.micro_batch_size)
+
+    assert 2 * arch.matrix_parameters < peak() < gigabytes * 10**9
+    with pytest.raises(InputError, match="GB of memory"):
+        peak(precision="fp32")
+    assert scoring_device(arch, CUDA).type == "cpu"
+    assert scoring_device(tiny_checkpoint().arch, CUDA) == CUDA
+
+
+@pytest.mark.parametrize(
+    ("device", "keys", "ranks", "as_written", "is_narrow"),
+    [
+        ("cuda", {"parallel": "ddp"}, 2, False, True),
+        ("cuda", {"parallel": "fsdp"}, 2, False, False),
+        ("cuda", {"lora": None}, 1, False, False),
+        ("cuda", {}, 1, True, False),
+        ("cpu", {"precision": "bf16"}, 1, False, False),
+    ],
+)
+def test_which_runs_have_a_narrow_base(device, keys, ranks, as_written, is_narrow):
+    config = load_config({"train": {"from": "base", "lora": 8} | keys})
+    assert (
+        memory.has_narrow_base(torch.device(device), config.train, ranks, as_written=as_written) is is_narrow
+    )
