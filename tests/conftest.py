@@ -1,5 +1,6 @@
 """Every test gets a folder and a cache of its own, and may run commands without starting a process."""
 
+import importlib.util
 import io
 import json
 import sys
@@ -70,3 +71,32 @@ def device(request):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--rehearse-cuda", action="store_true", help="only the CPU cases of the GPU's tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--rehearse-cuda"):
+        for_gpu = {item.function for item in items if item.get_closest_marker("cuda")}
+        items[:] = [
+            item for item in items if item.function in for_gpu and not item.get_closest_marker("cuda")
+        ]
+
+
+class ModuleOfOptionalPackages(pytest.Module):
+    """A GPU host may have only the required packages, and one failed import would stop all of its tests."""
+
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            missing = getattr(error.__cause__, "name", None)
+            if missing in ("fastapi", "httpx", "hypothesis") and not importlib.util.find_spec(missing):
+                pytest.skip(f"{missing} is not installed")
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return ModuleOfOptionalPackages.from_parent(parent, path=module_path)

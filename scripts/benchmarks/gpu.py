@@ -1,23 +1,28 @@
-"""Training and decoding on a GPU beside transformers, in one run, and the time to a good model.
+"""Training, fine-tuning and decoding on a GPU beside transformers, and the time to a good model.
 
 The model has the shape of GPT-2 124M and random weights, so no network is needed.
-`--device cpu --tiny` only shows that this script works.
+Without transformers or PEFT, ours is measured alone. `--device cpu --tiny` only shows that this script works.
 """
 
 import argparse
+import ast
 import gc
 import itertools
+import json
 import random
 import statistics
 import string
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
-import transformers
 from measuring import GPTCLI, measure
+from torch.nn.utils.rnn import pad_sequence
 
 import gptcli
 from gptcli import runtime
@@ -27,13 +32,14 @@ from gptcli.model.architecture import FAMILIES, Architecture
 from gptcli.model.transformer import Transformer
 from gptcli.tokenizer.bpe import BpeTokenizer
 
-BATCH, LR = 16, 1e-4
+MEASURES = ("decoding", "fine-tuning", "training")
+BATCH, LR, RANK = 16, 1e-4, 8
 UNTIMED_STEPS, TIMED_STEPS = 10, 50
 PROMPT, SAMPLING = "Once upon a time", {"temperature": 0.8, "top_p": 0.9, "top_k": 0}
 
 
 def architecture(tiny: bool) -> Architecture:
-    vocab, context, layers, heads, head_dim = (401, 32, 1, 2, 8) if tiny else (50_257, 1024, 12, 12, 64)
+    vocab, context, layers, heads, head_dim = (401, 256, 1, 2, 8) if tiny else (50_257, 1024, 12, 12, 64)
     width = heads * head_dim
     sizes = {
         "vocab_size": vocab,
@@ -45,20 +51,24 @@ def architecture(tiny: bool) -> Architecture:
     return Architecture(**FAMILIES["gpt2"], **sizes, heads=heads, kv_heads=heads, head_dim=head_dim)
 
 
-def save_ours(arch: Architecture, folder: Path) -> None:
+def save_ours(arch: Architecture, folder: Path) -> BpeTokenizer:
     module = Transformer(arch)
     for name, weight in module.named_parameters():
         if weight.ndim == 2:  # not `initialize`: a GPU multiplies its zeros faster than real numbers
             weight.data.normal_(std=0.02)
         elif name.endswith("bias"):
             weight.data.zero_()
+        elif name == "norm.weight":  # peaked logits, like a trained model's: flat ones cannot be narrowed
+            weight.data.fill_(6)
     pairs = itertools.islice(map(bytes, itertools.product(range(256), repeat=2)), arch.vocab_size - 257)
-    save_checkpoint(
-        folder, Checkpoint("random", arch, module.state_dict(), BpeTokenizer.from_merged("bpe", pairs))
-    )
+    tokenizer = BpeTokenizer.from_merged("bpe", pairs)
+    save_checkpoint(folder, Checkpoint("random", arch, module.state_dict(), tokenizer))
+    return tokenizer
 
 
-def peer(arch: Architecture, device: torch.device) -> transformers.PreTrainedModel:
+def peer(arch: Architecture, device: torch.device) -> Any:
+    import transformers
+
     sizes = {"n_positions": arch.context, "n_embd": arch.width, "n_layer": arch.layers, "n_head": arch.heads}
     ends = dict.fromkeys(("bos_token_id", "eos_token_id"), arch.vocab_size - 1)
     dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
@@ -113,6 +123,79 @@ def peer_training_seconds(arch: Architecture, device: torch.device) -> float:
     return run(TIMED_STEPS)
 
 
+def documented_functions() -> Iterator[dict[str, str]]:
+    """Real examples that every machine has: from a docstring in Python's own library to its function."""
+    library = Path(ast.__file__).parent
+    for path in [*sorted(library.glob("*.py")), *sorted(library.glob("*/*.py"))]:
+        if path.parent.name in ("test", "site-packages"):
+            continue
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.FunctionDef) and (docstring := ast.get_docstring(node)):
+                del node.body[0]
+                yield {"prompt": docstring + "\n", "completion": ast.unparse(node)}
+
+
+def fine_tuning_speeds(
+    arch: Architecture, device: torch.device, scratch: Path, tokenizer: BpeTokenizer, count: int
+) -> tuple[float, float | None]:
+    """One epoch of LoRA, from loading to saving, so that each side pays for every new shape of batch."""
+    examples, encoded = [], []
+    for example in documented_functions():
+        prompt, completion = map(tokenizer.encode, example.values())
+        if len(prompt) + len(completion) < arch.context - 2 and example not in examples:
+            examples.append(example)
+            encoded.append(([*prompt, *completion], [-100] * len(prompt) + [*completion]))
+        if len(examples) == count + BATCH:
+            break
+    for name, part in (("val", examples[:BATCH]), ("train", examples[BATCH:])):
+        (scratch / f"{name}.jsonl").write_text("".join(json.dumps(example) + "\n" for example in part))
+    encoded = encoded[BATCH:]
+    tokens = sum(len(ids) for ids, _ in encoded)
+
+    begun = time.perf_counter()
+    train = {"from": scratch / "model", "lora": RANK, "epochs": 1, "lr": LR, "device": str(device)}
+    gptcli.train(
+        scratch / "train.jsonl", val=scratch / "val.jsonl", config={"train": train}, out=scratch / "lora"
+    )
+    ours = tokens / (time.perf_counter() - begun)
+    if not find_spec("peft"):
+        return ours, None
+    return ours, tokens / peer_fine_tuning_seconds(arch, device, scratch, encoded)
+
+
+def peer_fine_tuning_seconds(
+    arch: Architecture, device: torch.device, scratch: Path, encoded: list[tuple[list[int], list[int]]]
+) -> float:
+    """PEFT in a plain loop, in bf16, with examples of like length in a batch so that it pads little."""
+    import peft
+    import transformers
+
+    peer(arch, torch.device("cpu")).save_pretrained(scratch / "peer")
+    by_length = sorted(encoded, key=lambda example: len(example[0]))
+    batches = [by_length[start : start + BATCH] for start in range(0, len(by_length), BATCH)]
+    random.Random(0).shuffle(batches)
+
+    begun = time.perf_counter()
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    base = transformers.AutoModelForCausalLM.from_pretrained(scratch / "peer", dtype=dtype).to(device)
+    config = peft.LoraConfig(r=RANK, target_modules="all-linear", fan_in_fan_out=True, task_type="CAUSAL_LM")
+    model = peft.get_peft_model(base, config, autocast_adapter_dtype=False).train()
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=LR, fused=True)
+    for batch in batches:
+        # The causal mask hides padding on the right, so no other mask is needed.
+        ids, labels = (
+            pad_sequence(list(map(torch.tensor, rows)), batch_first=True, padding_value=pad).to(device)
+            for rows, pad in zip(zip(*batch, strict=True), (0, -100), strict=True)
+        )
+        model(input_ids=ids, labels=labels, use_cache=False).loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(scratch / "peer-lora")  # waits for the device
+    return time.perf_counter() - begun
+
+
 def median_seconds(work: Callable[[], object]) -> float:
     seconds = []
     for _ in range(6):
@@ -122,11 +205,13 @@ def median_seconds(work: Callable[[], object]) -> float:
     return statistics.median(seconds[1:])
 
 
-def decoding_speeds(arch: Architecture, device: torch.device, scratch: Path) -> tuple[float, float]:
+def decoding_speeds(arch: Architecture, device: torch.device, scratch: Path) -> tuple[float, float | None]:
     """Whole calls, so ours pays for capturing its graphs. The peer has the better of its two types."""
     count = arch.context // 4
     ours = gptcli.load(scratch / "model", device=str(device))
     our_seconds = median_seconds(lambda: ours.generate(PROMPT, max_tokens=count, ignore_eos=True, **SAMPLING))
+    if not find_spec("transformers"):
+        return count / our_seconds, None
     ids = torch.tensor([ours.tokenizer.encode(PROMPT)], device=device)
     options = {"do_sample": True, "min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 0}
 
@@ -144,14 +229,18 @@ def row(label: str, result: str, target: str, met: bool) -> None:
     print(f"| {label} | {result} | {target} | {'met' if met else 'MISSED'} |", flush=True)
 
 
-def compare(label: str, ours: float, theirs: float, target: float) -> None:
+def compare(label: str, ours: float, theirs: float | None, target: float) -> None:
+    if theirs is None:
+        print(f"| {label} | {ours:,.0f} tokens/s | {target:g} times | the peer is not installed |")
+        return
     result = f"{ours / theirs:.2f} times: {ours:,.0f} tokens/s against {theirs:,.0f}"
     row(label, result, f"{target:g} times", ours >= target * theirs)
 
 
-def main(text: Path | None, device: torch.device, tiny: bool, scratch: Path) -> None:
+def main(text: Path | None, device: torch.device, tiny: bool, measures: list[str], scratch: Path) -> None:
     name = runtime.describe_device(device, runtime.default_threads())
-    print(f"{name}; torch {torch.__version__}; transformers {transformers.__version__}")
+    peers = (f"{package} {version(package)}" for package in ("transformers", "peft") if find_spec(package))
+    print(name, f"torch {torch.__version__}", *peers, sep="; ")
     print("\n| measure | result | target | |\n|---|---|---|---|")
     if text is not None:  # first, while this process holds nothing on the card
         seconds = 4 if tiny else 20
@@ -172,12 +261,18 @@ def main(text: Path | None, device: torch.device, tiny: bool, scratch: Path) -> 
         row(f"`train {text.name}`", result, f"2.12 in {seconds} s", score <= 2.12 and run.seconds <= seconds)
 
     arch = architecture(tiny)
-    save_ours(arch, scratch / "model")
-    compare("decoding, against `generate`", *decoding_speeds(arch, device, scratch), 5)
-    tokens = TIMED_STEPS * BATCH * arch.context
-    ours = tokens / our_training_seconds(arch, device, scratch)
-    gc.collect()
-    compare("training, against a compiled loop", ours, tokens / peer_training_seconds(arch, device), 1.1)
+    tokenizer = save_ours(arch, scratch / "model")
+    if "decoding" in measures:
+        compare("decoding, against `generate`", *decoding_speeds(arch, device, scratch), 5)
+    if "fine-tuning" in measures:
+        speeds = fine_tuning_speeds(arch, device, scratch, tokenizer, 64 if tiny else 2048)
+        compare("LoRA on uneven examples, against PEFT", *speeds, 2)
+    if "training" in measures:
+        tokens = TIMED_STEPS * BATCH * arch.context
+        ours = tokens / our_training_seconds(arch, device, scratch)
+        gc.collect()
+        theirs = tokens / peer_training_seconds(arch, device) if find_spec("transformers") else None
+        compare("training, against a compiled loop", ours, theirs, 1.1)
 
 
 if __name__ == "__main__":
@@ -185,6 +280,8 @@ if __name__ == "__main__":
     parser.add_argument("text", type=Path, nargs="?", help="Tiny Shakespeare, for the time to 2.12 bits/byte")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--only", action="append", choices=MEASURES, help="may be given more than once")
     options = parser.parse_args()
+    device = runtime.pick_device(options.device)
     with tempfile.TemporaryDirectory() as folder:
-        main(options.text, runtime.pick_device(options.device), options.tiny, Path(folder))
+        main(options.text, device, options.tiny, options.only or list(MEASURES), Path(folder))

@@ -8,7 +8,6 @@ import string
 from collections import Counter
 from pathlib import Path
 
-import jsonschema
 import numpy as np
 import pydantic
 import pytest
@@ -45,7 +44,7 @@ def model_of(tokenizer=None, **placement):
 
 def assert_fits(sample, schema):
     assert sample.finish_reason == "eos", sample.text
-    jsonschema.validate(json.loads(sample.text), schema)
+    pytest.importorskip("jsonschema").validate(json.loads(sample.text), schema)
 
 
 @pytest.mark.parametrize("kind", TOKENIZERS)
@@ -253,7 +252,9 @@ def test_a_lark_grammar_holds_free_text_a_control_token_and_a_schema():
     assert ids[-1] == control and re.fullmatch(
         "[a-z]{2,9}", model.tokenizer.decode(ids[: ids.index(control)])
     )
-    jsonschema.validate(json.loads(model.tokenizer.decode(ids[ids.index(control) :])), SCHEMAS["definitions"])
+    pytest.importorskip("jsonschema").validate(
+        json.loads(model.tokenizer.decode(ids[ids.index(control) :])), SCHEMAS["definitions"]
+    )
 
 
 def test_a_schema_may_be_a_file_json_text_or_a_pydantic_model(cli):
