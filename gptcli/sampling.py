@@ -87,6 +87,7 @@ def choose(
 
 _BLOCK = 512
 _SUBSET = 2048
+_ROUNDING = 1e-5  # far more than two float32 versions of exp differ by
 _SMALLEST_TEMPERATURE = 1e-20  # below it, only rounding could tell the result from the argmax
 BROKEN_LOGITS = "The logits hold NaN or infinity, so no token can be chosen. The weights are broken."
 
@@ -108,9 +109,32 @@ class Sampler:
         place = _inverse_cdf(shares, uniform) if len(ids) > 1 else 0
         return ids.item(place), shares.item(place)
 
+    def choose_among(self, logits: np.ndarray, rest: float, uniform: float) -> int | None:
+        """`choose` from only the largest logits of a row, in the row's order. The others weigh `rest`.
+
+        It gives the place of the token that the whole row would give, or None if they do not settle that.
+        """
+        lowest = logits.min()  # tokens that were left out may tie with it
+        if self._top_k and np.count_nonzero(logits > lowest) < self._top_k:
+            return None
+        if self._top_k or self._top_p == 1 or self._temperature < _SMALLEST_TEMPERATURE:
+            ids, shares = self.filter(logits)
+        elif math.isfinite(rest):
+            # Another device summed `rest`, so the nucleus must be the same however that was rounded.
+            doubt = _ROUNDING * (rest + _ROUNDING)
+            ids, shares = self.filter(logits, rest + doubt)
+            if len(ids) != len(self.filter(logits, rest - doubt)[0]):
+                return None
+        else:
+            return None
+        return ids.item(_inverse_cdf(shares, uniform)) if logits[ids].min() > lowest else None
+
     @np.errstate(over="ignore", under="ignore")  # both give a weight of 0, as they should
-    def filter(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The ids that pass the filters, in rising order, and their probabilities."""
+    def filter(self, logits: np.ndarray, rest: float = 0.0) -> tuple[np.ndarray, np.ndarray]:
+        """The ids that pass the filters, in rising order, and their probabilities.
+
+        For top-p, `rest` is the weight of less likely tokens that are not in `logits`.
+        """
         best = logits.argmax()  # a NaN, if there is one
         largest = logits.item(best)
         if not math.isfinite(largest):
@@ -128,7 +152,7 @@ class Sampler:
             weights /= self._temperature
         np.exp(weights, out=weights)
         if self._top_p < 1:
-            kept = _nucleus(logits, weights, self._top_p)
+            kept = _nucleus(logits, weights, self._top_p, rest)
             ids, weights = kept if ids is every else ids[kept], weights[kept]
         if self._min_p:
             (kept,) = (weights >= self._min_p).nonzero()
@@ -137,11 +161,11 @@ class Sampler:
         return ids, weights
 
 
-def _nucleus(logits: np.ndarray, weights: np.ndarray, top_p: float) -> np.ndarray:
+def _nucleus(logits: np.ndarray, weights: np.ndarray, top_p: float, rest: float) -> np.ndarray:
     """Top-p: the indices of the fewest tokens that hold `top_p` of the mass (Holtzman et al., 2020)."""
-    total = float(np.add.reduce(weights, dtype=np.float64))
+    total = float(np.add.reduce(weights, dtype=np.float64)) + rest
     # Tokens lighter than this hold less than 1 - top_p even all together, so they need no sorting.
-    (places,) = (weights >= (1 - top_p) * total / len(weights)).nonzero()
+    (places,) = (weights >= ((1 - top_p) * total - rest) / len(weights)).nonzero()
     heavy = weights[places]
     rising = heavy.copy()
     rising.sort()

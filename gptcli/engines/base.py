@@ -1,12 +1,14 @@
 """What generation and evaluation ask of an engine."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.model.architecture import Architecture
+
+CANDIDATES = 1024
 
 
 class Feed(NamedTuple):
@@ -25,6 +27,16 @@ class Feed(NamedTuple):
 class Scores(NamedTuple):
     logprobs: np.ndarray  # of each target
     is_likeliest: np.ndarray  # whether greedy decoding would have picked it; empty unless asked for
+
+
+class Candidates(NamedTuple):
+    """The `CANDIDATES` likeliest tokens of a row of logits that is still on the device."""
+
+    ids: np.ndarray  # in rising order
+    logits: np.ndarray
+    log_total: float  # the log-sum-exp of the whole row
+    rest: float  # the weight of the other allowed tokens at the temperature, where the likeliest has 1
+    whole_row: Callable[[], np.ndarray]
 
 
 class Cache(Protocol):
@@ -74,3 +86,13 @@ class Engine(Protocol[CacheT]):
 
     def future(self, checkpoint: Checkpoint, *, exact: bool = False) -> Future:
         """The checkpoint's heads on this engine. Unless `exact`, they may round more than the model does."""
+
+
+@runtime_checkable
+class Narrowing(Protocol):
+    """An engine whose logits are on another device than the sampler."""
+
+    def candidates(
+        self, cache: Any, feeds: Sequence[Feed], temperatures: tuple[float, ...], banned: tuple[int, ...]
+    ) -> list[Candidates]:
+        """`forward`, narrowed to the likeliest tokens that are not `banned`. Each row has a temperature."""

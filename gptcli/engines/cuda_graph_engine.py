@@ -13,7 +13,8 @@ from torch import Tensor
 
 from gptcli import runtime
 from gptcli.checkpoint.contents import Checkpoint
-from gptcli.engines.base import Feed, Future, Scores
+from gptcli.engines.base import Candidates, Feed, Future, Scores
+from gptcli.engines.narrowing import narrow
 from gptcli.engines.torch_engine import TorchEngine, to_array
 from gptcli.engines.unpacked import unpacked
 from gptcli.errors import notes
@@ -130,15 +131,26 @@ class CudaGraphEngine:
     def new_cache(self, slots: int, capacity: int) -> GraphCache:
         return GraphCache(slots, capacity)
 
-    @torch.inference_mode()
     def forward(self, cache: GraphCache, feeds: Sequence[Feed]) -> np.ndarray:
+        return to_array(self._forward(cache, feeds))
+
+    @torch.inference_mode()
+    def candidates(
+        self,
+        cache: GraphCache,
+        feeds: Sequence[Feed],
+        temperatures: tuple[float, ...],
+        banned: tuple[int, ...],
+    ) -> list[Candidates]:
+        return narrow(self._forward(cache, feeds), temperatures, banned)
+
+    @torch.inference_mode()
+    def _forward(self, cache: GraphCache, feeds: Sequence[Feed]) -> Tensor:
         stored = cache.storage or self._allocate(cache, self._generating)
         is_step = all(len(feed.tokens) == feed.outputs == 1 and feed.start < cache.capacity for feed in feeds)
-        return (
-            to_array(stored.step(feeds))
-            if is_step and self._can_capture
-            else stored.engine.forward(stored.cache, feeds)
-        )
+        if is_step and self._can_capture:
+            return stored.step(feeds)
+        return stored.engine.head(stored.engine.states(stored.cache, feeds))
 
     @torch.inference_mode()
     def hidden(self, cache: GraphCache, feeds: Sequence[Feed]) -> np.ndarray:

@@ -7,6 +7,7 @@ import numpy as np
 
 from gptcli import sampling
 from gptcli.config.schema import SamplingConfig
+from gptcli.engines.base import Candidates
 from gptcli.errors import InputError, RunError
 from gptcli.generation.events import Scored
 from gptcli.generation.sequence import Sequence
@@ -17,12 +18,18 @@ class LogitsProcessor:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         pieces = tokenizer.pieces
         gaps = [token for token, piece in enumerate(pieces) if piece is None]
-        self._undecodable = np.array([*gaps, *range(len(pieces), vocab_size)], np.int64)
+        self.banned = (*gaps, *range(len(pieces), vocab_size))
+        self._undecodable = np.array(self.banned, np.int64)
         self._healing = functools.lru_cache(maxsize=16)(functools.partial(_healing, pieces))
 
-    def choose(self, logits: np.ndarray, sequence: Sequence) -> Scored:
-        """The sequence's next token, from its row of logits."""
+    def choose(self, logits: np.ndarray | Candidates, sequence: Sequence) -> Scored:
+        """The sequence's next token, from its row of logits or, if `can_narrow`, from its candidates."""
         constraint, sampler = sequence.constraint, sequence.sampler
+        if isinstance(logits, Candidates):
+            place = sampler.choose_among(logits.logits, logits.rest, sequence.uniform())
+            if place is not None:
+                return Scored(logits.ids.item(place), logits.logits.item(place) - logits.log_total, [])
+            logits = logits.whole_row()
         if constraint and (forced := sequence.forced):
             result = scored(logits, forced[0], sequence.alternatives)
             if not math.isfinite(result.logprob):
@@ -81,6 +88,20 @@ class LogitsProcessor:
             else:
                 stages.append(("constraint", _masked(logits, constraint.allowed())))
         return stages
+
+
+def can_narrow(sequence: Sequence) -> bool:
+    """Whether only the likeliest tokens can be drawn, and no stage could change which those are."""
+    options = sequence.options
+    return (sequence.sampler.truncates or not options.temperature) and not (
+        sequence.unfinished
+        or sequence.constraint
+        or sequence.alternatives
+        or options.logit_bias
+        or options.repetition_penalty != 1
+        or options.presence_penalty
+        or options.frequency_penalty
+    )
 
 
 def check_bias(bias: dict[int, float], vocab_size: int) -> None:

@@ -6,13 +6,16 @@ Sequences come and go between steps, each with its own options ("continuous batc
 
 import time
 from collections.abc import Container
+from functools import partial
+from typing import cast
 
 import numpy as np
 
 from gptcli.checkpoint.contents import Checkpoint
+from gptcli.engines.base import CANDIDATES, Candidates, Narrowing
 from gptcli.errors import InputError, RunError
 from gptcli.generation.events import Event, Failed, Finished, PromptScores, Scored, Token
-from gptcli.generation.logits import LogitsProcessor, scored
+from gptcli.generation.logits import LogitsProcessor, can_narrow, scored
 from gptcli.generation.sequence import Sequence
 from gptcli.generation.slots import SlotInput, Slots
 from gptcli.generation.speculation import Speculation
@@ -34,6 +37,9 @@ class Scheduler:
         self.slots = slots
         self._source = checkpoint.source
         self._processor = LogitsProcessor(checkpoint.tokenizer, slots.engine.arch.vocab_size)
+        engine = slots.engine
+        narrows = isinstance(engine, Narrowing) and engine.arch.vocab_size > CANDIDATES
+        self._narrowing = cast(Narrowing, engine) if narrows else None
         self._prompt_tokens_per_step = prompt_tokens_per_step
         self._speculation = speculation
         self._free = list(range(slots.cache.slots))  # the longest unused first
@@ -114,7 +120,15 @@ class Scheduler:
 
     def _decode(self, tokens: list[tuple[int, int]]) -> list[Event]:
         """The usual step. It skips the plan, which takes nearly as long as a small model's pass."""
-        logits = self.slots.extend(tokens)
+        logits: np.ndarray | list[Candidates]
+        if self._narrowing and all(map(can_narrow, self._active)):
+            temperatures = tuple(sequence.options.temperature for sequence in self._active)
+            forward = partial(
+                self._narrowing.candidates, temperatures=temperatures, banned=self._processor.banned
+            )
+            logits = self.slots.extend(tokens, forward)
+        else:
+            logits = np.asarray(self.slots.extend(tokens, self.slots.engine.forward))
         events: list[Event] = []
         for row, sequence in enumerate(tuple(self._active)):
             sequence.passes += 1
@@ -219,7 +233,7 @@ class Scheduler:
                 break
         return drawn
 
-    def _draw_one(self, sequence: Sequence, logits: np.ndarray) -> Token | Failed:
+    def _draw_one(self, sequence: Sequence, logits: np.ndarray | Candidates) -> Token | Failed:
         try:
             token, logprob, top = self._processor.choose(logits, sequence)
             return Token(sequence, token, logprob, top, sequence.append(token, logprob))

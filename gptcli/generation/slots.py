@@ -1,11 +1,13 @@
 """The KV cache with prefix caching: each slot remembers its tokens, so that none is computed twice."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from gptcli.engines.base import Cache, Engine, Feed
+
+ResultT = TypeVar("ResultT")
 
 
 class SlotInput(NamedTuple):
@@ -52,15 +54,17 @@ class Slots:
         """For `tokens` that begin with all that the slot holds: whether they are just one longer."""
         return len(tokens) == len(self._held[slot]) + 1
 
-    def extend(self, tokens: list[tuple[int, int]]) -> np.ndarray:
-        """As `forward`, for slots that each gain one token. It compares nothing, so it is quicker."""
+    def extend(
+        self, tokens: list[tuple[int, int]], forward: Callable[[Cache, list[Feed]], ResultT]
+    ) -> ResultT:
+        """A pass for slots that each gain one token. It compares nothing, so it is quicker."""
         held, feeds = self._held, []
         for slot, token in tokens:
             feeds.append(Feed(slot, len(held[slot]), [token]))
-        logits = self.engine.forward(self.cache, feeds)
+        results = forward(self.cache, feeds)
         for slot, token in tokens:
             held[slot].append(token)
-        return np.asarray(logits)
+        return results
 
     def hidden(self, inputs: Mapping[int, SlotInput]) -> np.ndarray:
         """As `forward`, but it returns the hidden states before the head."""
