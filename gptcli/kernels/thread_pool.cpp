@@ -1,6 +1,8 @@
 #include "thread_pool.h"
 
+#ifndef _WIN32
 #include <dlfcn.h>
+#endif
 
 #include <atomic>
 #include <chrono>
@@ -138,7 +140,11 @@ void ThreadPool::borrow(Index threads, const std::function<void(ThreadPool&)>& p
 
     // Looked up and not linked, so that the process never gets a second OpenMP runtime.
     using Parallel = void (*)(void (*)(void*), void*, unsigned, unsigned);
+#ifdef _WIN32
+    const Parallel parallel = nullptr;  // Windows has no lookup across the whole process
+#else
     static const auto parallel = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+#endif
     if (parallel) {
         parallel([](void* work) { (*static_cast<decltype(take_part)*>(work))(); }, &take_part, threads, 0);
     } else {

@@ -15,7 +15,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set_source_files_properties(simd/avx512.cpp PROPERTIES COMPILE_FLAGS "${avx512} -mavx512vnni")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   target_sources(inference PRIVATE simd/neon.cpp)
-  set_source_files_properties(simd/neon.cpp PROPERTIES COMPILE_FLAGS "-march=armv8.2-a+dotprod")
+  if(NOT APPLE)  # where every CPU has the dot product, and the compiler's default target is newer than this
+    set_source_files_properties(simd/neon.cpp PROPERTIES COMPILE_FLAGS "-march=armv8.2-a+dotprod")
+  endif()
 endif()
 
 if(COMMAND nanobind_add_module)

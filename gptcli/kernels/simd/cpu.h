@@ -11,49 +11,44 @@
 
 namespace gptcli::cpu {
 
+#if defined(__x86_64__)
+// Not __builtin_cpu_supports, which needs a runtime library that Clang does not link on Windows.
+struct Leaf {
+    unsigned a = 0, b = 0, c = 0, d = 0;  // they stay 0 if the CPU has no such leaf
+    explicit Leaf(unsigned leaf, unsigned subleaf = 0) { __get_cpuid_count(leaf, subleaf, &a, &b, &c, &d); }
+};
+
+inline bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+// Registers are usable only if the system saves them when it switches threads. These are bits of XCR0.
+constexpr unsigned kAvxRegisters = 0x06, kAvx512Registers = 0xE6;
+
+inline bool system_saves(unsigned registers) {
+    if (!(Leaf(1).c & bit_OSXSAVE)) return false;
+    unsigned low, high;
+    asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return has_all(low, registers);
+}
+
 // AVX2 with FMA and F16C.
 inline bool has_avx2() {
-#if defined(__x86_64__)
-    unsigned a, b, c, d;
-    const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-    return f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#else
-    return false;
-#endif
+    return system_saves(kAvxRegisters) && has_all(Leaf(1).c, bit_FMA | bit_F16C) && (Leaf(7).b & bit_AVX2);
 }
 
-// AVX-512 F, BW, DQ and VL.
 inline bool has_avx512() {
-#if defined(__x86_64__)
-    return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-#else
-    return false;
-#endif
+    return has_avx2() && system_saves(kAvx512Registers) &&
+           has_all(Leaf(7).b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
 }
 
-inline bool has_avx512_vnni() {
-#if defined(__x86_64__)
-    return has_avx512() && __builtin_cpu_supports("avx512vnni");
-#else
-    return false;
+inline bool has_avx512_vnni() { return has_avx512() && (Leaf(7).c & bit_AVX512VNNI); }
+inline bool has_avx512_bf16() { return has_avx512() && (Leaf(7, 1).a & bit_AVX512BF16); }
 #endif
-}
-
-inline bool has_avx512_bf16() {
-#if defined(__x86_64__)
-    unsigned a, b, c, d;
-    return has_avx512() && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & bit_AVX512BF16);
-#else
-    return false;
-#endif
-}
 
 // Of an AMD CPU, and otherwise 0. Zen 1 and 2 are family 23, Zen 3 and 4 are 25, and Zen 5 is 26.
 inline unsigned amd_family() {
 #if defined(__x86_64__)
-    unsigned a, b, c, d;
-    if (__builtin_cpu_is("amd") && __get_cpuid(1, &a, &b, &c, &d)) return (a >> 8 & 15) + (a >> 20 & 255);
+    const unsigned version = Leaf(1).a;
+    if (Leaf(0).b == signature_AMD_ebx) return (version >> 8 & 15) + (version >> 20 & 255);
 #endif
     return 0;
 }

@@ -1,7 +1,15 @@
 // Owns the matrices that are allocated once and reused at every step.
 #pragma once
 
+#ifdef _WIN32
+#ifndef NOMINMAX
+#define NOMINMAX
+#endif
+#define WIN32_LEAN_AND_MEAN
+#include <windows.h>
+#else
 #include <sys/mman.h>
+#endif
 
 #include <algorithm>
 #include <memory>
@@ -50,14 +58,23 @@ private:
         std::size_t bytes;
         void operator()(void* start) const {
             ASAN_UNPOISON_MEMORY_REGION(start, bytes);
+#ifdef _WIN32
+            VirtualFree(start, 0, MEM_RELEASE);
+#else
             munmap(start, bytes);
+#endif
         }
     };
 
     void map(Index count) {
         const std::size_t bytes = sizeof(float) * count;
+#ifdef _WIN32
+        void* start = VirtualAlloc(nullptr, bytes, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
+        if (!start) throw std::bad_alloc();
+#else
         void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         if (start == MAP_FAILED) throw std::bad_alloc();
+#endif
         mappings.emplace_back(start, Unmap{bytes});
 #if defined(MADV_HUGEPAGE)
         madvise(start, bytes, MADV_HUGEPAGE);
