@@ -23,7 +23,7 @@ PYTHON
 
 cp constraints.txt build/lock.txt  # uv prefers the versions that it finds in its output file
 uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --output-file build/lock.txt \
-    --all-extras --group slow-tests pyproject.toml build/lock.in "$@"
+    --all-extras --group slow-tests --group wheel-tools pyproject.toml build/lock.in "$@"
 {
     echo "# The versions that CI tests and scripts/setup.sh installs. Written by scripts/lock.sh."
     echo "# The CUDA libraries are left out, because each build of torch asks for its own."

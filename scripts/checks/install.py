@@ -2,7 +2,7 @@
 
     python scripts/checks/install.py [WAY...] [--python PATH] [--torch REQUIREMENT]
 
-    wheel        a wheel built from the clone, with no extras and no lock (CI runs this one)
+    wheel        a manylinux wheel built from the clone, with no extras, lock or compiler (CI runs this one)
     lowest       every dependency, extra and build tool at its floor in pyproject.toml
     git          the last commit, from a git URL, with the newest versions of everything
     no-compiler  the same where no C++ compiler works, so that PyTorch has to do all the work
@@ -73,6 +73,21 @@ def torch_in(requirements: list[str]) -> str:
     return next(line for line in requirements if line.startswith("torch=="))
 
 
+def build_wheel(env: Environment) -> Path:
+    """On Linux auditwheel tags it as manylinux, and fails if the kernels are missing."""
+    env.run("pip", "wheel", "--quiet", "--no-deps", ROOT)
+    (wheel,) = env.folder.glob("gptcli-*.whl")
+    if sys.platform == "linux":
+        # An environment of its own, or its packages could hide a dependency that gptcli fails to declare.
+        tools = Environment(env.folder / "tools", sys.executable)
+        tools.install("--constraint", ROOT / "constraints.txt", "auditwheel", "patchelf")
+        tools.variables["PATH"] = f"{tools.bin}{os.pathsep}{tools.variables['PATH']}"
+        tools.run("auditwheel", "repair", wheel)
+        (wheel,) = tools.folder.glob("wheelhouse/gptcli-*manylinux*.whl")
+    print("built", wheel.name, flush=True)
+    return wheel
+
+
 def install(env: Environment, way: str, torch: str | None) -> None:
     project = PYPROJECT["project"]
     extras = [
@@ -87,8 +102,10 @@ def install(env: Environment, way: str, torch: str | None) -> None:
     env.install(torch, *(["--index-url", index] if index else []))
 
     if way == "wheel":
-        env.run("pip", "wheel", "--quiet", "--no-deps", ROOT)
-        env.install(*env.folder.glob("gptcli-*.whl"))
+        wheel = build_wheel(env)
+        env.variables["PATH"] = str(env.bin)  # which has no compiler
+        env.variables |= dict.fromkeys(("CC", "CXX"), str(env.folder / "no-such-compiler"))
+        env.install("--only-binary", ":all:", wheel)
     elif way == "lowest":
         env.install(*floors(PYPROJECT["build-system"]["requires"]), "cmake", "ninja")
         env.variables["PATH"] = f"{env.bin}{os.pathsep}{env.variables['PATH']}"
@@ -106,7 +123,9 @@ def try_commands(env: Environment, engine: str) -> None:
     where = env.run("python", "-c", "import gptcli; print(gptcli.__file__)")
     expect(where.startswith(str(env.folder)), f"gptcli was imported from {where}")
 
-    env.gptcli("train", "data/fables.txt", "--steps", 30, "--out", "run")
+    # Asked for by name, the native engine is an error where its kernels are missing.
+    choice = ["--device", "cpu", "--engine", "native"] if engine == "native" else []
+    env.gptcli("train", "data/fables.txt", "--steps", 30, "--out", "run", *choice)
     sample = env.gptcli("generate", "The", "-m", "run", "--device", "cpu")
     expect(sample["text"] and sample["engine"] == engine, f"expected text from the {engine} engine: {sample}")
     loss = env.gptcli("eval", "data/fables.txt", "-m", "run")["loss"]
