@@ -11,7 +11,7 @@ OptionsT = TypeVar("OptionsT", bound=SamplingConfig)
 
 _OF_DRAWING = ("temperature", "top_k", "top_p", "min_p")
 # Other keys could name a file or another model, which a downloaded model must not choose.
-_ALLOWED = ("chat", "system", *_OF_DRAWING, "repetition_penalty")
+_ALLOWED = ("chat", "system", *_OF_DRAWING, "repetition_penalty", "stop")
 
 
 class ModelDefaults:

@@ -202,3 +202,13 @@ def test_a_file_of_conversations_is_prompted_through_the_chat_template(cli):
     by_hand = cli("generate", "Who?", "--chat", "--system", "Be brief.", *settings)
     from_file = cli("generate", "--prompts", "chats.jsonl", *settings)
     assert (from_file.status, from_file.out) == (0, by_hand.out)
+
+
+def test_the_models_own_stop_strings_end_a_sample(cli):
+    saved(dataclasses.replace(reciting(b">word"), generate={"stop": ["r"]}))
+    finished = cli("generate", ">", "-m", "model", "--max-tokens", 4, "--json")
+    assert (finished.json["text"], finished.json["finish_reason"]) == ("wo", "stop")
+    assert "skipped" not in finished.err
+    assert (
+        cli("generate", ">", "-m", "model", "--max-tokens", 4, "--stop", "d", "--json").json["text"] == "wor"
+    )

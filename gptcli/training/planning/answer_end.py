@@ -37,7 +37,7 @@ def find_answer_end(base: Checkpoint) -> int | None:
 def stopping_at(tokenizer: HubTokenizer, token: int) -> HubTokenizer:
     if token in tokenizer.stop_ids:
         return tokenizer
-    return HubTokenizer(tokenizer.definition, tokenizer.roles, tokenizer.stop_ids | {token})
+    return HubTokenizer.from_json(tokenizer.to_json() | {"stop_ids": sorted(tokenizer.stop_ids | {token})})
 
 
 def _distances_to_unused(base: Checkpoint, tokenizer: HubTokenizer, tokens: list[int]) -> list[float]:
