@@ -36,6 +36,7 @@ def _scaled(sequences: Sequences, scale: float) -> Sequences:
 class TextDataset:
     chat_template = None
     counts = None
+    has_examples = False
 
     def __init__(self, corpus: Corpus, stores: TokenStores, encoder: ExampleEncoder) -> None:
         self._name, self.encoder = corpus.name, encoder
@@ -76,6 +77,8 @@ class TextDataset:
 
 class ExampleDataset:
     """Examples for fine-tuning, or preference pairs."""
+
+    has_examples = True
 
     def __init__(self, corpus: Corpus, stores: TokenStores, encoder: ExampleEncoder) -> None:
         self._name, self._has_pairs, self._stores = corpus.name, corpus.has_pairs, stores

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from gptcli.config.schema import ControlTokens
-from gptcli.data.examples import Document, Example, is_scored, text_of
+from gptcli.data.examples import Document, Example, text_of
 from gptcli.data.tokens import Marked, TextEncoder
 from gptcli.errors import InputError
 from gptcli.tokenizer.base import Tokenizer
+from gptcli.tokenizer.messages import is_scored
 
 if TYPE_CHECKING:
     from gptcli.tokenizer.chat import Rendered

@@ -13,6 +13,7 @@ from gptcli.data.readers.records import Layout, Record, as_text, is_missing
 from gptcli.data.readers.report import Report
 from gptcli.data.turns import Turn, as_json, as_turns, is_false, read_tools, read_turns, structure
 from gptcli.errors import InputError
+from gptcli.tokenizer.messages import is_scored
 
 
 @dataclass(frozen=True)
@@ -115,10 +116,6 @@ Document = str | Example
 
 def text_of(document: Document) -> str:
     return document if isinstance(document, str) else document.text
-
-
-def is_scored(turn: Turn) -> bool:
-    return turn["role"] == "assistant" and turn.get("weight") != 0
 
 
 @dataclass(frozen=True)

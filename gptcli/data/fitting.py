@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from gptcli.data.example_tokens import Encoded, ExampleEncoder
-from gptcli.data.examples import Document, Example, is_scored
+from gptcli.data.examples import Document, Example
 from gptcli.data.tokens import Marked
+from gptcli.tokenizer.messages import as_context, exchange_starts, is_scored
 
 LONGEST_NEW_CONTEXT = 8192  # that examples can ask of a model that is trained from scratch
 _GUESSES, _MANY_ANSWERS = 5, 100
@@ -118,7 +119,7 @@ def fit(document: Document, encoder: ExampleEncoder, limit: int | None) -> Fitte
 
 def without_oldest_turns(example: Example, fits: Callable[[Example], bool]) -> Example | None:
     """The system prompt and as many of the last exchanges as `fits` allows. None if even one is too long."""
-    starts = _exchange_starts(example)
+    starts = exchange_starts(example.messages)
     shorter = lambda dropped: _exchanges(example, starts, dropped, len(starts))  # noqa: E731
     dropped = bisect.bisect_left(range(len(starts)), True, key=lambda count: fits(shorter(count)))
     return shorter(dropped) if dropped < len(starts) else None
@@ -150,7 +151,7 @@ def _fit_pair(pair: Example, encoder: ExampleEncoder, limit: int | None) -> Fitt
 def _add_parts(example: Example, encoder: ExampleEncoder, limit: int, fitted: Fitted) -> None:
     """Cut a conversation from its end into runs of whole exchanges, each after the system prompt."""
 
-    starts = _exchange_starts(example)
+    starts = exchange_starts(example.messages)
     parts: list[Encoded] = []
     end, count = len(starts), 1
     while end > 0:
@@ -198,19 +199,13 @@ def _length(example: Example, encoder: ExampleEncoder) -> int:
     return encoder.chat_for(example).length(list(example.messages), example.tools, example.options) - 1
 
 
-def _exchange_starts(example: Example) -> list[int]:
-    from gptcli.tokenizer.chat_training import exchange_starts  # jinja2 is slow to import
-
-    return exchange_starts(list(example.messages))
-
-
 def _exchanges(example: Example, starts: list[int], first: int, end: int, scored_from: int = 0) -> Example:
     """The exchanges from `first` to before `end`, after whatever precedes the first question."""
     begin, scored = starts[first], starts[max(first, scored_from)]
     stop = starts[end] if end < len(starts) else len(example.messages)
     context = example.messages[: starts[0]] if first else ()
     context += example.messages[begin:scored]
-    lead = tuple(turn | {"weight": 0} if is_scored(turn) else turn for turn in context)
+    lead = tuple(as_context(context))
     return replace(example, messages=lead + example.messages[scored if first else 0 : stop])
 
 

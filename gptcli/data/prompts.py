@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gptcli.config.schema import DataConfig, ScoringConfig
 from gptcli.data.documents import DocumentReader, show
-from gptcli.data.examples import Example, LeftOut, is_scored
+from gptcli.data.examples import Example, LeftOut
 from gptcli.data.normalising import RecordParser
 from gptcli.data.readers.records import Layout, Record, as_text
 from gptcli.data.readers.report import Report, counts
@@ -15,6 +15,7 @@ from gptcli.data.readers.sources import RECORD_FORMATS, STDIN, open_source, suff
 from gptcli.data.readers.text import open_text
 from gptcli.data.turns import structure
 from gptcli.errors import InputError, notes
+from gptcli.tokenizer.messages import is_scored
 
 
 def read_stdin_prompt(data: DataConfig) -> str:

@@ -28,10 +28,6 @@ class Marked(NamedTuple):
     scored: np.ndarray  # bool; never the first, which nothing predicts
 
 
-def document_opening(tokenizer: Tokenizer, *, first: bool) -> list[int]:
-    return TextEncoder(tokenizer).opening(first=first)
-
-
 def begins_with_control_token(text: str, tokenizer: Tokenizer) -> bool:
     """Such a text is formatted for the model already, and does not merely mention the token."""
     return text.lstrip().startswith(tuple(tokenizer.control_names.values()))

@@ -12,7 +12,7 @@ from gptcli import sampling
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.data.example_tokens import ExampleEncoder
 from gptcli.data.examples import Example
-from gptcli.data.tokens import TextEncoder, document_opening
+from gptcli.data.tokens import TextEncoder
 from gptcli.engines.base import Engine, Feed
 from gptcli.engines.quantize_key import calibration_reader
 from gptcli.errors import InputError, notes
@@ -38,8 +38,7 @@ def own_text(engine: Engine, tokenizer: Tokenizer, count: int) -> list[int]:
     text: list[int] = []
     while len(text) < count:
         samples = [
-            document_opening(tokenizer, first=True) or [generator.randrange(tokenizer.vocab_size)]
-            for _ in range(rows)
+            tokenizer.encode_prompt("") or [generator.randrange(tokenizer.vocab_size)] for _ in range(rows)
         ]
         for position in range(length):
             feeds = [Feed(slot, position, sample[-1:]) for slot, sample in enumerate(samples)]

@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.data.example_tokens import ExampleEncoder
-from gptcli.data.examples import Example, is_scored
+from gptcli.data.examples import Example
 from gptcli.data.fitting import without_oldest_turns
 from gptcli.errors import InputError, notes
 from gptcli.evaluation.matching import END_THINK, THINK, is_same_answer, without_reasoning
 from gptcli.evaluation.scoring import encoder_of
 from gptcli.evaluation.tasks import Graded, TaskScore, share
+from gptcli.tokenizer.messages import as_context
 
 _SPARE_TOKENS = 16
 _REASONING_TOKENS = 2048
@@ -157,8 +158,7 @@ def _as_written(example: Example, encoder: ExampleEncoder) -> str:
     """The last answer as the template writes it, which has a syntax of its own for tool calls."""
     *before, last = example.messages
     last = {key: value for key, value in last.items() if key != "train_detail"}
-    context = [turn | {"weight": 0} if is_scored(turn) else turn for turn in before]
-    encoded = encoder.single(replace(example, messages=(*context, last)))
+    encoded = encoder.single(replace(example, messages=(*as_context(before), last)))
     return "".join(text for text, scored in encoded.stretches if scored)
 
 

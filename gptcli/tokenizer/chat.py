@@ -10,6 +10,7 @@ from gptcli.errors import InputError
 from gptcli.tokenizer.base import END_OF_TEXT, Tokenizer
 from gptcli.tokenizer.chat_sandbox import compile_template, render
 from gptcli.tokenizer.huggingface import HubTokenizer, without_surrogates
+from gptcli.tokenizer.messages import is_scored
 
 # In OpenAI's form: `role` and `content`, and perhaps `reasoning_content` and `tool_calls`. An answer with
 # `weight` 0 is not scored, and one with `train_detail` only in those ranges of its content.
@@ -126,7 +127,7 @@ class ChatFormat:
         for index, message in enumerate(messages):
             if (message.get("reasoning_content") or "").strip() not in text:
                 dropped.add("reasoning")
-            if message["role"] != "assistant" or message.get("weight") == 0:
+            if not is_scored(message):
                 continue
             opened = self._render(messages[:index], variables, ask=True)
             start, end = self._locate_answer(messages, index, variables, text, opened)
@@ -146,7 +147,7 @@ class ChatFormat:
         ids: list[int] = []
         scored: list[bool] = []
         settled, tail = 0, ""  # no token spans a control token, so only the text after the last may change
-        for text, is_scored in stretches:
+        for text, is_answer in stretches:
             start, before, text = settled, ids[settled:], tail + text
             cut = max((match.end() for match in self._control.finditer(text)), default=0)
             del ids[start:]
@@ -158,7 +159,7 @@ class ChatFormat:
             answer_bytes = sum(sizes[token] for token in before[same:]) * any(scored[start + same :])
             del scored[start + same :]
             for token in ids[start + same :]:
-                scored.append(is_scored or answer_bytes > 0)
+                scored.append(is_answer or answer_bytes > 0)
                 answer_bytes -= sizes[token]
         return ids, scored
 

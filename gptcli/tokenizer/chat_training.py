@@ -17,6 +17,7 @@ from gptcli.tokenizer.chat import (
     scored_parts,
     shared_length,
 )
+from gptcli.tokenizer.messages import as_context, exchange_starts, is_scored
 
 Stretches = list[tuple[str, bool]]
 
@@ -28,21 +29,6 @@ _EXCHANGES_AT_ONCE = 4
 class ChatSequence(NamedTuple):
     messages: Messages  # those that it shows; an answer that another sequence scores has `weight` 0
     rendered: Rendered
-
-
-def is_answer(message: dict[str, Any]) -> bool:
-    """Whether the message is scored."""
-    return message["role"] == "assistant" and message.get("weight") != 0
-
-
-def exchange_starts(messages: Messages) -> list[int]:
-    """Where each exchange begins. An exchange is a question and all that follows, up to the next question."""
-    roles = [message["role"] for message in messages]
-    return [at for at, role in enumerate(roles) if role == "user" and roles[at - 1 : at] != ["user"]]
-
-
-def as_context(messages: Messages) -> Messages:
-    return [message | {"weight": 0} if is_answer(message) else message for message in messages]
 
 
 class ChatTraining(ChatFormat):
@@ -77,7 +63,7 @@ class ChatTraining(ChatFormat):
         """The whole `text`, with the answers scored that it shows faithfully, and the others' places."""
         stretches, apart, done = [], [], 0
         for index, message in enumerate(messages):
-            if not is_answer(message):
+            if not is_scored(message):
                 continue
             opened = self._render(messages[:index], variables, ask=True)
             if text.startswith(opened):

@@ -78,11 +78,10 @@ def _explanation(error: Exception, repository: str, dataset_url: str | None) -> 
     if status in (401, 403):
         said = getattr(error, "server_message", None) or getattr(error.__cause__, "server_message", None)
         cause = f"{cause_of(error)}: {said:.200}" if said else cause_of(error)
+        local = "" if dataset_url else " There is no folder of that name either."
         return InputError(
             f"The Hugging Face Hub refuses access to {name} ({cause}). Your token may have expired or lack "
-            f"the permission, or a proxy may forbid it. To give another token, {log_in}."
-            + " There is no folder of that name either."
-            * (not dataset_url)
+            f"the permission, or a proxy may forbid it. To give another token, {log_in}.{local}"
         )
     if status == 429:
         return RunError(

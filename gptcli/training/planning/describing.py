@@ -46,7 +46,7 @@ def describe(plan: Plan, start: Start, run: str) -> Started:
         engine=execution.engine,
         precision=execution.precision,
         example=plan.dataset.first_example(),
-        bare_prompts=plan.dataset.counts is not None and not plan.dataset.chat_template,
+        bare_prompts=plan.dataset.has_examples and not plan.dataset.chat_template,
         needs_prompt=plan.tokenizer.start_id is None,
         system=plan.corpus.system,
         dpo=bool(settings.dpo_beta),

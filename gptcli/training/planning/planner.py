@@ -213,7 +213,7 @@ class Planner:
         return Plan(
             config=self.config,
             settings=settings,
-            execution=self._execution(arch, settings, steps, work.sequence, dataset.counts is not None),
+            execution=self._execution(arch, settings, steps, work.sequence, dataset.has_examples),
             threads=self.threads,
             arch=arch,
             tokenizer=tokenizer,
@@ -233,18 +233,20 @@ class Planner:
         self.config = self.config.model_copy(update=sections)
 
     def _recipe(self, dataset: Dataset) -> Recipe:
-        return choose_recipe(self.config.train, self.start.checkpoint, dataset.counts is not None, self.dpo)
+        return choose_recipe(self.config.train, self.start.checkpoint, dataset.has_examples, self.dpo)
 
     def _tokenize(
         self, tokenizer: Tokenizer, chat_template: str | None, answer_end: int | None = None
     ) -> Dataset:
-        how = {
-            "is_legacy": self.start.is_legacy,
-            "fine_tunes": bool(self.config.train.start_from),
-            "dry": self.dry,
-        }
         dataset = dataset_of(
-            self.corpus, tokenizer, chat_template, self.reading_threads, answer_end=answer_end, **how
+            self.corpus,
+            tokenizer,
+            chat_template,
+            self.reading_threads,
+            answer_end=answer_end,
+            fine_tunes=bool(self.config.train.start_from),
+            is_legacy=self.start.is_legacy,
+            dry=self.dry,
         )
         self._update(data=self.config.data.fill(control_tokens=dataset.encoder.control_tokens))
         return dataset
@@ -295,7 +297,7 @@ class Planner:
         return round(size)
 
     def _without_augmentation_for_examples(self, train: TrainConfig, dataset: Dataset) -> TrainConfig:
-        if dataset.counts is None:
+        if not dataset.has_examples:
             return train
         if train.token_splitting or train.token_noise:
             notes.warning("train.token_splitting and train.token_noise are ignored for examples.")

@@ -1,0 +1,21 @@
+"""The messages of a conversation: which are scored, and where its exchanges begin."""
+
+from collections.abc import Iterable
+from typing import Any
+
+Message = dict[str, Any]
+
+
+def is_scored(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def as_context(messages: Iterable[Message]) -> list[Message]:
+    """The same messages, with none of them scored."""
+    return [message | {"weight": 0} if is_scored(message) else message for message in messages]
+
+
+def exchange_starts(messages: Iterable[Message]) -> list[int]:
+    """Where each exchange begins. An exchange is a question and all that follows, up to the next question."""
+    roles = [message["role"] for message in messages]
+    return [at for at, role in enumerate(roles) if role == "user" and roles[at - 1 : at] != ["user"]]
