@@ -22,7 +22,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tenso
 
     Several query heads may share one key and value head (Ainslie et al., "GQA", 2023).
     """
-    with nullcontext() if _is_compiled_for_one_length(k) else sdpa_kernel(_KERNELS_FOR_ANY_SHAPE):
+    # `sdpa_kernel` sets flags for the whole process, so a CPU, which has no cuDNN, leaves them alone.
+    any_kernel = k.is_cpu or _is_compiled_for_one_length(k)
+    with nullcontext() if any_kernel else sdpa_kernel(_KERNELS_FOR_ANY_SHAPE):
         return F.scaled_dot_product_attention(
             q, k, v, attn_mask=mask, is_causal=mask is None, enable_gqa=q.shape[1] != k.shape[1]
         )

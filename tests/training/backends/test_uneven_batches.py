@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from gptcli.data.batches import Batch
@@ -70,8 +71,16 @@ def test_examples_are_planned_as_uneven_and_windows_of_text_are_not():
     assert planned == [True, False]
 
 
-@pytest.mark.parametrize(("how", "allowed"), [("eager", False), ("any length", False), ("one length", True)])
-def test_cudnn_may_attend_only_in_a_graph_of_one_length(how, allowed):
+@pytest.mark.parametrize(
+    ("device", "how", "allowed"),
+    [
+        ("meta", "eager", False),
+        ("meta", "any length", False),
+        ("meta", "one length", True),
+        ("cpu", "eager", True),  # a CPU leaves the flags alone, as threads would race for them
+    ],
+)
+def test_cudnn_may_attend_only_in_a_graph_of_one_length(device, how, allowed):
     seen = []
 
     class Watching(TorchFunctionMode):
@@ -88,8 +97,9 @@ def test_cudnn_may_attend_only_in_a_graph_of_one_length(how, allowed):
         return run
 
     run = watched(attend) if how == "eager" else torch.compile(attend, backend=watched, fullgraph=True)
-    x = torch.ones(2, 4, 5, 8)
+    x = torch.ones(2, 4, 5, 8, device=device)
     if how == "any length":
         torch._dynamo.mark_dynamic(x, 2)
-    run(x, x, x)
-    assert seen == [allowed] and torch.backends.cuda.cudnn_sdp_enabled()
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]):
+        run(x, x, x)
+        assert seen == [allowed] and torch.backends.cuda.cudnn_sdp_enabled()
