@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gptcli.atomic import atomically
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.locating import run_of
 from gptcli.checkpoint.runs import RunFolder
@@ -30,6 +29,7 @@ from gptcli.evaluation.text import TextScore, bytes_to_score, score_text
 from gptcli.generation.decoding import Decoder
 from gptcli.generation.prompts import Prompt, text_prompt
 from gptcli.generation.sequence import Sample
+from gptcli.storage.atomic import atomically
 
 Score = TextScore | LastWordScore | ChoiceScore | AnswerScore
 _FIELD_KEYS = ("text_field", "prompt_field", "answer_field", "list_field")

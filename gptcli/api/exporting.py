@@ -9,10 +9,10 @@ import torch
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.format import save_checkpoint
 from gptcli.config.schema import SamplingConfig
-from gptcli.engines.quantized_cache import quantize_once
 from gptcli.errors import InputError, notes
 from gptcli.export.checks import check_destination, check_range
 from gptcli.model.edits import find_edit
+from gptcli.quantization.quantized_cache import quantize_once
 
 FloatType = Literal["f32", "f16", "bf16"]
 

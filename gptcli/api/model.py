@@ -11,8 +11,6 @@ from gptcli.checkpoint.locating import load_model, name_or_newest
 from gptcli.config.loading import Data, StrPath, arguments, load_config, load_section
 from gptcli.config.schema import ControlTokens, DataConfig, SamplingConfig, ScoringConfig, WithModel
 from gptcli.engines.base import Engine
-from gptcli.engines.quantize_key import check_calibration
-from gptcli.engines.quantized_cache import quantize_once
 from gptcli.engines.select import open_edited, open_engine
 from gptcli.errors import InputError
 from gptcli.generation.decoding import Decoder, Piece
@@ -20,6 +18,8 @@ from gptcli.generation.defaults import ModelDefaults
 from gptcli.generation.prompts import Prompt, text_prompt
 from gptcli.generation.sequence import Sample
 from gptcli.model.edits import find_edit, is_customised
+from gptcli.quantization.quantize_key import check_calibration
+from gptcli.quantization.quantized_cache import quantize_once
 from gptcli.shell import quoted
 
 if TYPE_CHECKING:  # what a plain sample does not need is imported on first use, since it would delay that
@@ -261,10 +261,11 @@ def _open_draft(target: Checkpoint, beside: Engine, device: str, threads: int, n
             f"{name} has another vocabulary than {target.source}, so it cannot draft for it. "
             f"Use --draft lookup, or train a draft model: gptcli train TEXT --teacher {quoted(target.source)}"
         )
+    if target.quantization and not draft.quantization:
+        draft = quantize_once(draft, target.quantization, threads)
     return open_engine(
         draft,
         engine="torch" if beside.name == "torch" else "auto",
-        quantize=None if draft.quantization else target.quantization,
         device=device,
         threads=threads,
         beside=beside,

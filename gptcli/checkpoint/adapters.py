@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gptcli.checkpoint.checksums import remembered_hash
 from gptcli.checkpoint.weights import (
     FLOAT_TYPES,
     Deferred,
@@ -22,6 +21,7 @@ from gptcli.checkpoint.weights import (
 )
 from gptcli.errors import InputError
 from gptcli.model.lora_targets import AdapterSpec
+from gptcli.storage.checksums import remembered_hash
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -12,9 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import pydantic
 
-from gptcli.atomic import atomically, write_text
 from gptcli.checkpoint.adapters import Adapters, Base
-from gptcli.checkpoint.checksums import checksum
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.limits import check_architecture, check_tokenizer, refusing_bad_tokenizer
 from gptcli.checkpoint.migrations import chat_settings
@@ -22,11 +20,13 @@ from gptcli.checkpoint.reading import Damaged, read_json, reading
 from gptcli.checkpoint.runs import recovery_advice
 from gptcli.checkpoint.versioned import dump_versioned, read_versioned
 from gptcli.checkpoint.weights import Weights, load_tensors
-from gptcli.data.hashing import file_sha256
 from gptcli.errors import InputError
 from gptcli.model.architecture import Architecture
 from gptcli.model.lora_targets import AdapterSpec
 from gptcli.model.shapes import Quantization
+from gptcli.storage.atomic import atomically, write_text
+from gptcli.storage.checksums import checksum
+from gptcli.storage.hashing import file_sha256
 from gptcli.tokenizer.base import Tokenizer
 from gptcli.tokenizer.storage import tokenizer_from_json
 

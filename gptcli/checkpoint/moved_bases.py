@@ -4,9 +4,9 @@ import os
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
-from gptcli.atomic import write_text
-from gptcli.data.cache import cache_folder, private_folder
 from gptcli.errors import RunError
+from gptcli.storage.atomic import write_text
+from gptcli.storage.cache import cache_folder, private_folder
 
 _CACHED = "bases"
 

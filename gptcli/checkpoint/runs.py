@@ -13,19 +13,19 @@ from typing import Any
 
 import pydantic
 
-from gptcli.atomic import remove_folder, staged_name, write_text
-from gptcli.checkpoint.checksums import checksum
 from gptcli.checkpoint.moving import relocated
 from gptcli.checkpoint.reading import LARGEST_FILE, Damaged, reading
 from gptcli.checkpoint.versioned import dump_versioned, read_versioned
 from gptcli.config.loading import load_config
 from gptcli.config.schema import MODEL_KEYS, PATH_KEYS, Config
 from gptcli.config.urls import Url, concealed, is_url
-from gptcli.data.cache import unversioned_download
-from gptcli.data.hashing import file_sha256
 from gptcli.data.readers.sources import CHECKPOINT_MANIFEST, RUN_RECORD
 from gptcli.errors import InputError, notes
 from gptcli.shell import quoted
+from gptcli.storage.atomic import remove_folder, staged_name, write_text
+from gptcli.storage.cache import unversioned_download
+from gptcli.storage.checksums import checksum
+from gptcli.storage.hashing import file_sha256
 
 FORMAT_VERSION = 2  # a run of version 1 resumes under the defaults of its time: see data/legacy
 RUNS = Path("runs")

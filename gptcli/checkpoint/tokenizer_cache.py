@@ -6,7 +6,7 @@ from hashlib import sha256
 
 import tokenizers
 
-from gptcli.checkpoint.remembering import remembered
+from gptcli.storage.remembering import remembered
 from gptcli.tokenizer.huggingface import HubTokenizer
 from gptcli.tokenizer.quick import TABLES_VERSION, QuickTokenizer, make_tables
 

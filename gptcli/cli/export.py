@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 from typing import Annotated, Literal
 
-from gptcli.atomic import check_parents
 from gptcli.cli import options, terminal
 from gptcli.cli.meter import byte_size
 from gptcli.cli.options import Flags, config_flags, option
 from gptcli.errors import InputError
 from gptcli.shell import quoted
+from gptcli.storage.atomic import check_parents
 
 
 @config_flags(

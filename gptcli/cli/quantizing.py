@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from gptcli.checkpoint.locating import load_model
 from gptcli.cli import terminal
-from gptcli.engines.quantized_cache import quantize_once
 from gptcli.errors import GptcliError, notes
+from gptcli.quantization.quantized_cache import quantize_once
 
 
 def fill_cache(name: str, adapter: str | None, kind: str, threads: int, calibration: str | None) -> None:

@@ -7,8 +7,8 @@ from typing import Protocol
 
 import numpy as np
 
-from gptcli.data.hashing import derive_seed
 from gptcli.data.tokens import Marked
+from gptcli.storage.hashing import derive_seed
 
 IGNORED = -100  # a target that adds nothing to the loss
 

@@ -9,7 +9,6 @@ from operator import itemgetter
 
 from gptcli.config.schema import DataConfig
 from gptcli.data.examples import Example, LeftOut
-from gptcli.data.hashing import file_sha256
 from gptcli.data.normalising import RecordParser
 from gptcli.data.readers.archives import Allowance, Archive, archive_kind
 from gptcli.data.readers.books import epub_as_text, without_gutenberg_licence
@@ -20,6 +19,7 @@ from gptcli.data.readers.sources import Source, choose_files, find_sources, is_a
 from gptcli.data.readers.splits import Use, choose
 from gptcli.data.readers.text import SPREADSHEETS, NotTextError, open_text, read_start, reading
 from gptcli.errors import InputError, notes
+from gptcli.storage.hashing import file_sha256
 from gptcli.tokenizer.base import END_OF_TEXT
 
 _CHUNK_CHARS = 1 << 16

@@ -7,11 +7,9 @@ from typing import TYPE_CHECKING, Literal
 from gptcli import runtime
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.engines.base import Engine, Feed
-from gptcli.engines.quantized_cache import quantize_once
 from gptcli.errors import InputError, notes
 from gptcli.model import edits
 from gptcli.model.architecture import Architecture
-from gptcli.model.shapes import Quantization
 from gptcli.tokenizer.characters import CharTokenizer
 
 if TYPE_CHECKING:
@@ -28,7 +26,6 @@ def open_engine(
     checkpoint: Checkpoint,
     *,
     engine: EngineChoice = "auto",
-    quantize: Quantization | None = None,
     device: "str | torch.device",
     threads: int,
     beside: Engine | None = None,
@@ -44,15 +41,13 @@ def open_engine(
         )
     if engine == "native" and not native_is_built():
         raise InputError(f"This install has no native engine. {_HOW_TO_BUILD} Or use --engine torch.")
-    if quantize is not None:
-        checkpoint = quantize_once(checkpoint, quantize, threads)
     wants_native = engine != "torch" and kind == "cpu"
     edit = edits.find_edit()
     if not edit and wants_native and native_is_built() and not native_holds(checkpoint.arch):
         edit = "an edit in gptcli/model/ changes its results"
     if edit:
         if checkpoint.quantization is not None:
-            from gptcli.engines.quantize import check_quantizable
+            from gptcli.model.quantized import check_quantizable
 
             check_quantizable(checkpoint.arch)
         return open_edited(checkpoint.build_module().to(device), edit, engine)

@@ -11,18 +11,18 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from gptcli.atomic import atomically
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.huggingface.config import yarn_amplitude
 from gptcli.checkpoint.huggingface.tensors import to_transformers
-from gptcli.engines.quantize_key import check_calibration
 from gptcli.errors import InputError, notes
 from gptcli.export.checks import check_destination, check_exportable, check_range, note_omissions
 from gptcli.export.gguf_int4 import with_q4_0_blocks
 from gptcli.export.gguf_vocabulary import add_vocabulary, splits_as_qwen
 from gptcli.model.architecture import Architecture
 from gptcli.model.positions import inverse_frequencies, rope_frequencies
+from gptcli.quantization.quantize_key import check_calibration
 from gptcli.shell import quoted
+from gptcli.storage.atomic import atomically
 
 _FORMATS = {
     "f32": (Type.F32, gguf.LlamaFileType.ALL_F32),

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from gptcli.checkpoint.contents import Checkpoint
-from gptcli.engines.calibration import LayerStatistics, calibrate, check_finite
-from gptcli.engines.quantize import calibration_windows
-from gptcli.engines.rounding import Hessian, choose_scales, in_groups, round_with_feedback
 from gptcli.model.shapes import GROUP
+from gptcli.quantization.calibration import LayerStatistics, calibrate, check_finite
+from gptcli.quantization.quantize import calibration_windows
+from gptcli.quantization.rounding import Hessian, choose_scales, in_groups, round_with_feedback
 
 
 def with_q4_0_blocks(checkpoint: Checkpoint, calibration: str | None) -> Checkpoint:

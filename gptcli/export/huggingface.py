@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 import torch
 
-from gptcli.atomic import atomically
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.format import save_tensors
 from gptcli.checkpoint.huggingface import files
@@ -16,6 +15,7 @@ from gptcli.checkpoint.huggingface.tensors import to_transformers
 from gptcli.errors import InputError
 from gptcli.export.checks import check_destination, check_exportable, check_range, note_omissions
 from gptcli.export.vocabulary import as_hub_tokenizer, stop_ids
+from gptcli.storage.atomic import atomically
 
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 

@@ -10,7 +10,6 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Literal
 
-from gptcli.atomic import atomically
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.loading import load_section
 from gptcli.config.schema import SamplingConfig
@@ -18,6 +17,7 @@ from gptcli.errors import InputError, notes
 from gptcli.export.checks import check_destination, note_omissions
 from gptcli.export.gguf import build_gguf, write_gguf
 from gptcli.export.vocabulary import as_hub_tokenizer, stop_ids
+from gptcli.storage.atomic import atomically
 from gptcli.tokenizer.chat_sandbox import render
 from gptcli.tokenizer.huggingface import HubTokenizer
 

@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gptcli.atomic import atomically
 from gptcli.checkpoint.adapters import Adapters, Base, weights_sha256
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.format import save_tensors
@@ -26,6 +25,7 @@ from gptcli.export.huggingface import generation_files, tokenizer_files
 from gptcli.model.architecture import Architecture
 from gptcli.model.lora_targets import projections
 from gptcli.shell import quoted
+from gptcli.storage.atomic import atomically
 from gptcli.tokenizer.huggingface import HubTokenizer
 
 _HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/([^/]+)\Z")

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from gptcli.config.schema import ControlTokens, SamplingConfig
 from gptcli.data.examples import Example
-from gptcli.data.hashing import derive_seed
 from gptcli.errors import InputError, notes
 from gptcli.generation.decoding import Decoder, Piece
 from gptcli.generation.prompts import chat_prompt, fitted_chat, prompt_room
 from gptcli.generation.sequence import Sample, capacity_for
+from gptcli.storage.hashing import derive_seed
 
 _PROBE = [{"role": "user", "content": "a"}]
 

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.schema import SamplingConfig
 from gptcli.config.values import SEED_LIMIT
-from gptcli.data.hashing import derive_seed
 from gptcli.engines.base import Engine, Future
 from gptcli.errors import InputError, notes
 from gptcli.generation.drafters import Drafter, Heads, Lookup, SmallerModel
@@ -26,6 +25,7 @@ from gptcli.generation.sequence import Sample, Sequence, capacity_for, is_open_e
 from gptcli.generation.slots import Slots
 from gptcli.generation.speculation import Speculation
 from gptcli.shell import quoted
+from gptcli.storage.hashing import derive_seed
 
 if TYPE_CHECKING:
     from gptcli.generation.constraints import Compiler, Grammar

@@ -14,10 +14,10 @@ import numpy as np
 
 from gptcli import sampling
 from gptcli.config.schema import SamplingConfig
-from gptcli.data.hashing import derive_seed
 from gptcli.engines.base import Engine, Feed
 from gptcli.generation.logits import filters, log_softmax
 from gptcli.generation.prompts import Prompt
+from gptcli.storage.hashing import derive_seed
 from gptcli.tokenizer.base import Tokenizer
 
 if TYPE_CHECKING:

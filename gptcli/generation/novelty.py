@@ -11,11 +11,11 @@ from gptcli.config.schema import SamplingConfig
 from gptcli.data.corpus import Corpus, find_corpus
 from gptcli.data.corpus.parts import contents
 from gptcli.data.examples import Example
-from gptcli.data.hashing import derive_seed
 from gptcli.errors import GptcliError, InputError, notes
 from gptcli.generation.decoding import Decoder
 from gptcli.generation.prompts import Prompt
 from gptcli.generation.sequence import Sample
+from gptcli.storage.hashing import derive_seed
 
 _DRAWS_PER_SAMPLE = 20
 _FEWEST_DRAWS = 200

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from gptcli.config.schema import SamplingConfig
-from gptcli.data.hashing import derive_seed
 from gptcli.generation.markers import Spelling
 from gptcli.generation.prompts import Prompt, last_tokens
 from gptcli.sampling import Sampler
+from gptcli.storage.hashing import derive_seed
 from gptcli.tokenizer.base import StreamDecoder
 
 if TYPE_CHECKING:

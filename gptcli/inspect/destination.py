@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gptcli.atomic import atomically, check_parents, write_text
 from gptcli.config.schema import DataConfig
 from gptcli.data.readers.report import Report
 from gptcli.data.readers.sources import CHECKPOINT_MANIFEST, find_sources
 from gptcli.errors import InputError
+from gptcli.storage.atomic import atomically, check_parents, write_text
 
 
 def check_destination(out: Path) -> None:

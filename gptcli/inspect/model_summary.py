@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gptcli.checkpoint.contents import Checkpoint
-from gptcli.engines.quantize import SHARE_AT_SIX_BITS
 from gptcli.errors import RunError
 from gptcli.model.architecture import Architecture
 from gptcli.model.positions import RotaryEmbedding, rope_amplitude, rope_frequencies, sinusoids
 from gptcli.model.quantized import QuantizedTransformer, matrix_shapes
 from gptcli.model.transformer import Transformer
+from gptcli.quantization.quantize import SHARE_AT_SIX_BITS
 
 _FUTURE = "future-token heads"
 # The first pattern that a tensor's name has decides its part.

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gptcli.errors import InputError
 from gptcli.model.architecture import Architecture
 from gptcli.model.shapes import GROUP, TILE
 from gptcli.model.shapes import Quantization as Quantization
@@ -117,3 +118,15 @@ def matrix_shapes(module: Transformer) -> dict[str, torch.Size]:
         if isinstance(layer, nn.Linear | nn.Embedding)
         and (name in ("embedding", "head") or (name.startswith("blocks.") and isinstance(layer, nn.Linear)))
     }
+
+
+def check_quantizable(arch: Architecture) -> None:
+    """Refuse an edit inside one of the layers that quantised ones replace."""
+    with torch.device("meta"):
+        module = Transformer(arch)
+    for name in matrix_shapes(module):
+        if type(module.get_submodule(name)).forward not in (nn.Linear.forward, nn.Embedding.forward):
+            raise InputError(
+                f"The layer {name} has an edited forward method, which a quantised layer would lose. "
+                "Use the unquantised model."
+            )

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from gptcli.errors import GptcliError, InputError, RunError
-from gptcli.network import cause_of, retrying, status_of
+from gptcli.storage.network import cause_of, retrying, status_of
 
 _MODEL_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 PATIENCE = 10  # seconds to wait for the Hub's first answer

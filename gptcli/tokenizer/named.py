@@ -5,7 +5,7 @@ import json
 import tiktoken
 
 from gptcli.errors import InputError
-from gptcli.network import cause_of, retrying
+from gptcli.storage.network import cause_of, retrying
 from gptcli.tokenizer import hub
 from gptcli.tokenizer.base import END_OF_TEXT
 from gptcli.tokenizer.bpe import BpeTokenizer, unspell

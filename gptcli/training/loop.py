@@ -1,6 +1,6 @@
 """The one training loop. Every rank runs it, for every objective and on every backend."""
 
-from gptcli.data.hashing import derive_seed
+from gptcli.storage.hashing import derive_seed
 from gptcli.training.backends.base import Backend
 from gptcli.training.logs.run_log import Log
 from gptcli.training.machine import seed_device

@@ -10,11 +10,11 @@ from torch import Tensor
 from gptcli.checkpoint.adapters import Adapters
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.format import load_trainer_state
-from gptcli.data.hashing import derive_seed
 from gptcli.errors import InputError
 from gptcli.model.future import FutureHeads
 from gptcli.model.lora import adapter_specs, add_lora
 from gptcli.model.transformer import Transformer
+from gptcli.storage.hashing import derive_seed
 from gptcli.training.backends.base import Backend
 from gptcli.training.distributed import meta_device, sharding
 from gptcli.training.objectives.base import Objective

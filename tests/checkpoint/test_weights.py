@@ -11,12 +11,12 @@ import safetensors.torch
 import torch
 
 from gptcli import InputError
-from gptcli.checkpoint import checksums, remembering
 from gptcli.checkpoint.adapters import weights_sha256
 from gptcli.checkpoint.format import WEIGHTS
 from gptcli.checkpoint.locating import load_model
 from gptcli.checkpoint.weights import as_float32, entries, load_tensors
-from gptcli.data.cache import cache_folder
+from gptcli.storage import checksums, remembering
+from gptcli.storage.cache import cache_folder
 from tests.rigged import saved
 from tests.support import tiny_checkpoint
 

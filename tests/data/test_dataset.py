@@ -9,12 +9,12 @@ import pytest
 
 from gptcli.config.schema import DataConfig
 from gptcli.data.batches import IGNORED
-from gptcli.data.cache import cache_folder
 from gptcli.data.corpus import read_corpus, sorting, subsampling, token_stores
 from gptcli.data.corpus.token_stores import TokenStores
 from gptcli.data.dataset import tokenize
 from gptcli.data.example_tokens import ExampleEncoder
 from gptcli.data.tokens import TextEncoder
+from gptcli.storage.cache import cache_folder
 from gptcli.tokenizer.characters import CharTokenizer
 from gptcli.tokenizer.learning import byte_tokenizer
 from tests.data.files import write

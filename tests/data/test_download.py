@@ -23,9 +23,9 @@ from gptcli.checkpoint.runs import RunFolder
 from gptcli.checkpoint.versioned import _checksum
 from gptcli.config.schema import DataConfig
 from gptcli.config.urls import Url
-from gptcli.data.cache import cache_folder, unversioned_download
 from gptcli.data.corpus import read_corpus
 from gptcli.data.documents import DocumentReader
+from gptcli.storage.cache import cache_folder, unversioned_download
 from tests.faults.failing_disk import FailingDisk
 from tests.support import prose
 from tests.training.tiny_runs import config_file, interrupted, same_weights, settings, train

@@ -14,12 +14,12 @@ import pytest
 import gptcli
 from gptcli import InputError, RunError
 from gptcli.config.schema import DataConfig
-from gptcli.data import cache
 from gptcli.data.corpus import read_corpus, stores
 from gptcli.data.corpus.reading import load_corpus
 from gptcli.data.corpus.stores import stored
 from gptcli.data.dataset import tokenize
 from gptcli.data.documents import DocumentReader
+from gptcli.storage import cache
 from gptcli.tokenizer.learning import byte_tokenizer
 from tests.data.files import write
 from tests.support import prose

@@ -7,7 +7,6 @@ from gptcli import runtime
 from gptcli.config.schema import SamplingConfig, ScoringConfig
 from gptcli.engines.base import Feed
 from gptcli.engines.cuda_graph_engine import CudaGraphEngine, StaticStep, capture
-from gptcli.engines.quantize import quantize_checkpoint
 from gptcli.engines.select import open_engine
 from gptcli.engines.torch_engine import TorchEngine
 from gptcli.engines.unpacked import unpacked
@@ -16,6 +15,7 @@ from gptcli.generation.decoding import Decoder
 from gptcli.generation.prompts import text_prompt
 from gptcli.generation.sequence import Sample
 from gptcli.model import quantized
+from gptcli.quantization.quantize import quantize_checkpoint
 from tests.devices import on_cpu_and_cuda
 from tests.support import ALL_FAMILIES, prose, tiny_checkpoint
 
@@ -166,5 +166,7 @@ def test_a_gpu_says_how_it_runs_quantised_weights(memory, name, note, monkeypatc
     monkeypatch.setattr(torch.nn.Module, "to", lambda module, device: module)
     monkeypatch.setattr(runtime, "total_memory", lambda device: memory)
     with caplog.at_level("INFO"):
-        assert open_engine(tiny_checkpoint(), quantize="int8", device="cuda", threads=1).name == name
+        assert (
+            open_engine(quantize_checkpoint(tiny_checkpoint(), "int8"), device="cuda", threads=1).name == name
+        )
     assert note in caplog.text

@@ -11,9 +11,9 @@ import torch
 
 from gptcli.checkpoint.format import load_checkpoint, save_checkpoint
 from gptcli.engines.base import Feed
-from gptcli.engines.quantize import quantize_checkpoint
 from gptcli.errors import InputError
 from gptcli.model.architecture import RopeScaling
+from gptcli.quantization.quantize import quantize_checkpoint
 from tests.support import ALL_FAMILIES, tiny_checkpoint
 
 _inference = pytest.importorskip("gptcli.kernels._inference", reason="the native engine is not built")

@@ -7,8 +7,9 @@ import torch
 
 from gptcli.engines import select
 from gptcli.engines.base import Feed
-from gptcli.engines.quantize import quantize_checkpoint
 from gptcli.errors import InputError
+from gptcli.quantization.quantize import quantize_checkpoint
+from gptcli.quantization.quantized_cache import quantize_once
 from tests.support import ROOT, tiny_checkpoint
 
 ENGINES = ["torch", "native"] if select.native_is_built() else ["torch"]
@@ -54,9 +55,7 @@ opened(engine="native")
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_stored_model_needs_no_flag_and_refuses_another(engine):
     stored = quantize_checkpoint(tiny_checkpoint(), "int4")
-    assert np.array_equal(
-        logits(opened(stored, engine=engine)), logits(opened(engine=engine, quantize="int4"))
-    )
+    assert quantize_once(stored, "int4", threads=1) is stored
     assert not np.array_equal(logits(opened(stored, engine=engine)), logits(opened(engine=engine)))
     with pytest.raises(InputError, match="stored as int4"):
-        opened(stored, engine=engine, quantize="int8")
+        quantize_once(stored, "int8", threads=1)

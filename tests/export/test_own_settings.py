@@ -9,9 +9,9 @@ import pytest
 
 import gptcli
 from gptcli.checkpoint.locating import load_model
-from gptcli.engines.quantize import calibration_windows
-from gptcli.engines.quantized_cache import quantize_once
 from gptcli.export.gguf import export_gguf
+from gptcli.quantization.quantize import calibration_windows
+from gptcli.quantization.quantized_cache import quantize_once
 from gptcli.tokenizer.chat_sandbox import render
 from tests.checkpoint.peft_adapters import make_base, peft, their_adapter, their_model, transformers
 from tests.export.unlearned_end import ANSWER, ending_with_its_own_token

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import gptcli
-from gptcli.checkpoint.remembering import remembered
-from gptcli.data.cache import cache_folder
+from gptcli.storage.cache import cache_folder
+from gptcli.storage.remembering import remembered
 from tests.data.test_download import serving
 from tests.support import prose
 from tests.training.tiny_runs import config_file, text_file, train

@@ -13,7 +13,7 @@ import pytest
 
 import gptcli
 from gptcli.checkpoint.format import save_checkpoint
-from gptcli.engines.quantize import quantize_checkpoint
+from gptcli.quantization.quantize import quantize_checkpoint
 from tests.rigged import with_heads
 from tests.support import learn_bpe, prose, tiny_checkpoint
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from gptcli.checkpoint.format import MANIFEST, save_checkpoint
 from gptcli.checkpoint.runs import RunFolder, RunRecord
-from gptcli.engines.quantize import quantize_checkpoint
 from gptcli.model.future import FutureHeads
+from gptcli.quantization.quantize import quantize_checkpoint
 from gptcli.tokenizer.characters import CharTokenizer
 from tests.fuzzing.folders import Folders, contents, use_model
 from tests.fuzzing.folders import mutate as mutate

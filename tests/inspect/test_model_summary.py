@@ -3,11 +3,11 @@ import dataclasses
 import pytest
 import torch
 
-from gptcli.engines.quantize import quantize_checkpoint
 from gptcli.inspect.model_summary import summarise_model
 from gptcli.model.architecture import FAMILIES
 from gptcli.model.cache import KVCache
 from gptcli.model.future import FutureHeads
+from gptcli.quantization.quantize import quantize_checkpoint
 from tests.support import tiny_checkpoint
 
 

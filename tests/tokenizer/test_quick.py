@@ -10,8 +10,8 @@ import tokenizers
 from gptcli import InputError
 from gptcli.checkpoint.locating import load_model
 from gptcli.checkpoint.tokenizer_cache import SMALLEST_CACHED, cached_tokenizer
-from gptcli.data.cache import cache_folder
 from gptcli.export.huggingface import export_huggingface
+from gptcli.storage.cache import cache_folder
 from gptcli.tokenizer.huggingface import HubTokenizer
 from gptcli.tokenizer.quick import MOST_CHARACTERS, QuickTokenizer, make_tables
 from tests.pretrained import MIXED, STYLES, definition

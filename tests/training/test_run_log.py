@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import gptcli
-from gptcli.atomic import remove_folder
 from gptcli.checkpoint.locating import load_model
 from gptcli.export.huggingface import export_huggingface
 from gptcli.model.transformer import Transformer
+from gptcli.storage.atomic import remove_folder
 from tests.pretrained import hub_tokenizer
 from tests.support import tiny_checkpoint
 from tests.training.tiny_runs import interrupted, metrics, same_weights, saved_steps, text_file, train

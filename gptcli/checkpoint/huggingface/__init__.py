@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from gptcli.checkpoint.checksums import checksum_later
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.huggingface import files, tensors
 from gptcli.checkpoint.huggingface.config import (
@@ -18,6 +17,7 @@ from gptcli.checkpoint.huggingface.generation import with_generation_config
 from gptcli.checkpoint.huggingface.vocabulary import read_chat_template, read_tokenizer
 from gptcli.checkpoint.weights import FLOAT_TYPES, as_float32, entries, load_tensors, type_name
 from gptcli.model.architecture import Architecture
+from gptcli.storage.checksums import checksum_later
 
 
 def load_huggingface(name_or_folder: str | Path) -> Checkpoint:

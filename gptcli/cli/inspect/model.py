@@ -45,9 +45,9 @@ def model(flags: Flags, out: shared.Out = None) -> None:
 
     from gptcli import runtime
     from gptcli.checkpoint.locating import load_model, name_or_newest
-    from gptcli.engines.quantize_key import check_calibration
-    from gptcli.engines.quantized_cache import quantize_once
     from gptcli.inspect.model_summary import summarise_model
+    from gptcli.quantization.quantize_key import check_calibration
+    from gptcli.quantization.quantized_cache import quantize_once
 
     check_calibration(settings.quantize, settings.calibration)
     runtime.pick_device(settings.device)  # nothing runs there, but a wrong name is refused as everywhere

@@ -19,8 +19,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from gptcli.data import cache
 from gptcli.errors import RunError, notes
+from gptcli.storage import cache
 
 # Part of every key. Raise it when the same inputs would give other contents: a change of layout, or of how
 # files are read, split or tokenized.

@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
-from gptcli.data.cache import DISK_FULL, why_unwritable
 from gptcli.data.readers.compression import BOMB_BYTES, compression_of, damaged, open_bytes
 from gptcli.data.readers.sources import Source, suffix_of
 from gptcli.errors import InputError, RunError
+from gptcli.storage.cache import DISK_FULL, why_unwritable
 
 MOST_MEMBERS = 250_000
 DEEPEST_NESTING = 2  # an archive in an archive

@@ -20,10 +20,10 @@ from pathlib import Path
 from urllib.parse import quote, unquote_to_bytes, urlsplit
 
 from gptcli.config.urls import Url
-from gptcli.data import cache
-from gptcli.data.hashing import file_sha256
 from gptcli.errors import InputError, RunError, notes
-from gptcli.network import cause_of, retrying, status_of
+from gptcli.storage import cache
+from gptcli.storage.hashing import file_sha256
+from gptcli.storage.network import cause_of, retrying, status_of
 
 _TIMEOUT_SECONDS = 30
 _BLOCK_BYTES = 1 << 16

@@ -9,9 +9,9 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from gptcli.config.urls import Url
-from gptcli.data import cache
 from gptcli.errors import InputError, notes
-from gptcli.network import cause_of, retrying, status_of
+from gptcli.storage import cache
+from gptcli.storage.network import cause_of, retrying, status_of
 from gptcli.tokenizer.hub import PATIENCE, explained
 
 _ADDRESS = re.compile(

@@ -16,10 +16,10 @@ from urllib.parse import urlsplit
 
 from gptcli.config.records import Records
 from gptcli.config.urls import Url, is_url
-from gptcli.data.cache import DISK_FULL, cache_folder, why_unwritable
 from gptcli.data.readers.report import Report
 from gptcli.data.readers.splits import Use, choose, names_splits, split_of
 from gptcli.errors import InputError, RunError
+from gptcli.storage.cache import DISK_FULL, cache_folder, why_unwritable
 
 STDIN = "-"
 RUN_RECORD = "run.json"

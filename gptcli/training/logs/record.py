@@ -8,16 +8,16 @@ from pathlib import Path
 from stat import S_IRWXG, S_IRWXO
 from typing import Any
 
-from gptcli.atomic import atomically, write_text
 from gptcli.checkpoint.runs import RunFolder, RunRecord
 from gptcli.config.schema import Config
 from gptcli.config.urls import Url, is_url
 from gptcli.config.yaml_file import dump_settings
-from gptcli.data.cache import PRIVATE
 from gptcli.data.corpus import Corpus, write_documents
 from gptcli.data.readers.report import Report
 from gptcli.data.readers.sources import STDIN, find_sources
 from gptcli.errors import notes
+from gptcli.storage.atomic import atomically, write_text
+from gptcli.storage.cache import PRIVATE
 from gptcli.training.planning.plan import Plan
 from gptcli.training.planning.request import SECTIONS, training_settings
 

@@ -15,10 +15,10 @@ from gptcli.data.batches import Batch, Sequences
 from gptcli.data.corpus import Corpus
 from gptcli.data.dataset import Dataset, tokenize
 from gptcli.data.examples import Example
-from gptcli.data.hashing import derive_seed
 from gptcli.data.legacy_dataset import tokenize_as_legacy
 from gptcli.model.architecture import Architecture
 from gptcli.model.edits import current_edits
+from gptcli.storage.hashing import derive_seed
 from gptcli.tokenizer.base import Tokenizer
 from gptcli.training.backends.base import Execution
 from gptcli.training.objectives import future_tokens

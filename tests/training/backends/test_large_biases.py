@@ -8,9 +8,9 @@ import torch
 
 from gptcli import runtime
 from gptcli.data.batches import Batch
-from gptcli.engines.calibration import calibrate
 from gptcli.kernels import training as kernels
 from gptcli.model import biases
+from gptcli.quantization.calibration import calibrate
 from gptcli.training.backends.base import Execution
 from gptcli.training.backends.choosing import open_backend
 from gptcli.training.objectives.distillation import Distillation

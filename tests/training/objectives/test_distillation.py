@@ -11,7 +11,7 @@ from gptcli import InputError
 from gptcli.checkpoint.format import save_checkpoint
 from gptcli.checkpoint.locating import load_model
 from gptcli.data.batches import IGNORED
-from gptcli.engines.quantize import quantize_checkpoint
+from gptcli.quantization.quantize import quantize_checkpoint
 from gptcli.training.objectives.distillation import Distillation
 from gptcli.training.planning.start import with_only_layers
 from tests.support import tiny_checkpoint, tiny_model

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from gptcli.checkpoint.format import load_checkpoint
-from gptcli.engines.calibration import LayerStatistics, calibrate
-from gptcli.engines.quantize import calibration_windows, quantize_checkpoint, quantize_matrix
-from gptcli.engines.rounding import Hessian, round_with_feedback
 from gptcli.model.quantized import QuantizedLinear
-from tests.engines.test_quantize import normal, same_weights
+from gptcli.quantization.calibration import LayerStatistics, calibrate
+from gptcli.quantization.quantize import calibration_windows, quantize_checkpoint, quantize_matrix
+from gptcli.quantization.rounding import Hessian, round_with_feedback
+from tests.quantization.test_quantize import normal, same_weights
 from tests.rigged import saved
 from tests.support import ALL_FAMILIES, prose, tiny_checkpoint
 

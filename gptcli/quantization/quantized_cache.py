@@ -10,17 +10,17 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from gptcli import runtime
-from gptcli.atomic import AlreadyExists, atomically, remove_folder, staged_name
-from gptcli.checkpoint.checksums import checksum
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.format import MAY_MAP, WEIGHTS, save_tensors
 from gptcli.checkpoint.weights import entries, load_tensors, origin_of
-from gptcli.data.cache import PRIVATE, PRIVATE_FOLDER, building, cache_folder, private_folder
-from gptcli.data.hashing import file_sha256
-from gptcli.engines.quantize_key import quantizer_key
 from gptcli.errors import InputError, RunError, notes
 from gptcli.model.edits import find_edit
 from gptcli.model.shapes import Quantization
+from gptcli.quantization.quantize_key import quantizer_key
+from gptcli.storage.atomic import AlreadyExists, atomically, remove_folder, staged_name
+from gptcli.storage.cache import PRIVATE, PRIVATE_FOLDER, building, cache_folder, private_folder
+from gptcli.storage.checksums import checksum
+from gptcli.storage.hashing import file_sha256
 
 MOST_BYTES = 8 * 10**9
 _UNUSED_SECONDS = 30 * 24 * 3600
@@ -46,7 +46,7 @@ def quantize_once(
         return checkpoint
 
     def quantize() -> Checkpoint:
-        from gptcli.engines.quantize import quantize_checkpoint
+        from gptcli.quantization.quantize import quantize_checkpoint
 
         with runtime.torch_threads(threads):
             return quantize_checkpoint(checkpoint, kind, calibration)

@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from gptcli import runtime
 from gptcli.checkpoint.contents import Checkpoint
-from gptcli.engines.calibration import (
+from gptcli.engines.select import open_engine
+from gptcli.errors import InputError, notes
+from gptcli.model.quantized import TILE, Quantization, QuantizedLinear, check_quantizable, pack
+from gptcli.quantization.calibration import (
     LayerStatistics,
     calibrate,
     check_finite,
@@ -18,14 +21,15 @@ from gptcli.engines.calibration import (
     probe_statistics,
     sensitivities,
 )
-from gptcli.engines.calibration_text import in_windows, own_text, token_count, users_text
-from gptcli.engines.quantize_key import check_calibration
-from gptcli.engines.rounding import Hessian, choose_scales, in_groups, round_to_nearest, round_with_feedback
-from gptcli.engines.select import open_engine
-from gptcli.errors import InputError, notes
-from gptcli.model.architecture import Architecture
-from gptcli.model.quantized import TILE, Quantization, QuantizedLinear, matrix_shapes, pack
-from gptcli.model.transformer import Transformer
+from gptcli.quantization.calibration_text import in_windows, own_text, token_count, users_text
+from gptcli.quantization.quantize_key import check_calibration
+from gptcli.quantization.rounding import (
+    Hessian,
+    choose_scales,
+    in_groups,
+    round_to_nearest,
+    round_with_feedback,
+)
 
 _WEIGHTS_PER_SLICE = 2**17  # worked on together, within the CPU's cache
 _WEIGHTS_PER_GPTQ_SLICE = 2**22  # more, as each column of a slice takes a step in Python
@@ -52,18 +56,6 @@ def quantize_checkpoint(
         )
     check_quantizable(checkpoint.arch)
     return _in_int8(checkpoint) if kind == "int8" else _in_int4(checkpoint, calibration)
-
-
-def check_quantizable(arch: Architecture) -> None:
-    """Refuse an edit inside one of the layers that quantised ones replace."""
-    with torch.device("meta"):
-        module = Transformer(arch)
-    for name in matrix_shapes(module):
-        if type(module.get_submodule(name)).forward not in (nn.Linear.forward, nn.Embedding.forward):
-            raise InputError(
-                f"The layer {name} has an edited forward method, which a quantised layer would lose. "
-                "Use the unquantised model."
-            )
 
 
 def calibration_windows(checkpoint: Checkpoint, calibration: str | None) -> Tensor:

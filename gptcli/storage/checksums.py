@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from gptcli.checkpoint.remembering import remembered
-from gptcli.data.hashing import file_sha256
+from gptcli.storage.hashing import file_sha256
+from gptcli.storage.remembering import remembered
 
 SMALLEST_REMEMBERED = 4 << 20  # bytes; a smaller file is hashed in a few milliseconds
 

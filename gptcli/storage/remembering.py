@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from gptcli.data.cache import PRIVATE, cache_folder, private_folder
+from gptcli.storage.cache import PRIVATE, cache_folder, private_folder
 
 TRUSTED_SECONDS = 7 * 24 * 3600  # a failing disk changes a file and not its times, so it is read again
 

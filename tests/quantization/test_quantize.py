@@ -6,11 +6,11 @@ import torch
 
 from gptcli import runtime
 from gptcli.checkpoint.format import WEIGHTS, load_checkpoint, save_checkpoint
-from gptcli.engines.calibration import LayerStatistics
-from gptcli.engines.quantize import quantize_checkpoint, quantize_matrix
 from gptcli.errors import InputError
 from gptcli.model.quantized import QuantizedLinear, pack, unpack
 from gptcli.model.shapes import BITS
+from gptcli.quantization.calibration import LayerStatistics
+from gptcli.quantization.quantize import quantize_checkpoint, quantize_matrix
 from tests.support import ALL_FAMILIES, hub_folder, shared_file, tiny_checkpoint
 
 TOKENS = torch.arange(5, 37)[None]
@@ -167,8 +167,9 @@ def test_real_models_lose_little(model):
     checkpoint = load_huggingface(hub_folder(model))
     tokens = checkpoint.tokenizer.encode(shared_file("wikitext2_test.txt").read_text("utf-8")[:4000])[:512]
 
-    def log_probabilities(**options):
-        engine = open_engine(checkpoint, device=torch.device("cpu"), threads=2, **options)
+    def log_probabilities(quantize=None, **options):
+        model = quantize_checkpoint(checkpoint, quantize) if quantize else checkpoint
+        engine = open_engine(model, device=torch.device("cpu"), threads=2, **options)
         logits = engine.forward(engine.new_cache(1, 512), [Feed(0, 0, tokens, 512)])
         return torch.from_numpy(logits).log_softmax(-1)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gptcli.atomic import AlreadyExists, atomically, write_text
+from gptcli.storage.atomic import AlreadyExists, atomically, write_text
 
 
 def names():
@@ -54,8 +54,8 @@ def test_a_writer_may_replace_the_file_that_it_found_but_not_a_newer_one(existed
 
 def test_the_next_write_removes_what_a_killed_one_left():
     killed = """
-import os, pathlib, gptcli.atomic
-with gptcli.atomic.atomically(pathlib.Path("out")) as partial:
+import os, pathlib, gptcli.storage.atomic
+with gptcli.storage.atomic.atomically(pathlib.Path("out")) as partial:
     partial.write_text("half")
     os._exit(9)
 """

@@ -17,10 +17,10 @@ import torch.nn.functional as F
 import gptcli
 from gptcli.checkpoint.format import WEIGHTS
 from gptcli.checkpoint.locating import load_model
-from gptcli.data.cache import cache_folder
-from gptcli.engines import quantize, quantize_key
-from gptcli.engines.quantized_cache import quantize_once
 from gptcli.export.huggingface import export_huggingface
+from gptcli.quantization import quantize, quantize_key
+from gptcli.quantization.quantized_cache import quantize_once
+from gptcli.storage.cache import cache_folder
 from tests.faults.failing_disk import FailingDisk
 from tests.rigged import saved
 from tests.support import ROOT, RUN_THE_COPY, prose, tiny_checkpoint
@@ -95,7 +95,7 @@ def test_so_are_the_format_its_version_and_the_calibration_text(made, monkeypatc
 def test_so_is_the_code_of_the_quantiser():
     once(saved())
     shutil.copytree(ROOT / "gptcli", "edited/gptcli")
-    with Path("edited/gptcli/engines/quantize.py").open("a") as file:
+    with Path("edited/gptcli/quantization/quantize.py").open("a") as file:
         file.write("raise RuntimeError('the edit ran')")
     command = [sys.executable, "-c", RUN_THE_COPY, "generate", "-m", "../model", "--quantize", "int8"]
     assert b"the edit ran" in subprocess.run(command, cwd="edited", capture_output=True).stderr

@@ -1,0 +1,1 @@
+"""Quantisation: rounding a checkpoint's weights to int8 or int4."""

@@ -1,0 +1,1 @@
+"""Files on disk: atomic writes, hashes, the cache, and fetching from the network."""
