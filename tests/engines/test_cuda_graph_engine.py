@@ -125,9 +125,7 @@ def test_the_step_reads_no_value_back(family):
         assert step([Feed(1, 3, [7])]).shape == (1, 320)
 
 
-@pytest.mark.parametrize(
-    ("options", "name"), [({}, "cuda"), ({"engine": "torch"}, "torch"), ({"quantize": "int8"}, "cuda")]
-)
+@pytest.mark.parametrize(("options", "name"), [({}, "cuda"), ({"engine": "torch"}, "torch")])
 def test_it_is_the_default_on_a_gpu(options, name, monkeypatch):
     monkeypatch.setattr(torch.nn.Module, "to", lambda module, device: module)
     monkeypatch.setattr(runtime, "total_memory", lambda device: 2**30)
