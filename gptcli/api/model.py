@@ -17,7 +17,6 @@ from gptcli.generation.decoding import Decoder, Piece
 from gptcli.generation.defaults import ModelDefaults
 from gptcli.generation.prompts import Prompt, text_prompt
 from gptcli.generation.sequence import Sample
-from gptcli.model.edits import find_edit, is_customised
 from gptcli.quantization.quantize_key import check_calibration
 from gptcli.quantization.quantized_cache import quantize_once
 from gptcli.shell import quoted
@@ -53,20 +52,16 @@ class Model:
                 device=self._device,
                 threads=self._threads,
             )
-        self._choice, self._stock_engine = options.engine, self._engine
-        self._was_edited = find_edit() is not None  # then that engine runs the edit already
-        self._loaded_weights: list[object] = []  # `_weight_stamps` of `module` when it was handed out
+        self._choice = options.engine
         self._use(self._engine)
 
     @cached_property
     def module(self) -> "Transformer":
         """The `nn.Module`, in eval mode: (batch, time) ids in, (batch, time, vocab) logits out.
 
-        Hooks on it, and changes to its layers or weights, apply to `generate`, `stream` and `evaluate`.
+        Once it is taken, `generate`, `stream` and `evaluate` run it, with any hooks and changes.
         """
-        module = getattr(self._engine, "module", None) or self._checkpoint.build_module().to(self._device)
-        self._loaded_weights = _weight_stamps(module)
-        return module
+        return getattr(self._engine, "module", None) or self._checkpoint.build_module().to(self._device)
 
     def generate(
         self, prompt: str | Sequence[str] = "", *, control_tokens: ControlTokens | None = None, **options: Any
@@ -75,7 +70,7 @@ class Model:
 
         Options that are left out take the model's own settings, if it has any.
         """
-        self._follow_edits()
+        self._follow_module()
         prompts = [prompt] if isinstance(prompt, str) else prompt
         events = self._events(prompts, self._sampling(options), _checked(control_tokens))
         return sorted(
@@ -89,7 +84,7 @@ class Model:
         sampling = self._sampling(options)
         if sampling.num_samples != 1:
             raise InputError("stream() writes one sample. For several, use generate().")
-        self._follow_edits()
+        self._follow_module()
         encoded = text_prompt(prompt, self._checkpoint, sampling, _checked(control_tokens))
         return self._pieces(self._run([encoded], sampling))
 
@@ -112,7 +107,7 @@ class Model:
         loaded = baseline if isinstance(baseline, Model) else None
         scoring = load_section(ScoringConfig, "eval", options | {"baseline": None if loaded else baseline})
         for model in filter(None, (self, loaded)):
-            model._follow_edits()
+            model._follow_module()
         return self._score(
             paths, load_section(DataConfig, "data", reading or {}), scoring, lambda done, total: None, loaded
         )
@@ -135,19 +130,12 @@ class Model:
         self._engine = engine
         self._decoder = Decoder(engine, self._checkpoint, lru_cache(maxsize=1)(open_draft))
 
-    def _follow_edits(self) -> None:
-        """Compute with `module` for as long as it differs from the model that was loaded."""
-        if "module" not in vars(self):  # nobody has taken it, but its classes may have been patched
-            edit = None if self._was_edited else find_edit()
-        elif not (edit := is_customised(self.module)) and _weight_stamps(self.module) != self._loaded_weights:
-            edit = "its weights are changed"
-        if edit:
+    def _follow_module(self) -> None:
+        """Switch to `module` if the caller has taken it, since the caller may have changed it."""
+        if "module" in vars(self):
             # A new engine each time, since a new hook needs a new check of the cache.
-            self._use(
-                open_edited(self.module, edit, "torch" if self._engine.name == "torch" else self._choice)
-            )
-        elif self._engine is not self._stock_engine:
-            self._use(self._stock_engine)
+            choice = "torch" if self._engine.name == "torch" else self._choice
+            self._use(open_edited(self.module, "Model.module is in use", choice))
 
     def _events(
         self, prompts: Sequence[str], options: SamplingConfig, control_tokens: ControlTokens | None = None
@@ -235,19 +223,6 @@ def _checked(control_tokens: object) -> ControlTokens | None:
     if control_tokens is None:  # the checks of a section take a while to build
         return None
     return load_section(DataConfig, "data", {"control_tokens": control_tokens}).control_tokens
-
-
-def _weight_stamps(module: "Transformer") -> list[object]:
-    """For each tensor, what a change to it alters. A write through `.data` alters only the checksum."""
-    import torch
-
-    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-    stamps: list[object] = []
-    for tensor in module.state_dict().values():
-        bits = tensor.view(integers[tensor.element_size()])
-        version = None if tensor.is_inference() else tensor._version
-        stamps.append((tensor.data_ptr(), version, int(bits.sum(dtype=bits.dtype))))
-    return stamps
 
 
 def _open_draft(target: Checkpoint, beside: Engine, device: str, threads: int, name: str) -> Engine:

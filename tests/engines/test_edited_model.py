@@ -189,7 +189,7 @@ def test_an_edit_that_ignores_the_cache_still_gives_the_modules_text(monkeypatch
     model = gptcli.load(saved(context=128))
     stock = generated(model, 120).token_ids
     monkeypatch.setattr(attention, "attend", window_by_query_length)
-    assert generated(model, 120).token_ids == greedy_by_the_module(model, "The", 120) != stock
+    assert greedy_by_the_module(model, "The", 120) == generated(model, 120).token_ids != stock
     assert caplog.text.count(SLOWER) == caplog.text.count(UNCACHED) == 1
 
 
@@ -228,19 +228,17 @@ def test_changes_to_a_loaded_module_apply(change, engine, caplog):
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
-def test_the_native_engine_runs_while_the_module_is_unchanged(quantize):
+def test_the_native_engine_runs_until_the_module_is_taken(quantize):
     model = gptcli.load(saved(tied_head=True), quantize=quantize)
-    module = model.module
     assert generated(model).engine == "native"
-    with module.norm.register_forward_hook(lambda *_: None):
-        assert generated(model).engine == "torch"
-    assert generated(model).engine == "native"
+    expected = greedy_by_the_module(model, "The", 20)
+    assert (generated(model).engine, generated(model).token_ids) == ("torch", expected)
 
 
 def test_a_demand_for_the_native_engine_refuses_a_hook():
     model = gptcli.load(saved(), engine="native")
     model.module.norm.register_forward_hook(lambda *_: None)
-    with pytest.raises(gptcli.InputError, match="norm has a hook"):
+    with pytest.raises(gptcli.InputError, match=r"Model\.module is in use"):
         generated(model)
 
 
