@@ -42,7 +42,7 @@ def train(
         bool, option(None, "With --out: resume it, or else start it.", "--resume-if-exists")
     ] = False,
     nproc: Annotated[int | None, option("N", "Ranks on this machine: one for each GPU.", "--nproc")] = None,
-    dry_run: Annotated[bool, option(None, "Print the plan, and write nothing.", "--dry-run")] = False,
+    dry_run: Annotated[bool, option(None, "Print the plan, and start no run.", "--dry-run")] = False,
 ) -> None:
     """Train a model on text.
 

@@ -1,13 +1,10 @@
 """A corpus as tokens, ready to be cut into training sequences."""
 
 import itertools
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from gptcli.data.batches import Batch, ExampleRows, PairRows, Sequences, TextWindows
+from gptcli.data.batches import ExampleRows, PairRows, Sequences, TextWindows
 from gptcli.data.corpus import Corpus
 from gptcli.data.corpus.token_stores import TokenStores
 from gptcli.data.example_tokens import ExampleEncoder
@@ -19,20 +16,6 @@ from gptcli.tokenizer.base import Tokenizer
 _SHORTEST_CONTEXT = 2
 
 
-@dataclass
-class _Estimate:
-    """The estimated number of sequences, for a dry run that has tokenized only a sample."""
-
-    count: int
-
-    def batch(self, numbers: Sequence[int]) -> Batch:
-        raise RuntimeError("a dry run has no batches")
-
-
-def _scaled(sequences: Sequences, scale: float) -> Sequences:
-    return sequences if scale == 1 else _Estimate(math.ceil(sequences.count * scale))
-
-
 class TextDataset:
     chat_template = None
     counts = None
@@ -41,9 +24,8 @@ class TextDataset:
     def __init__(self, corpus: Corpus, stores: TokenStores, encoder: ExampleEncoder) -> None:
         self._name, self.encoder = corpus.name, encoder
         self._streams = stores.streams(encoder.text)
-        self._scales = stores.scales
         self._lengths = {
-            part: round(len(tokens) * self._scales[part]) - (stores.tokenizer.start_id is not None)
+            part: len(tokens) - (stores.tokenizer.start_id is not None)
             for part, tokens in self._streams.items()
         }
         self.train_tokens, self.val_tokens = self._lengths.values()
@@ -69,7 +51,7 @@ class TextDataset:
     def sequences(self, context: int, seed: int, *, pairs: bool = False) -> tuple[Sequences, Sequences]:
         bos = self.encoder.text.bos
         train, val = (
-            _scaled(TextWindows(tokens, context, seed if part == "training" else 0, bos), self._scales[part])
+            TextWindows(tokens, context, seed if part == "training" else 0, bos)
             for part, tokens in self._streams.items()
         )
         return train, val
@@ -93,8 +75,7 @@ class ExampleDataset:
 
     @property
     def counts(self) -> dict[str, Counts]:
-        """For each part. In a dry run on a large corpus, these are estimates."""
-        return {part: each.counts.scaled(self._stores.scales[part]) for part, each in self._examples.items()}
+        return {part: each.counts for part, each in self._examples.items()}
 
     @property
     def train_tokens(self) -> int:
@@ -132,12 +113,11 @@ class ExampleDataset:
         found: list[Sequences] = []
         for part, examples in self._examples.items():
             rows, order = self._rows(part, context, pairs), seed if part == "training" else 0
-            sequences: Sequences = (
+            found.append(
                 PairRows(examples.marked, rows, order, first=sum(earlier.count for earlier in found))
                 if pairs
                 else ExampleRows(examples.marked, rows, order)
             )
-            found.append(_scaled(sequences, self._stores.scales[part]))
         train, val = found
         return train, val
 
@@ -157,10 +137,8 @@ def tokenize(
     *,
     answer_end: int | None = None,
     fine_tunes: bool = False,
-    dry: bool = False,
 ) -> Dataset:
-    """`dry` writes nothing. Of a large corpus it gives estimated counts, and no batches."""
-    stores = TokenStores(corpus, tokenizer, threads, dry=dry)
+    stores = TokenStores(corpus, tokenizer, threads)
     encoder = ExampleEncoder(tokenizer, chat_template, stores.control_tokens, answer_end)
     encoder.whole_texts = fine_tunes and corpus.has_formatted_records(tokenizer)
     dataset = (ExampleDataset if corpus.has_examples or encoder.whole_texts else TextDataset)(

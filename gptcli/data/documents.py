@@ -45,14 +45,12 @@ class DocumentReader:
     _signs_of_data: tuple[str, ...] = ("messages", "instruction", "completion", "conversations", "chosen")
     is_legacy = False  # whether it stands for an earlier release, which also split the data otherwise
 
-    def __init__(
-        self, locations: Sequence[str], options: DataConfig, use: Use = "eval", *, dry: bool = False
-    ) -> None:
+    def __init__(self, locations: Sequence[str], options: DataConfig, use: Use = "eval") -> None:
         self.name = ", ".join(locations)
         self.options = options
         self._use = use
         self._found = Report()
-        self.sources = find_sources(locations, options.exclude, self._found, use, dry=dry)
+        self.sources = find_sources(locations, options.exclude, self._found, use)
         self.report = self._found  # of the latest reading
         # Those with a validation split. Of archives and JSON files that is only known once they are read.
         self._with_held_out = {source.path for source in self.sources if source.held_out}

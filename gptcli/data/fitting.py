@@ -59,14 +59,6 @@ class Counts:
             dict(Counter(self.left_out) + Counter(other.left_out)),
         )
 
-    def scaled(self, scale: float) -> "Counts":
-        """The estimate for a corpus that is so many times as long as the sample that was counted."""
-        sums = {
-            name: round(getattr(self, name) * scale) for name in ("examples", "tokens", "cut", "lost_answers")
-        }
-        left_out = {reason: round(count * scale) for reason, count in self.left_out.items()}
-        return Counts(**sums, longest=self.longest, left_out=left_out)
-
     def why_empty(self, part: str, name: str, context: int = 0, *, may_shrink: bool = False) -> str:
         """The refusal of a part that has no example left. `may_shrink`: the user did not set the context."""
         if TOO_LONG not in self.left_out:

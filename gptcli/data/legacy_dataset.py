@@ -19,9 +19,9 @@ from gptcli.tokenizer.base import Tokenizer
 
 
 def tokenize_as_legacy(
-    corpus: Corpus, tokenizer: Tokenizer, chat_template: str | None, threads: int, *, dry: bool = False
+    corpus: Corpus, tokenizer: Tokenizer, chat_template: str | None, threads: int
 ) -> Dataset:
-    stores = TokenStores(corpus, tokenizer, threads, dry=dry)
+    stores = TokenStores(corpus, tokenizer, threads)
     encoder = LegacyEncoder(tokenizer, chat_template, stores.control_tokens)
     return (_LegacyExamples if corpus.has_examples else TextDataset)(corpus, stores, encoder)
 

@@ -120,7 +120,7 @@ def _corpus_of(model: str) -> Corpus:
         corpus = find_corpus(data, fingerprint)
     except GptcliError as error:
         raise InputError(f"{needs}. {error} {advice}") from error
-    if corpus.differs_from(fingerprint):
+    if corpus.fingerprint != fingerprint:
         raise InputError(f"{needs}, and {corpus.name} has changed since. {advice}")
     return corpus
 

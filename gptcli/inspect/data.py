@@ -62,13 +62,13 @@ class DataView:
         """The corpus, the encoder and the fitting are those of `train`, with `model` as its `--from`."""
         self.model_name = model_name
         self._model, self._config, options = model, config, config.data
-        self._reader, val = open_readers(options, dry=True)
+        self._reader, val = open_readers(options)
         self.name = self._reader.name
         self._corpus: Corpus | None = None
         self.notes: list[Note] = []
         self.shown: list[Seen] = []  # for the caller to fill
         try:
-            self._corpus = corpus = load_corpus(options, self._reader, val, dry=True)
+            self._corpus = corpus = load_corpus(options, self._reader, val)
             self.notes += corpus.remarks
             self._by_line, self.are_examples = corpus.documents == "line", corpus.has_examples
             controls = corpus.controls_for(model.tokenizer)
@@ -203,7 +203,7 @@ class DataView:
         if found["control_tokens"]:
             rows.append(("control tokens", "those that the text spells out are read as tokens"))
         if corpus := self._corpus:
-            overlap = f"{corpus.overlap:.0%} also in the training part" + " (in a sample)" * corpus.is_sample
+            overlap = f"{corpus.overlap:.0%} also in the training part"
             rows.append(("learned", f"{found['training_examples']:,}"))
             rows.append(("held out", f"{found['validation_examples']:,}"))
             rows.append(("validation", f"{corpus.val_bytes:,} bytes, {overlap}"))

@@ -91,13 +91,11 @@ def _training_text(history: History) -> Corpus | None:
         return None
     fingerprint = history.record.data_fingerprint
     try:
-        corpus = find_corpus(history.config.data, fingerprint, dry=True)
-        if corpus.is_sample:  # too large for memory, and gone from the cache
-            corpus = find_corpus(history.config.data, fingerprint)
+        corpus = find_corpus(history.config.data, fingerprint)
     except GptcliError as error:
         history.why_unmeasured = f"the training text cannot be read. {error}"
         return None
-    if corpus.differs_from(fingerprint):
+    if corpus.fingerprint != fingerprint:
         history.why_unmeasured = f"{corpus.name} has changed since the run."
         return None
     return corpus

@@ -42,7 +42,7 @@ def run(request: Request, ranks: Ranks, machine: Machine, started: float, listen
         folder, record = request.folder, request.resumes
         if folder is not None and record is not None:
             stack.enter_context(folder.locked())
-        plan, start = stack.enter_context(_planned(request, ranks, machine, started, dry=False))
+        plan, start = stack.enter_context(_planned(request, ranks, machine, started))
         if folder is None or record is None:
             folder, record = stack.enter_context(_new_run(request, plan))
         if ranks.size > 1:
@@ -70,10 +70,10 @@ def run(request: Request, ranks: Ranks, machine: Machine, started: float, listen
 
 
 def dry_run(request: Request, ranks: Ranks, machine: Machine) -> Estimate:
-    """What `run` would do. Nothing is written."""
+    """What `run` would do. Only the cache is written, which the real run then finds filled."""
     if request.folder is not None and request.resumes is not None and request.resumes.summary is not None:
         raise InputError(f"{request.folder.path} has finished already, so there is nothing to plan.")
-    with _planned(request, ranks, machine, machine.now(), dry=True) as (plan, start):
+    with _planned(request, ranks, machine, machine.now()) as (plan, start):
         from gptcli.training.planning.describing import estimate
 
         return estimate(plan, start, machine.flops(plan.execution.device, plan.config.train, ranks.size))
@@ -81,13 +81,13 @@ def dry_run(request: Request, ranks: Ranks, machine: Machine) -> Estimate:
 
 @contextmanager
 def _planned(
-    request: Request, ranks: Ranks, machine: Machine, started: float, *, dry: bool
+    request: Request, ranks: Ranks, machine: Machine, started: float
 ) -> Iterator[tuple["Plan", "Start"]]:
     """Read the data and any starting model, and resolve every setting. Inside, torch is set up to suit."""
     config, vocabulary = request.config, None
     threads, reading_threads = ranks.threads(config.train.threads)
     if request.is_from_scratch:
-        corpus = read_corpus(config.data, dry=dry)
+        corpus = read_corpus(config.data)
         vocabulary = Vocabulary(corpus, config, reading_threads)
 
     import torch
@@ -105,9 +105,9 @@ def _planned(
             start = Start()
             vocabulary.wait()  # timing the machine needs its cores free
         else:
-            config, start, corpus = load_start_and_corpus(request, dry=dry)
+            config, start, corpus = load_start_and_corpus(request)
         spent = machine.now() - started
-        planner = Planner(config, corpus, start, ranks, seconds_spent=spent, flops=machine.flops, dry=dry)
+        planner = Planner(config, corpus, start, ranks, seconds_spent=spent, flops=machine.flops)
         yield planner.plan(vocabulary), start
 
 

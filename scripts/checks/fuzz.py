@@ -15,6 +15,7 @@ finding: its input is kept in a file, which `--replay FILE` runs again.
 import argparse
 import importlib
 import logging
+import os
 import random
 import re
 import resource
@@ -95,7 +96,12 @@ def fuzz_apart(name: str, options: argparse.Namespace) -> bool:
         command = [sys.executable, __file__, name, f"--scratch={scratch}"]
         command += [f"--{flag}={getattr(options, flag)}" for flag in ("seconds", "seed", "findings")]
         done = subprocess.run(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8", errors="replace"
+            command,
+            env=os.environ | {"GPTCLI_CACHE": f"{scratch}/cache"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
         )
     counted = re.search(r"number_of_executed_units: (\d+)", done.stdout)
     inputs = int(counted[1]) if counted else 0

@@ -9,12 +9,11 @@ import pytest
 
 from gptcli.config.schema import DataConfig
 from gptcli.data.batches import IGNORED
-from gptcli.data.corpus import read_corpus, sorting, subsampling, token_stores
+from gptcli.data.corpus import read_corpus, sorting
 from gptcli.data.corpus.token_stores import TokenStores
 from gptcli.data.dataset import tokenize
 from gptcli.data.example_tokens import ExampleEncoder
 from gptcli.data.tokens import TextEncoder
-from gptcli.storage.cache import cache_folder
 from gptcli.tokenizer.characters import CharTokenizer
 from gptcli.tokenizer.learning import byte_tokenizer
 from tests.data.files import write
@@ -29,7 +28,7 @@ def options_of(records):
 
 
 def streams(corpus, tokenizer, threads=1):
-    found = TokenStores(corpus, tokenizer, threads, dry=False).streams(TextEncoder(tokenizer))
+    found = TokenStores(corpus, tokenizer, threads).streams(TextEncoder(tokenizer))
     return [tokens.tolist() for tokens in found.values()]
 
 
@@ -104,22 +103,3 @@ def test_stored_examples_give_each_answer_token_once():
         rows, _ = tokenize(corpus, tokenizer, None, 2).sequences(500, seed=0)
         targets = rows.batch(range(rows.count)).targets
         assert sorted(targets[targets != IGNORED]) == expected
-
-
-@pytest.mark.parametrize(
-    "records", [TEXTS, [{"text": prose(20_000)}], EXAMPLES], ids=["texts", "text", "chats"]
-)
-@pytest.mark.parametrize("large", [False, True])
-def test_a_dry_run_writes_nothing_and_counts_as_the_real_one(records, large, monkeypatch):
-    def counts(dry):
-        corpus = read_corpus(options_of(records), dry=dry)
-        dataset = tokenize(corpus, tiny_tokenizer(), None, 1, dry=dry)
-        assert corpus.is_sample == (dry and large and len(records) > 1)
-        return corpus.train_bytes, dataset.train_tokens, dataset.sequences(64, 0)[0].count
-
-    if large:
-        monkeypatch.setattr(subsampling, "DRY_RUN_BYTES", 100_000)
-        monkeypatch.setattr(token_stores, "DRY_RUN_TOKENIZED_BYTES", 30_000)
-    estimated = counts(dry=True)
-    assert not cache_folder().exists()
-    assert estimated == pytest.approx(counts(dry=False), rel=0.06 if large else 0)

@@ -23,12 +23,11 @@ from gptcli.checkpoint.runs import RunFolder
 from gptcli.checkpoint.versioned import _checksum
 from gptcli.config.schema import DataConfig
 from gptcli.config.urls import Url
-from gptcli.data.corpus import read_corpus
 from gptcli.data.documents import DocumentReader
 from gptcli.storage.cache import cache_folder, unversioned_download
 from tests.faults.failing_disk import FailingDisk
 from tests.support import prose
-from tests.training.tiny_runs import config_file, interrupted, same_weights, settings, train
+from tests.training.tiny_runs import config_file, interrupted, same_weights, settings, text_file, train
 
 BODY = '{"text": "café"}\n'.encode()
 CHECKSUM = hashlib.sha256(BODY).hexdigest()
@@ -128,12 +127,6 @@ def test_a_failed_download_is_refused_and_leaves_nothing(server, path, message):
     assert cached_files() == []
 
 
-def test_a_dry_run_downloads_outside_the_cache(server):
-    server.body = b"Enough text to hold some of it out."
-    assert read_corpus(DataConfig(path=f"{server.url}/a.txt"), dry=True).val == ["out."]
-    assert not cache_folder().exists()
-
-
 def test_a_malformed_url_is_refused():
     with pytest.raises(InputError, match="Could not download"):
         read("http://[#part")
@@ -197,7 +190,7 @@ def test_a_secret_is_in_nothing_that_a_run_writes_or_prints(server, cli):
     assert (server.requests, server.logins) == ([f"/a.txt?raw=1&sig={SECRET}"], [f"ann:{SECRET}"])
     gptcli.train(resume="run", on_event=events.append)
     commands = [
-        ("train", url, "--val", url + "2", "-c", config_file(), "--dry-run", "--json"),
+        ("train", text_file(), "--val", url + "2", "-c", config_file(), "--dry-run", "--json"),
         ("train", url, "-c", config_file(), "--json"),
         ("train", "--from", "run", "--steps", 1, "--out", "further"),
         ("inspect", "run", "run", "further", "--out", "report.html", "--json"),

@@ -176,7 +176,7 @@ def test_a_file_that_changes_while_it_is_read_is_refused_and_not_cached():
 
     options = DataConfig(path=write("a.txt", prose()))
     with pytest.raises(InputError, match=r"a\.txt changed while it was being read"):
-        load_corpus(options, ChangingReader(options.path, options), DocumentReader([], options), dry=False)
+        load_corpus(options, ChangingReader(options.path, options), DocumentReader([], options))
     assert entries() == []
 
 

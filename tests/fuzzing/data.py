@@ -72,12 +72,12 @@ def read(data: bytes, folder: Path) -> None:
             documents="line" if reader == "line" else "auto",
             encoding="cp1252" if reader == "cp1252" else None,
         )
-        corpus = read_corpus(options, dry=True)  # the same steps, with the store in memory
+        corpus = read_corpus(options)
         assert corpus.val
         list(corpus.training_texts())
         corpus.sample(16)
         if corpus.has_examples:
-            tokenize(corpus, _TOKENIZER, None, 1, dry=True).sequences(32, 0)
+            tokenize(corpus, _TOKENIZER, None, 1).sequences(32, 0)
 
 
 def _parquet(records):

@@ -30,7 +30,7 @@ def made_run(name="run", steps=40, samples=(), finished=True, lr=0.01, held_out=
         RunRecord(
             updated=0,
             requested={"train.lr": lr},
-            data_fingerprint=read_corpus(DataConfig(path=[data]), dry=True).fingerprint,
+            data_fingerprint=read_corpus(DataConfig(path=[data])).fingerprint,
             summary=summary | {"stop_reason": "steps", "sample": None} if finished else None,
         )
     )

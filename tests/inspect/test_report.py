@@ -5,10 +5,7 @@ from pathlib import Path
 import pytest
 
 from gptcli.checkpoint.runs import RunFolder
-from gptcli.config.schema import DataConfig
 from gptcli.config.yaml_file import dump_settings
-from gptcli.data.corpus import read_corpus
-from gptcli.data.corpus.subsampling import DRY_RUN_BYTES
 from gptcli.inspect.curves import charts
 from gptcli.inspect.history import read_history
 from gptcli.inspect.memorisation import measure_memorisation
@@ -166,19 +163,6 @@ def test_memorisation_is_measured_in_a_moved_run():
 
 def test_validation_text_is_no_training_text():
     assert read(made_run(samples=[" ".join(WORDS[-20:])])).runs[0].copied == 0
-
-
-@pytest.mark.slow
-def test_all_of_a_corpus_is_searched_where_a_dry_read_would_sample_it():
-    run, data = RunFolder(Path(made_run(samples=[HALF_COPIED]))), DataConfig(path="words.txt")
-    filler = "x" * 70_000 + "\n"  # a dry read keeps every other such piece
-    Path("words.txt").write_text(filler + " ".join(WORDS) + "\n" + filler * (DRY_RUN_BYTES // 70_000 + 1))
-    sample = read_corpus(data, dry=True)
-    assert sample.is_sample and b"w1" not in sample.training.texts
-    fingerprint = read_corpus(data).fingerprint
-    run.write_record(run.read_record().model_copy(update={"data_fingerprint": fingerprint}))
-    shutil.rmtree(os.environ["GPTCLI_CACHE"])
-    assert read("run").runs[0].copied == 0.5
 
 
 @pytest.mark.parametrize(

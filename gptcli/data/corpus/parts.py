@@ -26,7 +26,6 @@ class Part:
     texts: Buffer
     examples: Buffer
     size: int  # the bytes of text in the whole part
-    scale: float = 1.0  # above 1, this is only a sample, and the whole is so many times as long
     count: int = 0  # the documents in the whole part
 
     def documents(self) -> Iterator[Document]:
@@ -63,7 +62,7 @@ class Part:
 
     def subsample(self, size: int) -> "Part":
         """About `size` bytes of it, from evenly spaced places."""
-        share = size * self.scale / max(self.size, 1)
+        share = size / max(self.size, 1)
         if share > 2 / 3:
             return self
         length = min(max(size // 256, 256), SEGMENT_CHARS)
@@ -77,8 +76,7 @@ class Part:
             self.examples[_next_break(self.examples, start) : _next_break(self.examples, start + length)]
             for start in _places(self.examples, share, length)
         )
-        kept = max(len(texts) + len(examples), 1) / (len(self.texts) + len(self.examples))
-        return Part(texts, examples, self.size, self.scale / kept, self.count)
+        return Part(texts, examples, self.size, self.count)
 
     def _examples(self) -> Iterator[Example]:
         return (Example.from_json(json.loads(content)) for content in contents(self.examples))

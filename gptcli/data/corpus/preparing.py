@@ -9,7 +9,6 @@ from gptcli.data.corpus.parts import BREAK, Part
 from gptcli.data.corpus.sorting import Entry, SortedDocuments
 from gptcli.data.corpus.splitting import are_formatted_records, split, split_examples
 from gptcli.data.corpus.stores import Facts, Store, Workspace, mapped
-from gptcli.data.corpus.subsampling import subsample
 from gptcli.data.documents import DocumentReader, StreamedDocument
 from gptcli.data.examples import Example
 from gptcli.data.readers.report import Note
@@ -20,7 +19,7 @@ _KINDS = ("texts", "examples")
 
 
 def prepare(
-    workspace: Workspace, data: DocumentReader, val: DocumentReader, name: str, *, by_line: bool, dry: bool
+    workspace: Workspace, data: DocumentReader, val: DocumentReader, name: str, *, by_line: bool
 ) -> Facts:
     """A reader without a name stands for the built-in text, or for a part of `data` held out."""
     remarks: list[Note] = []
@@ -29,7 +28,6 @@ def prepare(
         documents = data.read(by_line=by_line, tell=remarks.append)
     else:
         documents = ([text] for text in language_reference())
-    documents, scale = subsample(documents) if dry else (documents, 1.0)
     survey = _Survey()
     kinds = _sorted(documents, workspace, survey, by_prompt=not data.is_legacy)
     doubt, left_out = data.report.doubt, data.report.left_out
@@ -44,11 +42,11 @@ def prepare(
     else:
         for kind, entries in kinds.items():
             if data.is_legacy:
-                sides = split(entries, keep_whole=by_line or kind == "examples", scale=scale)
+                sides = split(entries, keep_whole=by_line or kind == "examples")
             elif kind == "examples":
-                sides = split_examples(entries, scale=scale)
+                sides = split_examples(entries)
             else:
-                sides = split(entries, keep_whole=by_line or are_formatted_records(entries), scale=scale)
+                sides = split(entries, keep_whole=by_line or are_formatted_records(entries))
             for held_out, entry in sides:
                 writers[held_out].write(kind, entry)
     if 0 < survey.pairs < training.count + validation.count:
@@ -69,8 +67,8 @@ def prepare(
         "doubt": doubt,
         "left_out": left_out,
         **survey.facts(),
-        "training": training.facts(scale),
-        "validation": validation.facts(1.0 if is_given else scale),
+        "training": training.facts(),
+        "validation": validation.facts(),
     }
 
 
@@ -138,5 +136,5 @@ class _PartWriter:
             for entry in entries:
                 self.write(kind, entry)
 
-    def facts(self, scale: float) -> Facts:
-        return {"size": round(self._size * scale), "scale": scale, "count": round(self.count * scale)}
+    def facts(self) -> Facts:
+        return {"size": self._size, "count": self.count}

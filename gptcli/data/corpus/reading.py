@@ -61,15 +61,6 @@ class Corpus:
     def has_examples(self) -> bool:
         return bool(len(self.training.examples) or len(self.validation.examples))
 
-    @property
-    def is_sample(self) -> bool:
-        """A dry run keeps only a sample of a large corpus, and its fingerprint is then the sample's."""
-        return self.training.scale != 1
-
-    def differs_from(self, fingerprint: str) -> bool:
-        """Of a sample, that cannot be told."""
-        return not self.is_sample and self.fingerprint != fingerprint
-
     @cached_property
     def val(self) -> list[Document]:
         return list(self.validation.documents())
@@ -109,27 +100,27 @@ class Corpus:
         return list(self.training.subsample(size).pieces())
 
 
-def read_corpus(options: DataConfig, *, dry: bool = False) -> Corpus:
-    """The files are parsed only if the cache has nothing for their content. `dry` writes nothing."""
-    return _told(load_corpus(options, *open_readers(options, dry=dry), dry=dry))
+def read_corpus(options: DataConfig) -> Corpus:
+    """The files are parsed only if the cache has nothing for their content."""
+    return _with_remarks_shown(load_corpus(options, *open_readers(options)))
 
 
-def find_corpus(options: DataConfig, fingerprint: str, *, dry: bool = False) -> Corpus:
+def find_corpus(options: DataConfig, fingerprint: str) -> Corpus:
     """The corpus of an earlier run. If gptcli read the files differently then, they are read that way again.
 
     The caller still checks the fingerprint, since the files may have changed.
     """
     outcome: Corpus | InputError
-    readers = open_readers(options, dry=dry)
+    readers = open_readers(options)
     try:
-        outcome = load_corpus(options, *readers, dry=dry)
-        if not outcome.differs_from(fingerprint):
-            return _told(outcome)
+        outcome = load_corpus(options, *readers)
+        if outcome.fingerprint == fingerprint:
+            return _with_remarks_shown(outcome)
     except InputError as error:
         outcome = error
-    for data, val in _earlier_readers(options, readers, dry=dry):
+    for data, val in _earlier_readers(options, readers):
         with suppress(InputError):
-            if (old := load_corpus(options, data, val, dry=dry)).fingerprint == fingerprint:
+            if (old := load_corpus(options, data, val)).fingerprint == fingerprint:
                 notes.warning(
                     f"{old.name} is read as it was when the run began, under an earlier gptcli. A new run "
                     "would read or split it differently: `gptcli inspect data` shows how."
@@ -137,18 +128,16 @@ def find_corpus(options: DataConfig, fingerprint: str, *, dry: bool = False) -> 
                 return old
     if isinstance(outcome, InputError):
         raise outcome
-    return _told(outcome)
+    return _with_remarks_shown(outcome)
 
 
-def open_readers(options: DataConfig, *, dry: bool) -> tuple[DocumentReader, DocumentReader]:
+def open_readers(options: DataConfig) -> tuple[DocumentReader, DocumentReader]:
     """Of `data.path` and of `data.val`."""
     use: Use = "train only" if options.val else "train"
-    return DocumentReader(options.path, options, use, dry=dry), DocumentReader(
-        options.val, options, "validation", dry=dry
-    )
+    return DocumentReader(options.path, options, use), DocumentReader(options.val, options, "validation")
 
 
-def load_corpus(options: DataConfig, data: DocumentReader, val: DocumentReader, *, dry: bool) -> Corpus:
+def load_corpus(options: DataConfig, data: DocumentReader, val: DocumentReader) -> Corpus:
     """As `read_corpus`, but it keeps its remarks to itself."""
     if options.val:
         data.leave_out(val, "given as validation text")
@@ -166,7 +155,7 @@ def load_corpus(options: DataConfig, data: DocumentReader, val: DocumentReader, 
         return data.checksums() + val.checksums()
 
     def build(workspace: Workspace) -> Facts:
-        facts = prepare(workspace, data, val, name, by_line=by_line, dry=dry)
+        facts = prepare(workspace, data, val, name, by_line=by_line)
         with ThreadPoolExecutor(1) as pool:
             after = pool.submit(checksums)
             # Where we chose what to hold out, the copies of a document are all on one side.
@@ -181,7 +170,7 @@ def load_corpus(options: DataConfig, data: DocumentReader, val: DocumentReader, 
     before = checksums()
     # The built-in text is the interpreter's own.
     inputs = [before, by_line, data.settings(), val.settings(), None if options.path else sys.version]
-    store = stored("text", inputs, build, input_bytes=data.size() + val.size(), dry=dry)
+    store = stored("text", inputs, build, input_bytes=data.size() + val.size())
     training, validation = parts_of(store)
     facts = store.facts
     renamed = {old: new.name for old, new in zip(facts["names"], sources, strict=True) if old != new.name}
@@ -215,15 +204,15 @@ def write_documents(path: Path, documents: Iterable[Document]) -> None:
 
 
 def _earlier_readers(
-    options: DataConfig, readers: tuple[DocumentReader, DocumentReader], *, dry: bool
+    options: DataConfig, readers: tuple[DocumentReader, DocumentReader]
 ) -> Iterator[Iterable[DocumentReader]]:
     yield map(Format2Reader, readers)
     if STDIN not in (*options.path, *options.val):  # which cannot be read twice
-        whole = (DocumentReader(paths, options, "all", dry=dry) for paths in (options.path, options.val))
+        whole = (DocumentReader(paths, options, "all") for paths in (options.path, options.val))
         yield map(Format1Reader, whole)
 
 
-def _told(corpus: Corpus) -> Corpus:
+def _with_remarks_shown(corpus: Corpus) -> Corpus:
     for remark in corpus.remarks:
         show(remark)
     return corpus

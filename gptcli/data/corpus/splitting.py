@@ -16,10 +16,10 @@ _BLOCK_BYTES = 1 << 16
 _MARKED = re.compile(rb"\A<[^\s<>]{1,40}>|<[^\s<>]{1,40}>\Z")
 
 
-def split(documents: SortedDocuments, *, keep_whole: bool, scale: float) -> Iterator[tuple[bool, Entry]]:
-    """Each document, or part of one, and whether it is held out. The corpus is `scale` times these."""
+def split(documents: SortedDocuments, *, keep_whole: bool) -> Iterator[tuple[bool, Entry]]:
+    """Each document, or part of one, and whether it is held out."""
     total = documents.size
-    wanted = min(total / 10, _most_bytes(total, scale))
+    wanted = min(total / 10, _most_bytes(total))
     if keep_whole or documents.count >= _MANY_DOCUMENTS:
         last, too_large, held = _first_documents(documents, wanted, total / 2 if keep_whole else wanted)
         if keep_whole or held >= wanted / 2:
@@ -27,13 +27,13 @@ def split(documents: SortedDocuments, *, keep_whole: bool, scale: float) -> Iter
     return _heads_and_tails(documents, 1 - wanted / total if total else 1)
 
 
-def split_examples(examples: SortedDocuments, *, scale: float) -> Iterator[tuple[bool, Entry]]:
+def split_examples(examples: SortedDocuments) -> Iterator[tuple[bool, Entry]]:
     """A tenth of the examples, by their number. Those of one prompt stay on one side.
 
     Where every prompt has over a third of them, as when all ask for a poem, only copies stay together.
     """
     for key_bytes, largest in ((GROUP_BYTES, examples.count / 3), (None, examples.count / 2)):
-        if held := _first_groups(examples, key_bytes, largest, _most_bytes(examples.size, scale)):
+        if held := _first_groups(examples, key_bytes, largest, _most_bytes(examples.size)):
             break
     return ((entry[0][:key_bytes] in held, entry) for entry in examples)
 
@@ -45,9 +45,9 @@ def are_formatted_records(documents: SortedDocuments) -> bool:
     )
 
 
-def _most_bytes(total: int, scale: float) -> float:
+def _most_bytes(total: int) -> float:
     """More would only slow evaluation down: 256 KiB, growing to 4 MiB for the largest corpus."""
-    return min(max(1 << 18, total * scale / 200), 1 << 22) / scale
+    return min(max(1 << 18, total / 200), 1 << 22)
 
 
 def _first_groups(

@@ -24,7 +24,7 @@ from gptcli.storage import cache
 
 # Part of every key. Raise it when the same inputs would give other contents: a change of layout, or of how
 # files are read, split or tokenized.
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 _MANIFEST = "store.json"
 _BUFFER_BYTES = 1 << 18
 
@@ -84,12 +84,10 @@ def _unmap(content: mmap.mmap) -> None:
         content.close()
 
 
-def stored(kind: str, inputs: object, build: Build, *, input_bytes: int, dry: bool = False) -> Store:
-    """What `build` makes. `inputs` is all that this depends on, as JSON. `dry` writes nothing."""
+def stored(kind: str, inputs: object, build: Build, *, input_bytes: int) -> Store:
+    """What `build` makes. `inputs` is all that this depends on, as JSON."""
     path = _path_of(kind, inputs)
     store = _open(path)
-    if dry:
-        return store or _build_in_memory(build)
     try:
         store = store or _build_once(path, build, announce=input_bytes > cache.LARGE_BYTES)
     except OSError as error:

@@ -19,7 +19,6 @@ from gptcli.data.fitting import Counts, Fitted, fit
 from gptcli.data.tokens import Marked, TextEncoder
 from gptcli.tokenizer.base import Tokenizer
 
-DRY_RUN_TOKENIZED_BYTES = 4 << 20
 _EXAMPLES_PER_TASK = 64
 _OFFSET = np.dtype("<i8")
 
@@ -39,25 +38,18 @@ class Examples(NamedTuple):
 
 
 class TokenStores:
-    def __init__(self, corpus: Corpus, tokenizer: Tokenizer, threads: int, *, dry: bool) -> None:
+    def __init__(self, corpus: Corpus, tokenizer: Tokenizer, threads: int) -> None:
         self.tokenizer = tokenizer
         self.control_tokens = corpus.controls_for(tokenizer)
         self.misses_controls = False  # whether any that the text spells out were read as characters
         self._threads = threads
-        self._dry = dry
         self._dtype = np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4")
         self._parts = {"training": corpus.training, "validation": corpus.validation}
-        if dry:
-            self._parts = {
-                name: part.subsample(DRY_RUN_TOKENIZED_BYTES) for name, part in self._parts.items()
-            }
-        self.scales = {name: part.scale for name, part in self._parts.items()}
         definition = hashlib.sha256(json.dumps(tokenizer.to_json(), sort_keys=True).encode()).hexdigest()
         self._inputs = [
             corpus.fingerprint,
             definition,
             [len(part.examples) for part in self._parts.values()],
-            self.scales,
             self.control_tokens,
         ]
 
@@ -115,7 +107,7 @@ class TokenStores:
 
     def _stored(self, inputs: object, build: Build) -> Store:
         size = sum(part.size for part in self._parts.values())
-        store = stored("tokens", [self._inputs, inputs], build, input_bytes=size, dry=self._dry)
+        store = stored("tokens", [self._inputs, inputs], build, input_bytes=size)
         self.misses_controls = store.facts["misses_controls"]
         return store
 

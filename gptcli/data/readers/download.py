@@ -36,20 +36,18 @@ _ADVICE: dict[int | None, str] = {
 Response = http.client.HTTPResponse
 
 
-def download(url: Url, elsewhere: Path | None = None) -> Path:
-    """The file with the URL's content, to which this pins the URL. A new copy may go `elsewhere`."""
+def download(url: Url) -> Path:
+    """The file with the URL's content, to which this pins the URL."""
     expected = _checksum_in(url)
     checksum, version = (expected, "") if expected else _last_download(url)
     copy = _intact_copy(url, checksum)
     if not (copy and expected):
-        copy, checksum = _refreshed(url, copy, checksum, version, elsewhere)
+        copy, checksum = _refreshed(url, copy, checksum, version)
     url.pin = f"sha256={checksum}"
     return copy
 
 
-def _refreshed(
-    url: Url, copy: Path | None, checksum: str, version: str, elsewhere: Path | None
-) -> tuple[Path, str]:
+def _refreshed(url: Url, copy: Path | None, checksum: str, version: str) -> tuple[Path, str]:
     """The cached copy and its checksum, unless the server has another version to give."""
     if url.has_lost_its_secret:
         raise InputError(
@@ -71,14 +69,13 @@ def _refreshed(
         notes.info(f"Downloading {url.name}")
         blocks = _blocks(url, response)
         try:
-            fetched = _save(url, blocks, elsewhere or cache.private_folder("downloads"))
+            fetched = _save(url, blocks, cache.private_folder("downloads"))
         except OSError as error:
             if copy and _sha256(blocks) == checksum:  # a cache that can only be read serves as well
                 return copy, checksum
-            raise RunError(cache.why_unwritable(error, temporary=bool(elsewhere))) from None
-    if elsewhere is None:
-        with suppress(OSError):  # without the record, the next start downloads it again
-            cache.write_private(_record(url), json.dumps([fetched.name, _version_of(response)]).encode())
+            raise RunError(cache.why_unwritable(error)) from None
+    with suppress(OSError):  # without the record, the next start downloads it again
+        cache.write_private(_record(url), json.dumps([fetched.name, _version_of(response)]).encode())
     return fetched, fetched.name
 
 

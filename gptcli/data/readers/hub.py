@@ -24,14 +24,14 @@ Listing = tuple[str, list[str]]  # a commit, and the names of its files
 class HubDataset:
     """The files of one commit, to which this pins the URL."""
 
-    def __init__(self, url: Url, *, dry: bool) -> None:
+    def __init__(self, url: Url) -> None:
         if not (address := _ADDRESS.fullmatch(url.name)):
             raise InputError(f"{url} should have the form hf://datasets/OWNER/NAME, or that and a path.")
         self._location, self._repository = url.name, address[1]
         self.path = (address[3] or "").strip("/")
         revision = url.pin.removeprefix("commit=") or unquote(address[2] or "") or None
         with explained(self._repository, self._location):
-            self._commit, names = self._listing(revision, dry)
+            self._commit, names = self._listing(revision)
         url.pin = f"commit={self._commit}"
         # Those at or below the path, relative to it. If it is a file, its name is empty.
         folder = f"{self.path}/".lstrip("/")
@@ -48,7 +48,7 @@ class HubDataset:
         with explained(self._repository, self._location):
             return Path(hf_hub_download(self._repository, file, repo_type="dataset", revision=self._commit))
 
-    def _listing(self, revision: str | None, dry: bool) -> Listing:
+    def _listing(self, revision: str | None) -> Listing:
         """A listing is remembered, since the Hub's cache may hold only some of the files."""
         from huggingface_hub import dataset_info
 
@@ -71,7 +71,7 @@ class HubDataset:
         else:
             listing = str(info.sha), [file.rfilename for file in info.siblings or []]
             revisions = [revision, info.sha]
-        for known_as in () if dry else revisions:
+        for known_as in revisions:
             with suppress(OSError):
                 cache.write_private(self._record(known_as), json.dumps(listing).encode())
         return listing

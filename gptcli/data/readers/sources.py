@@ -65,19 +65,19 @@ def is_about_the_data(name: str) -> bool:
 
 
 def find_sources(
-    locations: Sequence[str], exclude: Sequence[str], report: Report, use: Use = "all", *, dry: bool = False
+    locations: Sequence[str], exclude: Sequence[str], report: Report, use: Use = "all"
 ) -> list[Source]:
-    """`report` hears what was left out of folders. `dry` keeps downloads out of gptcli's cache."""
+    """`report` hears what was left out of folders."""
     sources: list[Source] = []
     for location in locations:
         if location.startswith("hf://"):
-            sources += _hub_sources(location, exclude, report, use, dry)
+            sources += _hub_sources(location, exclude, report, use)
         elif isinstance(location, Records):
             sources.append(replace(_spool(location, io.BytesIO(location.content)), suffix=".jsonl"))
         elif not is_url(location) and location != STDIN and os.path.isdir(location):  # noqa: PTH112
             sources += _folder_sources(Path(location), exclude, report, use)
         else:
-            sources.append(open_source(location, dry=dry))
+            sources.append(open_source(location))
     return sources
 
 
@@ -100,20 +100,19 @@ def choose_files(
     return _by_splits(place, kept, report, use)
 
 
-def open_source(location: str, *, dry: bool = False) -> Source:
+def open_source(location: str) -> Source:
     if location == STDIN:
         return _spool("stdin", sys.stdin.buffer)
     if location.startswith("hf://"):
-        first, *others = _hub_sources(location, (), Report(), "eval", dry)
+        first, *others = _hub_sources(location, (), Report(), "eval")
         if others:
             raise InputError(f"{location} has several files. Name one, such as {first.name}.")
         return first
     if is_url(location):
         from gptcli.data.readers.download import download  # urllib and ssl are slow to import
 
-        spool = tempfile.TemporaryDirectory(prefix="gptcli-") if dry else None
-        path = download(url := Url(location), Path(spool.name) if spool else None)
-        return Source(url.name, path, suffix_of(urlsplit(url.name).path), spool=spool)
+        path = download(url := Url(location))
+        return Source(url.name, path, suffix_of(urlsplit(url.name).path))
     path = Path(location)
     try:
         with path.open("rb") as file:
@@ -138,12 +137,12 @@ def _folder_sources(folder: Path, exclude: Sequence[str], report: Report, use: U
     return [replace(named[name], held_out=held_out) for name, held_out in chosen.items()]
 
 
-def _hub_sources(location: str, exclude: Sequence[str], report: Report, use: Use, dry: bool) -> list[Source]:
+def _hub_sources(location: str, exclude: Sequence[str], report: Report, use: Use) -> list[Source]:
     """Only the files that will be read are downloaded."""
     from gptcli.data.readers.hub import HubDataset
 
     url = Url(location)
-    dataset, location = HubDataset(url, dry=dry), url.name.rstrip("/")
+    dataset, location = HubDataset(url), url.name.rstrip("/")
     if dataset.names == [""]:
         return [Source(location, dataset.fetch(""), suffix_of(dataset.path))]
     names = []

@@ -184,10 +184,7 @@ def dataset_of(
     answer_end: int | None,
     fine_tunes: bool,
     is_legacy: bool,
-    dry: bool = False,
 ) -> Dataset:
     if is_legacy:
-        return tokenize_as_legacy(corpus, tokenizer, chat_template, threads, dry=dry)
-    return tokenize(
-        corpus, tokenizer, chat_template, threads, answer_end=answer_end, fine_tunes=fine_tunes, dry=dry
-    )
+        return tokenize_as_legacy(corpus, tokenizer, chat_template, threads)
+    return tokenize(corpus, tokenizer, chat_template, threads, answer_end=answer_end, fine_tunes=fine_tunes)

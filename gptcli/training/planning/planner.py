@@ -58,10 +58,8 @@ class Planner:
         *,
         seconds_spent: float = 0.0,
         flops: Callable[[torch.device, TrainConfig, int], float] = measure_flops,
-        dry: bool = False,
     ) -> None:
-        """A `dry` plan has counts, but cannot give batches, and making it writes nothing."""
-        self.config, self.corpus, self.start, self.ranks, self.dry = config, corpus, start, ranks, dry
+        self.config, self.corpus, self.start, self.ranks = config, corpus, start, ranks
         self.teacher = None if start.teacher is None else start.teacher.arch
         self.dpo = corpus.has_pairs and config.train.start_from is not None
         self.threads, self.reading_threads = ranks.threads(config.train.threads)
@@ -246,7 +244,6 @@ class Planner:
             answer_end=answer_end,
             fine_tunes=bool(self.config.train.start_from),
             is_legacy=self.start.is_legacy,
-            dry=self.dry,
         )
         self._update(data=self.config.data.fill(control_tokens=dataset.encoder.control_tokens))
         return dataset

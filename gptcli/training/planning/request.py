@@ -94,18 +94,18 @@ def finished_summary(request: Request) -> Summary | None:
     return replace(summary, run=str(folder.path))
 
 
-def read_resumed_corpus(request: Request, *, dry: bool = False) -> Corpus:
+def read_resumed_corpus(request: Request) -> Corpus:
     assert request.folder is not None and request.resumes is not None
     run = request.folder.path
     try:
-        corpus = find_corpus(request.config.data, request.resumes.data_fingerprint, dry=dry)
+        corpus = find_corpus(request.config.data, request.resumes.data_fingerprint)
     except InputError as error:
         if request.names_data:
             raise
         raise InputError(
             f"{error} If the text has moved, name it: gptcli train TEXT --resume {quoted(run)}"
         ) from error
-    if corpus.differs_from(request.resumes.data_fingerprint):
+    if corpus.fingerprint != request.resumes.data_fingerprint:
         raise InputError(
             f"{corpus.name} is not the text that {run} was training on, so it cannot resume. "
             f"Bring that back, or train on this as a new run with --from {quoted(run)}."

@@ -85,11 +85,11 @@ def _as_base(name: str, model: Checkpoint) -> Base:
     return Base(lasting_name(name), weights_sha256(model.weights), model.adapters is not None)
 
 
-def load_start_and_corpus(request: Request, *, dry: bool) -> tuple[Config, Start, Corpus]:
+def load_start_and_corpus(request: Request) -> tuple[Config, Start, Corpus]:
     """For a run that resumes, or has `--from` or a teacher. It takes their data unless it names its own."""
     config = request.config
     if request.folder is not None and request.resumes is not None:
-        corpus = read_resumed_corpus(request, dry=dry)
+        corpus = read_resumed_corpus(request)
         start = load_start(config, _latest(request.folder))
         return config, dataclasses.replace(start, is_legacy=request.resumes.format_version == 1), corpus
 
@@ -102,11 +102,11 @@ def load_start_and_corpus(request: Request, *, dry: bool) -> tuple[Config, Start
     name = config.train.start_from or config.train.teacher or ""
     run = run_of(name)
     if config.data.path:
-        corpus = read_corpus(config.data, dry=dry)
+        corpus = read_corpus(config.data)
         if config.train.start_from is not None:
             corpus.check_is_not_labelled()
     else:
-        config, corpus = _inherit_data(config, name, run, dry=dry)
+        config, corpus = _inherit_data(config, name, run)
     if (
         start.checkpoint
         and run
@@ -117,14 +117,14 @@ def load_start_and_corpus(request: Request, *, dry: bool) -> tuple[Config, Start
     return config, start, corpus
 
 
-def _inherit_data(config: Config, name: str, run: RunFolder | None, *, dry: bool) -> tuple[Config, Corpus]:
+def _inherit_data(config: Config, name: str, run: RunFolder | None) -> tuple[Config, Corpus]:
     flag = "--from" if config.train.start_from else "--teacher"
     if run is None:
         raise InputError(f"Name the text to train on: gptcli train TEXT {flag} {quoted(name)}")
     data = run.read_config().data.model_copy(update=config.data.model_dump(exclude_unset=True))
     fingerprint = run.read_record().data_fingerprint
-    corpus = find_corpus(data, fingerprint, dry=dry)  # with the same split, so that none of it leaks
-    if not config.data.model_fields_set and corpus.differs_from(fingerprint):
+    corpus = find_corpus(data, fingerprint)  # with the same split, so that none of it leaks
+    if not config.data.model_fields_set and corpus.fingerprint != fingerprint:
         raise InputError(
             f"{corpus.name} has changed since {name} was trained, so its validation text may be in the "
             "training text now. To train on it all the same, name it: "

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -17,16 +16,13 @@ import pytest
 import torch
 
 import gptcli
-from gptcli.data.corpus.subsampling import DRY_RUN_BYTES
 from gptcli.training.distributed.ranks import RankLost, Ranks
-from tests.support import prose
 from tests.training.tiny_runs import (
     config_file,
     files,
     interrupted,
     last_weights,
     metrics,
-    records_file,
     same_weights,
     saved_steps,
     settings,
@@ -197,15 +193,17 @@ def test_each_rank_needs_a_gpu_of_its_own():
         Ranks.on_this_machine(2).device("cuda:1", **cards)
 
 
-def test_a_dry_run_tells_the_plan_and_writes_nothing(cli):
+def test_a_dry_run_tells_the_plan_and_writes_only_the_stores_that_the_run_then_uses(cli):
     arguments = ["train", text_file(), "-c", config_file(batch_size=8), "--out", "run", "--json"]
     before = files()
     plan = cli(*arguments, "--dry-run").json
     spread = cli(*arguments, "--dry-run", "--nproc", "4").json
     words = cli(*arguments[:-1], "--dry-run").out
-    assert files() == before and not Path(os.environ["GPTCLI_CACHE"]).exists()
+    stores = set(Path(os.environ["GPTCLI_CACHE"], "stores").iterdir())
+    assert files() == before and stores
 
     summary = cli(*arguments).json
+    assert set(Path(os.environ["GPTCLI_CACHE"], "stores").iterdir()) == stores
     assert (plan["parameters"], plan["steps"]) == (summary["parameters"], summary["steps"])
     assert plan["tokens"] == pytest.approx(summary["tokens"], rel=0.02)
     assert plan["estimated_seconds"] > 0 and plan["memory_per_device"] > 16 * plan["parameters"]
@@ -217,18 +215,8 @@ def test_a_dry_run_tells_the_plan_and_writes_nothing(cli):
     assert f"{plan['parameters']:,} parameters" in words and "a device" in words
 
 
-@pytest.mark.slow
-def test_a_dry_run_plans_a_resume_from_a_sample_of_the_text(cli):
-    text = prose(3000)
-    summary = interrupted(
-        data=records_file({"text": f"{n} {text}"} for n in range(DRY_RUN_BYTES // len(text) + 9))
-    )
-    whole = cli("train", "--resume", "run", "--dry-run", "--json").json  # from the run's store of the text
-    shutil.rmtree(os.environ["GPTCLI_CACHE"])
+def test_a_dry_run_plans_a_resume_and_leaves_the_run_as_it_is(cli):
+    summary = interrupted()
     before = files()
-    sampled = cli("train", "--resume", "run", "--dry-run", "--json").json
-    assert files() == before and not Path(os.environ["GPTCLI_CACHE"]).exists()
-    assert (sampled["parameters"], sampled["config"]) == (summary.parameters, whole["config"])
-    assert (
-        whole["corpus_tokens"] != sampled["corpus_tokens"] == pytest.approx(whole["corpus_tokens"], rel=0.1)
-    )
+    assert cli("train", "--resume", "run", "--dry-run", "--json").json["parameters"] == summary.parameters
+    assert files() == before
