@@ -16,7 +16,6 @@ from gptcli.generation.drafters import Drafter, Heads, Lookup, SmallerModel
 from gptcli.generation.events import Event, Failed, Finished, Token
 from gptcli.generation.grammars import grammar_for
 from gptcli.generation.healing import constrain_splits, draw_split, weigh_splits
-from gptcli.generation.logits import check_bias
 from gptcli.generation.markers import Spelling
 from gptcli.generation.prompts import Prompt
 from gptcli.generation.scheduler import PROMPT_TOKENS_PER_STEP, Scheduler
@@ -24,6 +23,7 @@ from gptcli.generation.search import Search, search_width
 from gptcli.generation.sequence import Sample, Sequence, capacity_for, is_open_ended
 from gptcli.generation.slots import Slots
 from gptcli.generation.speculation import Speculation
+from gptcli.sampling.processors import check_bias
 from gptcli.shell import quoted
 from gptcli.storage.hashing import derive_seed
 

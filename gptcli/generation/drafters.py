@@ -9,10 +9,11 @@ import numpy as np
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.engines.base import Engine, Future
 from gptcli.errors import RunError
-from gptcli.generation.logits import LogitsProcessor
+from gptcli.generation.logits import TokenChooser
 from gptcli.generation.prompts import last_tokens
 from gptcli.generation.sequence import Sequence
 from gptcli.generation.slots import SlotInput, Slots
+from gptcli.sampling.processors import process
 
 # What Python adds to a pass or a guess takes about as long as this many multiplications.
 _OVERHEAD = 5_000_000
@@ -86,7 +87,7 @@ class Heads:
         self.longest = future.count
         self.cost = _cost(future.work + engine.rough_logits_work, engine)
         self._engine, self._future = engine, future
-        self._processor = LogitsProcessor(checkpoint.tokenizer, engine.arch.vocab_size)
+        self._chooser = TokenChooser(checkpoint.tokenizer, engine.arch.vocab_size)
 
     def guess(self, drafts: list[Draft]) -> list[DraftToken | None]:
         rows = [draft.state for draft in drafts if draft.state is not None]
@@ -94,7 +95,7 @@ class Heads:
         states = self._future(len(drafts[0].guesses), states, [draft.tokens[-1] for draft in drafts])
         for row, draft in enumerate(drafts):
             draft.state = states[row : row + 1]
-        return _guesses(self._engine, states, drafts, self._processor)
+        return _guesses(self._engine, states, drafts, self._chooser)
 
 
 class SmallerModel:
@@ -108,11 +109,11 @@ class SmallerModel:
         self.cost = _cost(engine.arch.block_parameters + engine.rough_logits_work, target.engine)
         self._slots = Slots(engine, target.cache.slots, min(target.cache.capacity, engine.arch.context))
         self._tokenizer = checkpoint.tokenizer
-        self._processor = LogitsProcessor(checkpoint.tokenizer, engine.arch.vocab_size)
+        self._chooser = TokenChooser(checkpoint.tokenizer, engine.arch.vocab_size)
 
     def guess(self, drafts: list[Draft]) -> list[DraftToken | None]:
         states = self._slots.hidden({draft.slot: SlotInput(self._fitting(draft.tokens)) for draft in drafts})
-        return _guesses(self._slots.engine, states, drafts, self._processor)
+        return _guesses(self._slots.engine, states, drafts, self._chooser)
 
     def _fitting(self, tokens: list[int]) -> list[int]:
         """The last tokens that fit the draft model's context. The window slides by half of it at a time."""
@@ -128,7 +129,7 @@ def _joined(rows: list[np.ndarray]) -> np.ndarray:
 
 
 def _guesses(
-    engine: Engine, states: np.ndarray, drafts: list[Draft], processor: LogitsProcessor
+    engine: Engine, states: np.ndarray, drafts: list[Draft], chooser: TokenChooser
 ) -> list[DraftToken | None]:
     """Sample with the random number that the target will use, so that similar logits give the same token."""
     logits = np.asarray(
@@ -138,7 +139,7 @@ def _guesses(
     for row, draft in zip(logits, drafts, strict=True):
         sequence = draft.sequence
         try:
-            row = processor.process_row(row, sequence, constrained=not draft.guesses)
+            row = process(row, chooser.processors(sequence, constrained=not draft.guesses))
             token, _ = sequence.sampler.choose(row, sequence.uniform(ahead=len(draft.guesses)))
             guesses.append(DraftToken(token, _confidence(row, token)))
         except RunError:  # a broken drafter need not break the sample

@@ -15,8 +15,9 @@ import numpy as np
 from gptcli import sampling
 from gptcli.config.schema import SamplingConfig
 from gptcli.engines.base import Engine, Feed
-from gptcli.generation.logits import filters, log_softmax
+from gptcli.generation.logits import sampler_settings
 from gptcli.generation.prompts import Prompt
+from gptcli.sampling.sampler import log_softmax
 from gptcli.storage.hashing import derive_seed
 from gptcli.tokenizer.base import Tokenizer
 
@@ -59,7 +60,7 @@ def draw_split(prompt: Prompt, options: SamplingConfig, seed: int) -> Prompt:
     if not prompt.split_scores:
         return prompt
     uniform = random.Random(derive_seed(seed, "split")).random()
-    settings = {"temperature": 0} if options.beams > 1 else filters(options)
+    settings = {"temperature": 0} if options.beams > 1 else sampler_settings(options)
     (place,) = sampling.choose(np.concatenate(prompt.split_scores)[None], [uniform], **settings)
     ends = list(accumulate(map(len, prompt.split_scores)))
     return prompt.splits[bisect_right(ends, place)]

@@ -1,25 +1,28 @@
-"""What happens to the logits before the sampler (masks, bias, penalties), and tokens' log-probabilities."""
+"""Choosing a sequence's next token: which processors its logits pass through, and the token's score."""
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
-from gptcli import sampling
 from gptcli.config.schema import SamplingConfig
 from gptcli.engines.base import Candidates
-from gptcli.errors import InputError, RunError
+from gptcli.errors import RunError
 from gptcli.generation.events import Scored
 from gptcli.generation.sequence import Sequence
+from gptcli.sampling.processors import Mask, Processor, ban, bias_and_penalties, process
+from gptcli.sampling.sampler import BROKEN_LOGITS, top_ids
 from gptcli.tokenizer.base import Tokenizer
 
 
-class LogitsProcessor:
+class TokenChooser:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         pieces = tokenizer.pieces
         gaps = [token for token, piece in enumerate(pieces) if piece is None]
         self.banned = (*gaps, *range(len(pieces), vocab_size))
-        self._undecodable = np.array(self.banned, np.int64)
+        self._undecodable = [ban(np.array(self.banned))] if self.banned else []
+        self._vocab_size = vocab_size
         self._healing = functools.lru_cache(maxsize=16)(functools.partial(_healing, pieces))
 
     def choose(self, logits: np.ndarray | Candidates, sequence: Sequence) -> Scored:
@@ -33,61 +36,39 @@ class LogitsProcessor:
         if constraint and (forced := sequence.forced):
             result = scored(logits, forced[0], sequence.alternatives)
             if not math.isfinite(result.logprob):
-                raise RunError(sampling.BROKEN_LOGITS)
+                raise RunError(BROKEN_LOGITS)
             return result
         # A mask takes long to work out, and most draws would pass it. To mask only after a forbidden draw
         # gives each allowed token p + (1 - Z) p / Z = p / Z, as masking first does. Z is the allowed mass.
         masks_first = sampler.truncates or bool(sequence.unfinished)
-        processed = self.process_row(logits, sequence, constrained=masks_first)
+        processed = process(logits, self.processors(sequence, constrained=masks_first))
         token, probability = sampler.choose(processed, sequence.uniform())
         if constraint and not masks_first and not constraint.allows(token):
-            processed = _masked(processed, constraint.allowed())
+            processed = Mask("constraint", constraint.allowed())(processed)
             token, probability = sampler.choose(processed, sequence.second_uniform())
         if processed is logits and sampler.is_softmax and not sequence.alternatives:
             return Scored(token, math.log(probability), [])  # it was drawn from the model's own distribution
         return scored(logits, token, sequence.alternatives)
 
-    def process(self, logits: np.ndarray, sequences: list[Sequence]) -> np.ndarray:
-        """`process_row` for a row of logits for each sequence."""
-        return np.stack([self.process_row(*pair) for pair in zip(logits, sequences, strict=True)])
-
-    def process_row(self, logits: np.ndarray, sequence: Sequence, *, constrained: bool = True) -> np.ndarray:
-        """The logits as the sampler gets them, with -inf for what may not be drawn."""
-        stages = self.stages(logits, sequence, constrained=constrained)
-        return stages[-1][1] if stages else logits
-
-    def stages(
-        self, logits: np.ndarray, sequence: Sequence, *, constrained: bool = True
-    ) -> list[tuple[str, np.ndarray]]:
-        """The name of each stage that is on, and the logits after it. The row itself is not changed."""
-        options, unfinished, stages = sequence.options, sequence.unfinished, []
-        if unfinished:
+    def processors(self, sequence: Sequence, *, constrained: bool = True) -> list[Processor]:
+        """The processors for the sequence's next token, in order."""
+        corrections = bias_and_penalties(sequence.options, sequence.seen, sequence.counts)
+        constraint = sequence.constraint if constrained else None
+        if unfinished := sequence.unfinished:
             healing = self._healing(unfinished, sequence.prompt.steps(unfinished))
-            stages.append(("allowed", logits := _only(logits, healing)))
-        elif len(self._undecodable):
-            logits = logits.copy()
-            logits[self._undecodable] = -np.inf
-            stages.append(("allowed", logits))
-        if options.logit_bias:
-            stages.append(("bias", logits := biased(logits, options.logit_bias)))
-        if options.repetition_penalty != 1:
-            seen, logits = np.fromiter(sequence.seen, np.int64), logits.copy()
-            logits[seen] = sampling.penalize(logits[seen], np.array(True), options.repetition_penalty)
-            stages.append(("penalty", logits))
-        if options.presence_penalty or options.frequency_penalty:
-            # As OpenAI defines them: the prompt's tokens do not count.
-            drawn = np.fromiter(sequence.counts, np.int64)
-            if options.presence_penalty:
-                stages.append(("presence", logits := _shifted(logits, drawn, -options.presence_penalty)))
-            if options.frequency_penalty:
-                amounts = -options.frequency_penalty * np.fromiter(sequence.counts.values(), np.float32)
-                stages.append(("frequency", logits := _shifted(logits, drawn, amounts)))
-        if constrained and (constraint := sequence.constraint):
-            if unfinished:
-                stages.append(("constraint", _only(logits, constraint.after_healing(healing, unfinished))))
-            else:
-                stages.append(("constraint", _masked(logits, constraint.allowed())))
-        return stages
+            processors: list[Processor] = [self._only("allowed", healing), *corrections]
+            if constraint:
+                processors.append(self._only("constraint", constraint.after_healing(healing, unfinished)))
+        else:
+            processors = [*self._undecodable, *corrections]
+            if constraint:
+                processors.append(Mask("constraint", constraint.allowed()))
+        return processors
+
+    def _only(self, name: str, ids: list[int]) -> Mask:
+        allowed = np.zeros(self._vocab_size, np.bool_)
+        allowed[ids] = True
+        return Mask(name, allowed)
 
 
 def can_narrow(sequence: Sequence) -> bool:
@@ -104,31 +85,6 @@ def can_narrow(sequence: Sequence) -> bool:
     )
 
 
-def check_bias(bias: dict[int, float], vocab_size: int) -> None:
-    if bias and max(bias) >= vocab_size:
-        raise InputError(f"logit_bias names the id {max(bias)}, but the ids are from 0 to {vocab_size - 1}.")
-
-
-def biased(logits: np.ndarray, bias: dict[int, float]) -> np.ndarray:
-    return _shifted(logits, np.fromiter(bias, np.int64), np.fromiter(bias.values(), logits.dtype))
-
-
-def _shifted(logits: np.ndarray, ids: np.ndarray, amounts: np.ndarray | float) -> np.ndarray:
-    result = logits.copy()
-    result[ids] += amounts
-    return result
-
-
-def _masked(logits: np.ndarray, allowed: np.ndarray) -> np.ndarray:
-    return np.where(allowed, logits, np.float32(-np.inf))
-
-
-def _only(logits: np.ndarray, ids: list[int]) -> np.ndarray:
-    result = np.full_like(logits, -np.inf)
-    result[ids] = logits[ids]
-    return result
-
-
 def _healing(pieces: list[bytes | None], unfinished: bytes, steps: tuple[bytes, ...]) -> list[int]:
     """For token healing: the tokens that begin with `unfinished`, or are in `steps`."""
     return [
@@ -136,21 +92,9 @@ def _healing(pieces: list[bytes | None], unfinished: bytes, steps: tuple[bytes, 
     ]
 
 
-def filters(options: SamplingConfig) -> dict:
-    """The sampler's keyword arguments."""
-    return {
-        "temperature": options.temperature,
-        "top_k": options.top_k,
-        "top_p": options.top_p,
-        "min_p": options.min_p,
-    }
-
-
-@np.errstate(over="ignore", invalid="ignore")  # broken logits give NaN, which the sampler reports
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits - logits.max(-1, keepdims=True)
-    shifted -= np.log(np.exp(shifted).sum(-1, keepdims=True))
-    return shifted
+def sampler_settings(options: SamplingConfig) -> dict[str, Any]:
+    """The sampler's keyword arguments, in the order of its steps."""
+    return {name: getattr(options, name) for name in ("temperature", "top_k", "top_p", "min_p")}
 
 
 @np.errstate(over="ignore", invalid="ignore")
@@ -161,6 +105,6 @@ def scored(logits: np.ndarray, token: int, alternatives: int) -> Scored:
     log_total = largest + math.log(np.add.reduce(np.exp(weights, out=weights)))
     top = []
     if alternatives:
-        ids = sampling.top_ids(logits, min(alternatives, len(logits))).tolist()
+        ids = top_ids(logits, min(alternatives, len(logits))).tolist()
         top = sorted(((each, logits.item(each) - log_total) for each in ids), key=lambda pair: -pair[1])
     return Scored(token, logits.item(token) - log_total, top)

@@ -15,7 +15,7 @@ from gptcli.checkpoint.contents import Checkpoint
 from gptcli.engines.base import CANDIDATES, Candidates, Narrowing
 from gptcli.errors import InputError, RunError
 from gptcli.generation.events import Event, Failed, Finished, PromptScores, Scored, Token
-from gptcli.generation.logits import LogitsProcessor, can_narrow, scored
+from gptcli.generation.logits import TokenChooser, can_narrow, scored
 from gptcli.generation.sequence import Sequence
 from gptcli.generation.slots import SlotInput, Slots
 from gptcli.generation.speculation import Speculation
@@ -36,7 +36,7 @@ class Scheduler:
     ) -> None:
         self.slots = slots
         self._source = checkpoint.source
-        self._processor = LogitsProcessor(checkpoint.tokenizer, slots.engine.arch.vocab_size)
+        self._chooser = TokenChooser(checkpoint.tokenizer, slots.engine.arch.vocab_size)
         engine = slots.engine
         narrows = isinstance(engine, Narrowing) and engine.arch.vocab_size > CANDIDATES
         self._narrowing = cast(Narrowing, engine) if narrows else None
@@ -124,7 +124,7 @@ class Scheduler:
         if self._narrowing and all(map(can_narrow, self._active)):
             temperatures = tuple(sequence.options.temperature for sequence in self._active)
             forward = partial(
-                self._narrowing.candidates, temperatures=temperatures, banned=self._processor.banned
+                self._narrowing.candidates, temperatures=temperatures, banned=self._chooser.banned
             )
             logits = self.slots.extend(tokens, forward)
         else:
@@ -235,7 +235,7 @@ class Scheduler:
 
     def _draw_one(self, sequence: Sequence, logits: np.ndarray | Candidates) -> Token | Failed:
         try:
-            token, logprob, top = self._processor.choose(logits, sequence)
+            token, logprob, top = self._chooser.choose(logits, sequence)
             return Token(sequence, token, logprob, top, sequence.append(token, logprob))
         except RunError as error:
             self.cancel(sequence)

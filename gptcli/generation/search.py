@@ -9,10 +9,11 @@ from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.schema import SamplingConfig
 from gptcli.errors import InputError, RunError
 from gptcli.generation.events import Event, Finished, Token
-from gptcli.generation.logits import LogitsProcessor, log_softmax
+from gptcli.generation.logits import TokenChooser
 from gptcli.generation.sequence import Sequence
 from gptcli.generation.slots import Slots
-from gptcli.sampling import BROKEN_LOGITS, top_ids
+from gptcli.sampling.processors import process
+from gptcli.sampling.sampler import BROKEN_LOGITS, log_softmax, top_ids
 
 JOINT_WIDTH = 16
 
@@ -49,7 +50,7 @@ class Branch(NamedTuple):
 class Continuations:
     """Every one-token extension of some branches, scored in one pass: p(a, b) = p(a) p(b | a)."""
 
-    def __init__(self, branches: list[Branch], slots: Slots, processor: LogitsProcessor) -> None:
+    def __init__(self, branches: list[Branch], slots: Slots, chooser: TokenChooser) -> None:
         self._ended = [branch for branch in branches if branch.sequence.finish_reason]
         growing = [branch for branch in branches if not branch.sequence.finish_reason]
         self._parents = [branch.sequence for branch in growing]
@@ -58,7 +59,7 @@ class Continuations:
         if growing:
             logits = slots.fork([parent.window for parent in self._parents])
             self._logprobs = log_softmax(logits)
-            allowed = processor.process(logits, self._parents)
+            allowed = np.stack([*map(process, logits, map(chooser.processors, self._parents))])
             following = self._logprobs if np.array_equal(allowed, logits) else log_softmax(allowed)
             joint = np.array([[branch.score - best] for branch in growing], np.float32) + following
             self.scores = np.concatenate((self.scores, joint.ravel()))
@@ -88,7 +89,7 @@ class Search:
     def __init__(self, slots: Slots, checkpoint: Checkpoint) -> None:
         self.slots = slots
         self._source = checkpoint.source
-        self._processor = LogitsProcessor(checkpoint.tokenizer, slots.engine.arch.vocab_size)
+        self._chooser = TokenChooser(checkpoint.tokenizer, slots.engine.arch.vocab_size)
         self._branches: list[Branch] = []
 
     @property
@@ -125,7 +126,7 @@ class Search:
 
     def _grow(self, sequence: Sequence) -> list[Event]:
         options = sequence.options
-        continuations = Continuations(self._branches, self.slots, self._processor)
+        continuations = Continuations(self._branches, self.slots, self._chooser)
         if not sequence.passes:
             sequence.prefilled = time.perf_counter()
         sequence.passes += 1

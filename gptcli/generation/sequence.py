@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 from gptcli.config.schema import SamplingConfig
 from gptcli.generation.markers import Spelling
 from gptcli.generation.prompts import Prompt, last_tokens
-from gptcli.sampling import Sampler
+from gptcli.sampling.sampler import Sampler
 from gptcli.storage.hashing import derive_seed
 from gptcli.tokenizer.base import StreamDecoder
 

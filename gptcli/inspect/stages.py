@@ -16,11 +16,13 @@ from gptcli.config.values import SEED_LIMIT
 from gptcli.engines.base import Feed
 from gptcli.errors import notes
 from gptcli.generation.decoding import Decoder
-from gptcli.generation.logits import LogitsProcessor, biased, check_bias, filters, log_softmax
+from gptcli.generation.logits import TokenChooser, sampler_settings
 from gptcli.generation.prompts import Prompt, text_prompt
 from gptcli.generation.search import JOINT_WIDTH, Branch, Continuations
 from gptcli.generation.slots import Slots
 from gptcli.inspect.labels import Token, label, percent
+from gptcli.sampling.processors import Processor, bias_and_penalties, check_bias
+from gptcli.sampling.sampler import Sampler, log_softmax
 
 _MOST_NGRAMS = 32  # each takes a slot in the KV cache
 _PENALTIES = {
@@ -130,7 +132,7 @@ class NextToken:
 
     def to_json(self) -> Iterator[dict[str, Any]]:
         for outcome in self.outcomes:
-            record = {"model": self.model, "prompt": self.prompt} | filters(outcome.options)
+            record = {"model": self.model, "prompt": self.prompt} | sampler_settings(outcome.options)
             record |= {name: getattr(outcome.options, name) for name in _PENALTIES.values()}
             record["entropy_bits"] = outcome.final.entropy_bits
             figures = ("name", "left", "cut", "cut_probability", "entropy_bits")
@@ -160,11 +162,10 @@ def choice_from_logits(
     # With no prompt, a penalty from the config has nothing to act on.
     unset = {name: SamplingConfig.model_fields[name].default for name in _PENALTIES.values()}
     settings = [options.model_copy(update=unset) for options in settings]
-    scores = [("logits", "", np.array(logits, np.float64))]
-    if bias := settings[0].logit_bias:
-        check_bias(bias, len(logits))
-        scores.append(("bias", "", biased(scores[0][2], bias)))
-    return _choice(scores, settings, rows, draws)
+    check_bias(settings[0].logit_bias, len(logits))
+    return _choice(
+        np.array(logits, np.float64), bias_and_penalties(settings[0], (), {}), settings, rows, draws
+    )
 
 
 def choice_after_prompt(
@@ -194,12 +195,8 @@ def choice_after_prompt(
 
     if options.presence_penalty or options.frequency_penalty:
         notes.info("The presence and frequency penalties count drawn tokens, so they change no first token.")
-    processor = LogitsProcessor(model.tokenizer, checkpoint.arch.vocab_size)
-    scores = [("logits", "", logits[0])]
-    for name, processed in processor.stages(logits[0], sequence):
-        value = getattr(options, _PENALTIES[name]) if name in _PENALTIES else None
-        scores.append((name, "" if value is None else f"{value:g}", processed))
-    choice = _choice(scores, settings, rows, draws)
+    chooser = TokenChooser(model.tokenizer, checkpoint.arch.vocab_size)
+    choice = _choice(logits[0], chooser.processors(sequence), settings, rows, draws)
     return replace(
         choice,
         model=model.name,
@@ -234,10 +231,10 @@ def likeliest_ngrams(
     width = max(width, count)
     (root,) = decoder.sequences([prompt], SamplingConfig(max_tokens=length))
     slots = Slots(decoder.engine, width, root.capacity)
-    processor = LogitsProcessor(decoder.checkpoint.tokenizer, decoder.engine.arch.vocab_size)
+    chooser = TokenChooser(decoder.checkpoint.tokenizer, decoder.engine.arch.vocab_size)
     branches = [Branch(root)]
     for _ in range(length):
-        branches = Continuations(branches, slots, processor).best(width)
+        branches = Continuations(branches, slots, chooser).best(width)
     return [NgramIds(each.token_ids, each.logprobs) for each, _ in branches[:count]]
 
 
@@ -249,30 +246,40 @@ def _likeliest(model: Model, prompt: Prompt, options: SamplingConfig, rows: int)
 
 
 def _choice(
-    scores: list[tuple[str, str, np.ndarray]], settings: Sequence[SamplingConfig], rows: int, draws: int
+    logits: np.ndarray,
+    processors: Sequence[Processor],
+    settings: Sequence[SamplingConfig],
+    rows: int,
+    draws: int,
 ) -> NextToken:
-    """Run the stages. `scores` has the logits, then their values after each stage before the temperature."""
+    """Run the processors, and then the sampler's stages under each of the settings."""
+    scores = [("logits", "", logits)]
+    for processor in processors:
+        key = _PENALTIES.get(processor.name)
+        scores.append(
+            (processor.name, f"{getattr(settings[0], key):g}" if key else "", processor(scores[-1][2]))
+        )
     seed = secrets.randbelow(SEED_LIMIT) if settings[0].seed is None else settings[0].seed
     outcomes = []
     for options in settings:
         stages = _stages(scores, options)
         outcomes.append(Outcome(options, stages, _counts(stages[-1], draws, seed) if draws else None))
     # A favourite that the penalty or a mask puts down is shown too.
-    rank = np.max([log_softmax(logits.astype(np.float64)) for *_, logits in scores], axis=0)
+    rank = np.max([log_softmax(row.astype(np.float64)) for *_, row in scores], axis=0)
     ids = np.argsort(-rank, kind="stable")[:rows].tolist()
     candidates = [Token(token, str(token).encode()) for token in ids]
-    return NextToken(None, None, scores[0][2], candidates, outcomes, draws, seed if draws else None, [])
+    return NextToken(None, None, logits, candidates, outcomes, draws, seed if draws else None, [])
 
 
 def _stages(scores: list[tuple[str, str, np.ndarray]], options: SamplingConfig) -> list[Stage]:
-    steps = [(name, setting, sampling.probability_array(logits)) for name, setting, logits in scores]
+    steps = [(name, setting, Sampler().distribution(logits)) for name, setting, logits in scores]
     so_far: dict[str, Any] = {}
-    for name, value in filters(options).items():
+    for name, value in sampler_settings(options).items():
         so_far[name] = value
         is_off = value == _OFF[name] and name != "temperature"
         if not (is_off and name == "min_p"):
             steps.append(
-                (name, "off" if is_off else f"{value:g}", sampling.probability_array(scores[-1][2], **so_far))
+                (name, "off" if is_off else f"{value:g}", Sampler(**so_far).distribution(scores[-1][2]))
             )
     steps.append(("final", "", steps[-1][2]))
     return [Stage(*step, before[2]) for step, before in zip(steps, [steps[0], *steps], strict=False)]

@@ -1,37 +1,29 @@
-"""The one sampler: from logits to a token.
+"""Sampling a token from logits. The processors (processors.py) run first, then the sampler (sampler.py).
 
-The order is bias, penalties, constraint, temperature, top-k, top-p, min-p, renormalise, draw. The first
-three depend on the sample so far, and `generation/logits.py` applies them. Nothing here changes its input.
-
-The work is done in NumPy, a row at a time: once the filters have run, rows differ in length, and few
-tokens are left. A row's result thus does not depend on its batch. The public functions take tensors of any
-device and batch shape, or arrays, and return the same kind. Only `probabilities` always returns a tensor.
+The public functions here take tensors of any device and batch shape, or arrays, and return the same kind.
+Only `probabilities` always returns a tensor. None of them changes its input.
 """
 
-import functools
-import math
-from bisect import bisect_left
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gptcli.errors import InputError, RunError
+from gptcli.errors import InputError
+from gptcli.sampling.processors import ArrayT, penalized
+from gptcli.sampling.sampler import Sampler, inverse_cdf
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 __all__ = ["choose", "draw", "penalize", "probabilities"]
 
-ArrayT = TypeVar("ArrayT", "Tensor", np.ndarray)
-
 
 def penalize(logits: ArrayT, seen: ArrayT, penalty: float) -> ArrayT:
-    """The repetition penalty: make the `seen` tokens less likely (Keskar et al., "CTRL", 2019)."""
+    """The repetition penalty: make the `seen` tokens less likely."""
     if isinstance(logits, np.ndarray):
-        with np.errstate(over="ignore"):
-            return np.where(seen, np.where(logits > 0, logits / penalty, logits * penalty), logits)
-    return (logits / penalty).where(logits > 0, logits * penalty).where(seen, logits)
+        return np.where(seen, penalized(logits, penalty), logits)
+    return penalized(logits, penalty).where(seen, logits)
 
 
 def probabilities(
@@ -40,21 +32,10 @@ def probabilities(
     """The distribution to draw from, over the last dimension. A logit of -inf is never drawn."""
     import torch
 
-    tensor = torch.as_tensor(logits)
-    result = probability_array(tensor, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-    return _of_same_kind(tensor, result)
-
-
-def probability_array(
-    logits: ArrayT, *, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0
-) -> np.ndarray:
-    """`probabilities` as an array, which needs no torch."""
-    sampler, rows = Sampler(temperature, top_k, top_p, min_p), _rows(logits)
-    result = np.zeros(rows.shape, rows.dtype)
-    for row, distribution in zip(rows, result, strict=True):
-        ids, shares = sampler.filter(row)
-        distribution[ids] = shares
-    return result.reshape(np.shape(logits))
+    sampler, tensor = Sampler(temperature, top_k, top_p, min_p), torch.as_tensor(logits)
+    rows = _rows(tensor)
+    result = np.array([sampler.distribution(row) for row in rows], rows.dtype)
+    return _of_same_kind(tensor, result.reshape(tensor.shape))
 
 
 def draw(distribution: ArrayT, uniform: ArrayT) -> ArrayT:
@@ -65,7 +46,7 @@ def draw(distribution: ArrayT, uniform: ArrayT) -> ArrayT:
     drawn = []
     for row, number in zip(_rows(distribution), uniform.flatten().tolist(), strict=True):
         (ids,) = (row > 0).nonzero()
-        drawn.append(ids[_inverse_cdf(row[ids], number)])
+        drawn.append(ids[inverse_cdf(row[ids], number)])
     return _of_same_kind(distribution, np.array(drawn, np.int64).reshape(distribution.shape[:-1]))
 
 
@@ -85,136 +66,6 @@ def choose(
     return [sampler.choose(row, number)[0] for row, number in zip(rows, uniform, strict=True)]
 
 
-_BLOCK = 512
-_SUBSET = 2048
-_ROUNDING = 1e-5  # far more than two float32 versions of exp differ by
-_SMALLEST_TEMPERATURE = 1e-20  # below it, only rounding could tell the result from the argmax
-BROKEN_LOGITS = "The logits hold NaN or infinity, so no token can be chosen. The weights are broken."
-
-
-class Sampler:
-    """The settings, checked once, and their steps on one row of logits."""
-
-    def __init__(self, temperature: float, top_k: int, top_p: float, min_p: float) -> None:
-        _check_settings(temperature, top_k, top_p, min_p)
-        self._temperature = min(temperature, 1 / _SMALLEST_TEMPERATURE)
-        self._top_k, self._top_p, self._min_p = top_k, top_p, min_p
-        self.is_softmax = (temperature, top_k, top_p, min_p) == (1, 0, 1, 0)
-        # If it does, to mask a token changes the odds between the others.
-        self.truncates = temperature >= _SMALLEST_TEMPERATURE and (top_k, top_p, min_p) != (0, 1, 0)
-
-    def choose(self, logits: np.ndarray, uniform: float) -> tuple[int, float]:
-        """A token, and the probability that it had of being drawn."""
-        ids, shares = self.filter(logits)
-        place = _inverse_cdf(shares, uniform) if len(ids) > 1 else 0
-        return ids.item(place), shares.item(place)
-
-    def choose_among(self, logits: np.ndarray, rest: float, uniform: float) -> int | None:
-        """`choose` from only the largest logits of a row, in the row's order. The others weigh `rest`.
-
-        It gives the place of the token that the whole row would give, or None if they do not settle that.
-        """
-        lowest = logits.min()  # tokens that were left out may tie with it
-        if self._top_k and np.count_nonzero(logits > lowest) < self._top_k:
-            return None
-        if self._top_k or self._top_p == 1 or self._temperature < _SMALLEST_TEMPERATURE:
-            ids, shares = self.filter(logits)
-        elif math.isfinite(rest):
-            # Another device summed `rest`, so the nucleus must be the same however that was rounded.
-            doubt = _ROUNDING * (rest + _ROUNDING)
-            ids, shares = self.filter(logits, rest + doubt)
-            if len(ids) != len(self.filter(logits, rest - doubt)[0]):
-                return None
-        else:
-            return None
-        return ids.item(_inverse_cdf(shares, uniform)) if logits[ids].min() > lowest else None
-
-    @np.errstate(over="ignore", under="ignore")  # both give a weight of 0, as they should
-    def filter(self, logits: np.ndarray, rest: float = 0.0) -> tuple[np.ndarray, np.ndarray]:
-        """The ids that pass the filters, in rising order, and their probabilities.
-
-        For top-p, `rest` is the weight of less likely tokens that are not in `logits`.
-        """
-        best = logits.argmax()  # a NaN, if there is one
-        largest = logits.item(best)
-        if not math.isfinite(largest):
-            raise RunError(BROKEN_LOGITS)
-        if self._temperature < _SMALLEST_TEMPERATURE:
-            return np.array([best]), np.ones(1, logits.dtype)
-
-        ids = every = _all_ids(len(logits))
-        if 0 < self._top_k < len(logits):
-            ids = top_ids(logits, self._top_k)
-            logits = logits[ids]
-        # With the largest logit at 0 nothing overflows, and the likeliest token has weight 1.
-        weights = logits - largest
-        if self._temperature != 1:
-            weights /= self._temperature
-        np.exp(weights, out=weights)
-        if self._top_p < 1:
-            kept = _nucleus(logits, weights, self._top_p, rest)
-            ids, weights = kept if ids is every else ids[kept], weights[kept]
-        if self._min_p:
-            (kept,) = (weights >= self._min_p).nonzero()
-            ids, weights = ids[kept], weights[kept]
-        weights /= np.add.reduce(weights)
-        return ids, weights
-
-
-def _nucleus(logits: np.ndarray, weights: np.ndarray, top_p: float, rest: float) -> np.ndarray:
-    """Top-p: the indices of the fewest tokens that hold `top_p` of the mass (Holtzman et al., 2020)."""
-    total = float(np.add.reduce(weights, dtype=np.float64)) + rest
-    # Tokens lighter than this hold less than 1 - top_p even all together, so they need no sorting.
-    (places,) = (weights >= ((1 - top_p) * total - rest) / len(weights)).nonzero()
-    heavy = weights[places]
-    rising = heavy.copy()
-    rising.sort()
-    count = bisect_left(_cumulative_sum(rising[:0:-1]), top_p * total) + 1  # with the one that crosses
-    places = places[(heavy >= rising[-count]).nonzero()]  # which is quicker than by the mask itself
-    # Different logits can round to the same weight.
-    return places if len(places) == count else places[top_ids(logits[places], count)]
-
-
-def top_ids(values: np.ndarray, count: int) -> np.ndarray:
-    """The indices of the `count` largest values. Ties go to the lower index."""
-    if len(values) > _SUBSET * 4 and count < _SUBSET // 4:
-        # What misses the top of a subset misses the top of all. The common tokens have the low ids.
-        (places,) = (values >= np.partition(values[:_SUBSET], -count)[-count]).nonzero()
-        if count <= len(places) <= _SUBSET * 4:
-            return places[top_ids(values[places], count)]
-    last = np.partition(values, -count)[-count]
-    (places,) = (values >= last).nonzero()
-    if (surplus := len(places) - count) > 0:
-        (tied,) = (values[places] == last).nonzero()
-        places = np.delete(places, tied[-surplus:])
-    return places
-
-
-def _inverse_cdf(shares: np.ndarray, uniform: float) -> int:
-    """Inverse transform sampling: the index at which the cumulative probability reaches a random point."""
-    # Aiming at (0, total] from the left can never land on a token of probability 0.
-    start, fraction = 0, 1 - uniform
-    if len(shares) > 4 * _BLOCK:  # sums are far quicker than running totals, so first find the block
-        totals = _cumulative_sum(np.add.reduceat(shares, np.arange(0, len(shares), _BLOCK)))
-        aim = fraction * totals[-1]
-        block = bisect_left(totals, aim)
-        before = totals[block - 1] if block else 0.0
-        start, fraction = block * _BLOCK, (aim - before) / (totals[block] - before)
-        shares = shares[start : start + _BLOCK]
-    totals = _cumulative_sum(shares)
-    return start + bisect_left(totals, fraction * totals[-1])
-
-
-def _cumulative_sum(values: np.ndarray) -> Sequence[float]:
-    """As a memoryview, in which one search or look-up is quicker than in an array."""
-    return np.add.accumulate(values.astype(np.float64)).data
-
-
-@functools.lru_cache(maxsize=4)
-def _all_ids(vocab_size: int) -> np.ndarray:
-    return np.arange(vocab_size)
-
-
 def _rows(values: Any) -> np.ndarray:
     if hasattr(values, "detach"):  # a tensor, perhaps in a format that NumPy lacks
         values = values.detach().cpu()
@@ -231,14 +82,3 @@ def _of_same_kind(given: Any, result: np.ndarray) -> Any:
     import torch
 
     return torch.from_numpy(result).to(getattr(given, "device", "cpu"))
-
-
-def _check_settings(temperature: float, top_k: int, top_p: float, min_p: float) -> None:
-    if not 0 <= temperature < math.inf:
-        raise InputError(f"temperature must be 0 or more, not {temperature}.")
-    if top_k < 0:
-        raise InputError(f"top_k must be 0 (off) or more, not {top_k}.")
-    if not 0 < top_p <= 1:
-        raise InputError(f"top_p must be above 0 and at most 1 (off), not {top_p}.")
-    if not 0 <= min_p <= 1:
-        raise InputError(f"min_p must be between 0 (off) and 1, not {min_p}.")

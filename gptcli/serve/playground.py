@@ -13,12 +13,13 @@ import numpy as np
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, model_validator
 
-from gptcli import sampling
 from gptcli.errors import notes
-from gptcli.generation.logits import LogitsProcessor, filters
+from gptcli.generation.logits import TokenChooser, sampler_settings
 from gptcli.generation.scheduler import PROMPT_TOKENS_PER_STEP
 from gptcli.generation.sequence import Sequence
 from gptcli.generation.slots import SlotInput, Slots
+from gptcli.sampling.processors import process
+from gptcli.sampling.sampler import Sampler, top_ids
 from gptcli.serve.bodies import ChatBody, ChatMessage, ResponseFormat, SamplerBody, read_body, validated
 from gptcli.serve.errors import blaming, json_response
 from gptcli.serve.fields import Text
@@ -62,7 +63,7 @@ def routes(service: Service) -> APIRouter:
     @router.get("/playground/settings")
     async def settings() -> Response:
         model = service.model
-        shown = {"max_tokens", "seed", *filters(service.defaults)}
+        shown = {"max_tokens", "seed", *sampler_settings(service.defaults)}
         return json_response(
             {
                 "model": service.name,
@@ -98,7 +99,7 @@ class NextToken:
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._processor = LogitsProcessor(service.model.tokenizer, service.model._engine.arch.vocab_size)
+        self._chooser = TokenChooser(service.model.tokenizer, service.model._engine.arch.vocab_size)
         self._turn = asyncio.Lock()
         self._slots: Slots | None = None
         self._tokens: list[int] = []
@@ -136,13 +137,13 @@ class NextToken:
         self._tokens = part
 
     def _candidates(self, logits: np.ndarray, sequence: Sequence) -> dict[str, Any]:
-        free = self._processor.process_row(logits, sequence, constrained=False)
+        free = process(logits, self._chooser.processors(sequence, constrained=False))
         if forced := sequence.forced:  # it is not drawn, though other tokens could spell its start
             allowed = np.where(np.arange(len(logits)) == forced[0], logits, -np.inf)
         else:
-            allowed = self._processor.process_row(logits, sequence)
-        own = sampling.probability_array(logits).astype(np.float64)
-        final = sampling.probability_array(allowed, **filters(sequence.options)).astype(np.float64)
+            allowed = process(logits, self._chooser.processors(sequence))
+        own = Sampler().distribution(logits).astype(np.float64)
+        final = sequence.sampler.distribution(allowed).astype(np.float64)
         # Where a constraint allows only a few tokens, the likeliest that it rules out fill the list.
         shown = list(dict.fromkeys(_likeliest(allowed) + _likeliest(free)))[:_SHOWN]
         kept = final[final > 0]
@@ -160,7 +161,7 @@ class NextToken:
 
 
 def _likeliest(logits: np.ndarray) -> list[int]:
-    ids = sampling.top_ids(logits, min(_SHOWN, int(np.isfinite(logits).sum())))
+    ids = top_ids(logits, min(_SHOWN, int(np.isfinite(logits).sum())))
     return sorted(ids.tolist(), key=lambda token: -logits[token])
 
 

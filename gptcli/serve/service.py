@@ -11,9 +11,9 @@ from gptcli import runtime
 from gptcli.api.model import Model
 from gptcli.config.schema import ControlTokens, SamplingConfig
 from gptcli.errors import InputError
-from gptcli.generation.logits import check_bias
 from gptcli.generation.prompts import Prompt, text_prompt
 from gptcli.generation.sequence import Sequence, capacity_for, is_open_ended
+from gptcli.sampling.processors import check_bias
 from gptcli.serve.bodies import ChatBody, CompletionBody
 from gptcli.serve.chats import Chats
 from gptcli.serve.errors import ApiError, blaming

@@ -15,7 +15,7 @@ from gptcli.generation import scheduler
 from gptcli.generation.decoding import Decoder
 from gptcli.generation.prompts import text_prompt
 from gptcli.generation.sequence import Sample
-from gptcli.sampling import Sampler
+from gptcli.sampling.sampler import Sampler
 from gptcli.tokenizer.bpe import BpeTokenizer
 from tests.devices import on_cpu_and_cuda
 from tests.support import tiny_checkpoint

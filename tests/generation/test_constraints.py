@@ -120,7 +120,7 @@ def test_draws_follow_the_masked_distribution(settings):
         "x", regex="[abc]", logit_bias=bias, num_samples=800, seed=0, **settings
     )
     counts = Counter(sample.text for sample in samples)
-    expected = sampling.probability_array(np.array([49, 50, 48.5]), **settings)
+    expected = sampling.probabilities(np.array([49, 50, 48.5]), **settings).numpy()
     assert [counts[text] / 800 for text in "abc"] == pytest.approx(expected.tolist(), abs=0.05)
 
 

@@ -170,4 +170,4 @@ def test_top_k_of_a_large_vocabulary_is_that_of_a_stable_sort(kind, count):
         "masked": np.where(np.arange(20_000) < 3000, -np.inf, logits),
     }[kind]
     expected = np.sort(np.argsort(-logits, kind="stable")[:count])
-    assert sampling.probability_array(logits, top_k=count).nonzero()[0].tolist() == expected.tolist()
+    assert probabilities(logits, top_k=count).nonzero()[:, 0].tolist() == expected.tolist()
