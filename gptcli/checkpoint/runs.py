@@ -43,6 +43,7 @@ class RunRecord(pydantic.BaseModel, extra="forbid", defer_build=True):
     # These two show whether config.yaml and validation.jsonl are still as they were written.
     resolved: dict[str, Any] | None = None
     validation_sha256: str | None = None
+    timings: dict[str, float] = {}  # seconds a trial pass, for each engine and precision that `auto` timed
     summary: dict[str, Any] | None = None  # once the run has finished
 
     @pydantic.field_validator("requested")

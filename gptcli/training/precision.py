@@ -9,17 +9,14 @@ from torch import Tensor
 
 from gptcli import runtime
 from gptcli.errors import InputError
-from gptcli.kernels import training as kernels
 from gptcli.model import biases
 from gptcli.model.transformer import Transformer
 from gptcli.training.distributed import sharding
 
 Precision = Literal["fp32", "bf16", "fp16", "int16"]
 
-# Below these widths, converting costs more than the products gain: in PyTorch, and in the native kernels.
-_NARROWEST_FOR_CPU_BF16, _NARROWEST_FOR_NATIVE_16_BITS = 512, 64
+_NARROWEST_FOR_CPU_BF16 = 512  # below this width, converting costs more than the products gain
 _NARROW_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_ZEN_3 = 25  # its CPUID family
 _FIRST_SCALE = 2.0**14
 _LARGEST_SCALE = 2.0**24
 _STEPS_BETWEEN_RISES = 500
@@ -36,17 +33,6 @@ def choose_precision(wanted: Precision | Literal["auto"], device: torch.device, 
     if device.type == "cuda":
         return "bf16" if runtime.has_bf16(device) else "fp16"
     return "bf16" if width >= _NARROWEST_FOR_CPU_BF16 and runtime.has_bf16(device) else "fp32"
-
-
-def native_precision(wanted: Precision | Literal["auto"], width: int) -> Precision:
-    """Choose fp32, bf16 or int16 for the native kernels, and a model of this width."""
-    if wanted != "auto":
-        return wanted
-    # Since Zen 3, AMD's cores multiply twice as many numbers in 16 bits. Others have fewer ports for that.
-    if width < _NARROWEST_FOR_NATIVE_16_BITS or kernels.extension().amd_family() < _ZEN_3:
-        return "fp32"
-    formats = kernels.extension().formats(kernels.instruction_sets()[0])
-    return "bf16" if "bf16" in formats else "int16" if "int16" in formats else "fp32"
 
 
 def attention_in_fp32(model: Transformer) -> list[str]:

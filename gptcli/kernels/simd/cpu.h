@@ -44,15 +44,6 @@ inline bool has_avx512_vnni() { return has_avx512() && (Leaf(7).c & bit_AVX512VN
 inline bool has_avx512_bf16() { return has_avx512() && (Leaf(7, 1).a & bit_AVX512BF16); }
 #endif
 
-// Of an AMD CPU, and otherwise 0. Zen 1 and 2 are family 23, Zen 3 and 4 are 25, and Zen 5 is 26.
-inline unsigned amd_family() {
-#if defined(__x86_64__)
-    const unsigned version = Leaf(1).a;
-    if (Leaf(0).b == signature_AMD_ebx) return (version >> 8 & 15) + (version >> 20 & 255);
-#endif
-    return 0;
-}
-
 inline bool has_neon_dot() {
 #if defined(__aarch64__) && defined(__linux__)
     return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;

@@ -347,7 +347,6 @@ NB_MODULE(_training, m) {
             names.push_back(kFormatNames[int(format)]);
         return names;
     });
-    m.def("amd_family", gptcli::cpu::amd_family);
     nb::class_<Schedule>(m, "Schedule")
         .def(nb::init<Index, bool, Index>(), "threads"_a, "replicas"_a, "rows_per_pass"_a);
     nb::class_<BoundBatch>(m, "Batch")

@@ -32,6 +32,7 @@ class Execution:
     as_written: bool = False  # call only the module's own methods, with no shortcut in place of any
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     precision: Precision = "fp32"
+    timings: dict[str, float] = field(default_factory=dict, compare=False)  # of each candidate for `auto`
     quantize: Literal["int8"] | None = None  # the frozen matrices of a LoRA run
     narrow_base: bool = False  # on the torch engine, a LoRA run holds those matrices in `precision`
     micro_batch_size: int = 1

@@ -3,17 +3,21 @@
 from dataclasses import replace
 from typing import Literal
 
+import torch
+
 from gptcli import runtime
 from gptcli.errors import InputError, notes
 from gptcli.kernels import training as kernels
 from gptcli.model import edits
 from gptcli.model.architecture import Architecture
-from gptcli.training.backends import native
+from gptcli.training.backends import native, timing
 from gptcli.training.backends.base import Backend, Engine, Execution
 from gptcli.training.backends.pytorch import TorchBackend
+from gptcli.training.backends.timing import Candidate
 from gptcli.training.objectives.base import Objective
-from gptcli.training.precision import Precision, choose_precision, native_precision
+from gptcli.training.precision import Precision, choose_precision
 
+_NARROWEST_TIMED = 64  # below this width, PyTorch's overhead and converting to 16 bits outweigh the products
 _NOT_BUILT = "this install has no native kernels (to get them, install again where there is a C++20 compiler)"
 
 
@@ -30,31 +34,62 @@ def with_engine(
     began_with: tuple[Engine, Precision] | None = None,
     quiet: bool = False,
 ) -> Execution:
-    """Settle the engine and its precision. Only the request and the kind of CPU decide, never a clock.
-
-    `began_with` is what a resumed run has used so far. On a CPU, `auto` keeps that precision if it can.
-    """
-    execution = _choose(execution, wanted, precision, arch, quiet)
-    if began_with is None or precision != "auto" or execution.precision == began_with[1]:
+    """Settle the engine and its precision. `began_with` is what a resumed run has used so far."""
+    former = None if began_with is None else Candidate(*began_with)
+    execution = _choose(execution, wanted, precision, arch, former, quiet)
+    if former is None or precision != "auto" or execution.precision == former.precision:
         return execution
-    engine, former = began_with
-    if _cpu_computes_in(former, execution):
-        return replace(execution, precision=former)
+    if execution.device.type == "cpu" and _cpu_has(Candidate(execution.engine, former.precision)):
+        return replace(execution, precision=former.precision)
     if not quiet:
         notes.warning(
-            f"The run began in {former} on the {engine} engine, and goes on in {execution.precision}, which "
-            f"is what the {execution.engine} engine offers on this {execution.device.type}. "
-            "Its results will differ by rounding from those of an unbroken run."
+            f"The run began in {former.precision} on the {former.engine} engine, and goes on in "
+            f"{execution.precision}, which is what the {execution.engine} engine offers on this "
+            f"{execution.device.type}. Its results will differ by rounding from those of an unbroken run."
         )
     return execution
 
 
-def _cpu_computes_in(precision: Precision, execution: Execution) -> bool:
-    if execution.device.type != "cpu":
-        return False
-    if execution.engine == "native":
+def fastest_on_cpu(
+    wanted: Engine | Literal["auto"],
+    precision: Precision | Literal["auto"],
+    width: int,
+    former: Candidate | None = None,
+) -> tuple[Candidate, dict[Candidate, float]]:
+    """The choice for a model that the kernels can train, and the timings that decided it, if any did.
+
+    A resumed run stays in the kernels. It leaves PyTorch only if they win by the margin, as after a GPU.
+    """
+    if former and former.engine == "native" and precision in ("auto", former.precision) and _cpu_has(former):
+        return former, {}
+    if width < _NARROWEST_TIMED:
+        return Candidate("native", "fp32" if precision == "auto" else precision), {}
+    width = timing.trial_width(width)
+    candidates = [Candidate("native", name) for name in _native_precisions() if precision in ("auto", name)]
+    if wanted == "auto" and precision != "int16":
+        in_torch = Candidate("torch", choose_precision(precision, torch.device("cpu"), width))
+        candidates.insert(0 if former and former.engine == "torch" else len(candidates), in_torch)
+    first, *others = filter(_cpu_has, candidates)
+    if not others:
+        return first, {}
+    seconds = timing.pass_seconds((first, *others), width)
+    return timing.fastest(seconds), seconds
+
+
+def _native_precisions() -> list[Precision]:
+    """The likeliest to win goes first: the narrowest format of the CPU's widest instructions."""
+    favoured = set(kernels.extension().formats(kernels.instruction_sets()[0]))
+    if torch.cpu.get_capabilities().get("amx_bf16"):  # beside AMX, the vector instruction for bf16 is slow
+        favoured.discard("bf16")
+    narrowest_first: list[Precision] = ["bf16", "int16", "fp32"]
+    return sorted(narrowest_first, key=lambda name: name not in favoured)
+
+
+def _cpu_has(candidate: Candidate) -> bool:
+    engine, precision = candidate
+    if engine == "native":
         return kernels.instruction_set(precision) is not None
-    return precision == "fp32" or (precision == "bf16" and runtime.has_bf16(execution.device))
+    return precision == "fp32" or (precision == "bf16" and runtime.has_bf16(torch.device("cpu")))
 
 
 def _choose(
@@ -62,6 +97,7 @@ def _choose(
     wanted: Engine | Literal["auto"],
     precision: Precision | Literal["auto"],
     arch: Architecture,
+    former: Candidate | None,
     quiet: bool,
 ) -> Execution:
     execution = replace(execution, precision=choose_precision(precision, execution.device, arch.width))
@@ -75,7 +111,9 @@ def _choose(
     edit = edits.find_edit()
     obstacle = edit or _obstacle(execution, arch, precision)
     if obstacle is None:
-        return replace(execution, engine="native", precision=native_precision(precision, arch.width))
+        chosen, seconds = fastest_on_cpu("native" if only_native else wanted, precision, arch.width, former)
+        timings = {str(candidate): time for candidate, time in seconds.items()}
+        return replace(execution, engine=chosen.engine, precision=chosen.precision, timings=timings)
     if only_native:
         advice = f"{undo}." if execution.device.type == "cpu" else f"{undo}, or add --device cpu."
         raise InputError(

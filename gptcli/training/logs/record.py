@@ -32,6 +32,7 @@ def record_new_run(folder: RunFolder, given: Config, plan: Plan) -> RunRecord:
         updated=time.time(),
         requested=training_settings(given),
         data_fingerprint=corpus.fingerprint,
+        timings=plan.execution.timings,
         place=os.path.abspath(folder.path),  # noqa: PTH100 (keeps links)
     )
     folder.write_record(record)

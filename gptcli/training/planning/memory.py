@@ -15,9 +15,10 @@ from gptcli.kernels import training as kernels
 from gptcli.model.architecture import Architecture
 from gptcli.model.lora import lora_parameters
 from gptcli.training.backends.base import SHORT_SEQUENCE, Execution
+from gptcli.training.backends.choosing import fastest_on_cpu
 from gptcli.training.backends.native_model import suits_replicas
 from gptcli.training.distributed.ranks import Ranks
-from gptcli.training.precision import native_precision
+from gptcli.training.precision import Precision
 
 ADVICE = (
     "Lower train.micro_batch_size, or set train.activation_checkpointing=true. "
@@ -102,10 +103,14 @@ def footprint(
 
 
 def native_footprint(
-    arch: Architecture, model: ModelConfig, train: TrainConfig, teacher: Architecture | None
+    arch: Architecture,
+    model: ModelConfig,
+    train: TrainConfig,
+    teacher: Architecture | None,
+    precision: Precision,
 ) -> Footprint:
     """The footprint of a large model in the native kernels, whose threads share one copy of everything."""
-    narrow = 4 if native_precision(train.precision, arch.width) == "fp32" else 2
+    narrow = 4 if precision == "fp32" else 2
     future_tokens = model.future_tokens or 0
     is_frozen = bool(train.lora or train.heads_only)
     adapters = lora_parameters(arch, train.lora or 0, train.lora_targets)
@@ -146,7 +151,9 @@ def footprint_on(
     is_sharded = ranks > 1 and train.parallel == "fsdp"
     is_native = device.type == "cpu" and not (whole_logits or is_sharded or train.compile is True)
     if is_native and kernels.extension() and not suits_replicas(arch, model.context or arch.context, 2):
-        return native_footprint(arch, model, train, teacher)
+        chosen, _ = fastest_on_cpu("native" if train.quantize else train.engine, train.precision, arch.width)
+        if chosen.engine == "native":
+            return native_footprint(arch, model, train, teacher, chosen.precision)
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
     math_attention = uses_math_attention(arch, train.precision, capability)
     narrow_base = has_narrow_base(device, train, ranks, as_written=whole_logits)

@@ -1,7 +1,6 @@
 """Whole runs in the native kernels: every objective against PyTorch, and resuming in every format."""
 
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from gptcli.config.loading import load_config
 from gptcli.kernels import training as kernels
 from gptcli.model.architecture import FAMILIES, Architecture
 from gptcli.training.planning import memory
-from gptcli.training.precision import native_precision
 from tests.support import tiny_checkpoint
 from tests.training.test_resuming import assert_resumed_equals_unbroken
 from tests.training.tiny_runs import metrics, records_file, train
@@ -61,26 +59,6 @@ def test_narrow_formats_resume_bit_for_bit(changes):
         pytest.skip(f"this CPU has no {changes['precision']}")
     train("base", steps=4)
     assert_resumed_equals_unbroken(engine="native", **changes | {"from": "base"})
-
-
-@pytest.mark.parametrize(
-    ("amd_family", "best_set", "width", "expected"),
-    [
-        (26, "avx512_vnni", 64, "bf16"),
-        (25, "avx2", 64, "int16"),
-        (25, "avx2", 32, "fp32"),
-        (25, "baseline", 64, "fp32"),
-        (23, "avx2", 576, "fp32"),  # Zen 2
-        (0, "avx512_vnni", 576, "fp32"),  # Intel
-    ],
-)
-def test_auto_takes_16_bits_only_where_they_are_faster(amd_family, best_set, width, expected, monkeypatch):
-    narrow = {"avx512_vnni": ["bf16"], "avx2": ["int16"], "baseline": []}
-    cpu = SimpleNamespace(amd_family=lambda: amd_family, formats=lambda name: ["fp32", *narrow[name], "int8"])
-    monkeypatch.setattr(kernels, "extension", lambda: cpu)
-    monkeypatch.setattr(kernels, "instruction_sets", lambda: [best_set, "baseline"])
-    assert native_precision("auto", width) == expected
-    assert native_precision("fp32", width) == "fp32"
 
 
 @pytest.mark.parametrize("changes", [{"engine": "torch"}, {"compile": True}], ids=str)
