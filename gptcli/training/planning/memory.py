@@ -63,6 +63,7 @@ def footprint(
     whole_logits: bool = False,
     math_attention: bool = False,
     narrow_base: bool = False,
+    narrow_activations: bool = False,
 ) -> Footprint:
     future_tokens = model.future_tokens or 0
     heads = future_tokens * arch.future_head_parameters
@@ -85,6 +86,9 @@ def footprint(
     numbers += 0 if teacher is None else teacher.matrix_parameters
 
     saved_per_layer = 8 * arch.width + 3 * sum(arch.qkv_widths) + 2 * arch.up_width + arch.mlp_width
+    if narrow_activations:  # counted in 32 bits, which only the residual stream and the norms keep
+        norms = (8 + 4 * arch.sandwich_norm) * arch.width + 2 * arch.qk_norm * sum(arch.qkv_widths)
+        saved_per_layer = norms + (saved_per_layer - 8 * arch.width) // 2
     at_head = 20 * future_tokens * arch.width + (0 if teacher is None else 2 * teacher.up_width)
     at_head += 3 * arch.vocab_size * (1 + future_tokens) * whole_logits
 
@@ -157,7 +161,8 @@ def footprint_on(
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
     math_attention = uses_math_attention(arch, train.precision, capability)
     narrow_base = has_narrow_base(device, train, ranks, as_written=whole_logits)
-    return footprint(arch, model, train, ranks, teacher, whole_logits, math_attention, narrow_base)
+    mixed = device.type == "cuda" and train.precision != "fp32"
+    return footprint(arch, model, train, ranks, teacher, whole_logits, math_attention, narrow_base, mixed)
 
 
 def has_narrow_base(device: torch.device, train: TrainConfig, ranks: int, *, as_written: bool) -> bool:

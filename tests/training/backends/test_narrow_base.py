@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 
 from gptcli import InputError, runtime
 from gptcli.checkpoint.format import save_checkpoint
@@ -14,8 +15,9 @@ from gptcli.training.backends import choosing
 from gptcli.training.backends.base import Execution
 from gptcli.training.distributed.ranks import Ranks
 from gptcli.training.planning import memory
+from gptcli.training.precision import autocast
 from gptcli.training.scoring import scoring_device
-from tests.support import tiny_checkpoint
+from tests.support import tiny_checkpoint, tiny_model
 from tests.training.tiny_runs import Watched, interrupted, metrics, run_on, same_weights, train
 
 CUDA = torch.device("cuda")
@@ -96,3 +98,23 @@ def test_which_runs_have_a_narrow_base(device, keys, ranks, as_written, is_narro
     assert (
         memory.has_narrow_base(torch.device(device), config.train, ranks, as_written=as_written) is is_narrow
     )
+
+
+@pytest.mark.parametrize("family", ["llama", "modern", "gemma3", "gpt2"])
+def test_the_estimate_of_16_bit_activations_is_a_close_upper_bound(family):
+    model = tiny_model(family, width=64, mlp_width=256, heads=4, kv_heads=4, head_dim=16).train()
+
+    def saved_bytes(rows):
+        sizes = {}
+
+        def note(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with saved_tensors_hooks(note, lambda tensor: tensor), autocast(torch.device("cpu"), "bf16"):
+            model.hidden(torch.zeros(rows, 16, dtype=torch.long))
+        return sum(sizes.values())
+
+    config, measured = load_config({}), saved_bytes(3) - saved_bytes(2)
+    estimate = memory.footprint(model.arch, config.model, config.train, narrow_activations=True).kept(16)
+    assert measured < estimate < 2.2 * measured
