@@ -1,17 +1,19 @@
 """Training, fine-tuning and decoding on a GPU beside transformers, and the time to a good model.
 
 The model has the shape of GPT-2 124M and random weights, so no network is needed.
-Without transformers or PEFT, ours is measured alone. `--device cpu --tiny` only shows that this script works.
+Without transformers or TRL, ours is measured alone. `--device cpu --tiny` only shows that this script works.
 """
 
 import argparse
 import ast
+import contextlib
 import gc
 import itertools
 import json
 import random
 import statistics
 import string
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -22,7 +24,6 @@ from typing import Any
 
 import torch
 from measuring import GPTCLI, measure
-from torch.nn.utils.rnn import pad_sequence
 
 import gptcli
 from gptcli import runtime
@@ -144,7 +145,7 @@ def fine_tuning_speeds(
         prompt, completion = map(tokenizer.encode, example.values())
         if len(prompt) + len(completion) < arch.context - 2 and example not in examples:
             examples.append(example)
-            encoded.append(([*prompt, *completion], [-100] * len(prompt) + [*completion]))
+            encoded.append(([*prompt, *completion], [0] * len(prompt) + [1] * len(completion)))
         if len(examples) == count + BATCH:
             break
     for name, part in (("val", examples[:BATCH]), ("train", examples[BATCH:])):
@@ -158,7 +159,7 @@ def fine_tuning_speeds(
         scratch / "train.jsonl", val=scratch / "val.jsonl", config={"train": train}, out=scratch / "lora"
     )
     ours = tokens / (time.perf_counter() - begun)
-    if not find_spec("peft"):
+    if not find_spec("trl"):
         return ours, None
     return ours, tokens / peer_fine_tuning_seconds(arch, device, scratch, encoded)
 
@@ -166,33 +167,40 @@ def fine_tuning_speeds(
 def peer_fine_tuning_seconds(
     arch: Architecture, device: torch.device, scratch: Path, encoded: list[tuple[list[int], list[int]]]
 ) -> float:
-    """PEFT in a plain loop, in bf16, with examples of like length in a batch so that it pads little."""
+    """TRL in bf16, with examples of like length in a batch so that it pads little. It gets our token ids."""
+    import datasets
     import peft
+    import tokenizers
     import transformers
+    import trl
 
     peer(arch, torch.device("cpu")).save_pretrained(scratch / "peer")
-    by_length = sorted(encoded, key=lambda example: len(example[0]))
-    batches = [by_length[start : start + BATCH] for start in range(0, len(by_length), BATCH)]
-    random.Random(0).shuffle(batches)
+    pad_only = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0}, unk_token="<pad>"))
+    padder = transformers.PreTrainedTokenizerFast(tokenizer_object=pad_only, eos_token="<pad>")
+    rows = [{"input_ids": ids, "completion_mask": scored} for ids, scored in encoded]
 
-    begun = time.perf_counter()
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    base = transformers.AutoModelForCausalLM.from_pretrained(scratch / "peer", dtype=dtype).to(device)
+    begun, on_gpu = time.perf_counter(), device.type == "cuda"
+    dtype = torch.bfloat16 if on_gpu else torch.float32
+    base = transformers.AutoModelForCausalLM.from_pretrained(scratch / "peer", dtype=dtype)
     config = peft.LoraConfig(r=RANK, target_modules="all-linear", fan_in_fan_out=True, task_type="CAUSAL_LM")
-    model = peft.get_peft_model(base, config, autocast_adapter_dtype=False).train()
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(trained, lr=LR, fused=True)
-    for batch in batches:
-        # The causal mask hides padding on the right, so no other mask is needed.
-        ids, labels = (
-            pad_sequence(list(map(torch.tensor, rows)), batch_first=True, padding_value=pad).to(device)
-            for rows, pad in zip(zip(*batch, strict=True), (0, -100), strict=True)
-        )
-        model(input_ids=ids, labels=labels, use_cache=False).loss.backward()
-        torch.nn.utils.clip_grad_norm_(trained, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-    model.save_pretrained(scratch / "peer-lora")  # waits for the device
+    arguments = trl.SFTConfig(
+        output_dir=str(scratch / "peer-lora"),
+        num_train_epochs=1,
+        per_device_train_batch_size=BATCH,
+        learning_rate=LR,
+        max_length=arch.context,
+        completion_only_loss=True,
+        use_cpu=not on_gpu,
+        bf16=on_gpu,
+        gradient_checkpointing=False,
+        train_sampling_strategy="group_by_length",
+        report_to=[],
+        disable_tqdm=True,
+    )
+    model = peft.get_peft_model(base, config, autocast_adapter_dtype=False)
+    data = datasets.Dataset.from_list(rows)
+    with contextlib.redirect_stdout(sys.stderr):  # its logs would break the table
+        trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=padder).train()  # and saves
     return time.perf_counter() - begun
 
 
@@ -239,7 +247,7 @@ def compare(label: str, ours: float, theirs: float | None, target: float) -> Non
 
 def main(text: Path | None, device: torch.device, tiny: bool, measures: list[str], scratch: Path) -> None:
     name = runtime.describe_device(device, runtime.default_threads())
-    peers = (f"{package} {version(package)}" for package in ("transformers", "peft") if find_spec(package))
+    peers = (f"{package} {version(package)}" for package in ("transformers", "trl") if find_spec(package))
     print(name, f"torch {torch.__version__}", *peers, sep="; ")
     print("\n| measure | result | target | |\n|---|---|---|---|")
     if text is not None:  # first, while this process holds nothing on the card
@@ -266,7 +274,7 @@ def main(text: Path | None, device: torch.device, tiny: bool, measures: list[str
         compare("decoding, against `generate`", *decoding_speeds(arch, device, scratch), 5)
     if "fine-tuning" in measures:
         speeds = fine_tuning_speeds(arch, device, scratch, tokenizer, 64 if tiny else 2048)
-        compare("LoRA on uneven examples, against PEFT", *speeds, 2)
+        compare("LoRA on uneven examples, against TRL", *speeds, 2)
     if "training" in measures:
         tokens = TIMED_STEPS * BATCH * arch.context
         ours = tokens / our_training_seconds(arch, device, scratch)
