@@ -71,8 +71,9 @@ def test_generate(pretend, options):
     assert pretend.products
 
 
-def test_the_cuda_engine_steps_and_narrows(pretend):
-    checkpoint, options = tiny_checkpoint(vocab_size=2000), SamplingConfig(top_p=0.9, seed=1, max_tokens=8)
+@pytest.mark.parametrize("settings", [{"top_p": 0.9}, {"repetition_penalty": 1.2, "frequency_penalty": 1}])
+def test_the_cuda_engine_steps_and_narrows(pretend, settings):
+    checkpoint, options = tiny_checkpoint(vocab_size=2000), SamplingConfig(seed=1, max_tokens=8, **settings)
     drawn = []
     for device in (DEVICE, torch.device("cpu")):
         decoder = Decoder(CudaGraphEngine(checkpoint, device, lambda step, device: step), checkpoint)

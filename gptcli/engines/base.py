@@ -1,14 +1,16 @@
 """What generation and evaluation ask of an engine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.model.architecture import Architecture
+from gptcli.sampling.processors import Correction
+from gptcli.sampling.sampler import Sampler
 
-CANDIDATES = 1024
+CANDIDATES = 1024  # the likeliest tokens of a row, which a device sends to a sampler with a filter
 
 
 class Feed(NamedTuple):
@@ -29,14 +31,15 @@ class Scores(NamedTuple):
     is_likeliest: np.ndarray  # whether greedy decoding would have picked it; empty unless asked for
 
 
-class Candidates(NamedTuple):
-    """The `CANDIDATES` likeliest tokens of a row of logits that is still on the device."""
+class NextDraw(NamedTuple):
+    """How to draw a token from a row of logits that is still on the device."""
 
-    ids: np.ndarray  # in rising order
-    logits: np.ndarray
-    log_total: float  # the log-sum-exp of the whole row
-    rest: float  # the weight of the other allowed tokens at the temperature, where the likeliest has 1
-    whole_row: Callable[[], np.ndarray]
+    corrections: list[Correction]
+    sampler: Sampler
+    uniform: float
+
+
+Drawn = tuple[int, float] | np.ndarray  # a token and its log-probability, or else the whole row of logits
 
 
 class Cache(Protocol):
@@ -92,7 +95,5 @@ class Engine(Protocol[CacheT]):
 class Narrowing(Protocol):
     """An engine whose logits are on another device than the sampler."""
 
-    def candidates(
-        self, cache: Any, feeds: Sequence[Feed], temperatures: tuple[float, ...], banned: tuple[int, ...]
-    ) -> list[Candidates]:
-        """`forward`, narrowed to the likeliest tokens that are not `banned`. Each row has a temperature."""
+    def draw(self, cache: Any, feeds: Sequence[Feed], draws: Sequence[NextDraw]) -> list[Drawn]:
+        """`forward`, and a draw from each row of its logits."""

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from gptcli import runtime
 from gptcli.checkpoint.contents import Checkpoint
-from gptcli.engines.base import Candidates, Feed, Future, Scores
-from gptcli.engines.narrowing import narrow
+from gptcli.engines import narrowing
+from gptcli.engines.base import Drawn, Feed, Future, NextDraw, Scores
 from gptcli.engines.torch_engine import TorchEngine, to_array
 from gptcli.engines.unpacked import unpacked
 from gptcli.errors import notes
@@ -135,14 +135,8 @@ class CudaGraphEngine:
         return to_array(self._forward(cache, feeds))
 
     @torch.inference_mode()
-    def candidates(
-        self,
-        cache: GraphCache,
-        feeds: Sequence[Feed],
-        temperatures: tuple[float, ...],
-        banned: tuple[int, ...],
-    ) -> list[Candidates]:
-        return narrow(self._forward(cache, feeds), temperatures, banned)
+    def draw(self, cache: GraphCache, feeds: Sequence[Feed], draws: Sequence[NextDraw]) -> list[Drawn]:
+        return narrowing.draw(lambda: self._forward(cache, feeds), draws, self._device)
 
     @torch.inference_mode()
     def _forward(self, cache: GraphCache, feeds: Sequence[Feed]) -> Tensor:

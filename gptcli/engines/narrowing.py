@@ -1,42 +1,84 @@
-"""Picking each row's likeliest tokens on the device, so that the host need not work through every logit."""
+"""Narrowing a draw down on the device, so that the host need not work through every logit.
 
-import functools
-import math
+The device applies the bias and penalties. For a sampler with a filter, it then sends the likeliest tokens.
+For one without, it finds the token at which the cumulative probability reaches the draw's random number.
+Where that does not settle which token the host's sampler would choose, the host gets the whole row.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gptcli.engines.base import CANDIDATES, Candidates
+from gptcli.engines.base import CANDIDATES, Drawn, NextDraw
 
 
-def narrow(logits: Tensor, temperatures: tuple[float, ...], banned: tuple[int, ...]) -> list[Candidates]:
-    """The candidates of each row of float32 logits. They come to the host in one copy."""
-    log_total = logits.logsumexp(1, keepdim=True)
-    allowed = logits.index_fill(1, _on_device(banned, torch.int64, logits.device), -math.inf)
-    ids = allowed.topk(CANDIDATES, sorted=False).indices.sort().values  # (rows, candidates)
-    values = allowed.gather(1, ids)
-    # The weights of the other tokens, by the sampler's own steps.
-    allowed.scatter_(1, ids, -math.inf).sub_(values.amax(1, keepdim=True))
-    allowed.div_(_on_device(temperatures, torch.float32, logits.device)[:, None])
-    rest = allowed.exp_().sum(1, keepdim=True, dtype=torch.float64)
-    packed = torch.cat([part.double() for part in (ids, values, log_total, rest)], 1).cpu().numpy()
-    return [
-        Candidates(
-            row[:CANDIDATES].astype(np.int64),
-            row[CANDIDATES:-2].astype(np.float32),
-            row.item(-2),
-            row.item(-1),
-            functools.partial(_whole_row, logits, index),
-        )
-        for index, row in enumerate(packed)
-    ]
+def draw(forward: Callable[[], Tensor], draws: Sequence[NextDraw], device: torch.device) -> list[Drawn]:
+    """The draw from each row of the float32 logits that `forward` gives. It waits for the device once."""
+    narrow = narrower(draws, device)  # first, since a copy to the device would wait for the forward pass
+    logits = forward()
+    drawn: list[Drawn] = []
+    for row, (packed, next_draw) in enumerate(zip(narrow(logits).cpu().numpy(), draws, strict=True)):
+        drawn.append(_settled(packed, next_draw) or logits[row].cpu().numpy())
+    return drawn
 
 
-def _whole_row(logits: Tensor, index: int) -> np.ndarray:
-    return logits[index].cpu().numpy()
+def narrower(draws: Sequence[NextDraw], device: torch.device) -> Callable[[Tensor], Tensor]:
+    """The device's part, from logits to one packed tensor. It has fixed shapes, and never waits."""
+    corrections = _corrections(draws, device)
+    settings = torch.tensor(
+        [(each.sampler.temperature, *each.sampler.bounds(each.uniform)) for each in draws],
+        dtype=torch.float64,
+    ).to(device)
+    filtered = [each.sampler.has_filter for each in draws]
+
+    def narrow(logits: Tensor) -> Tensor:
+        processed = logits.clone()
+        for change, entries in corrections:
+            places = entries[:, :2].long().unbind(1)
+            processed[places] = change(processed[places], entries[:, 2].float())
+        # The sampler's own steps, so that only `exp` may round differently.
+        weights = (processed - processed.amax(1, keepdim=True)).div_(settings[:, :1].float()).exp_()
+        total = weights.sum(1, keepdim=True, dtype=torch.float64)
+        ids = settings.new_zeros((len(draws), 2), dtype=torch.int64)  # the tokens at the draw's two bounds
+        if not all(filtered):
+            ids = torch.searchsorted(weights.cumsum(1, dtype=torch.float64), settings[:, 1:] * total)
+            ids.clamp_(max=logits.shape[1] - 1)
+        if any(filtered):
+            ids = torch.cat((ids, processed.topk(CANDIDATES, sorted=False).indices.sort().values), 1)
+        rest = total - weights.gather(1, ids[:, 2:]).sum(1, keepdim=True, dtype=torch.float64)
+        logprobs = logits.gather(1, ids) - logits.logsumexp(1, keepdim=True)
+        return torch.cat([part.double() for part in (rest, ids, processed.gather(1, ids), logprobs)], 1)
+
+    return narrow
 
 
-@functools.lru_cache(maxsize=16)  # a copy to the device would wait for the step that it is running
-def _on_device(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=dtype, device=device)
+def _settled(packed: np.ndarray, next_draw: NextDraw) -> tuple[int, float] | None:
+    """The token and its log-probability, if the device's results leave no doubt."""
+    rest, (ids, logits, logprobs) = packed.item(0), packed[1:].reshape(3, -1)
+    if next_draw.sampler.has_filter:
+        ids, logprobs = ids[2:], logprobs[2:]
+        place = next_draw.sampler.choose_among(logits[2:].astype(np.float32), rest, next_draw.uniform)
+    else:
+        place = 0 if ids[0] == ids[1] and np.isfinite(rest) else None
+    return None if place is None else (int(ids[place]), logprobs.item(place))
+
+
+def _corrections(draws: Sequence[NextDraw], device: torch.device) -> list[tuple[Callable, Tensor]]:
+    """The rows' corrections in order, batched: each is a change, and entries of a row, id and amount."""
+    batches = defaultdict(list)
+    for row, each in enumerate(draws):
+        for step, (_, ids, amounts, change) in enumerate(each.corrections):
+            if len(ids):
+                entries = np.empty((len(ids), 3))
+                entries[:, 0], entries[:, 1], entries[:, 2] = row, ids, amounts
+                batches[step, change].append(entries)
+    corrections = []
+    for step, change in sorted(batches, key=lambda key: key[0]):
+        entries = np.concatenate(batches[step, change])
+        # Repeats, which write the same value twice, pad it to a power of two. So shapes seldom change.
+        padded = np.resize(entries, (1 << len(entries).bit_length(), 3))
+        corrections.append((change, torch.from_numpy(padded).to(device)))
+    return corrections

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gptcli.config.schema import SamplingConfig
-from gptcli.engines.base import Candidates
+from gptcli.engines.base import Drawn, NextDraw
 from gptcli.errors import RunError
 from gptcli.generation.events import Scored
 from gptcli.generation.sequence import Sequence
@@ -20,19 +20,21 @@ class TokenChooser:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         pieces = tokenizer.pieces
         gaps = [token for token, piece in enumerate(pieces) if piece is None]
-        self.banned = (*gaps, *range(len(pieces), vocab_size))
-        self._undecodable = [ban(np.array(self.banned))] if self.banned else []
+        undecodable = [*gaps, *range(len(pieces), vocab_size)]
+        self._bans = [ban(np.array(undecodable))] if undecodable else []
         self._vocab_size = vocab_size
         self._healing = functools.lru_cache(maxsize=16)(functools.partial(_healing, pieces))
 
-    def choose(self, logits: np.ndarray | Candidates, sequence: Sequence) -> Scored:
-        """The sequence's next token, from its row of logits or, if `can_narrow`, from its candidates."""
+    def next_draw(self, sequence: Sequence) -> NextDraw:
+        """What a device needs to draw the next token of a sequence that `can_narrow`."""
+        corrections = bias_and_penalties(sequence.options, sequence.seen, sequence.counts)
+        return NextDraw(self._bans + corrections, sequence.sampler, sequence.uniform())
+
+    def choose(self, logits: Drawn, sequence: Sequence) -> Scored:
+        """The sequence's next token, from its row of logits unless a device has drawn it already."""
+        if isinstance(logits, tuple):
+            return Scored(*logits, [])
         constraint, sampler = sequence.constraint, sequence.sampler
-        if isinstance(logits, Candidates):
-            place = sampler.choose_among(logits.logits, logits.rest, sequence.uniform())
-            if place is not None:
-                return Scored(logits.ids.item(place), logits.logits.item(place) - logits.log_total, [])
-            logits = logits.whole_row()
         if constraint and (forced := sequence.forced):
             result = scored(logits, forced[0], sequence.alternatives)
             if not math.isfinite(result.logprob):
@@ -60,7 +62,7 @@ class TokenChooser:
             if constraint:
                 processors.append(self._only("constraint", constraint.after_healing(healing, unfinished)))
         else:
-            processors = [*self._undecodable, *corrections]
+            processors = [*self._bans, *corrections]
             if constraint:
                 processors.append(Mask("constraint", constraint.allowed()))
         return processors
@@ -72,17 +74,8 @@ class TokenChooser:
 
 
 def can_narrow(sequence: Sequence) -> bool:
-    """Whether only the likeliest tokens can be drawn, and no stage could change which those are."""
-    options = sequence.options
-    return (sequence.sampler.truncates or not options.temperature) and not (
-        sequence.unfinished
-        or sequence.constraint
-        or sequence.alternatives
-        or options.logit_bias
-        or options.repetition_penalty != 1
-        or options.presence_penalty
-        or options.frequency_penalty
-    )
+    """Whether the draw can do without the whole row of logits, which masks and alternatives need."""
+    return not (sequence.unfinished or sequence.constraint or sequence.alternatives)
 
 
 def _healing(pieces: list[bytes | None], unfinished: bytes, steps: tuple[bytes, ...]) -> list[int]:

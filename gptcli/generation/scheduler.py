@@ -12,7 +12,7 @@ from typing import cast
 import numpy as np
 
 from gptcli.checkpoint.contents import Checkpoint
-from gptcli.engines.base import CANDIDATES, Candidates, Narrowing
+from gptcli.engines.base import CANDIDATES, Drawn, Narrowing
 from gptcli.errors import InputError, RunError
 from gptcli.generation.events import Event, Failed, Finished, PromptScores, Scored, Token
 from gptcli.generation.logits import TokenChooser, can_narrow, scored
@@ -120,13 +120,10 @@ class Scheduler:
 
     def _decode(self, tokens: list[tuple[int, int]]) -> list[Event]:
         """The usual step. It skips the plan, which takes nearly as long as a small model's pass."""
-        logits: np.ndarray | list[Candidates]
+        logits: np.ndarray | list[Drawn]
         if self._narrowing and all(map(can_narrow, self._active)):
-            temperatures = tuple(sequence.options.temperature for sequence in self._active)
-            forward = partial(
-                self._narrowing.candidates, temperatures=temperatures, banned=self._chooser.banned
-            )
-            logits = self.slots.extend(tokens, forward)
+            draws = [self._chooser.next_draw(sequence) for sequence in self._active]
+            logits = self.slots.extend(tokens, partial(self._narrowing.draw, draws=draws))
         else:
             logits = np.asarray(self.slots.extend(tokens, self.slots.engine.forward))
         events: list[Event] = []
@@ -233,7 +230,7 @@ class Scheduler:
                 break
         return drawn
 
-    def _draw_one(self, sequence: Sequence, logits: np.ndarray | Candidates) -> Token | Failed:
+    def _draw_one(self, sequence: Sequence, logits: Drawn) -> Token | Failed:
         try:
             token, logprob, top = self._chooser.choose(logits, sequence)
             return Token(sequence, token, logprob, top, sequence.append(token, logprob))

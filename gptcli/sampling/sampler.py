@@ -16,6 +16,7 @@ from gptcli.errors import InputError, RunError
 _BLOCK = 512
 _SUBSET = 2048
 _ROUNDING = 1e-5  # far more than two float32 versions of exp differ by
+_WEIGHT_ERROR = 1e-6  # more than `exp` and the sums of `inverse_cdf` add up to, relative to a weight
 _SMALLEST_TEMPERATURE = 1e-20  # below it, only rounding could tell the result from the argmax
 BROKEN_LOGITS = "The logits hold NaN or infinity, so no token can be chosen. The weights are broken."
 
@@ -27,11 +28,12 @@ class Sampler:
         self, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0
     ) -> None:
         _check_settings(temperature, top_k, top_p, min_p)
-        self._temperature = min(temperature, 1 / _SMALLEST_TEMPERATURE)
+        self.temperature = min(temperature, 1 / _SMALLEST_TEMPERATURE)
         self._top_k, self._top_p, self._min_p = top_k, top_p, min_p
         self.is_softmax = (temperature, top_k, top_p, min_p) == (1, 0, 1, 0)
         # Under a filter, masking a token changes the odds between the others.
         self.truncates = temperature >= _SMALLEST_TEMPERATURE and (top_k, top_p, min_p) != (0, 1, 0)
+        self.has_filter = self.truncates or temperature < _SMALLEST_TEMPERATURE  # greedy keeps one token
 
     def choose(self, logits: np.ndarray, uniform: float) -> tuple[int, float]:
         """A token, and the probability that it had of being drawn."""
@@ -52,9 +54,9 @@ class Sampler:
         It gives the place of the token that the whole row would give, or None if they do not settle that.
         """
         lowest = logits.min()  # tokens that were left out may tie with it
-        if self._top_k and np.count_nonzero(logits > lowest) < self._top_k:
+        if not math.isfinite(logits.max()) or np.count_nonzero(logits > lowest) < self._top_k:
             return None
-        if self._top_k or self._top_p == 1 or self._temperature < _SMALLEST_TEMPERATURE:
+        if self._top_k or self._top_p == 1 or self.temperature < _SMALLEST_TEMPERATURE:
             ids, shares = self.filter(logits)
         elif math.isfinite(rest):
             # Another device summed `rest`, so the nucleus must be the same however that was rounded.
@@ -66,6 +68,14 @@ class Sampler:
             return None
         return ids.item(inverse_cdf(shares, uniform)) if logits[ids].min() > lowest else None
 
+    def bounds(self, uniform: float) -> tuple[float, float]:
+        """Two cumulative probabilities around the point that a draw without a filter aims at.
+
+        They allow for another device's rounding. If both fall on one token there, `choose` gives that token.
+        """
+        doubt = 2 * _WEIGHT_ERROR * uniform * (1 - uniform) + 1e-10
+        return 1 - uniform - doubt, 1 - uniform + doubt
+
     @np.errstate(over="ignore", under="ignore")  # both give a weight of 0, as they should
     def filter(self, logits: np.ndarray, rest: float = 0.0) -> tuple[np.ndarray, np.ndarray]:
         """The ids that pass the filters, in rising order, and their probabilities.
@@ -76,7 +86,7 @@ class Sampler:
         largest = logits.item(best)
         if not math.isfinite(largest):
             raise RunError(BROKEN_LOGITS)
-        if self._temperature < _SMALLEST_TEMPERATURE:
+        if self.temperature < _SMALLEST_TEMPERATURE:
             return np.array([best]), np.ones(1, logits.dtype)
 
         ids = every = _all_ids(len(logits))
@@ -85,8 +95,8 @@ class Sampler:
             logits = logits[ids]
         # With the largest logit at 0 nothing overflows, and the likeliest token has weight 1.
         weights = logits - largest
-        if self._temperature != 1:
-            weights /= self._temperature
+        if self.temperature != 1:
+            weights /= self.temperature
         np.exp(weights, out=weights)
         if self._top_p < 1:
             kept = _nucleus(logits, weights, self._top_p, rest)

@@ -1,4 +1,4 @@
-"""Candidates that are narrowed on the device give the tokens that whole rows give."""
+"""A draw that is narrowed on the device gives the token that the whole row gives."""
 
 import itertools
 import math
@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 import torch
 
-from gptcli import RunError
 from gptcli.config.schema import SamplingConfig
 from gptcli.engines import narrowing
+from gptcli.engines.base import NextDraw
 from gptcli.engines.cuda_graph_engine import CudaGraphEngine
 from gptcli.generation import scheduler
 from gptcli.generation.decoding import Decoder
 from gptcli.generation.prompts import text_prompt
 from gptcli.generation.sequence import Sample
+from gptcli.sampling.processors import ban, bias_and_penalties, process
 from gptcli.sampling.sampler import Sampler
 from gptcli.tokenizer.bpe import BpeTokenizer
 from tests.devices import on_cpu_and_cuda
@@ -30,26 +31,72 @@ FILTERS = [
     (1, 0, 1, 0.05),
     (1.3, 0, 0.999, 0.001),
 ]
+UNFILTERED = [(1, 0, 1, 0), (0.7, 0, 1, 0), (3, 0, 1, 0)]
+CORRECTIONS = [
+    {},
+    {"repetition_penalty": 1.3},
+    {"presence_penalty": -2.1, "logit_bias": {5: 30.1, 8999: 7.7}},
+    {"repetition_penalty": 0.3, "presence_penalty": 0.6, "frequency_penalty": 1.1, "logit_bias": {9: 3.3}},
+]
+
+
+def drawn_on(device, rows, draws):
+    return narrowing.draw(lambda: torch.tensor(rows, device=device), draws, torch.device(device))
+
+
+def next_draw(row, sampler, settings, uniform):
+    """The penalties fall on half of the likeliest tokens, and on some others."""
+    seen = {*np.argsort(-row)[:40:2].tolist(), *range(300)}
+    counts = {token: 1 + token % 3 for token in seen if token % 2}
+    corrections = bias_and_penalties(SamplingConfig(**settings), seen, counts)
+    return NextDraw([ban(np.arange(0, len(row), 7)), *corrections], sampler, uniform)
 
 
 @on_cpu_and_cuda
-@pytest.mark.parametrize("settings", FILTERS)
-def test_a_draw_is_the_whole_rows_or_is_left_to_it(device, settings):
-    rng, sampler, banned = np.random.default_rng(0), Sampler(*settings), tuple(range(0, 9000, 7))
-    rows = rng.normal(size=(120, 9000)) * np.geomspace(0.02, 12, 120)[:, None]  # from flat to peaked
+@pytest.mark.parametrize("samplers", [*([each] for each in FILTERS + UNFILTERED), FILTERS + UNFILTERED])
+def test_a_draw_is_the_whole_rows_or_is_left_to_it(device, samplers):
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(240, 9000)) * np.geomspace(0.02, 12, 240)[:, None]  # from flat to peaked
     rows[::3] = rows[::3].round()  # ties, also across the edge of the candidates
     rows = rows.astype(np.float32)
-    narrowed = narrowing.narrow(torch.tensor(rows, device=device), (settings[0],) * len(rows), banned)
-    settled = []
-    for row, found in zip(rows, narrowed, strict=True):
-        np.testing.assert_array_equal(found.whole_row(), row)
-        assert found.log_total == pytest.approx(np.logaddexp.reduce(row.astype(np.float64)), abs=1e-4)
-        row[list(banned)] = -np.inf
-        for uniform in rng.random(5):
-            place = sampler.choose_among(found.logits, found.rest, uniform)
-            assert place is None or found.ids[place] == sampler.choose(row, uniform)[0]
-            settled.append(place is not None)
-    assert 0.1 < np.mean(settled) < 1
+    draws = [
+        next_draw(row, Sampler(*sampler), settings, rng.random())
+        for row, sampler, settings in zip(rows, itertools.cycle(samplers), itertools.cycle(CORRECTIONS))
+    ]
+    results = drawn_on(device, rows, draws)
+    for row, (corrections, sampler, uniform), drawn in zip(rows, draws, results, strict=True):
+        if isinstance(drawn, tuple):
+            token, _ = sampler.choose(process(row, corrections), uniform)
+            logprob = row[token] - np.logaddexp.reduce(row.astype(np.float64))
+            assert drawn == (token, pytest.approx(logprob, abs=1e-4))
+        else:
+            np.testing.assert_array_equal(drawn, row)
+    settled = np.mean([isinstance(drawn, tuple) for drawn in results])
+    assert settled > (0.95 if samplers[0] in UNFILTERED else 0.1)
+
+
+@on_cpu_and_cuda
+@pytest.mark.parametrize("spread", [0.1, 2, 6])
+def test_a_draw_at_the_edge_of_a_token_is_left_to_the_whole_row(device, spread):
+    rng, sampler = np.random.default_rng(0), Sampler(0.9)
+    row = (rng.normal(size=9000) * spread).astype(np.float32)
+    shares = sampler.distribution(row).astype(np.float64)
+    edges = 1 - shares.cumsum()[rng.choice(len(row), 30, p=shares / shares.sum())] / shares.sum()
+    offsets = np.geomspace(1e-9, 1e-5, 5)
+    uniforms = (edges[:, None] + [*offsets, *-offsets]).clip(0, 1 - 2**-53).ravel().tolist()
+    results = drawn_on(device, np.tile(row, (300, 1)), [NextDraw([], sampler, each) for each in uniforms])
+    settled = [(drawn[0], each) for drawn, each in zip(results, uniforms, strict=True) if len(drawn) == 2]
+    assert 30 < len(settled) < 250
+    assert all(token == sampler.choose(row, uniform)[0] for token, uniform in settled)
+
+
+def test_the_devices_part_never_waits_and_keeps_its_shapes():
+    """Meta tensors hold no values, so an operation that needs one on the host fails."""
+    row = np.arange(2000.0)
+    draws = [next_draw(row, Sampler(*each[0]), CORRECTIONS[-1], 0.5) for each in (FILTERS, UNFILTERED)]
+    meta = torch.device("meta")
+    assert narrowing.narrower(draws[1:], meta)(torch.empty(1, 2000, device=meta)).shape == (1, 7)
+    assert narrowing.narrower(draws, meta)(torch.empty(2, 2000, device=meta)).shape == (2, 7 + 3 * 1024)
 
 
 def test_a_nucleus_that_rounding_could_change_is_left_to_the_whole_row():
@@ -59,15 +106,12 @@ def test_a_nucleus_that_rounding_could_change_is_left_to_the_whole_row():
     assert chosen == [0, None, 1]
 
 
-@pytest.mark.parametrize("settings", FILTERS)
+@pytest.mark.parametrize("settings", FILTERS + UNFILTERED)
 @pytest.mark.parametrize("broken", [math.nan, math.inf])
-def test_broken_logits_give_no_token(settings, broken):
-    logits = torch.linspace(0, 90, 2000)[None]
+def test_broken_logits_are_left_to_the_whole_row(settings, broken):
+    logits = np.linspace(0, 90, 2000, dtype=np.float32)[None]
     logits[0, 5] = broken
-    (found,), sampler = narrowing.narrow(logits, (settings[0],), ()), Sampler(*settings)
-    with pytest.raises(RunError, match="NaN or infinity"):
-        assert sampler.choose_among(found.logits, found.rest, 0.5) is None
-        sampler.choose(found.whole_row(), 0.5)
+    np.testing.assert_array_equal(drawn_on("cpu", logits, [NextDraw([], Sampler(*settings), 0.5)]), logits)
 
 
 @on_cpu_and_cuda
@@ -79,11 +123,10 @@ def test_broken_logits_give_no_token(settings, broken):
         ({"temperature": 0.8, "top_p": 0.9}, True, False),
         ({"min_p": 0.05}, True, False),
         ({"top_k": 1100}, True, True),
-        ({}, False, False),
-        ({"top_k": 40, "repetition_penalty": 1.5}, False, False),
-        ({"top_k": 40, "presence_penalty": 1}, False, False),
-        ({"top_k": 40, "frequency_penalty": 1}, False, False),
-        ({"top_k": 40, "logit_bias": {70: 5}}, False, False),
+        ({}, True, False),
+        ({"temperature": 0.7, "repetition_penalty": 1.5, "presence_penalty": 1}, True, False),
+        ({"temperature": 0, "repetition_penalty": 1.5}, True, False),
+        ({"top_k": 40, "frequency_penalty": 1, "logit_bias": {70: 5}}, True, False),
         ({"top_k": 40, "regex": "[a-z]{60}"}, False, False),
     ],
 )
@@ -97,16 +140,15 @@ def test_seeded_samples_do_not_change(device, settings, narrows, fetches, monkey
         events = Decoder(engine, checkpoint).run([text_prompt("The", checkpoint, options)], options)
         return [event for event in events if isinstance(event, Sample)]
 
-    calls = set()
-    for owner, name in ((engine, "candidates"), (narrowing, "_whole_row")):
+    results, draw = [], narrowing.draw
 
-        def watched(*arguments, name=name, original=getattr(owner, name), **keywords):  # noqa: B008
-            calls.add(name)
-            return original(*arguments, **keywords)
+    def watched(*arguments):
+        results.extend(drawn := draw(*arguments))
+        return drawn
 
-        monkeypatch.setattr(owner, name, watched)
+    monkeypatch.setattr(narrowing, "draw", watched)
     narrowed = samples()
-    assert ("candidates" in calls, "_whole_row" in calls) == (narrows, fetches)
+    assert (bool(results), any(isinstance(each, np.ndarray) for each in results)) == (narrows, fetches)
     monkeypatch.setattr(scheduler, "can_narrow", lambda sequence: False)
     for ours, whole in zip(narrowed, samples(), strict=True):
         assert ours.token_ids == whole.token_ids
