@@ -12,17 +12,17 @@ from gptcli.data.examples import Example, LeftOut
 from gptcli.data.normalising import RecordParser
 from gptcli.data.readers.archives import Allowance, Archive, archive_kind
 from gptcli.data.readers.books import epub_as_text, without_gutenberg_licence
+from gptcli.data.readers.compression import UnreadableError
 from gptcli.data.readers.formats import format_of, read_records
 from gptcli.data.readers.records import Layout, Record, bounded_lines
 from gptcli.data.readers.report import Note, Report, counts
 from gptcli.data.readers.sources import Source, choose_files, find_sources, is_about_the_data, suffix_of
 from gptcli.data.readers.splits import Use, choose
-from gptcli.data.readers.text import SPREADSHEETS, NotTextError, open_text, read_start, reading
+from gptcli.data.readers.text import SPREADSHEETS, NotTextError, open_text, read_start, reading, text_blocks
 from gptcli.errors import InputError, notes
 from gptcli.storage.hashing import file_sha256
 from gptcli.tokenizer.base import END_OF_TEXT
 
-_CHUNK_CHARS = 1 << 16
 _AS_TEXT = " To read it all as text: --set data.format=text"
 _NO_FIELD = "with no text field"
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
@@ -258,7 +258,7 @@ class DocumentReader:
                     raise InputError(parser.unknown_shape(record) + _AS_TEXT * (data_format != "parquet"))
                 is_data = True
                 yield document if isinstance(document, Example) else [document]
-        except NotTextError:
+        except (NotTextError, UnreadableError):
             raise
         except InputError as error:
             if source.suffix == ".txt" and self.options.format == "auto" and not lacks_field:
@@ -277,24 +277,21 @@ class DocumentReader:
             sign = rf'(\A[\s\[]*|\n)\{{[^{{}}]*"({names})"\s*:\s*["\[]'
         else:
             sign = rf'(?im)\A(.*\n){{0,20}}?(.*[,;\t|])? ?"?({names})"? ?([,;\t|]|$)'
-        with open_text(source, self.options.encoding) as file:  # which refuses a damaged one again
-            return bool(re.search(sign, file.read(_CHUNK_CHARS)))
+        return bool(re.search(sign, read_start(source, self.options.encoding)))
 
     def _kept_text(self, blocks: Iterator[str], source: Source, report: Report) -> Iterator[str]:
         return without_gutenberg_licence(blocks, source.name, report)
 
     def _from_text(self, source: Source, by_line: bool, report: Report) -> Iterator[StreamedDocument]:
-        with open_text(source, self.options.encoding) as file:
-            blocks = iter(lambda: file.read(_CHUNK_CHARS) + file.readline(_CHUNK_CHARS), "")
-            all_chunks = _numbered_chunks(source, self._kept_text(blocks, source, report), by_line)
-            for _, numbered in itertools.groupby(all_chunks, key=itemgetter(0)):
-                chunks = map(itemgetter(1), numbered)
-                opening = []
-                for chunk in chunks:  # a blank document is none
-                    opening.append(chunk)
-                    if not chunk.isspace() or len(opening) > _MOST_BLANK_CHUNKS:
-                        yield itertools.chain(opening, chunks)
-                        break
+        blocks = self._kept_text(text_blocks(source, self.options.encoding), source, report)
+        for _, numbered in itertools.groupby(_numbered_chunks(blocks, by_line), key=itemgetter(0)):
+            chunks = map(itemgetter(1), numbered)
+            opening = []
+            for chunk in chunks:  # a blank document is none
+                opening.append(chunk)
+                if not chunk.isspace() or len(opening) > _MOST_BLANK_CHUNKS:
+                    yield itertools.chain(opening, chunks)
+                    break
 
 
 def _is_mostly_json(names: list[str]) -> bool:
@@ -302,16 +299,15 @@ def _is_mostly_json(names: list[str]) -> bool:
     return sum(suffix_of(name) == ".json" for name in names) > max(len(names) / 2, 1)
 
 
-def _numbered_chunks(source: Source, blocks: Iterator[str], by_line: bool) -> Iterator[tuple[int, str]]:
+def _numbered_chunks(blocks: Iterator[str], by_line: bool) -> Iterator[tuple[int, str]]:
     """Stretches of text, each with the number of its document."""
     number = 0
     inside_line = ""  # stands for the start of a line too long to read at once
-    with reading(source):
-        for block in filter(None, blocks):
-            chunks = _BREAK.split(inside_line + block)
-            chunks[0] = chunks[0].removeprefix(inside_line)
-            if by_line:
-                chunks = [line for chunk in chunks for line in chunk.split("\n")]
-            yield from filter(itemgetter(1), enumerate(chunks, number))
-            number += len(chunks) - 1
-            inside_line = "" if block.endswith("\n") else " "
+    for block in filter(None, blocks):
+        chunks = _BREAK.split(inside_line + block)
+        chunks[0] = chunks[0].removeprefix(inside_line)
+        if by_line:
+            chunks = [line for chunk in chunks for line in chunk.split("\n")]
+        yield from filter(itemgetter(1), enumerate(chunks, number))
+        number += len(chunks) - 1
+        inside_line = "" if block.endswith("\n") else " "

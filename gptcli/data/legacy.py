@@ -12,7 +12,6 @@ from gptcli.data.documents import DocumentReader, StreamedDocument
 from gptcli.data.examples import Document, Example, LeftOut, ShapeParser
 from gptcli.data.normalising import RecordParser
 from gptcli.data.readers.archives import Allowance
-from gptcli.data.readers.compression import compression_of
 from gptcli.data.readers.records import Layout, Record
 from gptcli.data.readers.report import Report
 from gptcli.data.readers.sources import Source
@@ -69,7 +68,9 @@ class Format1Reader(Format2Reader):
     def _documents(
         self, source: Source, by_line: bool, report: Report, held_out: bool
     ) -> Iterator[StreamedDocument]:
-        if compression_of(source) in ("bzip2", "xz"):
+        with source.open() as file:
+            start = file.read(6)
+        if start.startswith((b"BZh", b"\xfd7zXZ")):
             raise NotTextError("binary", f"{source.name} is a binary file, not text.")
         return super()._documents(source, by_line, report, held_out)
 

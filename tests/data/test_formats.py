@@ -15,6 +15,7 @@ from gptcli.config.schema import DataConfig, ScoringConfig
 from gptcli.data.documents import DocumentReader
 from gptcli.data.examples import Example
 from gptcli.data.prompts import read_prompts, read_questions
+from gptcli.data.readers import compression
 from tests.data.files import read, refusal, write
 from tests.support import prose
 
@@ -65,10 +66,34 @@ def test_a_cut_or_damaged_archive_is_refused_also_in_a_folder(packing, name):
     assert f"{name}{packing} is damaged" in refusal("data")
 
 
-def test_a_decompression_bomb_is_refused():
+@pytest.mark.parametrize("packing", [".gz", ".zst"])
+def test_damage_in_a_later_frame_is_not_taken_for_the_end(packing):
+    frame = PACKERS[packing](b"some text")
+    assert "is damaged" in refusal(write("a.txt", frame + b"?" + frame[1:]))
+
+
+def test_a_file_that_was_unpacked_but_kept_its_name_is_read():
+    assert read(write("a.jsonl.gz", '{"text": "one"}')) == ["one"]
+
+
+@pytest.mark.parametrize("fault", ["cut short", "not valid UTF-8"])
+def test_a_late_fault_in_a_wrapped_list_is_refused_also_in_a_folder(fault):
+    content = json.dumps({"rows": [{"text": prose(3000)}] * 3}).encode()
+    write("data/fine.txt", "fine")
+    write("data/a.json", gzip.compress(content)[:-99] if fault == "cut short" else content[:-9] + b"\xe9")
+    assert f"a.json is {fault}" in refusal("data")
+
+
+def test_an_array_may_hold_nan_raw_tabs_and_long_numbers():
+    """Python and people write these, and streaming parsers that keep to the standard refuse them."""
+    assert read(write("a.json", f'[{{"text": "a\tb", "score": NaN, "id": {2**70}}}]')) == ["a\tb"]
+
+
+def test_a_decompression_bomb_is_refused(monkeypatch):
     megabyte = zstandard.compress(b"a" * (1 << 20))
     assert read(write("a.zst", megabyte)) == ["a" * (1 << 20)]
-    assert "unpacks to over 1,000 times" in refusal(write("a.zst", megabyte * 1025))
+    monkeypatch.setattr(compression, "BOMB_BYTES", 4 << 20)
+    assert "unpacks to over 1,000 times" in refusal(write("a.zst", megabyte * 5))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
-from gptcli.data.readers.compression import BOMB_BYTES, compression_of, damaged, open_bytes
+from gptcli.data.readers.compression import BOMB_BYTES, damaged, is_compressed, open_bytes
 from gptcli.data.readers.sources import Source, suffix_of
 from gptcli.errors import InputError, RunError
 from gptcli.storage.cache import DISK_FULL, why_unwritable
@@ -29,7 +29,7 @@ def archive_kind(source: Source) -> str | None:
         start = file.read(tarfile.BLOCKSIZE)
     if start[257:265] in (tarfile.POSIX_MAGIC, tarfile.GNU_MAGIC) or (source.suffix == ".tar" and 0 in start):
         return "tar"
-    if not start.startswith((b"PK\x03\x04", b"PK\x05\x06")) or compression_of(source):
+    if not start.startswith((b"PK\x03\x04", b"PK\x05\x06")) or is_compressed(source):
         return None
     if source.suffix == ".epub" or b"mimetypeapplication/epub+zip" in start:
         return "epub"
@@ -90,7 +90,7 @@ class Archive:
                         depth=self._source.depth + 1,
                     )
                     member = self._kept(member, file, Path(folder, "member"), head)
-                    if head is None and compression_of(member):  # it counts at its full size
+                    if head is None and is_compressed(member):  # it counts at its full size
                         with open_bytes(member) as inner:
                             member = self._kept(member, inner, Path(folder, "inner"), None, counted=True)
                     yield member

@@ -1,54 +1,53 @@
-"""A file's bytes, decompressed on the way if it is gzip, bzip2, xz or Zstandard."""
+"""Reading gzip, bzip2, xz and Zstandard files through xopen, with a limit on decompression bombs."""
 
-import bz2
-import gzip
 import io
-import lzma
-import re
-import zlib
-from collections.abc import Iterator
 from typing import IO, Any
 
 from gptcli.data.readers.sources import Source
 from gptcli.errors import InputError
 
-_SIGNATURES = {
-    "gzip": re.compile(rb"\x1f\x8b"),
-    "bzip2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
-    "xz": re.compile(rb"\xfd7zXZ\x00"),
-    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),  # pzstd begins with a frame to skip
-}
-_OPENERS: dict[str, Any] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
-_BLOCK_BYTES = 1 << 16
-
 # A file that unpacks to more than both of these is taken for a decompression bomb.
 BOMB_BYTES = 1 << 30
 BOMB_RATIO = 1000
+_BLOCK_BYTES = 1 << 16
 
 
-def compression_of(source: Source) -> str | None:
+class UnreadableError(InputError):
+    """A file that cannot be unpacked or decoded. It may hold data, so even in a folder it is refused."""
+
+
+def is_compressed(source: Source) -> bool:
     with source.open() as file:
-        start = file.read(10)
-    return next((name for name, signature in _SIGNATURES.items() if signature.match(start)), None)
+        return _decompressed(file) is not file
 
 
 def open_bytes(source: Source) -> IO[bytes]:
-    """It can be read again from the start with `seek(0)`."""
-    if compression := compression_of(source):
-        return io.BufferedReader(_Decompressed(source, compression), _BLOCK_BYTES)
-    return source.open()
+    """The file's bytes, decompressed if need be. `seek(0)` goes back to their start."""
+    file = source.open()
+    return file if _decompressed(file) is file else io.BufferedReader(_Guarded(file, source), _BLOCK_BYTES)
 
 
 def damaged(name: str, error: Exception) -> InputError:
     problem = "cut short" if isinstance(error, EOFError) else f"damaged ({error})"
-    return InputError(f"{name} is {problem}. Copy or download it again.")
+    return UnreadableError(f"{name} is {problem}. Copy or download it again.")
 
 
-class _Decompressed(io.RawIOBase):
-    """Adds to the libraries' streams the limit on bombs, and errors that name the file."""
+def _decompressed(file: Any) -> IO[bytes]:
+    """A stream from the start of the file: the file itself, if it is not compressed."""
+    from xopen import xopen
 
-    def __init__(self, source: Source, compression: str) -> None:
-        self._file, self._name, self._compression = source.open(), source.name, compression
+    file.seek(0)
+    is_pzstd = file.read(4)[1:] == b"\x2a\x4d\x18"  # a frame to skip, which xopen does not recognise
+    file.seek(0)
+    getattr(file, "raw", file).name = None  # or xopen goes by .gz, which a browser keeps when it unpacks
+    return xopen(file, "rb", threads=0, format="zst" if is_pzstd else None)
+
+
+class _Guarded(io.RawIOBase):
+    """A decompressed stream that refuses bombs, and whose errors name the file."""
+
+    def __init__(self, file: IO[bytes], source: Source) -> None:
+        self._file, self._name = file, source.name
         self.seek(0)
 
     def readable(self) -> bool:
@@ -63,19 +62,20 @@ class _Decompressed(io.RawIOBase):
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         if (offset, whence) != (0, io.SEEK_SET):
             raise io.UnsupportedOperation("a compressed file can only be read again from its start")
-        self._file.seek(0)
-        self._blocks = self._read_blocks()
-        self._pending = memoryview(b"")
+        self._stream: Any = _decompressed(self._file)
         self._position = 0
         return 0
 
     def readinto(self, target: Any) -> int:
-        self._pending = self._pending or memoryview(next(self._blocks, b""))
-        count = min(len(target), len(self._pending))
-        target[:count], self._pending = self._pending[:count], self._pending[count:]
+        try:
+            count = self._stream.readinto(target)
+        except Exception as error:  # each codec has a class of its own
+            if getattr(error, "errno", None) or isinstance(error, MemoryError):  # not the file's fault
+                raise
+            raise damaged(self._name, error) from None
         self._position += count
         if self._position > BOMB_BYTES and self._position > BOMB_RATIO * self._file.tell():
-            raise InputError(
+            raise UnreadableError(
                 f"{self._name} unpacks to over {BOMB_RATIO:,} times its size, which no ordinary text does. "
                 "If you trust it, unpack it first."
             )
@@ -84,34 +84,3 @@ class _Decompressed(io.RawIOBase):
     def close(self) -> None:
         self._file.close()
         super().close()
-
-    def _read_blocks(self) -> Iterator[bytes]:
-        try:
-            if self._compression == "zstd":
-                yield from filter(None, _zstandard_frames(self._file))
-            else:
-                with _OPENERS[self._compression](self._file) as stream:
-                    yield from iter(lambda: stream.read(_BLOCK_BYTES), b"")
-        except (EOFError, OSError, zlib.error, lzma.LZMAError, ValueError) as error:
-            if getattr(error, "errno", None):  # the disk's fault, not the file's
-                raise
-            raise damaged(self._name, error) from None
-
-
-def _zstandard_frames(file: IO[bytes]) -> Iterator[bytes]:
-    """Frame by frame, as the library's own stream reader takes a file that is cut short for a whole one."""
-    import zstandard
-
-    unpacker = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # zstd --long=31
-    frame = unpacker.decompressobj()
-    unused = b""
-    try:
-        while packed := unused or file.read(1024):  # a kilobyte can unpack to 32 MB
-            if frame.eof:
-                frame = unpacker.decompressobj()
-            yield frame.decompress(packed)
-            unused = frame.unused_data
-    except zstandard.ZstdError as error:
-        raise ValueError(error) from None
-    if not frame.eof:
-        raise EOFError

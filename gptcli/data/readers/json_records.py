@@ -176,7 +176,7 @@ class _Stream:
                     if error.colno == 1 and self._text[error.pos : error.pos + 1] in ("{", ""):
                         error.pos = max(error.pos - 1, 0)  # the line before was cut short
                     raise self._refuse(error) from None
-            except InputError:
+            except (InputError, UnicodeError):  # from reading more
                 raise
             except (ValueError, RecursionError) as error:
                 raise self._refuse(error) from None

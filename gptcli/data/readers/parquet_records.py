@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from gptcli.data.readers.compression import compression_of
+from gptcli.data.readers.compression import is_compressed
 from gptcli.data.readers.records import UNREAD, Record, folded
 from gptcli.data.readers.sources import Source
 from gptcli.data.readers.text import reading
@@ -23,7 +23,7 @@ def read_parquet(source: Source, wanted: Collection[str]) -> Iterator[Record]:
         ) from None
 
     with reading(source):
-        if compression_of(source):
+        if is_compressed(source):
             raise InputError(f"{source.name} is packed, and Parquet is read in place. Unpack it first.")
     try:
         # With a buffer, a row group is read a page at a time, however large it is.
