@@ -2,7 +2,6 @@
 
 import csv
 import json
-from contextlib import suppress
 from pathlib import Path
 
 from hypothesis import HealthCheck, given, settings
@@ -11,28 +10,52 @@ from hypothesis import strategies as st
 from gptcli import InputError
 from gptcli.config.schema import DataConfig
 from gptcli.data.documents import DocumentReader
-from tests.fuzzing.data import SEEDS, read
+from tests.fuzzing.data import CASES, SEEDS, read
 
 seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 CHUNK = 1 << 16  # the readers take this many characters at a time
 TEXTS = st.lists(st.text('ab ,;\t\n"\\é🙂[]{}', min_size=1).filter(str.strip), min_size=1, max_size=5)
+EDITS = st.tuples(
+    st.integers(0, 999), st.integers(0, 3), st.binary(max_size=3)
+)  # position, length, new bytes
 
 
 def texts_in(name, by_line=False):
     return list(map("".join, DocumentReader([name], DataConfig()).read(by_line=by_line)))
 
 
-@settings(seeded, max_examples=300)
-@given(
-    st.sampled_from(SEEDS), st.lists(st.tuples(st.integers(0, 999), st.integers(0, 3), st.binary(max_size=3)))
-)
-def test_a_damaged_file_is_read_or_refused(tmp_path_factory, seed, edits):
-    data = bytearray(seed)
-    for position, length, replacement in edits[:3]:
-        start = position % (len(data) + 1)
-        data[start : start + length] = replacement
-    with suppress(InputError):
-        read(bytes(data), tmp_path_factory.mktemp("input"))
+def outcome(data, folder):
+    try:
+        read(data, folder)
+    except InputError as error:
+        return str(error)
+    return "read"
+
+
+def test_every_undamaged_file_is_read(tmp_path_factory):
+    """The control. Two of the files hold one record, of which nothing can be held out."""
+    seeds = [seed for seed in SEEDS if CASES[seed[0]][2] == "file"]
+    outcomes = [outcome(seed, tmp_path_factory.mktemp("input")) for seed in seeds]
+    refusals = [each for each in outcomes if each != "read" and "needs pyarrow" not in each]
+    assert len(refusals) == 2 and all("too short to hold any of it out" in each for each in refusals)
+
+
+def test_a_damaged_file_is_read_or_refused(tmp_path_factory):
+    were_read = []  # of the files that the edits changed
+
+    @settings(seeded, max_examples=300)
+    @given(st.sampled_from(SEEDS), st.lists(EDITS, max_size=3))
+    def try_one(seed, edits):
+        data = bytearray(seed)
+        for position, length, replacement in edits:
+            start = position % (len(data) + 1)
+            data[start : start + length] = replacement
+        result = outcome(bytes(data), tmp_path_factory.mktemp("input"))
+        if data != seed:
+            were_read.append(result == "read")
+
+    try_one()
+    assert were_read.count(True) >= 10 and were_read.count(False) >= 10
 
 
 @seeded
