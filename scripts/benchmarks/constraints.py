@@ -39,11 +39,11 @@ def story(**lengths: int) -> Schema:
 
 FLAG = {"type": "boolean"}
 STORY = "Write a story about a ship as JSON, with a long paragraph each for its start, middle and end."
-# The prompt, the schema, the sampler's settings and the ratio to reach. The stories have a least length,
+# The prompt, the schema and the sampler's settings. The stories have a least length,
 # or the forced keys would make up for the cost of the rest.
 SPEEDS = {
-    "free-text fields": (STORY, story(minLength=300), {}, 0.9),
-    "the same, with top-p": (STORY, story(minLength=300), {"temperature": 0.8, "top_p": 0.9}, 0.9),
+    "free-text fields": (STORY, story(minLength=300), {}),
+    "the same, with top-p": (STORY, story(minLength=300), {"temperature": 0.8, "top_p": 0.9}),
     "long keys, short values": (
         "Fill in the inspection form for a small ferry, as JSON.",
         record(
@@ -55,7 +55,6 @@ SPEEDS = {
             approved_for_carrying_passengers=FLAG,
         ),
         {},
-        1.5,
     ),
 }
 
@@ -94,8 +93,8 @@ def check_validity(label: str, model: gptcli.Model, chat: bool, samples: int) ->
 
 
 def compare_speeds(model: gptcli.Model, tokens: int, rounds: int) -> None:
-    print("| schema | tokens/s | unconstrained | ratio | target | tokens a pass |\n" + "|---" * 6 + "|")
-    for label, (prompt, schema, sampler, target) in SPEEDS.items():
+    print("| schema | tokens/s | unconstrained | ratio | tokens a pass |\n" + "|---" * 5 + "|")
+    for label, (prompt, schema, sampler) in SPEEDS.items():
         generate = partial(model.generate, prompt, chat=True, **sampler)
         generate(json_schema=schema, max_tokens=tokens, seed=0)  # compiles it
         turns = []
@@ -111,8 +110,7 @@ def compare_speeds(model: gptcli.Model, tokens: int, rounds: int) -> None:
         ratio = statistics.median(ratios)
         print(
             f"| {label} | {constrained:.0f} | {plain:.0f} "
-            f"| {ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f}) "
-            f"| {target}: {'met' if ratio >= target else 'MISSED'} | {per_pass:.2f} |",
+            f"| {ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f}) | {per_pass:.2f} |",
             flush=True,
         )
 

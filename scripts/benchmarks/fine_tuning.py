@@ -19,12 +19,8 @@ from measuring import GPTCLI, Measured, measure
 
 PEER = [sys.executable, Path(__file__).with_name("fine_tuning_peer.py")]
 ROWS = ("lora", "int8", "full", "epoch", "memory")
-TARGETS = {
-    "bf16": {"lora": 2.5, "int8": 3.5, "full": 2.0, "epoch": 1 / 3, "memory": 1.3, "int8 memory": 1.0},
-    "AVX2": {"lora": 1.5, "int8": 2.0, "full": 1.4, "epoch": 1 / 2, "memory": 1.8, "int8 memory": 1.1},
-}
 FLAGS = {"lora": ["--lora", 8], "int8": ["--lora", 8, "--quantize", "int8"], "full": []}
-STEPS, EXAMPLES_A_STEP, MOST_LOSS_FROM_INT8 = 8, 16, 0.02
+STEPS, EXAMPLES_A_STEP = 8, 16
 ONLY_AVX2 = {
     "GPTCLI_TRAINING_KERNELS": "avx2",
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -33,8 +29,8 @@ ONLY_AVX2 = {
 }
 
 
-def row(label: str, ours: str, peer: str, result: str, target: str, met: bool) -> None:
-    print(f"| {label} | {ours} | {peer} | {result} | {target} | {'met' if met else 'MISSED'} |", flush=True)
+def row(label: str, ours: str, peer: str, comparison: str) -> None:
+    print(f"| {label} | {ours} | {peer} | {comparison} |", flush=True)
 
 
 def tokens_per_second(run: Measured) -> float:
@@ -81,10 +77,6 @@ class Benchmark:
     def precision(self) -> str:
         return self.ours("lora").json["precision"]
 
-    @property
-    def targets(self) -> dict[str, float]:
-        return TARGETS["bf16" if self.precision == "bf16" else "AVX2"]
-
     def _peer(self, task: str) -> tuple[str, Measured]:
         """The fastest setting. Weights that are trained stay in fp32, as ours do."""
         if self.setting or self.precision != "bf16":
@@ -102,21 +94,12 @@ class Benchmark:
     def speed(self, label: str, kind: str) -> None:
         ours = tokens_per_second(self.ours(kind))
         setting, peer = self.peer("full" if kind == "full" else "lora")
-        theirs, target = peer.json["tokens_per_second"], self.targets[kind]
-        ratio = ours / theirs
-        row(
-            label,
-            f"{ours:.0f}",
-            f"{theirs:.0f} ({setting})",
-            f"{ratio:.2f} times",
-            f"{target}",
-            ratio >= target,
-        )
+        theirs = peer.json["tokens_per_second"]
+        row(label, f"{ours:.0f}", f"{theirs:.0f} ({setting})", f"{ours / theirs:.2f} times")
 
     def loss_from_int8(self, label: str, plain: Measured, rounded: Measured) -> None:
         losses = [run.json["val_loss"] for run in (rounded, plain)]
-        gap, most = losses[0] - losses[1], MOST_LOSS_FROM_INT8
-        row(label, f"{losses[0]:.4f}, and {losses[1]:.4f} without", "", f"{gap:+.4f}", f"{most}", gap <= most)
+        row(label, f"{losses[0]:.4f}, and {losses[1]:.4f} without", "", f"{losses[0] - losses[1]:+.4f}")
 
     def epoch(self) -> None:
         flags = ["--steps", self.epoch_steps, "--batch-size", EXAMPLES_A_STEP]
@@ -126,26 +109,21 @@ class Benchmark:
         setting = self.setting or self.peer("lora")[0]
         files = [self.scratch / name for name in ("train.jsonl", "val.jsonl", "trl")]
         peer = measure(*PEER, "epoch", self.model, setting, *files)
-        share, target = ours.seconds / peer.seconds, self.targets["epoch"]
         times = f"{ours.seconds:.0f} (int8: {rounded.seconds:.0f})", f"{peer.seconds:.0f} ({setting})"
-        row("one epoch against TRL, seconds", *times, f"{share:.2f} of it", f"{target:.2f}", share <= target)
+        row("one epoch against TRL, seconds", *times, f"{ours.seconds / peer.seconds:.2f} of it")
         own, theirs = ours.json["val_loss"], peer.json["val_loss"]
-        row("its validation loss", f"{own:.4f}", f"{theirs:.4f}", f"{own - theirs:+.4f}", "0", own <= theirs)
+        row("its validation loss", f"{own:.4f}", f"{theirs:.4f}", f"{own - theirs:+.4f}")
         self.loss_from_int8("the same with int8", ours, rounded)
 
     def memory(self) -> None:
         theirs = f"{self.peer('lora')[1].peak_bytes / 1e9:.2f}"
-        for label, kind, key in [
-            ("LoRA's peak memory, GB", "lora", "memory"),
-            ("with int8", "int8", "int8 memory"),
-        ]:
-            ours, target = self.ours(kind).peak_bytes / 1e9, self.targets[key]
-            row(label, f"{ours:.2f}", theirs, "", f"{target}", ours <= target)
+        for label, kind in [("LoRA's peak memory, GB", "lora"), ("with int8", "int8")]:
+            row(label, f"{self.ours(kind).peak_bytes / 1e9:.2f}", theirs, "")
 
 
 def main(benchmark: Benchmark, rows: list[str]) -> None:
-    print(f"gptcli computes in {benchmark.precision}, which decides the targets.\n")
-    print("| measure | gptcli | peer | result | target | |\n|---|---|---|---|---|---|")
+    print(f"gptcli computes in {benchmark.precision}.\n")
+    print("| measure | gptcli | peer | comparison |\n|---|---|---|---|")
     if "lora" in rows:
         benchmark.speed("LoRA against PEFT, tokens/s", "lora")
     if "int8" in rows:

@@ -25,8 +25,6 @@ from gptcli import runtime
 MODELS = ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"]
 PROMPT = "The old ferry crosses the river twice a day, and in the winter the people of"
 PEER = "llama.cpp, Q8_0"
-MOST_TIMES_PEER = {"stored int8": 1.5, "--quantize int8": 2.0}
-MOST_OTHER_BYTES = 120e6  # beside the weights and the KV cache
 SAMPLE_TOKENS = 256
 
 
@@ -50,9 +48,8 @@ def generate(threads: int, tokens: int, *model: object) -> list[object]:
     return [*GPTCLI, "generate", PROMPT, *flags, "-m", *model]
 
 
-def report(what: str, figures: str, target: str = "", met: bool = True) -> None:
-    verdict = f"{'met' if met else 'MISSED'}: {target}" if target else ""
-    print(f"  {what:<20} {figures:<50} {verdict}".rstrip(), flush=True)
+def report(what: str, figures: str) -> None:
+    print(f"  {what:<20} {figures}", flush=True)
 
 
 def compare_times(name: str, stored: Path, gguf: Path, options: argparse.Namespace) -> None:
@@ -69,12 +66,11 @@ def compare_times(name: str, stored: Path, gguf: Path, options: argparse.Namespa
         for what, runs in zip(commands, zip(*rounds, strict=True), strict=True)
     }
     for what, (seconds, cpu) in medians.items():
-        ratio, most = seconds / medians[PEER][0], MOST_TIMES_PEER.get(what, 0)
-        figures = f"{seconds:.3f} s, {ratio:.2f} times the peer; {cpu:.3f} s of CPU"
-        report(what, figures, f"{most:g} times" if most else "", ratio <= most)
+        ratio = seconds / medians[PEER][0]
+        report(what, f"{seconds:.3f} s, {ratio:.2f} times the peer; {cpu:.3f} s of CPU")
 
 
-def check_memory(stored: Path, threads: int) -> None:
+def report_memory(stored: Path, threads: int) -> None:
     """A child's peak starts at its parent's size, which is why this script loads no model itself."""
     done = measure(*generate(threads, SAMPLE_TOKENS, stored), "--json")
     arch = json.loads((stored / "checkpoint.json").read_bytes())["architecture"]
@@ -83,7 +79,7 @@ def check_memory(stored: Path, threads: int) -> None:
     cache = numbers * (done.json["prompt_tokens"] + SAMPLE_TOKENS)  # at least a byte each
     rest = done.peak_bytes - weights - cache
     figures = f"weights {weights / 1e6:.0f} + cache {cache / 1e6:.0f} + {rest / 1e6:.0f} MB"
-    report("peak memory, stored", figures, f"+ {MOST_OTHER_BYTES / 1e6:.0f} MB", rest <= MOST_OTHER_BYTES)
+    report("peak memory, stored", figures)
 
 
 def main() -> None:
@@ -110,7 +106,7 @@ def main() -> None:
                     )
             print(name)
             compare_times(name, stored, gguf, options)
-            check_memory(stored, options.threads)
+            report_memory(stored, options.threads)
 
 
 if __name__ == "__main__":

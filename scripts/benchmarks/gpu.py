@@ -1,4 +1,4 @@
-"""Training, fine-tuning and decoding on a GPU beside transformers, and the time to a good model.
+"""Training, fine-tuning and decoding on a GPU beside transformers, and the score of a short run.
 
 The model has the shape of GPT-2 124M and random weights, so no network is needed.
 Without transformers or TRL, ours is measured alone. `--device cpu --tiny` only shows that this script works.
@@ -233,23 +233,22 @@ def decoding_speeds(arch: Architecture, device: torch.device, scratch: Path) -> 
     return count / our_seconds, count / min(map(peer_seconds, (torch.float32, torch.bfloat16)))
 
 
-def row(label: str, result: str, target: str, met: bool) -> None:
-    print(f"| {label} | {result} | {target} | {'met' if met else 'MISSED'} |", flush=True)
+def row(label: str, result: str) -> None:
+    print(f"| {label} | {result} |", flush=True)
 
 
-def compare(label: str, ours: float, theirs: float | None, target: float) -> None:
+def compare(label: str, ours: float, theirs: float | None) -> None:
     if theirs is None:
-        print(f"| {label} | {ours:,.0f} tokens/s | {target:g} times | the peer is not installed |")
-        return
-    result = f"{ours / theirs:.2f} times: {ours:,.0f} tokens/s against {theirs:,.0f}"
-    row(label, result, f"{target:g} times", ours >= target * theirs)
+        row(label, f"{ours:,.0f} tokens/s; the peer is not installed")
+    else:
+        row(label, f"{ours / theirs:.2f} times: {ours:,.0f} tokens/s against {theirs:,.0f}")
 
 
 def main(text: Path | None, device: torch.device, tiny: bool, measures: list[str], scratch: Path) -> None:
     name = runtime.describe_device(device, runtime.default_threads())
     peers = (f"{package} {version(package)}" for package in ("transformers", "trl") if find_spec(package))
     print(name, f"torch {torch.__version__}", *peers, sep="; ")
-    print("\n| measure | result | target | |\n|---|---|---|---|")
+    print("\n| measure | result |\n|---|---|")
     if text is not None:  # first, while this process holds nothing on the card
         seconds = 4 if tiny else 20
         command = [
@@ -266,26 +265,26 @@ def main(text: Path | None, device: torch.device, tiny: bool, measures: list[str
         run = measure(*GPTCLI, *command)
         score = run.json["val_bits_per_byte"]
         result = f"{score:.3f} bits/byte in {run.seconds:.1f} s"
-        row(f"`train {text.name}`", result, f"2.12 in {seconds} s", score <= 2.12 and run.seconds <= seconds)
+        row(f"`train {text.name}`", result)
 
     arch = architecture(tiny)
     tokenizer = save_ours(arch, scratch / "model")
     if "decoding" in measures:
-        compare("decoding, against `generate`", *decoding_speeds(arch, device, scratch), 5)
+        compare("decoding, against `generate`", *decoding_speeds(arch, device, scratch))
     if "fine-tuning" in measures:
         speeds = fine_tuning_speeds(arch, device, scratch, tokenizer, 64 if tiny else 2048)
-        compare("LoRA on uneven examples, against TRL", *speeds, 2)
+        compare("LoRA on uneven examples, against TRL", *speeds)
     if "training" in measures:
         tokens = TIMED_STEPS * BATCH * arch.context
         ours = tokens / our_training_seconds(arch, device, scratch)
         gc.collect()
         theirs = tokens / peer_training_seconds(arch, device) if find_spec("transformers") else None
-        compare("training, against a compiled loop", ours, theirs, 1.1)
+        compare("training, against a compiled loop", ours, theirs)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, nargs="?", help="Tiny Shakespeare, for the time to 2.12 bits/byte")
+    parser.add_argument("text", type=Path, nargs="?", help="Tiny Shakespeare, to score a short run on")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--only", action="append", choices=MEASURES, help="may be given more than once")

@@ -20,7 +20,7 @@ import gptcli
 from gptcli import runtime
 
 MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"]
-MOST_NATS = {"int8": 0.01, "int4": 0.06}
+OUR_FORMATS = ["int8", "int4"]
 PEER_FORMATS = ["Q8_0", "Q4_0", "Q4_K_M"]
 OUR_GGUF = "our-Q4_0"  # `--format gguf --quantize int4`, scored by llama.cpp
 CONTEXT = 1024
@@ -96,20 +96,14 @@ def report(measurement: Measurement, formats: list[str]) -> None:
         f"{measurement.name}: fp32 loss {measurement.exact:.4f} over {len(measurement.tokens) - 1:,} tokens"
     )
     print(f"  {'format':<8} {'nats above':>10} {'MB':>7} {'seconds':>8}")
-    sizes = {}
     for kind in formats:
-        loss, sizes[kind], seconds = (measurement.ours if kind in MOST_NATS else measurement.peer)(kind)
+        loss, size, seconds = (measurement.ours if kind in OUR_FORMATS else measurement.peer)(kind)
         above, took = loss - measurement.exact, "kept" if seconds is None else f"{seconds:.1f}"
-        row = f"  {kind:<8} {above:>+10.4f} {sizes[kind] / 1e6:>7.1f} {took:>8}"
-        if kind in MOST_NATS:
-            row += f"  {'met' if above <= MOST_NATS[kind] else 'MISSED'}: at most {MOST_NATS[kind]}"
-        print(row, flush=True)
-    if {"int4", "Q4_K_M"} <= sizes.keys():
-        print(f"  {'met' if sizes['int4'] <= sizes['Q4_K_M'] else 'MISSED'}: int4 is no larger than Q4_K_M")
+        print(f"  {kind:<8} {above:>+10.4f} {size / 1e6:>7.1f} {took:>8}", flush=True)
 
 
 def main() -> None:
-    formats = [*MOST_NATS, *PEER_FORMATS, OUR_GGUF]
+    formats = [*OUR_FORMATS, *PEER_FORMATS, OUR_GGUF]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

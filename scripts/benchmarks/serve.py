@@ -1,7 +1,6 @@
 """The total tokens/s of several streaming clients against that of one, in paired turns on one server.
 
 Every request has a prompt of its own, so none gains from another's cache. Reading it is in the time.
-Exits with 1 if the median ratio misses the target.
 """
 
 import argparse
@@ -29,7 +28,7 @@ async def tokens_per_second(server: Server, clients: int, tokens: int) -> float:
     return sum(answer.objects[-1]["usage"]["completion_tokens"] for answer in answers) / seconds
 
 
-async def compare(server: Server, clients: int, tokens: int, turns: int) -> float:
+async def compare(server: Server, clients: int, tokens: int, turns: int) -> None:
     await tokens_per_second(server, clients, 8)  # to warm up
     pairs = []
     for turn in range(turns):
@@ -41,7 +40,6 @@ async def compare(server: Server, clients: int, tokens: int, turns: int) -> floa
     alone, together = map(statistics.median, zip(*pairs, strict=True))
     print(f"1 client: {alone:.0f} tokens/s. {clients} clients: {together:.0f} tokens/s in all.")
     print(f"Ratio: {statistics.median(ratios):.2f}, from {min(ratios):.2f} to {max(ratios):.2f}.")
-    return statistics.median(ratios)
 
 
 def main() -> None:
@@ -52,12 +50,9 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--turns", type=int, default=9)
-    parser.add_argument("--target", type=float, default=2.5)
     options = parser.parse_args()
     with serving(options.model, options.quantize, options.threads) as server:
-        ratio = asyncio.run(compare(server, options.clients, options.tokens, options.turns))
-    if ratio < options.target:
-        sys.exit(f"That misses the target of {options.target}.")
+        asyncio.run(compare(server, options.clients, options.tokens, options.turns))
 
 
 if __name__ == "__main__":

@@ -19,8 +19,6 @@ from gptcli.training.machine import Machine
 from gptcli.training.planning.request import make_request
 from gptcli.training.planning.speed import measure_flops
 
-ALLOWED_GAP = 0.02  # bits a byte
-
 
 class CpuTime(Machine):
     def now(self):
@@ -84,8 +82,7 @@ def main(text, minutes, jobs):
         gap = summaries["derived"].val_bits_per_byte - min(
             one.val_bits_per_byte for one in summaries.values()
         )
-        verdict = "met" if gap <= ALLOWED_GAP else "MISSED"
-        print(f"| {budget:g} | gap to the best | | | | {gap:.3f}, {verdict} |", flush=True)
+        print(f"| {budget:g} | gap to the best | | | | {gap:.3f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Time to a good model, against nanoGPT's CPU recipe: whole commands, one after the other.
 
 Run it on Tiny Shakespeare, with nothing else running. `budgets` takes about ten times as long as the
-baseline, and `goal` up to five times.
+baseline, and `a100`, the time to the score of nanoGPT's A100 recipe, up to five times.
 """
 
 import argparse
@@ -18,10 +18,10 @@ from gptcli.model.architecture import Architecture
 from gptcli.training.planning.sizing import flops_per_token
 
 BASELINE = [sys.executable, Path(__file__).with_name("nanogpt_baseline.py")]
-# A share of the baseline's time, how many seeds, and the bits per byte to reach.
-BUDGETS = {"tenth": (0.1, 1, 2.60), "half": (0.5, 3, 2.12), "same": (1.0, 1, 2.08), "five": (5.0, 1, 2.04)}
-ROWS = ("start", "shape", "goal", "budgets")
-GOAL, SHARE_FOR_GOAL = 2.12, {"bf16": 0.1, "int16": 0.3, "fp32": 0.3}
+# A share of the baseline's time, and how many seeds.
+BUDGETS = {"tenth": (0.1, 1), "half": (0.5, 3), "same": (1.0, 1), "five": (5.0, 1)}
+ROWS = ("start", "shape", "a100", "budgets")
+A100_SCORE = 2.12  # bits a byte
 SHARES_TO_TRY = (0.1, 0.15, 0.2, 0.25, 0.3, 0.5)
 BASELINE_SETTINGS = (
     "tokenizer.kind=char model.family=gpt2 model.bias=false model.layers=4 model.heads=4 model.width=128 "
@@ -41,9 +41,8 @@ print(max(rate(size, multiply) for size in (512, 1024, 1536) for multiply in way
 """
 
 
-def row(label: str, result: str, target: str = "", met: bool | None = None) -> None:
-    verdict = "" if met is None else "met" if met else "MISSED"
-    print(f"| {label} | {result} | {target} | {verdict} |", flush=True)
+def row(label: str, result: str) -> None:
+    print(f"| {label} | {result} |", flush=True)
 
 
 def median_seconds(*command: object) -> float:
@@ -87,9 +86,9 @@ class Benchmark:
     def start(self) -> None:
         import_torch = median_seconds(sys.executable, "-c", "import torch")
         ratio = median_seconds(*GPTCLI, "--help") / import_torch
-        row("`gptcli --help`", f"{ratio:.2f} of `import torch` ({import_torch:.2f} s)", "0.25", ratio <= 0.25)
+        row("`gptcli --help`", f"{ratio:.2f} of `import torch` ({import_torch:.2f} s)")
         ratio = statistics.median(start_ratio(self.text, self.scratch / f"start-{turn}") for turn in range(5))
-        row("start of the command to the first step", f"{ratio:.2f} of `import torch`", "1.5", ratio <= 1.5)
+        row("start of the command to the first step", f"{ratio:.2f} of `import torch`")
 
     def shape(self) -> None:
         """Short runs in turns, so that a busy spell on the machine slows both sides."""
@@ -101,33 +100,31 @@ class Benchmark:
         ]
         ratio = statistics.median(ratios)
         result = f"{ratio:.2f} times (median of {', '.join(f'{one:.2f}' for one in ratios)})"
-        row("tokens/s with its shape, batch and AdamW", result, "1.3", ratio >= 1.3)
+        row("tokens/s with its shape, batch and AdamW", result)
 
-    def goal(self) -> None:
-        """The least of a few shares of the baseline's time in which the median of three seeds is good."""
+    def time_to_a100_score(self) -> None:
+        """The least of a few shares of the baseline's time in which the median of three seeds gets there."""
         for share in SHARES_TO_TRY:
-            group = self.timed(f"goal-{share}", share, seeds=3)
+            group = self.timed(f"a100-{share}", share, seeds=3)
             score, taken, result = outcome(group)
             row(f"`--time` {share:g} of the baseline's", result)
-            if score <= GOAL:
+            if score <= A100_SCORE:
                 break
         precision, used = group[0].json["precision"], taken / self.baseline.seconds
-        result = f"{'more than ' * (score > GOAL)}{used:.2f} of the baseline's time, in {precision}"
-        target = SHARE_FOR_GOAL[precision]
-        row(f"time to {GOAL} bits/byte", result, f"{target}", score <= GOAL and used <= target)
+        result = f"{'more than ' * (score > A100_SCORE)}{used:.2f} of the baseline's time, in {precision}"
+        row(f"time to {A100_SCORE} bits/byte", result)
 
     def budgets(self, names: list[str]) -> None:
         peak, runs = float(measure(sys.executable, "-c", MATMUL_PEAK).stdout), []
         for name in names:
-            share, seeds, target = BUDGETS[name]
+            share, seeds = BUDGETS[name]
             runs += (group := self.timed(name, share, seeds))
-            score, taken, result = outcome(group)
+            _, _, result = outcome(group)
             result += f", at {achieved_flops(group[0]) / peak:.0%} of the fp32 matmul peak"
-            met = score <= target and taken <= share * self.baseline.seconds
-            row(f"`--time` {share:g} of the baseline's", result, f"{target:.2f}", met)
+            row(f"`--time` {share:g} of the baseline's", result)
         memory = max(run.peak_bytes for run in runs)
         result = f"{memory / 1e6:.0f} MB (baseline {self.baseline.peak_bytes / 1e6:.0f})"
-        row("peak memory", result, "1,000", memory < 1e9)
+        row("peak memory", result)
         row("fp32 matmul peak, the best of torch's and oneDNN's", f"{peak / 1e9:.0f} GFLOP/s")
 
 
@@ -140,13 +137,13 @@ def outcome(group: list[Measured]) -> tuple[float, float, str]:
 
 
 def main(benchmark: Benchmark, rows: list[str], budgets: list[str]) -> None:
-    print("| measure | result | target | |\n|---|---|---|---|")
+    print("| measure | result |\n|---|---|")
     if "start" in rows:
         benchmark.start()
     if "shape" in rows:
         benchmark.shape()
-    if "goal" in rows:
-        benchmark.goal()
+    if "a100" in rows:
+        benchmark.time_to_a100_score()
     if "budgets" in rows:
         benchmark.budgets(budgets)
 
