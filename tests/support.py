@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from gptcli.checkpoint.contents import Checkpoint
+from gptcli.model import edits
 from gptcli.model.architecture import FAMILIES, IMPORTED_FAMILIES, Architecture
 from gptcli.model.transformer import Transformer
 from gptcli.tokenizer.learning import BpeLearner
@@ -63,6 +64,15 @@ def tiny_checkpoint(family="modern", tokenizer=None, **changes):
     tokenizer = tokenizer or tiny_tokenizer()
     module = tiny_model(family, **{"vocab_size": tokenizer.vocab_size} | changes)
     return Checkpoint(f"tiny-{family}", module.arch, module.state_dict(), tokenizer)
+
+
+def edit_model(monkeypatch, *patch):
+    """Make a change by `monkeypatch.setattr(*patch)`, and have it look like an edit to layers.py."""
+    monkeypatch.setattr(*patch)
+    sources = edits._SOURCES | {"layers.py": b"edited = True"}
+    monkeypatch.setattr(edits, "_SOURCES", sources)
+    monkeypatch.setattr(edits, "_read_sources", lambda: sources)
+    monkeypatch.setattr(edits, "_edited_files", set())
 
 
 def shared_file(name):

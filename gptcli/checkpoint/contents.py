@@ -9,7 +9,8 @@ from gptcli.checkpoint.weights import FLOAT_TYPES, entries, type_name
 from gptcli.errors import InputError
 from gptcli.model.architecture import Architecture
 from gptcli.model.edits import find_edit
-from gptcli.model.shapes import BITS, MOST_HEADS, Layout, Quantization, future_layouts, model_layouts
+from gptcli.model.mixers.spec import TensorSpec, tensor_specs
+from gptcli.model.shapes import BITS, MOST_HEADS, Quantization, future_tensors, model_tensors
 from gptcli.tokenizer.base import Tokenizer
 
 if TYPE_CHECKING:
@@ -96,15 +97,15 @@ class Checkpoint:
                 f"{self.source}: {len(self.weights)} tensors cannot hold {self.arch.layers} layers."
             )
         if find_edit():
-            model, heads = self._edited_layouts()
+            model, heads = self._edited_tensors()
         else:
-            model = model_layouts(self.arch, self._bits())
-            heads = future_layouts(self.arch, self.future_tokens)
+            model = model_tensors(self.arch, self._bits())
+            heads = future_tensors(self.arch, self.future_tokens)
         self._check_tensors(self.weights, model, exact_types=self.quantization is not None)
         self._check_tensors(self.future, heads if self.future else {}, exact_types=False)
 
     def _check_tensors(
-        self, weights: Mapping[str, "Tensor"], expected: dict[str, Layout], *, exact_types: bool
+        self, weights: Mapping[str, "Tensor"], expected: dict[str, TensorSpec], *, exact_types: bool
     ) -> None:
         tensors = entries(weights)
         for name in sorted(expected.keys() | tensors.keys()):
@@ -121,18 +122,15 @@ class Checkpoint:
             if found != wanted and (exact_types or found not in FLOAT_TYPES):
                 raise InputError(f"{self.source}: the tensor {name} has type {found}, not {wanted}.")
 
-    def _edited_layouts(self) -> list[dict[str, Layout]]:
-        """Those of the model and of its heads. An edit may add a tensor or reshape one, so they are built."""
+    def _edited_tensors(self) -> list[dict[str, TensorSpec]]:
+        """The tensors of the model and of its heads, which are built, as an edit may add or reshape one."""
         import torch
 
         from gptcli.model.future import FutureHeads
 
         with torch.device("meta"):
             modules = self._unset_module(), FutureHeads(self.arch, self.future_tokens)
-        return [
-            {name: Layout(tensor.shape, type_name(tensor)) for name, tensor in module.state_dict().items()}
-            for module in modules
-        ]
+        return [tensor_specs(module) for module in modules]
 
     def _unset_module(self, dropout: float = 0.0) -> "Transformer":
         from gptcli.model.quantized import QuantizedTransformer

@@ -55,7 +55,11 @@ class Lora(pydantic.BaseModel, extra="forbid", defer_build=True):
 
 class Manifest(pydantic.BaseModel, extra="forbid", defer_build=True):
     format_version: int = FORMAT_VERSION
-    architecture: Annotated[Architecture, pydantic.AfterValidator(check_architecture)]
+    architecture: Annotated[
+        Architecture,
+        pydantic.AfterValidator(check_architecture),
+        pydantic.PlainSerializer(Architecture.to_json),
+    ]
     chat_template: str | None = None
     documents: Literal["file", "line"] = "file"
     quantization: Quantization | None = None

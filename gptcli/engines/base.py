@@ -17,7 +17,8 @@ class Feed(NamedTuple):
     """Tokens for one sequence of a batch.
 
     They follow the first `start` tokens in that slot of the cache and replace whatever came after
-    those, so going back is a matter of feeding at an earlier `start`.
+    those, so going back is a matter of feeding at an earlier `start`. That is right for every mixer, but
+    one whose state cannot rewind then reads the slot's tokens again.
     """
 
     slot: int
@@ -69,6 +70,10 @@ class Engine(Protocol[CacheT]):
     name: str
     arch: Architecture
     rough_logits_work: int  # in multiplications for one token
+
+    @staticmethod
+    def supports(arch: Architecture) -> bool:
+        """Whether the engine computes such a model. The torch engine runs those that the others do not."""
 
     def new_cache(self, slots: int, capacity: int) -> CacheT: ...
 

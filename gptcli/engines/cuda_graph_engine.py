@@ -18,8 +18,9 @@ from gptcli.engines.base import Drawn, Feed, Future, NextDraw, Scores
 from gptcli.engines.torch_engine import TorchEngine, to_array
 from gptcli.engines.unpacked import unpacked
 from gptcli.errors import notes
+from gptcli.model.architecture import Architecture
 from gptcli.model.biases import layers_with_large_biases
-from gptcli.model.cache import KVCache, Placement
+from gptcli.model.cache import ModelCache, Placement
 from gptcli.model.transformer import Transformer
 
 Step = Callable[[], Tensor]
@@ -33,9 +34,9 @@ class StaticStep:
     A slot with no feed writes to the cache's spare position.
     """
 
-    def __init__(self, module: Transformer, cache: KVCache, record: Callable[[Step], Step]) -> None:
+    def __init__(self, module: Transformer, cache: ModelCache, record: Callable[[Step], Step]) -> None:
         self._module, self._cache, self._record = module, cache, record
-        device = cache.keys.device
+        device = module.frequencies.device
         self._slots = torch.arange(cache.slots, device=device)
         self._inputs = torch.zeros((2, cache.slots, 1), dtype=torch.int64, device=device)  # ids, positions
         self._recorded: dict[int, Step] = {}
@@ -62,7 +63,7 @@ class StaticStep:
         return logits.clone() if rows == list(range(cache.slots)) else logits[rows]
 
 
-def _step(module: Transformer, cache: KVCache, slots: Tensor, inputs: Tensor, visible: int) -> Step:
+def _step(module: Transformer, cache: ModelCache, slots: Tensor, inputs: Tensor, visible: int) -> Step:
     def step() -> Tensor:
         tokens, positions = inputs  # each (slots, 1)
         mask = torch.arange(visible, device=inputs.device) <= positions[:, None, :, None]
@@ -94,7 +95,7 @@ def capture(step: Step, device: torch.device) -> Step:
 @dataclass
 class _Storage:
     engine: TorchEngine
-    cache: KVCache
+    cache: ModelCache
     step: StaticStep
 
 
@@ -127,6 +128,11 @@ class CudaGraphEngine:
         self._checkpoint, self._device, self._capture = checkpoint, device, capture
         self._generating = self._narrow() or self._exact
         self._can_capture = True
+
+    @staticmethod
+    def supports(arch: Architecture) -> bool:
+        """A graph steps idle slots too, and its warm-up repeats a step. Neither harms keys and values."""
+        return not arch.mixers_other_than("attention")
 
     def new_cache(self, slots: int, capacity: int) -> GraphCache:
         return GraphCache(slots, capacity)

@@ -10,8 +10,9 @@ import numpy as np
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.weights import BFLOAT16, as_array, as_float32, entries
 from gptcli.engines.base import Feed, Scores
-from gptcli.engines.frequencies import position_frequencies
 from gptcli.kernels import _inference
+from gptcli.model.architecture import Architecture
+from gptcli.model.frequencies import SINUSOID_THETA, inverse_frequencies, rope_amplitude, rope_frequencies
 from gptcli.model.shapes import GROUP, TILE
 
 # A vocabulary learns its common tokens first, so the lowest ids make up most of any text.
@@ -40,10 +41,9 @@ class NativeEngine:
         self.arch = checkpoint.arch
         self.kernels = kernels or _inference.usable_kernels()[0]
         partner = [beside._model] if beside else []
-        amplitude = self.arch.rope_scaling.amplitude if self.arch.rope_scaling else 1.0
         arrays = native_arrays(checkpoint, threads)
         self._model: _inference.Model = _inference.Model(
-            self.arch, amplitude, arrays, self.kernels, threads, *partner
+            self.arch, rope_amplitude(self.arch), arrays, self.kernels, threads, *partner
         )
         self._mappings = {_mapping(array) for name, array in arrays.items() if name.endswith(".codes")}
         self._passes = 0
@@ -51,6 +51,10 @@ class NativeEngine:
         common = min(max(self.arch.vocab_size * _COMMON_SHARE, _FEWEST_COMMON), self.arch.vocab_size)
         self._common_tiles = list(range(math.ceil(common / TILE)))
         self.rough_logits_work = int(common * self.arch.width)
+
+    @staticmethod
+    def supports(arch: Architecture) -> bool:
+        return not arch.mixers_other_than("attention")
 
     def new_cache(self, slots: int, capacity: int) -> _inference.Cache:
         return self._model.new_cache(slots, capacity)
@@ -127,7 +131,7 @@ class NativeFuture:
 
 def native_arrays(checkpoint: Checkpoint, threads: int = 1) -> dict[str, np.ndarray]:
     """The weights as the C++ reads them. Quantised ones are stored that way, so they are not copied."""
-    weights = entries(checkpoint.weights)
+    arch, weights = checkpoint.arch, entries(checkpoint.weights)
     if checkpoint.quantization is None:
         matrices = {
             name: w
@@ -138,7 +142,9 @@ def native_arrays(checkpoint: Checkpoint, threads: int = 1) -> dict[str, np.ndar
         arrays |= _in_tiles(matrices, threads)
     else:
         arrays = {name: as_array(w) for name, w in weights.items()}
-    return _readable(arrays | {"frequencies": position_frequencies(checkpoint.arch)})
+    is_rope = arch.positions == "rope"
+    frequencies = rope_frequencies(arch) if is_rope else inverse_frequencies(arch.width, SINUSOID_THETA)
+    return _readable(arrays | {"frequencies": frequencies.flatten()})
 
 
 def _mapping(array: Any) -> mmap.mmap | None:

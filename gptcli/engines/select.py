@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from gptcli import runtime
 from gptcli.checkpoint.contents import Checkpoint
@@ -30,7 +30,7 @@ def open_engine(
     threads: int,
     beside: Engine | None = None,
 ) -> Engine:
-    """`auto` is the native engine on a CPU and CUDA graphs on a GPU, unless the model's code is edited.
+    """`auto` is the native engine on a CPU and CUDA graphs on a GPU, if that can run the model as written.
 
     `threads` is for the native engine's own pool. `beside` is an engine that this one will take turns with.
     """
@@ -41,40 +41,52 @@ def open_engine(
         )
     if engine == "native" and not native_is_built():
         raise InputError(f"This install has no native engine. {_HOW_TO_BUILD} Or use --engine torch.")
-    wants_native = engine != "torch" and kind == "cpu"
-    edit = edits.find_edit()
-    if not edit and wants_native and native_is_built() and not native_holds(checkpoint.arch):
-        edit = "an edit in gptcli/model/ changes its results"
-    if edit:
+    fast = _fast_engine(engine, kind)
+    if obstacle := _why_module_must_run(fast, checkpoint.arch):
         if checkpoint.quantization is not None:
             from gptcli.model.quantized import check_quantizable
 
             check_quantizable(checkpoint.arch)
-        return open_edited(checkpoint.build_module().to(device), edit, engine)
-    if wants_native:
-        if native_is_built():
-            from gptcli.engines.native_engine import NativeEngine
-
-            return NativeEngine(
-                checkpoint, threads, beside=beside if isinstance(beside, NativeEngine) else None
-            )
-        _note_fallback()
-    return _open_in_torch(checkpoint, str(device), graphs=engine == "auto" and kind == "cuda")
-
-
-def _open_in_torch(checkpoint: Checkpoint, device: str, *, graphs: bool) -> Engine:
+        return open_edited(checkpoint.build_module().to(device), obstacle, engine)
+    if fast and kind == "cpu":
+        return fast(checkpoint, threads, beside=beside if isinstance(beside, fast) else None)
     import torch
 
-    from gptcli.engines.cuda_graph_engine import CudaGraphEngine
     from gptcli.engines.torch_engine import TorchEngine
 
-    if graphs and (checkpoint.quantization is None or _unpacks(checkpoint, device)):
-        return CudaGraphEngine(checkpoint, torch.device(device))
+    if fast and (checkpoint.quantization is None or _unpacks(checkpoint, str(device))):
+        return fast(checkpoint, torch.device(device))
     return TorchEngine(checkpoint.build_module().to(device))
 
 
+def _fast_engine(engine: EngineChoice, device_kind: str) -> Any:
+    """The class of the engine that would stand in for the module, or None."""
+    if engine != "torch" and device_kind == "cpu":
+        if native_is_built():
+            from gptcli.engines.native_engine import NativeEngine
+
+            return NativeEngine
+        _warn_not_built()
+    if engine == "auto" and device_kind == "cuda":
+        from gptcli.engines.cuda_graph_engine import CudaGraphEngine
+
+        return CudaGraphEngine
+    return None
+
+
+def _why_module_must_run(fast: Any, arch: Architecture) -> str | None:
+    """Why only the module as it is written gives the right results, as a clause for a message."""
+    if fast and not fast.supports(arch):
+        return f"the {fast.name} engine lacks one of the model's mixers ({arch.mixers_other_than()})"
+    if edit := edits.find_edit(arch):
+        return edit
+    if fast and fast.name == "native" and not native_passes_probe(arch):
+        return "an edit in gptcli/model/ changes its results"
+    return None
+
+
 def _unpacks(checkpoint: Checkpoint, device: str) -> bool:
-    """Whether a quantised model fits the GPU in float32, with room for its cache. It says what follows."""
+    """Whether a quantised model fits the GPU in float32, with room for its cache. It tells the user."""
     kind = checkpoint.quantization
     if 4 * checkpoint.arch.matrix_parameters > 0.75 * runtime.total_memory(device):
         notes.warning(
@@ -89,16 +101,14 @@ def _unpacks(checkpoint: Checkpoint, device: str) -> bool:
     return True
 
 
-def open_edited(module: "Transformer", edit: str, engine: EngineChoice) -> Engine:
-    """The engine for a module that is not the stock one. `edit` says why it is not."""
+def open_edited(module: "Transformer", reason: str, engine: EngineChoice) -> Engine:
+    """The engine for a module that must run as it is written. `reason` says why, as a clause."""
     from gptcli.engines.edited_engine import EditedEngine
 
     if engine == "native":
-        raise InputError(
-            f"The native engine computes only the stock model, and {edit}. Use --engine auto or torch."
-        )
+        raise InputError(f"Only PyTorch can run this model, because {reason}. Use --engine auto or torch.")
     if engine == "auto":
-        notes.warning(f"PyTorch runs the module as it is written, which is slower, because {edit}.")
+        notes.warning(f"PyTorch runs the module as it is written, which is slower, because {reason}.")
     return EditedEngine(module)
 
 
@@ -110,14 +120,14 @@ def native_is_built() -> bool:
     return True
 
 
-def native_holds(arch: Architecture) -> bool:
+def native_passes_probe(arch: Architecture) -> bool:
     """Whether the native engine gives the module's logits on a probe like `arch`."""
 
     def compare(probe: Architecture) -> bool:
         weights = edits.build_probe(probe).state_dict()
         return native_agrees(Checkpoint("the probe", probe, weights, CharTokenizer("a")))
 
-    return edits.holds("inference", arch, compare)
+    return edits.passes_probe("inference", arch, compare)
 
 
 def native_agrees(checkpoint: Checkpoint) -> bool:
@@ -139,5 +149,5 @@ def native_agrees(checkpoint: Checkpoint) -> bool:
 
 
 @functools.cache  # once is enough
-def _note_fallback() -> None:
+def _warn_not_built() -> None:
     notes.warning(f"This install has no native engine, so the slower torch engine runs. {_HOW_TO_BUILD}")

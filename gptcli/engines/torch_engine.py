@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.engines.base import Feed, Scores
-from gptcli.model.cache import KVCache, Placement
+from gptcli.model.architecture import Architecture
+from gptcli.model.cache import ModelCache, Placement
 from gptcli.model.future import FutureHeads
 from gptcli.model.transformer import Transformer
 
 
 def to_array(tensor: Tensor) -> np.ndarray:
-    """A result as engines give it."""
+    """A tensor as the float32 array that engines return."""
     return tensor.float().cpu().numpy()
 
 
@@ -53,14 +54,18 @@ class TorchEngine:
         self._dtype = next(module.parameters()).dtype
         self.rough_logits_work = self.arch.vocab_size * self.arch.width
 
-    @torch.inference_mode()
-    def new_cache(self, slots: int, capacity: int) -> KVCache:
-        return KVCache(self.arch, slots, capacity, self.device, self._dtype)
+    @staticmethod
+    def supports(arch: Architecture) -> bool:
+        return True
 
-    def forward(self, cache: KVCache, feeds: Sequence[Feed]) -> np.ndarray:
+    @torch.inference_mode()
+    def new_cache(self, slots: int, capacity: int) -> ModelCache:
+        return self.module.new_cache(slots, capacity)
+
+    def forward(self, cache: ModelCache, feeds: Sequence[Feed]) -> np.ndarray:
         return to_array(self.head(self.states(cache, feeds)))
 
-    def hidden(self, cache: KVCache, feeds: Sequence[Feed]) -> np.ndarray:
+    def hidden(self, cache: ModelCache, feeds: Sequence[Feed]) -> np.ndarray:
         return to_array(self.states(cache, feeds))
 
     def logits(self, hidden: np.ndarray) -> np.ndarray:
@@ -79,8 +84,22 @@ class TorchEngine:
         return TorchFuture(heads.to(self.device), self.module.embedding)
 
     @torch.inference_mode()
-    def states(self, cache: KVCache, feeds: Sequence[Feed]) -> Tensor:
+    def states(self, cache: ModelCache, feeds: Sequence[Feed]) -> Tensor:
         """`hidden`, left on the device."""
+        computed = []
+        for feed in feeds:  # a state that cannot go back to the feed's start is computed from the beginning
+            continues = cache.write_tokens(feed.slot, feed.start, feed.tokens)
+            computed.append(feed if continues else feed._replace(start=0, tokens=cache.tokens[feed.slot]))
+        if cache.can_rewind or len({len(feed.tokens) for feed in computed}) == 1:
+            return self._one_pass(cache, computed)
+        return torch.cat([self._one_pass(cache, [feed]) for feed in computed])  # padding would enter a state
+
+    @torch.inference_mode()
+    def head(self, states: Tensor) -> Tensor:
+        """`logits`, left on the device."""
+        return self.module.logits(states.to(self._dtype)).float()
+
+    def _one_pass(self, cache: ModelCache, feeds: Sequence[Feed]) -> Tensor:
         # Short feeds are padded on the right, where the causal mask hides the padding from them.
         shape = (len(feeds), max(len(feed.tokens) for feed in feeds))
         tokens = np.zeros(shape, dtype=np.int64)
@@ -88,20 +107,13 @@ class TorchEngine:
         wanted = np.zeros(shape, dtype=np.bool_)
         for row, feed in enumerate(feeds):
             count = len(feed.tokens)
-            if feed.start + count > cache.capacity:
-                raise ValueError(f"{feed.start + count} tokens do not fit a cache of {cache.capacity}")
             tokens[row, :count] = feed.tokens
             positions[row, :count] = np.arange(feed.start, feed.start + count)
             wanted[row, count - feed.outputs : count] = True
         hidden = self.module.hidden(self._tensor(tokens), self._place(cache, feeds, self._tensor(positions)))
         return hidden.flatten(0, 1)[self._tensor(np.flatnonzero(wanted))]
 
-    @torch.inference_mode()
-    def head(self, states: Tensor) -> Tensor:
-        """`logits`, left on the device."""
-        return self.module.logits(states.to(self._dtype)).float()
-
-    def _place(self, cache: KVCache, feeds: Sequence[Feed], positions: Tensor) -> Placement:
+    def _place(self, cache: ModelCache, feeds: Sequence[Feed], positions: Tensor) -> Placement:
         slots = [feed.slot for feed in feeds]
         slot_ids = torch.tensor(slots, device=self.device)
         adjacent = slots == list(range(slots[0], slots[0] + len(slots)))

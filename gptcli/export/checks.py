@@ -10,7 +10,7 @@ from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.huggingface.config import MODEL_TYPES
 from gptcli.config.loading import load_section
 from gptcli.config.schema import SamplingConfig
-from gptcli.engines.select import native_agrees, native_holds, native_is_built
+from gptcli.engines.select import native_agrees, native_is_built, native_passes_probe
 from gptcli.errors import InputError, notes
 from gptcli.model import edits
 from gptcli.model.architecture import Architecture
@@ -75,12 +75,15 @@ def _edit_that_matters(checkpoint: Checkpoint) -> str | None:
     arch, edit = checkpoint.arch, edits.find_edit()
     if not native_is_built() or (edit and arch.context > edits.PROBE_CONTEXT):
         return edit  # there is no telling
-    if native_holds(arch) and (not edit or native_agrees(checkpoint)):
+    if native_passes_probe(arch) and (not edit or native_agrees(checkpoint)):
         return None
     return edit or "an edit in gptcli/model/ changes its results"
 
 
 def _obstacle(arch: Architecture) -> str | None:
+    """The part of this architecture that the other programs lack, if there is one."""
+    if mixers := arch.mixers_other_than("attention"):
+        return f"mixer like {mixers}"
     if arch.family == "classic":
         return (
             "causal model like the classic family, with sinusoidal positions and a norm after each addition"

@@ -19,7 +19,7 @@ from gptcli.export.checks import check_destination, check_exportable, check_rang
 from gptcli.export.gguf_int4 import with_q4_0_blocks
 from gptcli.export.gguf_vocabulary import add_vocabulary, splits_as_qwen
 from gptcli.model.architecture import Architecture
-from gptcli.model.positions import inverse_frequencies, rope_frequencies
+from gptcli.model.positions import inverse_frequencies, rope_tables
 from gptcli.quantization.quantize_key import check_calibration
 from gptcli.shell import quoted
 from gptcli.storage.atomic import atomically
@@ -212,7 +212,7 @@ def _add_rope_scaling(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
         writer.add_rope_scaling_orig_ctx_len(scaling.original_context)
         writer.add_rope_scaling_attn_factors(scaling.amplitude / yarn_amplitude(scaling.factor))
     elif scaling.kind == "llama3" and arch.family == "llama":
-        slowdown = inverse_frequencies(arch.head_dim, arch.rope_theta) / rope_frequencies(arch)
+        slowdown = inverse_frequencies(arch.head_dim, arch.rope_theta) / rope_tables(arch)[0]
         writer.add_tensor("rope_freqs.weight", slowdown.numpy())
     else:
         raise _refusal(checkpoint, f"these settings of {scaling.kind} RoPE scaling")

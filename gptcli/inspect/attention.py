@@ -14,8 +14,8 @@ from gptcli.config.schema import ControlTokens, SamplingConfig
 from gptcli.errors import InputError, RunError, notes
 from gptcli.generation.prompts import last_tokens, text_prompt
 from gptcli.inspect.labels import Token
-from gptcli.model.attention import Attention
 from gptcli.model.edits import find_edit
+from gptcli.model.mixers.attention import Attention
 from gptcli.model.transformer import Transformer
 
 _CELLS_IN_A_FILE = 5_000_000  # over all of its maps
@@ -97,6 +97,9 @@ def attention_maps(
     """The maps for the tokens that `generate --no-heal` would feed. No `layer` or `head` means all."""
     arch = model._checkpoint.arch
     layers, heads = _chosen("layer", layer, arch.layers), _chosen("head", head, arch.heads)
+    layers = [number for number in layers if arch.mixer(number) == "attention"]
+    if not layers:
+        raise InputError(f"{model.name} has no attention{'' if layer is None else f' in layer {layer}'}.")
     options = model._defaults.under(options).model_copy(update={"heal": False})
     ids = text_prompt(text, model._checkpoint, options, control_tokens).tokens
     if len(ids) > arch.context:

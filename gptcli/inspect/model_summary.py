@@ -14,7 +14,9 @@ from torch import Tensor
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.errors import RunError
 from gptcli.model.architecture import Architecture
-from gptcli.model.positions import RotaryEmbedding, rope_amplitude, rope_frequencies, sinusoids
+from gptcli.model.frequencies import rope_amplitude
+from gptcli.model.mixers import MIXERS
+from gptcli.model.positions import RotaryEmbedding, rope_tables, sinusoids
 from gptcli.model.quantized import QuantizedTransformer, matrix_shapes
 from gptcli.model.transformer import Transformer
 from gptcli.quantization.quantize import SHARE_AT_SIX_BITS
@@ -26,12 +28,12 @@ _PARTS = {
     "token embedding": r"^embedding\.",
     "position embedding": r"^position_embedding\.",
     "norms": r"norm\.",
-    "attention": r"\.attention\.",
+    **{name: rf"^blocks\.\*\.{name}\." for name in MIXERS},
     "MLP": r"\.mlp\.",
     "head": r"^head\.",
     "other": r"",  # what an edit to the model has added
 }
-_ORDER = ["token embedding", "position embedding", "attention", "MLP", "norms", "head", "other", _FUTURE]
+_ORDER = ["token embedding", "position embedding", *MIXERS, "MLP", "norms", "head", "other", _FUTURE]
 _TYPE_NAMES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16", torch.float64: "f64"}
 
 
@@ -70,9 +72,9 @@ def position_encoding(checkpoint: Checkpoint) -> PositionEncoding:
     elif arch.positions == "sinusoidal":
         values = sinusoids(positions, arch.width)
     else:
-        values = torch.cat(
-            RotaryEmbedding.at(positions, rope_frequencies(arch), rope_amplitude(arch)), dim=-1
-        )[:, 0]
+        values = torch.cat(RotaryEmbedding.at(positions, rope_tables(arch), rope_amplitude(arch)), dim=-1)[
+            :, 0
+        ]
     if not values.isfinite().all():
         raise RunError("The position embedding holds NaN or infinity. The weights are broken.")
     return PositionEncoding(_EXPLANATIONS[arch.positions], values.T)
@@ -125,7 +127,7 @@ class ModelSummary:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        """A key and a value for each layer and KV head, in float32."""
+        """A key and a value for each attention layer and KV head, in float32."""
         return 4 * self.arch.cached_per_token
 
     @property
@@ -140,6 +142,7 @@ class ModelSummary:
             ("family", arch.family),
             ("parameters", f"{self.parameters:,}" + f", without the {_FUTURE}" * bool(self.future_bytes)),
             ("layers", f"{arch.layers}, of width {arch.width:,}"),
+            *([("mixers", ", ".join(arch.mixers))] if arch.mixers != ("attention",) else []),
             ("heads", f"{arch.heads}, of size {arch.head_dim}; {arch.kv_heads} for keys and values"),
             ("MLP", f"{mlp}, {arch.mlp_width:,} hidden units"),
             ("norm", f"{norm} {place}" + ", and on queries and keys" * arch.qk_norm),
@@ -165,7 +168,7 @@ class ModelSummary:
         yield {
             "model": self.model,
             "family": self.arch.family,
-            "architecture": dataclasses.asdict(self.arch),
+            "architecture": self.arch.to_json(),
             "parameters": self.parameters,
             "parts": [{"parameters": part.parameters} | dataclasses.asdict(part) for part in self.parts],
             "stored_as": self.stored_as,

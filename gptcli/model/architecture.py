@@ -1,9 +1,11 @@
 """The shape of a model and its few switches. A family is a preset over those switches."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from gptcli.errors import InputError
+from gptcli.model.mixers.spec import LinearSpec, MixerSpec, mixer_spec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,12 +49,18 @@ class Architecture:
     sliding_window: int | None = None
     sliding_layers: tuple[int, ...] = ()
     sliding_rope_theta: float | None = None  # if set, those layers have this base and no `rope_scaling`
+    mixers: tuple[str, ...] = ("attention",)  # from model/mixers/: a pattern that repeats over the layers
 
     def __post_init__(self) -> None:
         sizes = ("vocab_size", "context", "layers", "width", "heads", "kv_heads", "head_dim", "mlp_width")
         for name in sizes:
             if getattr(self, name) < 1:
                 raise InputError(f"model.{name} must be at least 1, not {getattr(self, name)}.")
+        if not 1 <= len(self.mixers) <= self.layers:
+            raise InputError(
+                f"model.mixers must name from 1 to model.layers ({self.layers}) mixers, "
+                f"not {len(self.mixers)}."
+            )
         if self.heads % self.kv_heads:
             raise InputError(
                 f"model.heads ({self.heads}) must be a multiple of model.kv_heads ({self.kv_heads})."
@@ -75,6 +83,31 @@ class Architecture:
         ):
             raise InputError("sliding_rope_theta must be positive, with rotary positions and without yarn.")
 
+    def to_json(self) -> dict[str, Any]:
+        """The fields to store. `mixers` is left out if it can be, so that earlier releases read them."""
+        fields = asdict(self)
+        if self.mixers == ("attention",):
+            del fields["mixers"]
+        return fields
+
+    def with_only_layers(self, layers: Sequence[int]) -> "Architecture":
+        """A shallower architecture, in which each of these layers keeps its mixer and its window."""
+        mixers = tuple(map(self.mixer, layers)) if len(self.mixers) > 1 else self.mixers
+        sliding = tuple(new for new, old in enumerate(layers) if old in self.sliding_layers)
+        return replace(self, layers=len(layers), mixers=mixers, sliding_layers=sliding)
+
+    def mixer(self, layer: int) -> str:
+        return self.mixers[layer % len(self.mixers)]
+
+    def layers_with(self, mixer: str) -> int:
+        """The number of layers that have this mixer."""
+        rounds, rest = divmod(self.layers, len(self.mixers))
+        return rounds * self.mixers.count(mixer) + self.mixers[:rest].count(mixer)
+
+    def mixers_other_than(self, *known: str) -> str:
+        """The model's mixers that are not among these, as text for a message. Empty if there are none."""
+        return ", ".join(name for name in dict.fromkeys(self.mixers) if name not in known)
+
     def window(self, layer: int) -> int | None:
         """The sliding window of a layer, or None if it attends to the whole context."""
         return self.sliding_window if layer in self.sliding_layers else None
@@ -89,10 +122,17 @@ class Architecture:
         return self.mlp_width * (2 if self.mlp in ("swiglu", "geglu") else 1)
 
     @property
+    def mlp_linears(self) -> dict[str, LinearSpec]:
+        return {
+            "up": LinearSpec(self.up_width, self.width, self.bias),
+            "down": LinearSpec(self.width, self.mlp_width, self.bias),
+        }
+
+    @property
     def block_parameters(self) -> int:
         """Weights in the matrices of all blocks, which is where the arithmetic goes."""
-        per_block = sum(self.qkv_widths) + self.heads * self.head_dim + self.up_width + self.mlp_width
-        return self.layers * self.width * per_block
+        in_mlps = self.layers * self.width * (self.up_width + self.mlp_width)
+        return in_mlps + self._sum_over_mixers(lambda spec: spec.matrix_parameters)
 
     @property
     def matrix_parameters(self) -> int:
@@ -102,17 +142,16 @@ class Architecture:
 
     @property
     def cached_per_token(self) -> int:
-        """Numbers in the KV cache: a key and a value for each layer and KV head."""
-        return 2 * self.layers * self.kv_heads * self.head_dim
+        """Numbers that each token adds to the cache. If no mixer keeps any, that is the token's id."""
+        return self._sum_over_mixers(lambda spec: spec.cached_per_token) or 1
+
+    def mixing_work(self, context: int) -> int:
+        """A token's multiplications beside those by weights. On average it looks back at half the context."""
+        return self._sum_over_mixers(lambda spec: spec.work_per_token + spec.work_per_pair * context // 2)
 
     @property
     def future_head_parameters(self) -> int:
         return 8 * self.width**2
-
-    def lora_parameters(self, rank: int) -> int:
-        """An adapter has `rank` numbers for each input and each output of its layer."""
-        attention = sum(self.qkv_widths) + self.heads * self.head_dim
-        return rank * self.layers * (4 * self.width + attention + self.up_width + self.mlp_width)
 
     @property
     def family(self) -> str:
@@ -121,6 +160,9 @@ class Architecture:
             if all(getattr(self, switch) == preset.get(switch, False) for switch in switches):
                 return name
         return "custom"
+
+    def _sum_over_mixers(self, amount: Callable[[MixerSpec], int]) -> int:
+        return sum(self.layers_with(name) * amount(mixer_spec(name, self)) for name in set(self.mixers))
 
 
 _LLAMA = {"positions": "rope", "norm": "rms", "norm_first": True, "mlp": "swiglu", "bias": False}

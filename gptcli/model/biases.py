@@ -10,17 +10,17 @@ from typing import cast
 from torch import Tensor
 
 from gptcli.model.architecture import Architecture
-from gptcli.model.attention import Attention
+from gptcli.model.mixers.attention import Attention
 from gptcli.model.transformer import Transformer
 
-QKV_BIAS = ".qkv.bias"  # follows the name of an attention layer
+QKV_BIAS = ".attention.qkv.bias"
 _LARGE = 3.0  # as the root mean square over one head; GPT-2's largest is 1.2
 
 
 def layers_with_large_biases(weights: Mapping[str, Tensor], arch: Architecture) -> list[str]:
     """The names of the attention layers that must not be rounded."""
     names = [name for name in weights if name.endswith(QKV_BIAS)]
-    return [name.removesuffix(QKV_BIAS) for name in names if is_large(weights[name], arch)]
+    return [name.removesuffix(".qkv.bias") for name in names if is_large(weights[name], arch)]
 
 
 def is_large(bias: Tensor, arch: Architecture) -> bool:

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gptcli.model.architecture import Architecture
-from gptcli.model.lora_targets import AdapterSpec, projections
+from gptcli.model.lora_targets import AdapterSpec, Projection, projections, whole_layers
+from gptcli.model.mixers.spec import mixer_spec
 from gptcli.model.transformer import Transformer
 
 
@@ -44,9 +45,18 @@ class LoraLinear(nn.Module):
 
 def lora_parameters(arch: Architecture, rank: int, targets: Sequence[str] = ()) -> int:
     """How many numbers `add_lora` adds."""
+    total = 0
+    for mixer in set(arch.mixers):
+        places = _adapted_rows(arch, mixer, targets)
+        total += arch.layers_with(mixer) * sum(one.inputs + one.stop - one.start for one in places)
+    return rank * total
+
+
+def _adapted_rows(arch: Architecture, mixer: str, targets: Sequence[str]) -> list[Projection]:
+    """The places that get an adapter, in a block with this mixer."""
     if not targets:
-        return arch.lora_parameters(rank)
-    return rank * arch.layers * sum(one.inputs + one.stop - one.start for one in projections(arch, targets))
+        return whole_layers(mixer, mixer_spec(mixer, arch).linears) + whole_layers("mlp", arch.mlp_linears)
+    return [one for one in projections(arch, targets) if one.layer.partition(".")[0] in (mixer, "mlp")]
 
 
 def add_lora(
@@ -85,14 +95,3 @@ def add_lora(
 def adapter_specs(module: Transformer) -> dict[str, AdapterSpec]:
     """The adapters by name. The weights of the adapter NAME are NAME.a and NAME.b."""
     return {name: layer.spec for name, layer in module.named_modules() if isinstance(layer, Adapter)}
-
-
-@torch.no_grad()
-def merge_lora(module: Transformer, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Fold the adapters among `weights` into their matrices, giving the weights of a plain model."""
-    specs = adapter_specs(module)
-    merged = {name: weight for name, weight in weights.items() if name.rpartition(".")[0] not in specs}
-    for name, spec in specs.items():
-        matrix = merged[f"{spec.layer}.weight"] = merged[f"{spec.layer}.weight"].to(torch.float32, copy=True)
-        spec.merge(matrix, weights[f"{name}.a"], weights[f"{name}.b"])
-    return merged

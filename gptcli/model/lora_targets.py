@@ -1,11 +1,12 @@
 """Where LoRA's adapters act, and what transformers calls those places. This imports no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gptcli.errors import InputError
 from gptcli.model.architecture import Architecture
+from gptcli.model.mixers.spec import LinearSpec, mixer_spec
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class AdapterSpec:
 
 
 class Projection(NamedTuple):
-    """What transformers keeps as a layer of its own, and we as some rows of a block's layer."""
+    """Some rows of a block's linear layer, which transformers keeps as a layer of its own."""
 
     name: str  # theirs, within a block
     layer: str  # ours, within a block
@@ -32,8 +33,16 @@ class Projection(NamedTuple):
     inputs: int
 
 
+def whole_layers(part: str, linears: Mapping[str, LinearSpec]) -> list[Projection]:
+    """The linear layers of a mixer or an MLP, each as one projection under our own name."""
+    return [
+        Projection(f"{part}.{name}", f"{part}.{name}", 0, linear.outputs, linear.inputs)
+        for name, linear in linears.items()
+    ]
+
+
 def projections(arch: Architecture, targets: Sequence[str] = ()) -> list[Projection]:
-    """The projections of a block. As in PEFT, a target picks those whose names end with it."""
+    """The projections of the blocks. As in PEFT, a target picks those whose names end with it."""
     width, hidden, (q, k, v) = arch.width, arch.mlp_width, arch.qkv_widths
     if arch.family == "gpt2":
         found = [
@@ -53,6 +62,9 @@ def projections(arch: Architecture, targets: Sequence[str] = ()) -> list[Project
             Projection("mlp.up_proj", "mlp.up", gate, gate + hidden, width),
             Projection("mlp.down_proj", "mlp.down", 0, width, hidden),
         ]
+    found = [one for one in found if one.layer.partition(".")[0] in (*arch.mixers, "mlp")]
+    for mixer in sorted(set(arch.mixers) - {"attention"}):
+        found += whole_layers(mixer, mixer_spec(mixer, arch).linears)
     if not targets or "all-linear" in targets:
         return found
     names = {one: (one.name, one.name.partition(".")[2]) for one in found}

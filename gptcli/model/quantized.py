@@ -121,7 +121,9 @@ def matrix_shapes(module: Transformer) -> dict[str, torch.Size]:
 
 
 def check_quantizable(arch: Architecture) -> None:
-    """Refuse an edit inside one of the layers that quantised ones replace."""
+    """Refuse a new mixer, or an edit inside one of the layers that quantised ones replace."""
+    if mixers := arch.mixers_other_than("attention"):
+        raise InputError(f"Only attention can be quantised, not {mixers}. Use the unquantised model.")
     with torch.device("meta"):
         module = Transformer(arch)
     for name in matrix_shapes(module):

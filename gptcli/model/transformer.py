@@ -7,20 +7,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gptcli.model.architecture import Architecture
-from gptcli.model.attention import Attention
-from gptcli.model.cache import Placement
+from gptcli.model.cache import ModelCache, Placement
+from gptcli.model.frequencies import rope_amplitude
 from gptcli.model.layers import MLP, Embedding, Linear, make_norm
-from gptcli.model.positions import RotaryEmbedding, rope_amplitude, rope_tables, sinusoids
+from gptcli.model.mixers.base import Mixer
+from gptcli.model.mixers.spec import mixer_class
+from gptcli.model.positions import RotaryEmbedding, rope_tables, sinusoids
 
 
 class Block(nn.Module):
-    """Attention moves information between tokens; the MLP works on each token alone."""
+    """A mixer, usually attention, moves information between tokens. The MLP works on each token alone."""
 
     def __init__(self, arch: Architecture, layer: int, dropout: float) -> None:
         super().__init__()
         self.norm_first = arch.norm_first
-        self.attention_norm = make_norm(arch)
-        self.attention = Attention(arch, layer)
+        self.mixer_name = arch.mixer(layer)
+        self.attention_norm = make_norm(arch)  # the mixer's norms have these stored names, whatever its kind
+        self.add_module(self.mixer_name, mixer_class(self.mixer_name)(arch, layer))
         self.mlp_norm = make_norm(arch)
         self.mlp = MLP(arch)
         self.attention_output_norm = make_norm(arch) if arch.sandwich_norm else None
@@ -28,15 +31,16 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, rotary: RotaryEmbedding | None, placement: Placement | None) -> Tensor:
+        mixer = getattr(self, self.mixer_name)
         if self.attention_output_norm is not None and self.mlp_output_norm is not None:
             # Under autocast a branch's output is narrower than the norms' weights.
-            attended = self.attention(self.attention_norm(x), rotary, placement).type_as(x)
-            x = x + self.dropout(self.attention_output_norm(attended))
+            mixed = mixer(self.attention_norm(x), rotary, placement).type_as(x)
+            x = x + self.dropout(self.attention_output_norm(mixed))
             return x + self.dropout(self.mlp_output_norm(self.mlp(self.mlp_norm(x)).type_as(x)))
         if self.norm_first:
-            x = x + self.dropout(self.attention(self.attention_norm(x), rotary, placement))
+            x = x + self.dropout(mixer(self.attention_norm(x), rotary, placement))
             return x + self.dropout(self.mlp(self.mlp_norm(x)))
-        x = self.attention_norm(x + self.dropout(self.attention(x, rotary, placement)))
+        x = self.attention_norm(x + self.dropout(mixer(x, rotary, placement)))
         return self.mlp_norm(x + self.dropout(self.mlp(x)))
 
 
@@ -86,6 +90,15 @@ class Transformer(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden, self.embedding.weight) if self.head is None else self.head(hidden)
+
+    def new_cache(self, slots: int, capacity: int) -> ModelCache:
+        like = next(self.parameters())
+        mixers = {layer.name: layer for layer in self.modules() if isinstance(layer, Mixer)}
+        states = {
+            name: mixer.new_states(self.arch.layers_with(name), slots, capacity, like)
+            for name, mixer in mixers.items()
+        }
+        return ModelCache(states, slots, capacity)
 
     @torch.no_grad()
     def initialize(self, seed: int, layers: Iterable[tuple[str, nn.Module]] | None = None) -> None:

@@ -290,7 +290,8 @@ def compare_default_model(options: argparse.Namespace) -> None:
             [*GPTCLI, "train", "--out", run, "--resume-if-exists"], check=True, capture_output=True
         )
     model, count = gptcli.load(run, engine="native", threads=options.threads), 256
-    arch = model.module.arch
+    module = gptcli.load(run, device="cpu").module  # not the model's own, which it would then run
+    arch = module.arch
 
     @torch.inference_mode()
     def uncached(threads: int) -> tuple[float]:
@@ -298,7 +299,7 @@ def compare_default_model(options: argparse.Namespace) -> None:
         with runtime.torch_threads(threads):
             started = time.perf_counter()
             for _ in range(count):
-                logits = model.module(tokens[:, -arch.context :])[:, -1]
+                logits = module(tokens[:, -arch.context :])[:, -1]
                 distribution = sampling.probabilities(logits, temperature=TEMPERATURE, top_p=TOP_P)
                 tokens = torch.cat((tokens, sampling.draw(distribution, torch.rand(1))[:, None]), dim=1)
             return (count / (time.perf_counter() - started),)

@@ -89,7 +89,7 @@ def test_bf16_weights_generate_in_bf16_and_score_in_float32(device, captures, mo
         results.append((logits, score_text(engine, checkpoint, [[prose(10)]], ScoringConfig()), cache))
     (narrow, our_score, cache), (exact, reference_score, _) = results
     torch.testing.assert_close(narrow, exact, rtol=0, atol=0.3)
-    assert cache.storage.cache.keys.dtype == torch.bfloat16
+    assert cache.storage.cache.states["attention"].keys.dtype == torch.bfloat16
     assert cache.storage.engine.module.frequencies.dtype == torch.float32
     assert our_score.loss == pytest.approx(reference_score.loss, rel=1e-6)
 

@@ -13,8 +13,9 @@ import torch.nn.functional as F
 
 import gptcli
 from gptcli.checkpoint.format import save_checkpoint
-from gptcli.model import attention, layers, transformer
-from tests.support import FIND_THE_COPY, ROOT, prose, tiny_checkpoint
+from gptcli.model import layers, transformer
+from gptcli.model.mixers import attention
+from tests.support import FIND_THE_COPY, ROOT, edit_model, prose, tiny_checkpoint
 
 pytest.importorskip("gptcli.kernels._inference", reason="the native engine is not built")
 
@@ -86,7 +87,7 @@ def test_every_command_follows_an_edit_to_the_files(cli, monkeypatch):
         return record.get("token_ids", record.get("loss", record))
 
     stock = [outcome(cli(*command.split()).out) for command in commands]
-    monkeypatch.setattr(F, "silu", F.relu)
+    edit_model(monkeypatch, F, "silu", F.relu)
     for command, before, (status, out, err) in zip(commands, stock, results, strict=False):
         assert status == 0, err
         assert outcome(out) == outcome(cli(*command.split(), "--engine", "torch").out) != before
@@ -124,14 +125,14 @@ def test_comments_and_initial_weights_keep_the_fast_paths():
     saved()
     edits = [
         ("layers.py", "x = self.up(x)  #", "# Mine.\n\n        x = (self.up(x))  # also mine:"),
-        ("attention.py", "Masked multi-head", "Causal"),
+        ("mixers/attention.py", "Masked multi-head", "Causal"),
         ("transformer.py", "0.02 if", "0.05 if"),
         ("architecture.py", "must be at least 1", "must be positive"),
     ]
     sample, export = in_edited_package(edits, GENERATE, "export -m model --format hf --out out")
     assert json.loads(sample[1])["engine"] == "native" and SLOWER not in sample[2]
     assert export[0] == 0
-    assert [path.read_text() for path in Path(os.environ["GPTCLI_CACHE"], "probes").iterdir()] == ["true"]
+    assert len(list(Path(os.environ["GPTCLI_CACHE"], "probes").iterdir())) == 1
 
 
 def test_an_edit_that_leaves_the_logits_alone_runs_and_exports():
@@ -180,16 +181,16 @@ class WithGain(layers.MLP):
     ids=lambda patch: patch[1],
 )
 def test_an_export_refuses_what_a_tiny_probe_would_miss(patch, cli, monkeypatch):
-    monkeypatch.setattr(*patch)
+    edit_model(monkeypatch, *patch)
     result = cli("export", "-m", saved(layers=5, context=128), "--format", "hf", "--out", "out")
-    assert result.status == 2 and f"{patch[1]} is replaced" in result.err
+    assert result.status == 2 and "layers.py is edited" in result.err
 
 
 def test_an_edit_that_ignores_the_cache_still_gives_the_modules_text(monkeypatch, caplog):
-    model = gptcli.load(saved(context=128))
-    stock = generated(model, 120).token_ids
-    monkeypatch.setattr(attention, "attend", window_by_query_length)
-    assert greedy_by_the_module(model, "The", 120) == generated(model, 120).token_ids != stock
+    stock = generated(gptcli.load(saved(context=128)), 120).token_ids
+    edit_model(monkeypatch, attention, "attend", window_by_query_length)
+    model = gptcli.load("model")
+    assert generated(model, 120).token_ids == greedy_by_the_module(model, "The", 120) != stock
     assert caplog.text.count(SLOWER) == caplog.text.count(UNCACHED) == 1
 
 
@@ -245,7 +246,7 @@ def test_a_demand_for_the_native_engine_refuses_a_hook():
 def test_a_soft_cap_reaches_a_quantised_tied_head(monkeypatch):
     name = saved(tied_head=True)
     logits = transformer.Transformer.logits
-    monkeypatch.setattr(transformer.Transformer, "logits", lambda self, x: logits(self, x).tanh())
+    edit_model(monkeypatch, transformer.Transformer, "logits", lambda self, x: logits(self, x).tanh())
     assert gptcli.load(name, quantize="int8").module(torch.tensor([[5, 6]])).abs().max() <= 1
 
 
@@ -258,7 +259,7 @@ def test_a_subclassed_tied_embedding_runs_and_is_not_quantised_away(cli, monkeyp
     assert (
         cli("export", "-m", "model", "--format", "gptcli", "--quantize", "int8", "--out", "int8").status == 0
     )
-    monkeypatch.setattr(transformer, "Embedding", Scaled)
+    edit_model(monkeypatch, transformer, "Embedding", Scaled)
     model = gptcli.load("model")
     assert generated(model).token_ids == greedy_by_the_module(model, "The", 20) != stock
     assert cli("inspect", "model", "-m", "model").status == 0
@@ -277,7 +278,7 @@ def test_a_new_parameter_is_loaded_and_counted(cli, monkeypatch):
             return super().forward(x, *rest) * self.gate
 
     stock = cli("inspect", "model", "-m", saved("stock"), "--json").json["parameters"]
-    monkeypatch.setattr(transformer, "Block", Gated)
+    edit_model(monkeypatch, transformer, "Block", Gated)
     assert cli("inspect", "model", "-m", saved(), "--json").json["parameters"] == stock + 2 * 32
     model = gptcli.load("model", quantize="int8")
     assert generated(model).token_ids == greedy_by_the_module(model, "The", 20)

@@ -5,7 +5,6 @@ import torch
 
 from gptcli.inspect.model_summary import summarise_model
 from gptcli.model.architecture import FAMILIES
-from gptcli.model.cache import KVCache
 from gptcli.model.future import FutureHeads
 from gptcli.quantization.quantize import quantize_checkpoint
 from tests.support import tiny_checkpoint
@@ -33,7 +32,7 @@ def test_memory_is_what_quantising_and_the_cache_really_take():
     assert (int8.stored_as, int8.stored_bytes) == ("int8", plain.weight_bytes["int8"])
     assert int4.stored_bytes == pytest.approx(plain.weight_bytes["int4"], rel=0.02)  # one layer
 
-    cache = KVCache(checkpoint.arch, 1, 9, torch.device("cpu"), torch.float32)  # and one spare position
+    cache = checkpoint.build_module().new_cache(1, 9).states["attention"]  # and one spare position
     assert 10 * plain.kv_bytes_per_token == cache.keys.nbytes + cache.values.nbytes
 
 

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from gptcli.model.attention import attend
+from gptcli.model.mixers.attention import attend
 from tests.support import tiny_model
 
 

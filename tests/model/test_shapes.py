@@ -4,29 +4,27 @@ import numpy as np
 import pytest
 import torch
 
-from gptcli.engines.frequencies import position_frequencies
+from gptcli.model import frequencies
 from gptcli.model.architecture import RopeScaling
 from gptcli.model.future import FutureHeads
+from gptcli.model.mixers.spec import measured_spec, mixer_spec, tensor_specs
 from gptcli.model.positions import inverse_frequencies, rope_tables
 from gptcli.model.quantized import QuantizedTransformer
-from gptcli.model.shapes import future_layouts, model_layouts
+from gptcli.model.shapes import future_tensors, model_tensors
 from tests.support import ALL_FAMILIES, tiny_model
 
 ODD = {"width": 37, "heads": 6, "kv_heads": 2, "head_dim": 18, "mlp_width": 71, "vocab_size": 333}
 
 
-def layouts(module):
-    return {name: (w.shape, str(w.dtype).removeprefix("torch.")) for name, w in module.state_dict().items()}
-
-
 @pytest.mark.parametrize("family", ALL_FAMILIES)
 @pytest.mark.parametrize("flipped", [None, "bias", "qkv_bias", "qk_norm", "tied_head"])
-def test_the_layouts_are_those_of_the_modules(family, flipped):
+def test_the_tensors_are_those_of_the_modules(family, flipped):
     module = tiny_model(family, **ODD, **{flipped: not ALL_FAMILIES[family].get(flipped)} if flipped else {})
     arch, bits = module.arch, {"embedding": 6, "blocks.1.mlp.up": 4}
-    assert model_layouts(arch) == layouts(module)
-    assert model_layouts(arch, bits) == layouts(QuantizedTransformer(arch, bits))
-    assert future_layouts(arch, 2) == layouts(FutureHeads(arch, 2))
+    assert model_tensors(arch) == tensor_specs(module)
+    assert model_tensors(arch, bits) == tensor_specs(QuantizedTransformer(arch, bits))
+    assert mixer_spec("attention", arch)[:2] == measured_spec("attention", arch)[:2]
+    assert future_tensors(arch, 2) == tensor_specs(FutureHeads(arch, 2))
 
 
 @pytest.mark.parametrize(
@@ -43,8 +41,12 @@ def test_the_layouts_are_those_of_the_modules(family, flipped):
 )
 def test_the_frequencies_are_torchs_to_the_last_bit_or_so(changes):
     arch = tiny_model(**{"head_dim": 64} | changes).arch
-    expected = rope_tables(arch) if arch.positions == "rope" else inverse_frequencies(arch.width, 10_000.0)
-    found = position_frequencies(arch)
+    if arch.positions == "rope":
+        expected, found = rope_tables(arch), frequencies.rope_frequencies(arch).flatten()
+    else:
+        expected, found = (
+            inverse(arch.width, 1e4) for inverse in (inverse_frequencies, frequencies.inverse_frequencies)
+        )
     assert found.dtype == np.float32
     torch.testing.assert_close(torch.from_numpy(found), expected.flatten(), rtol=3e-7, atol=0)
     assert (found == expected.flatten().numpy()).mean() > 0.9

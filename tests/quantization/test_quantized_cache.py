@@ -23,7 +23,7 @@ from gptcli.quantization.quantized_cache import quantize_once
 from gptcli.storage.cache import cache_folder
 from tests.faults.failing_disk import FailingDisk
 from tests.rigged import saved
-from tests.support import ROOT, RUN_THE_COPY, prose, tiny_checkpoint
+from tests.support import ROOT, RUN_THE_COPY, edit_model, prose, tiny_checkpoint
 from tests.training.tiny_runs import interrupted
 
 
@@ -103,7 +103,7 @@ def test_so_is_the_code_of_the_quantiser():
 
 def test_an_edited_module_neither_reads_nor_fills_the_cache(made, monkeypatch):
     once(saved())
-    monkeypatch.setattr(F, "silu", F.relu)
+    edit_model(monkeypatch, F, "silu", F.relu)
     once(), once()
     assert (len(made), len(kept())) == (3, 1)
 

@@ -10,7 +10,7 @@ import gptcli
 from gptcli import InputError
 from gptcli.checkpoint.locating import load_model
 from gptcli.data.batches import IGNORED
-from gptcli.model.lora import add_lora, merge_lora
+from gptcli.model.lora import adapter_specs, add_lora
 from gptcli.model.transformer import Transformer
 from gptcli.tokenizer.chat import DEFAULT_TEMPLATE
 from tests.pretrained import CHAT_TEMPLATE, our_logits, some_ids
@@ -126,7 +126,10 @@ def test_lora_starts_unchanged_and_merges_to_the_same_function(family):
         if weight.requires_grad:
             weight.normal_(std=0.1, generator=torch.Generator().manual_seed(0))
     plain = Transformer(module.arch).eval()
-    plain.load_state_dict(merge_lora(module, module.state_dict()))
+    weights = {name: weight.clone() for name, weight in module.state_dict().items()}
+    for name, spec in adapter_specs(module).items():
+        spec.merge(weights[f"{spec.layer}.weight"], weights.pop(f"{name}.a"), weights.pop(f"{name}.b"))
+    plain.load_state_dict(weights)
     assert not torch.allclose(module(ids), before, atol=0.1)
     torch.testing.assert_close(plain(ids), module(ids), rtol=0, atol=1e-4)
 

@@ -12,7 +12,7 @@ from gptcli import InputError
 from gptcli.checkpoint.runs import RunFolder
 from gptcli.model import layers, transformer
 from gptcli.training.machine import Machine
-from tests.support import prose
+from tests.support import edit_model, prose
 from tests.training.tiny_runs import (
     files,
     interrupted,
@@ -247,7 +247,7 @@ class WithAddedLayers(layers.MLP):
     "changes", [{"average": 0.5}, {"optimizer": "adamw"}, {"model": {"future_tokens": 1}}]
 )
 def test_added_layers_are_fixed_by_the_seed_and_resume(monkeypatch, changes):
-    monkeypatch.setattr(transformer, "MLP", WithAddedLayers)
+    edit_model(monkeypatch, transformer, "MLP", WithAddedLayers)
     monkeypatch.setattr("gptcli.model.future.MLP", WithAddedLayers)
     for seed, out in enumerate(["first", "second"]):
         torch.manual_seed(seed)
@@ -257,7 +257,7 @@ def test_added_layers_are_fixed_by_the_seed_and_resume(monkeypatch, changes):
 
 
 def test_another_seed_gives_added_layers_other_weights(monkeypatch):
-    monkeypatch.setattr(transformer, "MLP", WithAddedLayers)
+    edit_model(monkeypatch, transformer, "MLP", WithAddedLayers)
     for seed in (0, 1):
         train(f"run-{seed}", seed=seed, steps=1, lr=1e-9)
     first, second = (last_weights(f"run-{seed}")["blocks.0.mlp.reduce.weight"] for seed in (0, 1))
@@ -265,7 +265,7 @@ def test_another_seed_gives_added_layers_other_weights(monkeypatch):
 
 
 def test_lora_resumes_on_a_model_with_added_layers(monkeypatch):
-    monkeypatch.setattr(transformer, "MLP", WithAddedLayers)
+    edit_model(monkeypatch, transformer, "MLP", WithAddedLayers)
     train("base")
     assert_resumed_equals_unbroken(**{"from": "base"}, lora=2)
 
@@ -286,7 +286,7 @@ def test_how_a_run_is_carried_out_may_change():
 
 def test_resuming_under_other_model_code_is_said(monkeypatch, caplog):
     interrupted()
-    monkeypatch.setattr(torch.nn.functional, "silu", torch.nn.functional.relu)
+    edit_model(monkeypatch, torch.nn.functional, "silu", torch.nn.functional.relu)
     gptcli.train(resume="run")
     assert "run was trained with the stock model code, and this is edited model code" in caplog.text
 

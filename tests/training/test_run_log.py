@@ -12,7 +12,7 @@ from gptcli.export.huggingface import export_huggingface
 from gptcli.model.transformer import Transformer
 from gptcli.storage.atomic import remove_folder
 from tests.pretrained import hub_tokenizer
-from tests.support import tiny_checkpoint
+from tests.support import edit_model, tiny_checkpoint
 from tests.training.tiny_runs import interrupted, metrics, same_weights, saved_steps, text_file, train
 
 
@@ -74,7 +74,7 @@ def test_samples_that_fail_cost_only_warnings(monkeypatch, caplog):
             raise ZeroDivisionError("an edit that breaks decoding")
         return stock(self, tokens, *rest)
 
-    monkeypatch.setattr(Transformer, "hidden", only_whole_windows)
+    edit_model(monkeypatch, Transformer, "hidden", only_whole_windows)
     summary = train(steps=20)
     assert (summary.steps, summary.sample) == (20, None) and summary.val_loss < 5
     assert sum("Could not draw a sample: an edit that breaks" in text for text in caplog.messages) == 2

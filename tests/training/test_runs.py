@@ -19,7 +19,7 @@ from gptcli.model.architecture import FAMILIES
 from gptcli.model.layers import Embedding
 from gptcli.model.transformer import Transformer
 from gptcli.tokenizer import named
-from tests.support import prose, tiny_checkpoint, tiny_tokenizer
+from tests.support import edit_model, prose, tiny_checkpoint, tiny_tokenizer
 from tests.training.tiny_runs import (
     Watched,
     files,
@@ -309,9 +309,9 @@ def test_the_native_engine_is_refused_where_it_cannot_run(cli):
 
 def test_a_soft_cap_on_the_logits_reaches_the_loss_and_the_final_score(monkeypatch, caplog):
     stock = Transformer.logits
-    monkeypatch.setattr(Transformer, "logits", lambda self, hidden: 0.01 * stock(self, hidden).tanh())
+    edit_model(monkeypatch, Transformer, "logits", lambda self, hidden: 0.01 * stock(self, hidden).tanh())
     summary = train(steps=30)
-    assert summary.engine == "torch" and "Transformer.logits is replaced" in caplog.text
+    assert summary.engine == "torch" and "layers.py is edited" in caplog.text
     assert sum("slower" in message for message in caplog.messages) == 1
     assert [summary.train_loss, summary.val_loss] == pytest.approx([math.log(257)] * 2, abs=0.03)
 
@@ -319,7 +319,7 @@ def test_a_soft_cap_on_the_logits_reaches_the_loss_and_the_final_score(monkeypat
 @pytest.mark.parametrize("changes", [{}, {"activation_checkpointing": True}, {"model": {"future_tokens": 1}}])
 def test_an_edit_to_the_hidden_states_reaches_every_kind_of_run(changes, monkeypatch):
     stock = Transformer.hidden
-    monkeypatch.setattr(Transformer, "hidden", lambda *arguments: 0 * stock(*arguments))
+    edit_model(monkeypatch, Transformer, "hidden", lambda *arguments: 0 * stock(*arguments))
     train(**changes)
     assert not last_weights("run")["blocks.0.mlp.down.weight"].any()  # it starts at 0, and got no gradient
 
@@ -330,7 +330,7 @@ def test_a_subclassed_tied_embedding_trains(monkeypatch):
             return 3 * super().forward(tokens)
 
     train("stock", model={"family": "gpt2"})
-    monkeypatch.setattr("gptcli.model.transformer.Embedding", Scaled)
+    edit_model(monkeypatch, "gptcli.model.transformer.Embedding", Scaled)
     assert train(model={"family": "gpt2"}).val_loss < math.log(257) - 0.5
     assert not same_weights("stock", "run")
 

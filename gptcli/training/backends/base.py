@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gptcli.data.batches import IGNORED, Batch, PairBatch
 from gptcli.errors import notes
+from gptcli.model.architecture import Architecture
 from gptcli.training.distributed.ranks import Ranks
 from gptcli.training.objectives.base import Objective
 from gptcli.training.objectives.cross_entropy import SoftTargets
@@ -60,6 +61,11 @@ class Backend(ABC):
         self._in_hand: Batch | None = None  # the micro-batch whose gradients are being computed
         execution.ranks.begin_steps(execution.device)
         self._distributed, self._no_sync = self._distribute()
+
+    @staticmethod
+    def supports(arch: Architecture) -> bool:
+        """Whether the backend computes such a model. PyTorch trains those that the kernels do not."""
+        return True
 
     @abstractmethod
     def hidden(self, inputs: Tensor) -> Tensor: ...

@@ -108,7 +108,7 @@ def _choose(
         raise InputError(f"{only_native} needs the native engine. {undo}, or leave out --engine torch.")
     if wanted == "torch":
         return replace(execution, engine="torch", as_written=True)
-    edit = edits.find_edit()
+    edit = edits.find_edit(arch)
     obstacle = edit or _obstacle(execution, arch, precision)
     if obstacle is None:
         chosen, seconds = fastest_on_cpu("native" if only_native else wanted, precision, arch.width, former)
@@ -140,6 +140,8 @@ def _obstacle(execution: Execution, arch: Architecture, precision: Precision | L
         return "train.compile is for the torch engine"
     if execution.parallel == "fsdp" and execution.ranks.size > 1:
         return "they need whole weights, and FSDP shards them"
+    if not native.NativeBackend.supports(arch):
+        return f"they lack one of the model's mixers ({arch.mixers_other_than()})"
     if not native.is_implemented(arch):
         return "their results differ from those of the edited gptcli/model"
     return None

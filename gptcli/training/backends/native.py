@@ -48,6 +48,10 @@ class NativeBackend(Backend):
         wanted: Literal["fp32", "auto"] = "fp32" if execution.precision == "fp32" else "auto"
         self._torch_precision = choose_precision(wanted, execution.device, self.model.arch.width)
 
+    @staticmethod
+    def supports(arch: Architecture) -> bool:
+        return not arch.mixers_other_than("attention")
+
     def hidden(self, inputs: Tensor) -> Tensor:
         return self._native.hidden(inputs, self._lengths.get(inputs))
 
@@ -108,7 +112,7 @@ class NativeBackend(Backend):
 
 def is_implemented(arch: Architecture) -> bool:
     """Whether the kernels compute such a model as gptcli/model does, edited or not."""
-    return edits.holds("training kernels", arch, matches_module)
+    return NativeBackend.supports(arch) and edits.passes_probe("training kernels", arch, matches_module)
 
 
 def matches_module(probe: Architecture) -> bool:

@@ -15,8 +15,9 @@ from gptcli.data.batches import IGNORED
 from gptcli.kernels import training as kernels
 from gptcli.kernels.training import shared
 from gptcli.model.architecture import Architecture
+from gptcli.model.frequencies import rope_amplitude
 from gptcli.model.lora import Adapter
-from gptcli.model.positions import RotaryEmbedding, rope_amplitude, sinusoids
+from gptcli.model.positions import RotaryEmbedding, sinusoids
 from gptcli.model.transformer import Transformer
 from gptcli.training.precision import attention_in_fp32
 
@@ -77,7 +78,7 @@ class NativeModel:
         A call with a sequence longer than `longest_kept` checkpoints its activations in any case.
         With `consume`, the module gives up each frozen matrix of its blocks as soon as that is packed.
         """
-        self.model, self.uses_adapters, self._replicas = model, True, replicas
+        self.model, self._replicas = model, replicas
         self._checkpointing, self._longest_kept, self._was_long = checkpointing, longest_kept, False
         self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.gradients = Gradients(self.trained)
@@ -176,13 +177,7 @@ class NativeModel:
         seed = int(torch.randint(2**62, ())) if is_random else 0
         tables, lengths = [*map(shared, self._position_tables)], lengths[lengths > 0]
         native = kernels.extension().Batch(
-            shared(inputs[present]),
-            shared(lengths),
-            tables,
-            dropout,
-            seed,
-            model.training,
-            self.uses_adapters,
+            shared(inputs[present]), shared(lengths), tables, dropout, seed, model.training, adapters=True
         )
         return _Packed(native, present, self._schedule(len(lengths), time), time > self._longest_kept)
 

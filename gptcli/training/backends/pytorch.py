@@ -15,7 +15,7 @@ from gptcli import runtime
 from gptcli.data.batches import IGNORED, Batch
 from gptcli.errors import RunError, notes
 from gptcli.model import edits
-from gptcli.model.attention import QUERIES_AT_ONCE
+from gptcli.model.mixers.attention import QUERIES_AT_ONCE
 from gptcli.training.backends.base import Backend, Execution
 from gptcli.training.objectives.base import Objective
 from gptcli.training.objectives.cross_entropy import (

@@ -16,6 +16,7 @@ from gptcli.model.architecture import Architecture
 from gptcli.model.lora import lora_parameters
 from gptcli.training.backends.base import SHORT_SEQUENCE, Execution
 from gptcli.training.backends.choosing import fastest_on_cpu
+from gptcli.training.backends.native import NativeBackend
 from gptcli.training.backends.native_model import suits_replicas
 from gptcli.training.distributed.ranks import Ranks
 from gptcli.training.precision import Precision
@@ -154,6 +155,7 @@ def footprint_on(
     """The footprint with the kernels that this device will use."""
     is_sharded = ranks > 1 and train.parallel == "fsdp"
     is_native = device.type == "cpu" and not (whole_logits or is_sharded or train.compile is True)
+    is_native = is_native and NativeBackend.supports(arch)
     if is_native and kernels.extension() and not suits_replicas(arch, model.context or arch.context, 2):
         chosen, _ = fastest_on_cpu("native" if train.quantize else train.engine, train.precision, arch.width)
         if chosen.engine == "native":

@@ -13,7 +13,7 @@ from gptcli.config.loading import load_config
 from gptcli.data.batches import IGNORED, Batch, PairBatch
 from gptcli.kernels import training as kernels
 from gptcli.model.architecture import FAMILIES, Architecture
-from gptcli.model.attention import attend, attend_in_window, sliding_mask
+from gptcli.model.mixers.attention import attend, attend_in_window, sliding_mask
 from gptcli.training.backends.base import Execution, micro_batches
 from gptcli.training.backends.choosing import open_backend
 from gptcli.training.backends.native_model import NativeModel

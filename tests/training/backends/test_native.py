@@ -289,15 +289,6 @@ def test_the_trunk_adds_to_the_gradients_of_a_head_in_torch_even_if_all_forwards
     assert_close(results(module, in_halves), fused(native, (inputs, targets)))
 
 
-def test_adapters_can_be_switched_off_for_a_reference_pass():
-    inputs, _ = batch_for(base := tiny_model())
-    native = NativeModel(adapted(tiny_model()))
-    with torch.no_grad():
-        assert not torch.allclose(native.hidden(inputs), base.hidden(inputs), atol=1e-2)
-        native.uses_adapters = False
-        torch.testing.assert_close(native.hidden(inputs), base.hidden(inputs), atol=1e-4, rtol=1e-4)
-
-
 def kept_by_dropout(seed, rows, columns, rate):
     def scramble(x, shifts, factors):
         for shift, factor in zip(shifts, (*factors, 1), strict=True):

@@ -10,8 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from gptcli.data.batches import Batch
-from gptcli.model.attention import attend
 from gptcli.model.lora import add_lora
+from gptcli.model.mixers.attention import attend
 from gptcli.training.backends.base import Execution
 from gptcli.training.backends.pytorch import TorchBackend
 from gptcli.training.machine import Machine

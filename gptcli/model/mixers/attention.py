@@ -1,6 +1,7 @@
 """Masked multi-head attention: softmax(QKᵀ/√d + mask)V."""
 
 from contextlib import nullcontext
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from gptcli.model.architecture import Architecture
 from gptcli.model.cache import Placement
 from gptcli.model.layers import Linear
+from gptcli.model.mixers.base import Mixer
 from gptcli.model.positions import RotaryEmbedding
 
 QUERIES_AT_ONCE = 1024
@@ -57,10 +59,34 @@ def attend_in_window(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
     return torch.cat(mixed, dim=2)
 
 
-class Attention(nn.Module):
+class KVCache:
+    """The keys and values of earlier tokens, each (layers, slots, kv_heads, positions, head_dim)."""
+
+    can_rewind = True
+
+    def __init__(self, shape: tuple[int, ...], like: Tensor) -> None:
+        self.keys, self.values = like.new_zeros(shape), like.new_zeros(shape)
+
+    def copy(self, source: int, target: int, length: int, start: int) -> None:
+        for stored in (self.keys, self.values):
+            stored[:, target, :, start:length] = stored[:, source, :, start:length]
+
+    def extend(self, index: int, placement: Placement, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Store one layer's new keys and values, and return all that the new tokens may attend to."""
+        stored_keys, stored_values = self.keys[index], self.values[index]
+        for stored, new in ((stored_keys, keys), (stored_values, values)):
+            stored[placement.slots[:, None], :, placement.positions] = new.transpose(1, 2).to(stored.dtype)
+        if placement.mask is None:
+            return keys, values
+        visible = placement.mask.shape[-1]
+        return stored_keys[placement.rows, :, :visible], stored_values[placement.rows, :, :visible]
+
+
+class Attention(Mixer):
+    """The attention layer. attention_spec.py states its shapes and costs again, for use without torch."""
+
     def __init__(self, arch: Architecture, layer: int) -> None:
-        super().__init__()
-        self.layer = layer
+        super().__init__(arch, layer)
         self.head_dim = arch.head_dim
         self.head_counts = (arch.heads, arch.kv_heads, arch.kv_heads)
         self.window = arch.window(layer)
@@ -71,6 +97,10 @@ class Attention(nn.Module):
         # Normalised queries and keys bound the scores, which lets training take larger steps.
         self.q_norm = nn.RMSNorm(arch.head_dim, eps=arch.norm_eps) if arch.qk_norm else None
         self.k_norm = nn.RMSNorm(arch.head_dim, eps=arch.norm_eps) if arch.qk_norm else None
+
+    def new_states(self, layers: int, slots: int, capacity: int, like: Tensor) -> KVCache:
+        # One spare position at the end takes the writes of padding tokens.
+        return KVCache((layers, slots, self.head_counts[1], capacity + 1, self.head_dim), like)
 
     def project(self, x: Tensor, rotary: RotaryEmbedding | None) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, each (batch, heads, time, head_dim)."""
@@ -92,7 +122,7 @@ class Attention(nn.Module):
 
     def mix(self, q: Tensor, k: Tensor, v: Tensor, placement: Placement | None) -> Tensor:
         if placement is not None:
-            k, v = placement.extend(self.layer, k, v)
+            k, v = cast(KVCache, placement.cache.states[self.name]).extend(self.cache_index, placement, k, v)
         if self.in_fp32:  # with grouped heads in fp32, a GPU would keep the whole matrix of scores
             k, v = (shared.repeat_interleave(q.shape[1] // shared.shape[1], dim=1) for shared in (k, v))
         if self.window is None or k.shape[2] <= self.window:

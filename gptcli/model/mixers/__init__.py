@@ -1,0 +1,6 @@
+"""Mixers: the layers that move information between tokens. To add one, write its file and list it here."""
+
+# The key is the mixer's name in `model.mixers` and the name of its file. The value is its class.
+MIXERS = {
+    "attention": "Attention",
+}

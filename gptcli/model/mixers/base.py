@@ -1,0 +1,71 @@
+"""The base classes of mixers. Subclass `RecurrentMixer` for a convolution or a recurrence."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor, nn
+
+from gptcli.model.architecture import Architecture
+from gptcli.model.cache import LayerStates, Placement
+from gptcli.model.positions import RotaryEmbedding
+
+
+class Mixer(nn.Module, ABC):
+    """A layer that moves information from earlier tokens to later ones.
+
+    All layers with the same mixer have tensors of the same shapes. `Transformer.initialize` sets their
+    `Linear` layers, and zeroes the one named `out`. Other weights stay as the constructor draws them.
+    """
+
+    # See `MixerSpec`.
+    cached_per_token = 0
+    work_per_token = 0
+    work_per_pair = 0
+
+    def __init__(self, arch: Architecture, layer: int) -> None:
+        super().__init__()
+        self.layer, self.name = layer, arch.mixer(layer)
+        self.cache_index = sum(arch.mixer(earlier) == self.name for earlier in range(layer))
+
+    @abstractmethod
+    def forward(self, x: Tensor, rotary: RotaryEmbedding | None, placement: Placement | None) -> Tensor:
+        """(batch, time, width) -> the same shape. Without a `placement`, there are no earlier tokens."""
+
+    @abstractmethod
+    def new_states(self, layers: int, slots: int, capacity: int, like: Tensor) -> LayerStates:
+        """The cache for this many layers with this mixer, with the device and type of `like`."""
+
+
+class RecurrentStates:
+    """A tensor of fixed size for each layer and slot, which sums up the slot's tokens so far."""
+
+    can_rewind = False
+
+    def __init__(self, values: Tensor) -> None:
+        self.values = values  # (layers, slots, *state_shape)
+
+    def copy(self, source: int, target: int, length: int, start: int) -> None:
+        self.values[:, target] = self.values[:, source]
+
+
+class RecurrentMixer(Mixer):
+    """A mixer that carries a state of fixed size from token to token. The state starts as zeros."""
+
+    state_shape: tuple[int, ...]  # for one sequence
+
+    @abstractmethod
+    def scan(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """From (batch, time, width) inputs and the state before them, the outputs and the state after."""
+
+    def forward(self, x: Tensor, rotary: RotaryEmbedding | None, placement: Placement | None) -> Tensor:
+        state = x.new_zeros(len(x), *self.state_shape)
+        if placement is None:
+            return self.scan(x, state)[0]
+        states = placement.cache.states[self.name]
+        assert isinstance(states, RecurrentStates)
+        stored, continues = states.values[self.cache_index], placement.positions[:, 0] > 0
+        state[continues] = stored[placement.slots[continues]]
+        mixed, stored[placement.slots] = self.scan(x, state)
+        return mixed
+
+    def new_states(self, layers: int, slots: int, capacity: int, like: Tensor) -> RecurrentStates:
+        return RecurrentStates(like.new_zeros(layers, slots, *self.state_shape))
