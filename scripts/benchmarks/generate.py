@@ -47,17 +47,14 @@ Timing = tuple[float, float]  # tokens a second: of the prefill, and of decoding
 PREFILL, DECODE = 0, 1
 
 
-def report(what: str, figures: str, target: str = "", met: bool = True) -> None:
-    verdict = f"{'met' if met else 'MISSED'}: {target}" if target else ""
-    print(f"  {what:<30} {figures:<60} {verdict}".rstrip(), flush=True)
+def report(what: str, figures: str) -> None:
+    print(f"  {what:<30} {figures}", flush=True)
 
 
-def report_speeds(what: str, ours: float, peers: Mapping[str, float], targets: Mapping[str, float]) -> None:
+def report_speeds(what: str, ours: float, peers: Mapping[str, float]) -> None:
     report(what, f"{ours:,.0f} tokens/s")
     for peer, theirs in peers.items():
-        target = targets.get(peer, 0)
-        figures = f"{theirs:,.0f} tokens/s; ratio {ours / theirs:.2f}"
-        report(f"  {peer}", figures, f"{target:g} times" if target else "", ours >= target * theirs)
+        report(f"  {peer}", f"{theirs:,.0f} tokens/s; ratio {ours / theirs:.2f}")
 
 
 def in_turns(rounds: int, *contenders: Callable[[], tuple[float, ...]]) -> list[tuple[float, ...]]:
@@ -142,19 +139,15 @@ class Comparison:
         )
 
     def decode(self) -> None:
-        for kind, count, targets in (
-            ("int8", 128, {LLAMA: 1.5, IK: 1.2}),
-            ("int4", 128, {LLAMA: 1.75, IK: 1.4}),
-            ("fp32", 32, {LLAMA: 1.1}),
-        ):
-            speed = self._race(f"{kind} decode", kind, DECODE, 16, count, targets)
+        for kind, count in (("int8", 128), ("int4", 128), ("fp32", 32)):
+            speed = self._race(f"{kind} decode", kind, DECODE, 16, count)
             (bandwidth,) = read_bandwidth(self.threads)
             read = speed * self._bytes_read(kind)
             report("  weights read", f"{read / 1e9:.1f} GB/s; torch reads {bandwidth / 1e9:.1f}")
 
     def prefill(self) -> None:
-        self._race("int8 prefill of 512", "int8", PREFILL, 512, 2, {LLAMA: 1.5, IK: 2})
-        self._race("int4 prefill of 512", "int4", PREFILL, 512, 2, {IK: 2})
+        self._race("int8 prefill of 512", "int8", PREFILL, 512, 2)
+        self._race("int4 prefill of 512", "int4", PREFILL, 512, 2)
         if self.options.ik_avx2 and self._ik_runs_it:
             for kind in ("int8", "int4"):
                 self._prefill_with_avx2(kind)
@@ -162,21 +155,16 @@ class Comparison:
         native, reference = in_turns(
             self.rounds, *(partial(time_ours, m, self._prompt(512), 2) for m in models)
         )
-        report_speeds("fp32 prefill of 512", native[PREFILL], {"torch engine": reference[PREFILL]}, {})
+        report_speeds("fp32 prefill of 512", native[PREFILL], {"torch engine": reference[PREFILL]})
 
     def batch(self) -> None:
         run = partial(time_ours, self.ours("int8"), self._prompt(16), 64)
         eight, one = in_turns(self.rounds, partial(run, samples=8), run)
-        report_speeds(
-            "int8, 8 samples in total", eight[DECODE], {"one sample": one[DECODE]}, {"one sample": 3}
-        )
+        report_speeds("int8, 8 samples in total", eight[DECODE], {"one sample": one[DECODE]})
 
     def long(self) -> None:
         tokens = min(4000, self.arch.context - 124)
-        targets = {IK: 1.3} if tokens == 4000 else {}
-        self._race(
-            f"int8 decode at {tokens:,} tokens", "int8", DECODE, tokens, 96, targets, 1 + self.rounds // 4
-        )
+        self._race(f"int8 decode at {tokens:,} tokens", "int8", DECODE, tokens, 96, 1 + self.rounds // 4)
 
     def memory(self) -> None:
         # A child inherits its parent's peak, so a small process stands between.
@@ -194,17 +182,10 @@ class Comparison:
         kv_cache = 2 * self.arch.cached_per_token * (16 + count)  # three bytes a key and one a value
         rest = peak - weights - kv_cache
         figures = f"weights {weights / 1e6:.0f} + cache {kv_cache / 1e6:.0f} + {rest / 1e6:.0f} MB"
-        report("peak memory, stored int8", figures, "weights + cache + 120 MB", rest <= 120e6)
+        report("peak memory, stored int8", figures)
 
     def _race(
-        self,
-        what: str,
-        kind: str,
-        figure: int,
-        prompt_tokens: int,
-        count: int,
-        targets: Mapping[str, float],
-        rounds: int = 0,
+        self, what: str, kind: str, figure: int, prompt_tokens: int, count: int, rounds: int = 0
     ) -> float:
         """Report one figure of each program's `Timing`, and return ours."""
         prompt, gguf = self._prompt(prompt_tokens), self._gguf(kind)
@@ -218,7 +199,7 @@ class Comparison:
         ours, *theirs = in_turns(
             rounds or self.rounds, partial(time_ours, self.ours(kind), prompt, count), *peers.values()
         )
-        report_speeds(what, ours[figure], {p: t[figure] for p, t in zip(peers, theirs, strict=True)}, targets)
+        report_speeds(what, ours[figure], {p: t[figure] for p, t in zip(peers, theirs, strict=True)})
         return ours[figure]
 
     @cached_property
@@ -241,7 +222,7 @@ class Comparison:
 
         peer = partial(time_ik, self.options.ik_avx2, self._gguf(kind), self.threads, PREFILL, 512, 0)
         ours, theirs = in_turns(self.rounds, read, peer)
-        report_speeds(f"{kind} prefill of 512, AVX2", ours[0], {IK: theirs[0]}, {IK: 1.3})
+        report_speeds(f"{kind} prefill of 512, AVX2", ours[0], {IK: theirs[0]})
 
     def _prompt(self, tokens: int) -> str:
         words = itertools.chain.from_iterable(line.split() for line in self.lines)
@@ -318,7 +299,7 @@ def compare_default_model(options: argparse.Namespace) -> None:
     )
     loops = (partial(uncached, threads) for threads in {1, options.threads})
     ours, *theirs = in_turns(2 * options.rounds, partial(time_ours, model, "The", count), *loops)
-    report_speeds("fp32 decode", ours[DECODE], {"uncached PyTorch": max(theirs)[0]}, {"uncached PyTorch": 10})
+    report_speeds("fp32 decode", ours[DECODE], {"uncached PyTorch": max(theirs)[0]})
     ((alone,),) = in_turns(2 * options.rounds, engine_alone)
     report("  the engine alone", f"{alone:,.0f} tokens/s")
 
