@@ -7,15 +7,16 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import pydantic
 
+from gptcli.checkpoint import migrations
 from gptcli.checkpoint.adapters import Adapters, Base
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.limits import check_architecture, check_tokenizer, refusing_bad_tokenizer
-from gptcli.checkpoint.migrations import chat_settings
 from gptcli.checkpoint.reading import Damaged, read_json, reading
 from gptcli.checkpoint.runs import recovery_advice
 from gptcli.checkpoint.versioned import dump_versioned, read_versioned
@@ -33,8 +34,7 @@ from gptcli.tokenizer.storage import tokenizer_from_json
 if TYPE_CHECKING:
     from torch import Tensor
 
-# Version 2 had no `generate` or `answer_end`. Version 1 had no adapters or `imported`, and fewer switches.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 3  # migrations.py describes the earlier ones
 MANIFEST = "checkpoint.json"
 WEIGHTS = "model.safetensors"  # a LoRA run writes it only at its end
 ADAPTERS = "adapters.safetensors"
@@ -46,7 +46,7 @@ MAY_MAP = os.name != "nt"
 
 
 class Lora(pydantic.BaseModel, extra="forbid", defer_build=True):
-    """What `Adapters` has beside its tensors."""
+    """The settings of a checkpoint's adapters, whose tensors are in a file of their own."""
 
     base: Base
     adapters: dict[str, AdapterSpec]
@@ -63,7 +63,7 @@ class Manifest(pydantic.BaseModel, extra="forbid", defer_build=True):
     chat_template: str | None = None
     documents: Literal["file", "line"] = "file"
     quantization: Quantization | None = None
-    imported: bool | None = None  # None in older checkpoints, where a Hugging Face tokenizer is the sign
+    imported: bool = False
     lora: Lora | None = None
     edits: dict[str, str] = {}  # to the model's code, when it was trained; see model/edits.py
     generate: dict[str, Any] = {}
@@ -114,10 +114,10 @@ def save_checkpoint(
 
 
 def load_checkpoint(folder: Path, *, mapped: bool = MAY_MAP) -> Checkpoint:
-    """What the folder holds. If that is only adapters, `load_model` merges them into their base."""
+    """Load and verify a checkpoint folder. If it holds only adapters, `load_model` merges them."""
     manifest, weights, adapters = read_manifest(folder), Weights(), None
-    with _advising(folder):
-        stored = read_json(_verified(folder / VOCABULARY, manifest))
+    tokenizer = load_tokenizer(folder, manifest)
+    with _with_recovery_advice(folder):
         if not manifest.has_only_adapters:
             weights = load_tensors(_verified(folder / WEIGHTS, manifest), mapped=mapped)
             weights.origin = lambda: manifest.sha256[WEIGHTS]
@@ -127,11 +127,7 @@ def load_checkpoint(folder: Path, *, mapped: bool = MAY_MAP) -> Checkpoint:
         future = Weights()
         if FUTURE_HEADS in manifest.sha256:
             future = load_tensors(_verified(folder / FUTURE_HEADS, manifest), mapped=mapped)
-    with refusing_bad_tokenizer(f"{folder / VOCABULARY} does not describe a tokenizer"):
-        tokenizer = _tokenizer(stored)
-        check_tokenizer(tokenizer)
-    may_be_old_chat_run = manifest.format_version < 3 and manifest.chat_template is not None
-    return Checkpoint(
+    checkpoint = Checkpoint(
         str(folder),
         manifest.architecture,
         weights,
@@ -140,12 +136,23 @@ def load_checkpoint(folder: Path, *, mapped: bool = MAY_MAP) -> Checkpoint:
         manifest.documents,
         manifest.quantization,
         future,
-        imported=tokenizer.kind == "huggingface" if manifest.imported is None else manifest.imported,
+        imported=manifest.imported,
         adapters=adapters,
         edits=manifest.edits,
-        generate=chat_settings(folder) if may_be_old_chat_run else manifest.generate,
+        generate=manifest.generate,
         answer_end=manifest.answer_end,
     )
+    version, has_template = manifest.format_version, manifest.chat_template is not None
+    return replace(checkpoint, **migrations.missing_settings(folder, version, tokenizer.kind, has_template))
+
+
+def load_tokenizer(folder: Path, manifest: Manifest) -> Tokenizer:
+    with _with_recovery_advice(folder):
+        stored = read_json(_verified(folder / VOCABULARY, manifest))
+    with refusing_bad_tokenizer(f"{folder / VOCABULARY} does not describe a tokenizer"):
+        tokenizer = _build_tokenizer(stored)
+        check_tokenizer(tokenizer)
+    return tokenizer
 
 
 def add_merged_weights(folder: Path, adapters: Adapters, base: Mapping[str, "Tensor"]) -> None:
@@ -174,12 +181,14 @@ def add_merged_weights(folder: Path, adapters: Adapters, base: Mapping[str, "Ten
 
 def load_trainer_state(folder: Path, *, mapped: bool = MAY_MAP) -> dict[str, "Tensor"]:
     manifest = read_manifest(folder)
-    with _advising(folder):
-        return dict(load_tensors(_verified(folder / TRAINER_STATE, manifest), mapped=mapped))
+    with _with_recovery_advice(folder):
+        state = dict(load_tensors(_verified(folder / TRAINER_STATE, manifest), mapped=mapped))
+    step = (manifest.progress or {}).get("step")
+    return migrations.upgrade_trainer_state(state, manifest.format_version, step)
 
 
 def read_manifest(folder: Path) -> Manifest:
-    with _advising(folder):
+    with _with_recovery_advice(folder):
         return read_versioned(folder / MANIFEST, Manifest, FORMAT_VERSION)
 
 
@@ -197,7 +206,7 @@ def save_tensors(path: Path, tensors: Mapping[str, "Tensor"], metadata: dict[str
     path.chmod(mode)
 
 
-def _tokenizer(stored: dict[str, Any]) -> Tokenizer:
+def _build_tokenizer(stored: dict[str, Any]) -> Tokenizer:
     if stored["type"] != "huggingface":
         return tokenizer_from_json(stored)
     from gptcli.checkpoint.tokenizer_cache import cached_tokenizer
@@ -215,7 +224,7 @@ def _verified(path: Path, manifest: Manifest) -> Path:
 
 
 @contextmanager
-def _advising(folder: Path) -> Iterator[None]:
+def _with_recovery_advice(folder: Path) -> Iterator[None]:
     try:
         yield
     except Damaged as error:

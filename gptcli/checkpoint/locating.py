@@ -1,7 +1,6 @@
 """From what the user calls a model to its checkpoint."""
 
 import os
-import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,12 +14,12 @@ from gptcli.checkpoint.reading import Damaged
 from gptcli.checkpoint.runs import RUNS, RunFolder, newest_run
 from gptcli.errors import InputError, notes
 from gptcli.model import edits
+from gptcli.storage.hub import MODEL_ID
 
 if TYPE_CHECKING:
     from gptcli.checkpoint.huggingface.peft import PeftAdapter
 
 _PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 def load_model(name: str, adapter: str | None = None) -> Checkpoint:
@@ -62,7 +61,7 @@ def load_base(base: Base, source: str, *, above: tuple[str, ...] = ()) -> Checkp
 
 
 def is_hub_id(name: str) -> bool:
-    return bool(_HUB_ID.fullmatch(name)) and not os.path.exists(name)  # noqa: PTH110 (which never raises)
+    return bool(MODEL_ID.fullmatch(name)) and not os.path.exists(name)  # noqa: PTH110 (which never raises)
 
 
 def is_own_format(name: str) -> bool:
@@ -147,7 +146,7 @@ def _load_foreign(name: str, onto: str | None, above: tuple[str, ...], wanted: B
     from gptcli.checkpoint.huggingface import files, load_huggingface
     from gptcli.checkpoint.huggingface.peft import PeftAdapter
 
-    location = _hugging_face_location(name)
+    location = hugging_face_location(name)
     folder = location if isinstance(location, Path) else files.hub_model_folder(location)
     if files.ADAPTER_CONFIG not in (present := files.file_names(folder)):
         return load_huggingface(location)
@@ -216,7 +215,8 @@ def _load_best(run: RunFolder) -> Checkpoint:
     raise InputError(run.why_no_checkpoint())
 
 
-def _hugging_face_location(name: str) -> str | Path:
+def hugging_face_location(name: str) -> str | Path:
+    """The folder or the Hub id of a model that is not in our own format. Any other name is refused."""
     path = Path(name)
     if path.suffix in _PICKLE_SUFFIXES and not path.is_dir():
         raise InputError(
@@ -235,6 +235,6 @@ def _hugging_face_location(name: str) -> str | Path:
         )
     if RunFolder(RUNS / name).exists():
         raise InputError(f"There is no folder {name}. Did you mean {RUNS / name}?")
-    if not _HUB_ID.fullmatch(name) or path.parts[0] == RUNS.name or Path(path.parts[0]).is_dir():
+    if not MODEL_ID.fullmatch(name) or path.parts[0] == RUNS.name or Path(path.parts[0]).is_dir():
         raise InputError(f"There is no folder {name}.")
     return name

@@ -4,11 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
-from gptcli.errors import RunError
-from gptcli.storage.atomic import write_text
-from gptcli.storage.cache import cache_folder, private_folder
-
-_CACHED = "bases"
+from gptcli.storage import cache
 
 
 def likely_places(name: str, sha256: str, adapter: str) -> list[str]:
@@ -26,10 +22,9 @@ def likely_places(name: str, sha256: str, adapter: str) -> list[str]:
 
 def remember_place(name: str, sha256: str) -> None:
     """Keep the base's path in the user's cache, since an export must not give it away."""
-    with suppress(OSError, RunError, ValueError):
-        private_folder(_CACHED)
-        write_text(_record(sha256), name)
+    with suppress(ValueError):
+        cache.write_file(_record(sha256), os.fsencode(name))
 
 
 def _record(sha256: str) -> Path:
-    return cache_folder() / _CACHED / bytes.fromhex(sha256).hex()  # a file's metadata may say anything
+    return cache.cache_folder() / "bases" / bytes.fromhex(sha256).hex()  # a file's metadata may say anything

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from gptcli.checkpoint.migrations import guessed_places
+
 
 def relocated(stored: str, run: Path, first_place: str | None, since: float) -> str:
     """The present place of a path that a run stored, when the run's folder was at `first_place`.
 
-    What has not changed `since` then is still the right file. Otherwise it may have moved with the run.
+    A file that has not changed `since` then is still the right one. Otherwise it may have moved with the run.
     """
     if not Path(stored).is_absolute():  # a URL, a Hub id, or a file of the run itself
         return stored
@@ -21,11 +23,8 @@ def relocated(stored: str, run: Path, first_place: str | None, since: float) -> 
 
 def _places(stored: str, run: Path, first_place: str | None) -> Iterator[str]:
     for folder in (Path(os.path.abspath(run)), run.resolve()):  # noqa: PTH100 (with its links, then without)
-        if first_place is not None:
+        if first_place is None:
+            yield from guessed_places(stored, folder)
+        else:
             with suppress(ValueError):  # on Windows, they were on two drives
                 yield os.path.normpath(folder / os.path.relpath(stored, first_place))
-            continue
-        # gptcli 0.1 did not record the place. The usual ones are PROJECT/NAME and PROJECT/runs/NAME.
-        parts = Path(stored).parts
-        for start in range(1, len(parts)):
-            yield from (str(project.joinpath(*parts[start:])) for project in folder.parents[:-1][:2])

@@ -7,27 +7,26 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import pydantic
 
+from gptcli.checkpoint import migrations
 from gptcli.checkpoint.moving import relocated
 from gptcli.checkpoint.reading import LARGEST_FILE, Damaged, reading
 from gptcli.checkpoint.versioned import dump_versioned, read_versioned
 from gptcli.config.loading import load_config
 from gptcli.config.schema import MODEL_KEYS, PATH_KEYS, Config
-from gptcli.config.urls import Url, concealed, is_url
+from gptcli.config.urls import Url, is_url
 from gptcli.data.readers.sources import CHECKPOINT_MANIFEST, RUN_RECORD
 from gptcli.errors import InputError, notes
 from gptcli.shell import quoted
 from gptcli.storage.atomic import remove_folder, staged_name, write_text
-from gptcli.storage.cache import unversioned_download
-from gptcli.storage.checksums import checksum
 from gptcli.storage.hashing import file_sha256
 
-FORMAT_VERSION = 2  # a run of version 1 resumes under the defaults of its time: see data/legacy
+FORMAT_VERSION = 2  # migrations.py describes the earlier one
 RUNS = Path("runs")
 
 _LOCK = ".lock"
@@ -37,7 +36,8 @@ _CHECKPOINT_NAME = re.compile(r"step-([0-9]{6}|[1-9][0-9]{6,})")
 class RunRecord(pydantic.BaseModel, extra="forbid", defer_build=True):
     format_version: int = FORMAT_VERSION
     updated: float  # Unix time of the start, then of the finish; the highest is the newest run
-    requested: dict[str, Any]  # the settings that the user gave, before any was derived
+    # The settings that the user gave, before any was derived.
+    requested: Annotated[dict[str, Any], pydantic.AfterValidator(migrations.without_secrets)]
     data_fingerprint: str
     place: str | None = None  # the folder's absolute path at the start, to find what has moved with it
     # These two show whether config.yaml and validation.jsonl are still as they were written.
@@ -45,13 +45,6 @@ class RunRecord(pydantic.BaseModel, extra="forbid", defer_build=True):
     validation_sha256: str | None = None
     timings: dict[str, float] = {}  # seconds a trial pass, for each engine and precision that `auto` timed
     summary: dict[str, Any] | None = None  # once the run has finished
-
-    @pydantic.field_validator("requested")
-    @classmethod
-    def _without_secrets(cls, requested: dict[str, Any]) -> dict[str, Any]:
-        """gptcli 0.1 stored URLs whole."""
-        lists = (key for key in ("data.path", "data.val") if isinstance(requested.get(key), list))
-        return requested | {key: [str(concealed(str(path))) for path in requested[key]] for key in lists}
 
 
 class RunFolder:
@@ -134,7 +127,7 @@ class RunFolder:
 
         def found_again(stored: str) -> str:
             if is_url(stored):
-                return _as_first_read(Url(stored))
+                return migrations.with_pin(Url(stored))
             return relocated(stored, self.path, record.place, record.updated)
 
         data, train = config.data, config.train
@@ -219,13 +212,6 @@ class RunFolder:
             yield
         finally:
             lock.release()
-
-
-def _as_first_read(url: Url) -> Url:
-    if not url.pin:
-        with suppress(OSError):
-            url.pin = f"sha256={checksum(unversioned_download(url.address))}"
-    return url
 
 
 def _fixed_settings(config: Config) -> dict[str, Any]:

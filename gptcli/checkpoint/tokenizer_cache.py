@@ -6,7 +6,7 @@ from hashlib import sha256
 
 import tokenizers
 
-from gptcli.storage.remembering import remembered
+from gptcli.storage.cache import remembered
 from gptcli.tokenizer.huggingface import HubTokenizer
 from gptcli.tokenizer.quick import TABLES_VERSION, QuickTokenizer, make_tables
 
@@ -19,6 +19,6 @@ def cached_tokenizer(definition: str, roles: dict[str, str], stop_ids: Iterable[
     build = functools.cache(lambda: HubTokenizer(definition, roles, stop_ids))
     if len(definition) < SMALLEST_CACHED:
         return build()
-    key = f"{TABLES_VERSION} {tokenizers.__version__} {roles} {sha256(definition.encode()).hexdigest()}"
+    key = (TABLES_VERSION, tokenizers.__version__, roles, sha256(definition.encode()).hexdigest())
     tables = remembered("tokenizers", key, lambda: make_tables(build()))
     return QuickTokenizer(definition, roles, stop_ids, tables) if tables else build()

@@ -35,9 +35,9 @@ def atomically(path: Path) -> Iterator[Path]:
             partial = staging / path.name
             yield partial
             for written in [*(partial.iterdir() if partial.is_dir() else ()), partial]:
-                _fsync(written)
+                fsync(written)
             _publish(partial, path, overwrite=before is not None and before == _identity(path))
-            _fsync(path.parent)
+            fsync(path.parent)
     except OSError as error:
         raise RunError(f"Could not write {path}: {error.strerror or error}.") from error
 
@@ -132,7 +132,7 @@ def _link(partial: Path, path: Path) -> None:
             raise
 
 
-def _fsync(path: Path) -> None:
+def fsync(path: Path) -> None:
     if os.name == "nt" and path.is_dir():  # Windows cannot open a folder
         return
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)

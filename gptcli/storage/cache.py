@@ -1,60 +1,185 @@
-"""The user's cache folder, which only they can read, and what keeps the stores in it from piling up."""
+"""The user's cache: a folder for each kind of entry, in which an entry is named by the hash of its key.
+
+An entry is a small value (`remembered`) or a folder of files (`built_once`). Either is written under another
+name and renamed when whole, is checked before it is used, and is private, as it may copy a private file.
+"""
 
 import errno
 import hashlib
+import json
+import math
 import os
+import re
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import platformdirs
 
 from gptcli.errors import notes
 
-PRIVATE, PRIVATE_FOLDER = (
-    0o600,
-    0o700,
-)  # the modes of all that is cached, as any of it may copy a private file
+PRIVATE = 0o600
+PRIVATE_FOLDER = 0o700
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
-LARGE_BYTES = 64 << 20  # a store beyond this takes long enough to build that it is only removed by age
-_SMALL_STORES_BYTES = 1 << 30
-_UNUSED_SECONDS = 30 * 24 * 3600
+LARGE_BYTES = 64 << 20  # a store beyond this takes long to build, so only its age removes it
+_MANIFEST = ".checksums"
+_ENTRY_NAME = re.compile("[0-9a-f]{32}")  # whatever else lies in the cache is the user's own
+
+
+class Limits(NamedTuple):
+    """When entries expire. Beyond `count` or `size`, the least recently used go first."""
+
+    days: float = 7  # since a value was written, or a folder was last used
+    count: float = math.inf
+    size: float = math.inf  # bytes
+    largest_counted: float = math.inf  # bytes; a larger entry expires only by age
+
+
+LIMITS = {  # any other kind has the defaults
+    "stores": Limits(30, count=200, size=1 << 30, largest_counted=LARGE_BYTES),
+    "quantized": Limits(30, size=8 * 10**9),
+    # These cannot be made again, and a run or an export may depend on them.
+    "downloads": Limits(math.inf),
+    "bases": Limits(math.inf),
+}
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("GPTCLI_CACHE") or platformdirs.user_cache_dir("gptcli"))
 
 
-def stores_folder() -> Path:
-    return cache_folder() / "stores"
+def entry_path(kind: str, key: object) -> Path:
+    """The place of an entry. Its key is a string, or any value whose `repr` says all about it."""
+    text = key if isinstance(key, str) else ascii(key)
+    return cache_folder() / kind / hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()
 
 
-def unversioned_download(address: str) -> Path:
-    """Where gptcli 0.1 kept its one copy of a URL. Its runs name no version, and need that copy."""
-    return cache_folder() / "downloads" / hashlib.sha256(os.fsencode(address)).hexdigest()
+def remembered(kind: str, key: object, compute: Callable[[], bytes]) -> bytes:
+    """The result of `compute`, which `key` must decide. A cache that fails only costs time."""
+    entry = entry_path(kind, key)
+    if (value := read_value(entry)) is None:
+        write_value(entry, value := compute())
+    return value
 
 
-def private_folder(kind: str) -> Path:
-    """Make the cache's folder for one kind of entry. One that others could read is closed to them."""
-    folder = cache_folder() / kind
-    for path in (folder.parent, folder):
-        path.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-    if (mode := folder.stat().st_mode) & 0o077:
-        with suppress(OSError):  # it is another user's, or the file system has no modes
-            folder.chmod(mode & PRIVATE_FOLDER)
-    return folder
+def read_value(entry: Path) -> bytes | None:
+    """A small value, or None if it is missing, damaged or expired."""
+    with suppress(OSError):
+        stored = entry.read_bytes()
+        if stored[:32] == hashlib.sha256(stored[32:]).digest() and not _has_expired(entry):
+            return stored[32:]
+    return None
 
 
-def write_private(entry: Path, content: bytes) -> None:
-    """Write a small entry of the cache, which appears whole or not at all."""
-    with tempfile.TemporaryDirectory(dir=private_folder(entry.parent.name)) as staging:
-        partial = Path(staging, entry.name)
+def write_value(entry: Path, value: bytes) -> None:
+    write_file(entry, hashlib.sha256(value).digest() + value)
+
+
+def write_file(entry: Path, content: bytes) -> None:
+    """Write a small file, if the cache can be written. Unlike a value, it has no checksum."""
+    with suppress(OSError), staged(entry) as partial:
         partial.touch(PRIVATE)
         partial.write_bytes(content)
         partial.replace(entry)
+
+
+def built_once(
+    kind: str, key: object, build: Callable[[Path], None], checksum: Callable[[Path], object]
+) -> Path:
+    """A folder of files, which `build` fills if it is missing or damaged. A failed write raises `OSError`.
+
+    Of several processes, one builds and the others wait. `build` must close and unmap the files, or Windows
+    cannot rename their folder.
+    """
+    entry = entry_path(kind, key)
+
+    def manifest(folder: Path) -> bytes:
+        return json.dumps({file.name: checksum(file) for file in sorted(folder.glob("[!.]*"))}).encode()
+
+    def is_intact() -> bool:
+        with suppress(OSError):  # a cache that can only be read serves as well
+            os.utime(entry)
+        with suppress(OSError):
+            return (entry / _MANIFEST).read_bytes() == manifest(entry)
+        return False
+
+    if is_intact():
+        return entry
+    with locked(entry):
+        if is_intact():  # the last holder of the lock has built it
+            return entry
+        if entry.exists():
+            notes.warning(f"The cached {entry} is damaged, so it is being built again.")
+            shutil.rmtree(entry)
+        with staged(entry) as partial:
+            partial.mkdir(PRIVATE_FOLDER)
+            build(partial)
+            (partial / _MANIFEST).touch()
+            for file in partial.iterdir():
+                _close_to_others(file)
+            (partial / _MANIFEST).write_bytes(manifest(partial))
+            try:
+                partial.rename(entry)
+            except OSError:
+                if not entry.exists():  # without locks, another process may have been first
+                    raise
+        _prune(entry.parent)
+    return entry
+
+
+@contextmanager
+def staged(entry: Path) -> Iterator[Path]:
+    """A temporary path beside the entry, to write and then rename. Expired entries first make room."""
+    _prune(private_folder(entry.parent.name))
+    partial = entry.with_name(f"{entry.name}.{os.urandom(8).hex()}.partial")
+    try:
+        yield partial
+    finally:
+        _remove(partial)
+
+
+@contextmanager
+def locked(entry: Path, *, wait: bool = True) -> Iterator[None]:
+    """Hold an entry's lock, and remove what a killed holder left. Without `wait`, may raise TimeoutError."""
+    import filelock  # slow to import
+
+    path = private_folder(entry.parent.name) / f"{entry.name}.lock"
+    lock = filelock.FileLock(path, mode=PRIVATE)
+    with suppress(NotImplementedError):  # a file system without locks, on which each process builds its own
+        try:
+            lock.acquire(timeout=5 if wait else 0)
+        except filelock.Timeout:
+            if not wait:
+                raise
+            notes.info("Another process is preparing the same data. Waiting for it.")
+            lock.acquire()
+        for abandoned in entry.parent.glob(f"{entry.name}.*.partial"):
+            _remove(abandoned)
+    try:
+        yield
+    finally:
+        _remove(path)
+        lock.release()
+
+
+def private_folder(kind: str) -> Path:
+    """Make the folder for one kind of entry."""
+    folder = cache_folder() / kind
+    for path in (folder.parent, folder):
+        path.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+    _close_to_others(folder)
+    return folder
+
+
+def size_of(path: Path) -> int:
+    """The bytes in a file, or in all the files below a folder."""
+    with suppress(OSError):  # another process is removing it
+        return sum(map(size_of, path.iterdir())) if path.is_dir() else path.stat().st_size
+    return 0
 
 
 def why_unwritable(error: OSError, *, temporary: bool = False) -> str:
@@ -65,59 +190,37 @@ def why_unwritable(error: OSError, *, temporary: bool = False) -> str:
     return f"Could not write to {place}: {error.strerror or error}. {remedy} {variable} to another folder."
 
 
-@contextmanager
-def building(store: Path, *, wait: bool) -> Iterator[None]:
-    """Only one process at a time changes a store. Without `wait`, this may raise TimeoutError."""
-    import filelock  # slow to import
-
-    path = store.with_suffix(".lock")
-    lock = filelock.FileLock(path, mode=PRIVATE)
-    try:
-        lock.acquire(timeout=5 if wait else 0)
-    except filelock.Timeout:
-        if not wait:
-            raise
-        notes.info("Another process is preparing the same data. Waiting for it.")
-        lock.acquire()
-    except NotImplementedError:  # a file system without locks, on which each process builds its own
-        if not wait:
-            raise TimeoutError from None
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            path.unlink()
-        lock.release()
+def _prune(folder: Path) -> None:
+    """Remove the entries beyond the folder's limits. A run that has one mapped keeps it until it ends."""
+    limits, last_used = LIMITS.get(folder.name, Limits()), {}
+    for path in filter(lambda path: _ENTRY_NAME.search(path.name), folder.iterdir()):
+        with suppress(OSError):  # another process holds the lock, or is removing the entry
+            if path.suffix == ".lock":
+                with locked(path.with_suffix(""), wait=False):
+                    pass
+            elif _has_expired(path):
+                _remove(path)
+            elif path.suffix != ".partial" and path.is_dir():
+                last_used[path] = path.stat().st_mtime
+    count = total = 0
+    for path in sorted(last_used, key=last_used.__getitem__, reverse=True):
+        if (size := size_of(path)) <= limits.largest_counted:
+            count, total = count + 1, total + size
+            if count > limits.count or total > limits.size:
+                _remove(path)
 
 
-def prune(most_small_stores: int = 200, large_bytes: int = LARGE_BYTES) -> None:
-    """Remove what killed builds left, and the stores that are least likely to be wanted again."""
-    for path in stores_folder().iterdir():
-        if path.suffix in (".partial", ".lock"):
-            _remove(path)
-    small_stores = small_bytes = 0
-    for used, size, path in sorted(_stores(), reverse=True):
-        if size <= large_bytes:
-            small_stores += 1
-            small_bytes += size
-        no_room = small_stores > most_small_stores or small_bytes > _SMALL_STORES_BYTES
-        if time.time() - used > _UNUSED_SECONDS or (no_room and size <= large_bytes):
-            _remove(path)
+def _has_expired(entry: Path) -> bool:
+    return time.time() - entry.stat().st_mtime > LIMITS.get(entry.parent.name, Limits()).days * 24 * 3600
 
 
-def bytes_stored() -> int:
-    return sum(size for _, size, _ in _stores())
-
-
-def _stores() -> Iterator[tuple[float, int, Path]]:
-    """When each was last used, and its size."""
-    for path in stores_folder().iterdir():
-        if not path.suffix and path.name.startswith(("text-", "tokens-", "rows-")):
-            with suppress(OSError):  # another process is removing it
-                yield path.stat().st_mtime, sum(file.stat().st_size for file in path.iterdir()), path
+def _close_to_others(path: Path) -> None:
+    if (mode := path.stat().st_mode) & 0o077:
+        with suppress(OSError):  # it is another user's, or the file system has no modes
+            path.chmod(mode & 0o700)
 
 
 def _remove(path: Path) -> None:
-    """A run that has the files mapped keeps them until it ends."""
-    with suppress(OSError), building(path.with_name(path.name.partition(".")[0]), wait=False):
-        shutil.rmtree(path, ignore_errors=True)
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()

@@ -1,4 +1,7 @@
-"""Hashes of large files, remembered in the user's cache for as long as the files stay as they are."""
+"""Checksums of large files, which the cache remembers while the files stay as they are.
+
+One is trusted for only a week, since a failing disk changes a file and not its times.
+"""
 
 import os
 import time
@@ -6,8 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from gptcli.storage.cache import remembered
 from gptcli.storage.hashing import file_sha256
-from gptcli.storage.remembering import remembered
 
 SMALLEST_REMEMBERED = 4 << 20  # bytes; a smaller file is hashed in a few milliseconds
 

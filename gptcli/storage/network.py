@@ -31,8 +31,7 @@ def retrying(request: Callable[[], Result], name: str) -> Result:
 
 def status_of(error: BaseException) -> int | None:
     """The HTTP status behind an error. None if no server answered."""
-    response = _response(error)
-    return getattr(response, "status_code", None) or getattr(response, "code", None)
+    return getattr(_response(error), "status_code", None)
 
 
 def cause_of(error: BaseException) -> str:
@@ -40,17 +39,16 @@ def cause_of(error: BaseException) -> str:
     if status := status_of(error):
         phrases = {known.value: known.phrase for known in HTTPStatus}
         return f"HTTP {status} {phrases.get(status, '')}".rstrip()
-    cause = getattr(error, "reason", None)  # urllib's errors wrap the socket's
-    cause = cause if isinstance(cause, OSError) else error
-    return getattr(cause, "strerror", None) or type(cause).__name__
+    cause: BaseException | None = error
+    while cause is not None and not getattr(cause, "strerror", None):  # clients wrap the socket's error
+        cause = cause.__cause__ or cause.__context__
+    return getattr(cause, "strerror", type(error).__name__)
 
 
 def _response(error: BaseException | None) -> Any:
-    """The server's answer. urllib raises it as the error, and the Hub's client may wrap it in another."""
-    if error is None or hasattr(error, "headers"):
-        return error
+    """The server's answer. The Hub's client may wrap the error that holds it in another."""
     response = getattr(error, "response", None)
-    return _response(error.__cause__) if response is None else response
+    return _response(error.__cause__) if response is None and error is not None else response
 
 
 def _seconds_to_wait(headers: Any, otherwise: int) -> int:

@@ -5,8 +5,8 @@ import json
 import tiktoken
 
 from gptcli.errors import InputError
+from gptcli.storage import hub
 from gptcli.storage.network import cause_of, retrying
-from gptcli.tokenizer import hub
 from gptcli.tokenizer.base import END_OF_TEXT
 from gptcli.tokenizer.bpe import BpeTokenizer, unspell
 from gptcli.tokenizer.patterns import TIKTOKEN_PATTERNS

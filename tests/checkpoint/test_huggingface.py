@@ -183,18 +183,19 @@ def hub(make_folder, tmp_path, monkeypatch):
     hub = SimpleNamespace(folder=make_folder(), requests=[], failure=None)
     repository = tmp_path / "cache" / "models--some--model"
 
-    def model_info(model_id, timeout):
+    def repo_info(model_id, **options):
         hub.requests.append("list")
         if hub.failure:
             raise hub.failure
         return SimpleNamespace(
+            sha="abc",
             siblings=[
                 SimpleNamespace(rfilename=path.relative_to(hub.folder).as_posix())
                 for path in hub.folder.rglob("*.*")
-            ]
+            ],
         )
 
-    def download(model_id, name):
+    def download(model_id, name, **options):
         hub.requests.append(name)
         for part in ("refs", "snapshots/abc"):
             (repository / part).mkdir(parents=True, exist_ok=True)
@@ -203,7 +204,7 @@ def hub(make_folder, tmp_path, monkeypatch):
         return shutil.copy(hub.folder / name, hub.snapshot / name)
 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(repository.parent))
-    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
+    monkeypatch.setattr(huggingface_hub, "repo_info", repo_info)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     hub.snapshot = repository / "snapshots" / "abc"
     return hub

@@ -15,7 +15,7 @@ from gptcli.checkpoint.adapters import weights_sha256
 from gptcli.checkpoint.format import WEIGHTS
 from gptcli.checkpoint.locating import load_model
 from gptcli.checkpoint.weights import as_float32, entries, load_tensors
-from gptcli.storage import checksums, remembering
+from gptcli.storage import checksums
 from gptcli.storage.cache import cache_folder
 from tests.rigged import saved
 from tests.support import tiny_checkpoint
@@ -69,7 +69,7 @@ def test_an_unchanged_file_is_hashed_once_a_week(large):
     load_model("model"), load_model("model")
     assert len(hashed) == 1
     (record,) = (cache_folder() / "checksums").iterdir()
-    os.utime(record, (0, time.time() - remembering.TRUSTED_SECONDS - 1))
+    os.utime(record, (0, time.time() - 7 * 86400 - 1))
     load_model("model"), load_model("model")
     assert len(hashed) == 2
 

@@ -1,5 +1,6 @@
 import base64
 import errno
+import gzip
 import hashlib
 import http.server
 import json
@@ -24,7 +25,7 @@ from gptcli.checkpoint.versioned import _checksum
 from gptcli.config.schema import DataConfig
 from gptcli.config.urls import Url
 from gptcli.data.documents import DocumentReader
-from gptcli.storage.cache import cache_folder, unversioned_download
+from gptcli.storage.cache import cache_folder
 from tests.faults.failing_disk import FailingDisk
 from tests.support import prose
 from tests.training.tiny_runs import config_file, interrupted, same_weights, settings, text_file, train
@@ -44,14 +45,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
         status = server.statuses.pop(0) if server.statuses else 404 if self.path == "/missing" else 200
         if self.path in server.redirects:
             status, headers["Location"] = 302, server.redirects[self.path]
-        elif self.headers.get("If-None-Match", "none") == headers.get("ETag"):
-            status = 304
         self.send_response(status)
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
-        if status != 304:
-            self.wfile.write(server.body)
+        self.wfile.write(server.body)
 
     def log_message(self, *arguments):
         pass
@@ -79,7 +77,7 @@ def go_offline(monkeypatch):
     def unreachable(*arguments):
         raise OSError(errno.ENETUNREACH, os.strerror(errno.ENETUNREACH))
 
-    return lambda: monkeypatch.setattr(socket, "create_connection", unreachable)
+    return lambda: monkeypatch.setattr(socket.socket, "connect", unreachable)
 
 
 def with_secrets(server, secret=SECRET):
@@ -125,6 +123,11 @@ def test_a_failed_download_is_refused_and_leaves_nothing(server, path, message):
     with pytest.raises(InputError, match=message):
         read(server.url + path)
     assert cached_files() == []
+
+
+def test_a_packed_file_keeps_its_bytes_if_the_server_calls_the_packing_an_encoding(server):
+    server.body, server.headers = gzip.compress(BODY), {"Content-Encoding": "gzip"}
+    assert read(f"{server.url}/a.jsonl.gz#sha256={hashlib.sha256(server.body).hexdigest()}") == ["café"]
 
 
 def test_a_malformed_url_is_refused():
@@ -292,8 +295,8 @@ def test_a_run_of_the_first_release_keeps_its_copy_and_stops_showing_its_secret(
     record["requested"]["data.path"] = [url]
     Path("run/run.json").write_text(json.dumps(record | {"checksum": _checksum(record)}))
     shutil.rmtree(cache_folder())
-    unversioned_download(url).parent.mkdir(parents=True)
-    unversioned_download(url).write_bytes(server.body)
+    (cache_folder() / "downloads").mkdir(parents=True)
+    (cache_folder() / "downloads" / hashlib.sha256(url.encode()).hexdigest()).write_bytes(server.body)
 
     server.body = b"changed"
     assert read(url) == ["changed"]
@@ -330,10 +333,11 @@ def test_a_failed_write_at_any_stage_is_blamed_on_the_disk(server, monkeypatch, 
 
 
 def test_a_read_only_cache_serves_a_copy_only_while_it_is_current(server, monkeypatch):
+    server.headers = {"ETag": '"1"'}
     read(f"{server.url}/a.jsonl")
     FailingDisk(monkeypatch, cache_folder(), errno.EROFS, failing_from=0)
     assert read(f"{server.url}/a.jsonl") == ["café"]
-    server.body = b'{"text": "tea"}'
+    server.body, server.headers = b'{"text": "tea"}', {"ETag": '"2"'}
     with pytest.raises(RunError, match="Read-only file system"):
         read(f"{server.url}/a.jsonl")
 

@@ -30,7 +30,7 @@ from gptcli.config.schema import DataConfig
 from gptcli.config.urls import Url
 from gptcli.data.corpus import read_corpus
 from gptcli.errors import GptcliError
-from gptcli.tokenizer import hub
+from gptcli.storage import hub
 from gptcli.tokenizer.named import named_tokenizer
 
 def read(path):
@@ -132,6 +132,15 @@ def test_a_pinned_dataset_stays_as_it_was_also_offline_or_with_no_cache(hub):
     for folder in (os.environ["GPTCLI_CACHE"], "hub"):
         shutil.rmtree(folder)
     assert [val for _, val in hub.read(*both)] == expected
+
+
+def test_a_listing_without_a_checksum_serves_offline_and_a_damaged_one_does_not(hub):
+    pinned, key = f"owner/set/fr#commit={COMMIT}", hashlib.sha256(f"owner/set@{COMMIT}".encode()).hexdigest()
+    online, entry = hub.read(pinned), Path(os.environ["GPTCLI_CACHE"], "downloads", f"{key}.json")
+    entry.write_bytes(entry.read_bytes().replace(b"fr/train.txt", b"fr/train.txu"))
+    assert hub.read(pinned) == online
+    entry.write_text(json.dumps([COMMIT, list(FILES)]))
+    assert hub.read(pinned, HF_HUB_OFFLINE="1") == online
 
 
 @pytest.mark.parametrize("stage", ["listing", "file"])

@@ -1,5 +1,6 @@
 import errno
 import os
+import queue
 import signal
 import subprocess
 import sys
@@ -41,7 +42,7 @@ WHOLE = ({"content": b"0123456789", "empty": b""}, {"count": 10})
 
 
 def entries():
-    return sorted(cache.stores_folder().iterdir())
+    return sorted((cache.cache_folder() / "stores").iterdir())
 
 
 def test_a_store_is_built_once_for_each_input_and_version(monkeypatch):
@@ -57,10 +58,12 @@ def test_a_store_is_built_once_for_each_input_and_version(monkeypatch):
         ("content", lambda old: old[:-1]),
         ("content", lambda old: old.replace(b"5", b"4")),
         ("content", None),
-        ("store.json", lambda old: old[:-1]),
-        ("store.json", lambda old: old.replace(b'"count": 10', b'"count": 11')),
-        ("store.json", lambda old: b"[]"),
-        ("store.json", None),
+        ("facts.json", lambda old: old[:-1]),
+        ("facts.json", lambda old: old.replace(b'"count": 10', b'"count": 11')),
+        ("facts.json", lambda old: b"[]"),
+        ("facts.json", None),
+        (".checksums", lambda old: b"{}"),
+        (".checksums", None),
     ],
 )
 def test_a_damaged_store_is_built_again(name, damage, caplog):
@@ -121,13 +124,17 @@ def test_without_room_a_small_store_stays_in_memory_and_a_large_one_is_refused(p
     assert problem != "full" or entries() == []
 
 
-def test_small_stores_make_way_for_newer_ones_and_large_ones_go_by_age():
-    days = {"text-large": 29, "text-forgotten": 31, "text-a": 1, "text-b": 2, "text-c": 3, "mine": 99}
-    for name, age in days.items():
-        write(cache.stores_folder() / name / "content", bytes(10 if len(name) == 6 else 2000))
-        os.utime(cache.stores_folder() / name, (0, time.time() - age * 86400))
-    cache.prune(most_small_stores=2, large_bytes=1000)
-    assert [path.name for path in entries()] == ["mine", "text-a", "text-b", "text-large"]
+def test_a_slow_build_says_how_much_it_has_written(monkeypatch):
+    heard = queue.Queue()
+
+    def slow_build(workspace):
+        workspace.scratch().seek(2 * 10**7)
+        assert "Preparing the text: 0.02 GB written so far." in iter(lambda: heard.get(timeout=60), None)
+        return build(workspace)
+
+    monkeypatch.setattr(stores, "_SECONDS_BETWEEN_NOTES", 0.01)
+    monkeypatch.setattr(stores.notes, "info", heard.put)
+    assert store_of(build=slow_build) == WHOLE
 
 
 def test_changed_text_is_not_served_stale_even_with_the_same_size_and_time():

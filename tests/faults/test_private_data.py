@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 import gptcli
-from gptcli.storage.cache import cache_folder
-from gptcli.storage.remembering import remembered
+from gptcli.storage.cache import cache_folder, remembered
 from tests.data.test_download import serving
 from tests.support import prose
 from tests.training.tiny_runs import config_file, text_file, train

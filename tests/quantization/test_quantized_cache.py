@@ -20,7 +20,7 @@ from gptcli.checkpoint.locating import load_model
 from gptcli.export.huggingface import export_huggingface
 from gptcli.quantization import quantize, quantize_key
 from gptcli.quantization.quantized_cache import quantize_once
-from gptcli.storage.cache import cache_folder
+from gptcli.storage.cache import LIMITS, cache_folder
 from tests.faults.failing_disk import FailingDisk
 from tests.rigged import saved
 from tests.support import ROOT, RUN_THE_COPY, edit_model, prose, tiny_checkpoint
@@ -117,22 +117,24 @@ def test_a_damaged_entry_is_made_again(damage, made):
     assert len(made) == 2
 
 
-def test_the_entries_used_longest_ago_make_room(made, caplog):
+def test_the_entries_used_longest_ago_make_room(made, caplog, monkeypatch):
     names = [saved(tiny_checkpoint(seed=seed), name) for seed, name in enumerate("abc")]
     once("a")
-    room = int(2.5 * kept()[0].stat().st_size)
+    monkeypatch.setitem(
+        LIMITS, "quantized", LIMITS["quantized"]._replace(size=2.5 * kept()[0].stat().st_size)
+    )
     for name in "bacac":
         time.sleep(0.02)  # a tick of the file system's clock
-        once(name, most_bytes=room)
+        once(name)
     assert made == names and len(kept()) == 2
-    once("b", most_bytes=100)
-    assert made == [*names, "b"] and len(kept()) == 2 and "too large for the cache" in caplog.text
+    once(saved(tiny_checkpoint(layers=12), "large"))
+    assert made == [*names, "large"] and len(kept()) == 2 and "too large for the cache" in caplog.text
 
 
 def test_old_entries_and_abandoned_writes_are_removed():
     once(saved())
     (old,) = kept()
-    abandoned = old.parent.with_name(".other.0123abcd.partial")
+    abandoned = old.parent.with_name(f"{'0' * 64}.0123abcd.partial")
     abandoned.mkdir()
     for folder in (old.parent, abandoned):
         os.utime(folder, (0, 0))

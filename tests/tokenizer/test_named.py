@@ -44,7 +44,7 @@ def test_an_unknown_name_lists_the_known_ones():
 @pytest.mark.parametrize("name", ["gpt2", "o200k_base"])
 def test_no_network(name, monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub, "model_info", unreachable)
+    monkeypatch.setattr(huggingface_hub, "repo_info", unreachable)
     monkeypatch.setattr(tiktoken, "get_encoding", unreachable)
     with pytest.raises(InputError, match=f"The {name} vocabulary is not cached.*tokenizer.kind"):
         named_tokenizer(name)
@@ -58,7 +58,7 @@ def test_gpt2_comes_from_the_cache_alone(monkeypatch, tmp_path):
     vocabulary = {spell(piece): token for piece, token in RANKS.items()} | {"<|endoftext|>": 319}
     (repository / "snapshots" / "abc" / "vocab.json").write_text(json.dumps(vocabulary))
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub, "model_info", unreachable)
+    monkeypatch.setattr(huggingface_hub, "repo_info", unreachable)
     tokenizer = named_tokenizer("gpt2")
     assert (tokenizer.kind, tokenizer.pattern, tokenizer.pieces) == (
         "gpt2",

@@ -1,4 +1,4 @@
-"""Which files make a model, and getting them from the Hub."""
+"""The files that make up a Hugging Face model or adapter, and downloading them from the Hub."""
 
 import re
 from collections.abc import Collection
@@ -8,7 +8,7 @@ from typing import Any
 from gptcli.checkpoint import reading
 from gptcli.checkpoint.huggingface.config import architecture_from_config
 from gptcli.errors import InputError, notes
-from gptcli.tokenizer import hub
+from gptcli.storage import hub
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -30,33 +30,36 @@ OPTIONAL = (TOOL_TEMPLATE, GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS, 
 _SHARD_NAME = re.compile(r"[^/\\:\0\ud800-\udfff]+\.safetensors")
 
 
-def hub_model_folder(model_id: str) -> Path:
-    """The folder of a model, of an adapter, or of both."""
+def hub_model_folder(model_id: str, *, with_weights: bool = True) -> Path:
+    """The folder of a Hub model, adapter or both. A complete cached one is used without the network."""
     folder = hub.cached_folder(model_id)
-    if folder is not None and _is_complete(folder):
+    if folder is not None and _is_complete(folder, with_weights):
         return folder
     offered = hub.list_files(model_id)
-    if ADAPTER_CONFIG not in offered:
-        return _download_model(model_id, offered)
+    if ADAPTER_CONFIG not in offered or (has_weights(offered) and not with_weights):
+        return _download_model(model_id, offered, with_weights)
     check_adapter_files(offered, model_id)
     hub.download(model_id, [ADAPTER_CONFIG, *(name for name in (*OPTIONAL, TOKENIZER) if name in offered)])
     if has_weights(offered):
-        _download_model(model_id, offered)
+        _download_model(model_id, offered, with_weights)
     return hub.download(model_id, [ADAPTER_WEIGHTS])
 
 
-def _download_model(model_id: str, offered: list[str]) -> Path:
-    needed = needed_files(offered, model_id)
-    folder = hub.download(model_id, [CONFIG])
-    architecture_from_config(read_json(folder / CONFIG), model_id)  # refuse before the large files
+def _download_model(model_id: str, offered: list[str], with_weights: bool) -> Path:
+    config, *tokenizer, weights = needed_files(offered, model_id)
+    folder = hub.download(model_id, [config])
+    architecture_from_config(read_json(folder / config), model_id)  # refuse before the large files
+    # The tokenizer and then the weights come last, so that having either means having all before it.
+    folder = hub.download(model_id, [name for name in OPTIONAL if name in offered] + tokenizer)
+    if not with_weights:
+        return folder
     notes.info(f"Downloading {model_id} from the Hugging Face Hub.")
-    # The weights come last, so that having them means having everything.
-    folder = hub.download(model_id, [name for name in OPTIONAL if name in offered] + needed)
-    return hub.download(model_id, shard_names(folder)) if WEIGHTS_INDEX in needed else folder
+    folder = hub.download(model_id, [weights])
+    return hub.download(model_id, shard_names(folder)) if weights == WEIGHTS_INDEX else folder
 
 
 def needed_files(offered: Collection[str], source: str) -> list[str]:
-    """Those of the offered files that hold the config, the tokenizer and the weights."""
+    """The offered files that hold the config, the tokenizer and the weights."""
     if CONFIG not in offered:
         raise InputError(f"{source} has no {CONFIG}.")
     if not has_weights(offered):
@@ -126,9 +129,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return reading.read_json(path) if path.is_file() else {}
 
 
-def _is_complete(folder: Path) -> bool:
+def _is_complete(folder: Path, with_weights: bool) -> bool:
     try:
         present = [name for name in file_names(folder) if (folder / name).is_file()]
+        if not with_weights and CONFIG in present and TOKENIZER in present:
+            return True
         if ADAPTER_CONFIG in present:
             return ADAPTER_WEIGHTS in present
         needed_files(present, str(folder))

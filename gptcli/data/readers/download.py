@@ -1,23 +1,20 @@
-"""Downloads into the user's cache. A URL is fetched again when it has changed, unless `#sha256=...` pins it.
+"""Downloading a URL into the cache. It is fetched again when it has changed, unless `#sha256=...` pins it.
 
 A copy is named by its checksum, so a new version never replaces the one that a run began with.
 """
 
-import base64
-import hashlib
-import http.client
 import json
 import os
 import re
-import tempfile
+import shutil
 import time
-import urllib.request
-from collections.abc import Iterator
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from http import HTTPStatus
 from pathlib import Path
-from urllib.parse import quote, unquote_to_bytes, urlsplit
+from urllib.parse import unquote_to_bytes, urlsplit
+
+import requests
+import urllib3
 
 from gptcli.config.urls import Url
 from gptcli.errors import InputError, RunError, notes
@@ -26,171 +23,137 @@ from gptcli.storage.hashing import file_sha256
 from gptcli.storage.network import cause_of, retrying, status_of
 
 _TIMEOUT_SECONDS = 30
-_BLOCK_BYTES = 1 << 16
-_NETWORK_ERRORS = (OSError, ValueError, http.client.HTTPException)
+_HEADERS = {"User-Agent": "gptcli", "Accept-Encoding": "identity"}  # a pin is of the file's own bytes
 _ADVICE: dict[int | None, str] = {
     **dict.fromkeys((401, 403), "Its password or signature may be missing, wrong or out of date."),
     429: "Try again later.",
 }
 
-Response = http.client.HTTPResponse
-
 
 def download(url: Url) -> Path:
-    """The file with the URL's content, to which this pins the URL."""
-    expected = _checksum_in(url)
-    checksum, version = (expected, "") if expected else _last_download(url)
+    """The cached file with the URL's content. The URL is then pinned to that content."""
+    pinned = url.pin.lower().removeprefix("sha256=")
+    if url.pin and not re.fullmatch("[0-9a-f]{64}", pinned):
+        raise InputError(f"{url}: a SHA-256 checksum has 64 hexadecimal digits.")
+    checksum, version = (pinned, "") if pinned else _last_download(url)
     copy = _intact_copy(url, checksum)
-    if not (copy and expected):
-        copy, checksum = _refreshed(url, copy, checksum, version)
+    if not (copy and pinned) and (fetched := _fetch_if_changed(url, copy, version, pinned)):
+        copy, checksum = fetched, fetched.name
+    assert copy is not None
     url.pin = f"sha256={checksum}"
     return copy
 
 
-def _refreshed(url: Url, copy: Path | None, checksum: str, version: str) -> tuple[Path, str]:
-    """The cached copy and its checksum, unless the server has another version to give."""
+def _fetch_if_changed(url: Url, copy: Path | None, version: str, pinned: str) -> Path | None:
+    """A new copy, or None if `copy` is current or the server does not give the file."""
     if url.has_lost_its_secret:
         raise InputError(
             f"The cache has no copy of {url.name}, and the hidden part of that URL is never stored. "
             "Give the whole URL again."
         )
     try:
-        response = retrying(lambda: _request(url, version if copy else ""), url.name)
-    except _NETWORK_ERRORS as error:
+        response = retrying(lambda: _request(url), url.name)
+    except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
         if copy is None:
-            raise _failure(url, error) from None
-        if status_of(error) != HTTPStatus.NOT_MODIFIED:
-            date = time.strftime("%Y-%m-%d %H:%M", time.localtime(copy.stat().st_mtime))
-            notes.warning(f"Could not download {url.name}: {cause_of(error)}. Using the copy of {date}.")
-        return copy, checksum
+            raise _failure(url, error) from None  # the error's own text quotes the URL, with its secret
+        date = time.strftime("%Y-%m-%d %H:%M", time.localtime(copy.stat().st_mtime))
+        notes.warning(f"Could not download {url.name}: {cause_of(error)}. Using the copy of {date}.")
+        return None
     with response:
         if copy and version and version == _version_of(response):
-            return copy, checksum
+            return None
         notes.info(f"Downloading {url.name}")
-        blocks = _blocks(url, response)
         try:
-            fetched = _save(url, blocks, cache.private_folder("downloads"))
+            fetched = _save(url, response, pinned)
+        except urllib3.exceptions.HTTPError as error:
+            raise _failure(url, error) from None
         except OSError as error:
-            if copy and _sha256(blocks) == checksum:  # a cache that can only be read serves as well
-                return copy, checksum
             raise RunError(cache.why_unwritable(error)) from None
-    with suppress(OSError):  # without the record, the next start downloads it again
-        cache.write_private(_record(url), json.dumps([fetched.name, _version_of(response)]).encode())
-    return fetched, fetched.name
+    cache.write_file(_record(url), json.dumps([fetched.name, _version_of(response)]).encode())
+    return fetched
 
 
-def _checksum_in(url: Url) -> str:
-    checksum = url.pin.lower().removeprefix("sha256=")
-    if url.pin and not re.fullmatch("[0-9a-f]{64}", checksum):
-        raise InputError(f"{url}: a SHA-256 checksum has 64 hexadecimal digits.")
-    return checksum
+def _request(url: Url) -> requests.Response:
+    """A response whose body is still unread. The password does not follow a redirect to another server."""
+    user, _, password = map(unquote_to_bytes, url.login.partition(":"))
+    address = url.address.replace(f"//{url.login}@", "//", 1)
+    login = requests.auth.HTTPBasicAuth(user, password) if url.login else None
+    response = requests.get(address, headers=_HEADERS, auth=login, timeout=_TIMEOUT_SECONDS, stream=True)
+    response.raise_for_status()
+    return response
 
 
-def _record(url: Url) -> Path:
-    return cache.unversioned_download(url.address).with_suffix(".json")
+def _save(url: Url, response: requests.Response, pinned: str) -> Path:
+    unnamed = cache.entry_path("downloads", os.urandom(16))
+    with cache.locked(unnamed), cache.staged(unnamed) as partial:
+        partial.touch(cache.PRIVATE)
+        with partial.open("wb") as file:
+            file.write(opening := response.raw.read(1024))
+            if not pinned and _is_web_page(url, response, opening):
+                raise InputError(
+                    f"{url.name} gives a web page, not a file of data. Use the link to the raw file. "
+                    "To read the page's HTML as the text, save it and name that file."
+                )
+            shutil.copyfileobj(response.raw, file)
+        checksum = file_sha256(partial)
+        if pinned not in ("", checksum):
+            raise InputError(
+                f"{url.name} has the SHA-256 checksum {checksum}, not {pinned}, so it has changed since "
+                "it was pinned. It was not kept."
+            )
+        return partial.replace(partial.with_name(checksum))
+
+
+def _is_web_page(url: Url, response: requests.Response, opening: bytes) -> bool:
+    """Whether a sharing or login page came in place of the file. Some servers call any text HTML."""
+    return (
+        response.headers.get("Content-Type", "").lower().startswith("text/html")
+        and not urlsplit(url.name).path.lower().endswith((".html", ".htm"))
+        and bool(re.match(rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z]", opening))
+    )
+
+
+def _version_of(response: requests.Response) -> str:
+    """The ETag, or else the date and the size. Empty if the headers could stay the same through a change."""
+    headers = response.headers
+    if headers.get("ETag"):
+        return headers["ETag"]
+    with suppress(KeyError, ValueError, TypeError):
+        age = parsedate_to_datetime(headers["Date"]) - parsedate_to_datetime(headers["Last-Modified"])
+        if age.total_seconds() > 1:  # a second write within the same second would get the same date
+            return f"{headers['Last-Modified']}, {headers.get('Content-Length')} bytes"
+    return ""
 
 
 def _last_download(url: Url) -> tuple[str, str]:
-    """The checksum and the version of what the URL gave last. Both are empty if it was never fetched."""
+    """The checksum and the version of the URL's latest copy. Both are empty if it was never fetched."""
     with suppress(OSError, ValueError, TypeError):
         checksum, version = map(str, json.loads(_record(url).read_bytes()))
         return checksum, version
     with suppress(OSError):
-        return file_sha256(cache.unversioned_download(url.address)), ""
+        return file_sha256(_unversioned_copy(url)), ""
     return "", ""
 
 
 def _intact_copy(url: Url, checksum: str) -> Path | None:
-    for path in (cache.cache_folder() / "downloads" / checksum, cache.unversioned_download(url.address)):
+    for path in (cache.cache_folder() / "downloads" / checksum, _unversioned_copy(url)):
         with suppress(OSError):
             if file_sha256(path) == checksum:
                 return path
     return None
 
 
-class _Login(urllib.request.BaseHandler):
-    """Basic authentication for one server. A redirect to another server, or down to http, goes without."""
-
-    def __init__(self, address: str, login: str) -> None:
-        scheme, host = urlsplit(address)[:2]
-        self._origins = {(scheme, host), ("https", host)}
-        self._header = (
-            "Basic " + base64.b64encode(unquote_to_bytes(login + ":" * (":" not in login))).decode()
-        )
-
-    def http_request(self, request: urllib.request.Request) -> urllib.request.Request:
-        if urlsplit(request.full_url)[:2] in self._origins:
-            request.add_unredirected_header("Authorization", self._header)
-        return request
-
-    https_request = http_request
+def _unversioned_copy(url: Url) -> Path:
+    """The one copy of a URL that gptcli 0.1 kept. Its runs still need it."""
+    return cache.entry_path("downloads", url.address)
 
 
-def _request(url: Url, version: str) -> Response:
-    address = url.address.replace(f"//{url.login}@", "//", 1) if url.login else url.address
-    address = quote(os.fsencode(address), safe="%/:=&?~+!$,;'@()*[]")
-    headers = {"User-Agent": "gptcli"} | ({"If-None-Match": version} if version.endswith('"') else {})
-    opener = urllib.request.build_opener(*([_Login(address, url.login)] if url.login else []))
-    return opener.open(urllib.request.Request(address, headers=headers), timeout=_TIMEOUT_SECONDS)
-
-
-def _version_of(response: Response) -> str:
-    """The ETag, or else the date and the size. Empty if the headers could stay the same through a change."""
-    headers = response.headers
-    if headers["ETag"]:
-        return headers["ETag"]
-    with suppress(ValueError, TypeError):
-        age = parsedate_to_datetime(headers["Date"]) - parsedate_to_datetime(headers["Last-Modified"])
-        if age.total_seconds() > 1:  # a second write within the same second would get the same date
-            return f"{headers['Last-Modified']}, {headers['Content-Length']} bytes"
-    return ""
-
-
-def _blocks(url: Url, response: Response) -> Iterator[bytes]:
-    """The body. The network's failures are raised as `InputError`, so an `OSError` is the disk's."""
-    # A sharing link or a login page, in place of the file. Some servers call any text HTML.
-    may_be_page = response.headers.get_content_type() == "text/html"
-    may_be_page &= not url.pin and not urlsplit(url.name).path.lower().endswith((".html", ".htm"))
-    while True:
-        try:
-            block = response.read(_BLOCK_BYTES)
-        except _NETWORK_ERRORS as error:
-            raise _failure(url, error) from None
-        if not block:
-            break
-        if may_be_page and re.match(rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z]", block):
-            raise InputError(
-                f"{url.name} gives a web page, not a file of data. Use the link to the raw file. "
-                "To read the page's HTML as the text, save it and name that file."
-            )
-        may_be_page = False
-        yield block
-    if response.length:  # bytes promised and not sent
-        raise InputError(f"Could not download {url.name}: the connection closed early. Try again.")
-
-
-def _save(url: Url, blocks: Iterator[bytes], folder: Path) -> Path:
-    with tempfile.TemporaryDirectory(dir=folder) as staging:
-        partial = Path(staging, "partial")
-        partial.touch(cache.PRIVATE)
-        with partial.open("wb") as file:
-            file.writelines(blocks)
-        checksum = file_sha256(partial)
-        if (expected := _checksum_in(url)) not in ("", checksum):
-            raise InputError(
-                f"{url.name} has the SHA-256 checksum {checksum}, not {expected}, so it has changed since "
-                "it was pinned. It was not kept."
-            )
-        return partial.replace(folder / checksum)
-
-
-def _sha256(blocks: Iterator[bytes]) -> str:
-    digest = hashlib.sha256()
-    for block in blocks:
-        digest.update(block)
-    return digest.hexdigest()
+def _record(url: Url) -> Path:
+    return _unversioned_copy(url).with_suffix(".json")
 
 
 def _failure(url: Url, error: Exception) -> InputError:
     advice = _ADVICE.get(status_of(error), "Check the address, or give the path of a copy.")
+    if isinstance(error, urllib3.exceptions.ProtocolError):
+        return InputError(f"Could not download {url.name}: the connection closed early. Try again.")
     return InputError(f"Could not download {url.name}: {cause_of(error)}. {advice}")

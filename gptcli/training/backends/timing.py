@@ -19,7 +19,7 @@ from gptcli.data.batches import Batch
 from gptcli.kernels import training as kernels
 from gptcli.model.architecture import FAMILIES, Architecture
 from gptcli.model.transformer import Transformer
-from gptcli.storage.remembering import remembered
+from gptcli.storage.cache import remembered
 from gptcli.training.backends.base import Engine, Execution
 from gptcli.training.backends.native import NativeBackend
 from gptcli.training.backends.pytorch import TorchBackend
