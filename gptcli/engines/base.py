@@ -1,4 +1,4 @@
-"""What generation and evaluation ask of an engine."""
+"""The interface of an inference engine, as generation and evaluation use it."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
@@ -44,11 +44,13 @@ Drawn = tuple[int, float] | np.ndarray  # a token and its log-probability, or el
 
 
 class Cache(Protocol):
+    """An engine's cache, with room for `slots` sequences of `capacity` tokens."""
+
     slots: int
     capacity: int
 
     def copy(self, source: int, target: int, length: int, start: int = 0) -> None:
-        """Give slot `target` the first `length` tokens of slot `source`. It has those before `start`."""
+        """Copy the first `length` tokens of a slot to `target`, which has the first `start` already."""
 
 
 class Future(Protocol):
@@ -58,14 +60,14 @@ class Future(Protocol):
     work: int  # of one head for one token, in multiplications like the model's own
 
     def __call__(self, index: int, states: np.ndarray, tokens: list[int]) -> np.ndarray:
-        """From states that predicted these tokens, those that predict the next ones: (tokens, width)."""
+        """Run head `index` on the states that predicted these tokens, giving the next: (tokens, width)."""
 
 
 CacheT = TypeVar("CacheT", bound=Cache)
 
 
 class Engine(Protocol[CacheT]):
-    """Results are float32, with a row for each output in the feeds' order. Each feed has its own slot."""
+    """A way to run a model. Each feed has its own slot. Results are float32, a row for each output."""
 
     name: str
     arch: Architecture
@@ -84,7 +86,7 @@ class Engine(Protocol[CacheT]):
         """`forward` up to the head, (outputs, width), for when all the logits would not fit at once."""
 
     def logits(self, hidden: np.ndarray) -> np.ndarray:
-        """The rest of `forward`."""
+        """The head, which turns the result of `hidden` into logits."""
 
     def rough_logits(self, hidden: np.ndarray, context: list[int]) -> np.ndarray:
         """Cheaper `logits`, for drafts. It may give -inf for rare tokens, unless they are in `context`."""

@@ -25,7 +25,7 @@ from gptcli.model.transformer import Transformer
 
 Step = Callable[[], Tensor]
 
-_FEWEST_VISIBLE = 256
+_FEWEST_VISIBLE = 256  # positions of the cache that the smallest graph attends over
 
 
 class StaticStep:
@@ -93,7 +93,7 @@ def capture(step: Step, device: torch.device) -> Step:
 
 
 @dataclass
-class _Storage:
+class _AllocatedCache:
     engine: TorchEngine
     cache: ModelCache
     step: StaticStep
@@ -105,7 +105,7 @@ class GraphCache:
 
     slots: int
     capacity: int
-    storage: _Storage | None = None
+    storage: _AllocatedCache | None = None
 
     def copy(self, source: int, target: int, length: int, start: int = 0) -> None:
         if self.storage is not None:
@@ -113,7 +113,7 @@ class GraphCache:
 
 
 class CudaGraphEngine:
-    """Scores in float32. Generates in bfloat16 if the weights are stored so, and no bias is too large."""
+    """The GPU engine. It scores in float32, and generates in bfloat16 where that is safe."""
 
     name = "cuda"
 
@@ -126,7 +126,7 @@ class CudaGraphEngine:
         self.arch = checkpoint.arch
         self.rough_logits_work = self.arch.vocab_size * self.arch.width
         self._checkpoint, self._device, self._capture = checkpoint, device, capture
-        self._generating = self._narrow() or self._exact
+        self._generating = self._bfloat16() or self._float32
         self._can_capture = True
 
     @staticmethod
@@ -154,26 +154,27 @@ class CudaGraphEngine:
 
     @torch.inference_mode()
     def hidden(self, cache: GraphCache, feeds: Sequence[Feed]) -> np.ndarray:
-        stored = cache.storage or self._allocate(cache, self._exact)
+        stored = cache.storage or self._allocate(cache, self._float32)
         return stored.engine.hidden(stored.cache, feeds)
 
     def logits(self, hidden: np.ndarray) -> np.ndarray:
-        return self._exact.logits(hidden)
+        return self._float32.logits(hidden)
 
     def rough_logits(self, hidden: np.ndarray, context: list[int]) -> np.ndarray:
         return self.logits(hidden)
 
     def score(self, hidden: np.ndarray, targets: np.ndarray, *, greedy: bool) -> Scores:
-        return self._exact.score(hidden, targets, greedy=greedy)
+        return self._float32.score(hidden, targets, greedy=greedy)
 
     def future(self, checkpoint: Checkpoint, *, exact: bool = False) -> Future:
-        return self._exact.future(checkpoint)
+        return self._float32.future(checkpoint)
 
     @cached_property
-    def _exact(self) -> TorchEngine:
+    def _float32(self) -> TorchEngine:
         return TorchEngine(unpacked(self._checkpoint.build_module().to(self._device)))
 
-    def _narrow(self) -> TorchEngine | None:
+    def _bfloat16(self) -> TorchEngine | None:
+        """An engine on the stored bfloat16 weights, if the model and the GPU allow it."""
         is_bf16 = all(weight.dtype == torch.bfloat16 for weight in self._checkpoint.weights.values())
         if not (is_bf16 and runtime.has_bf16(self._device)):
             return None
@@ -184,9 +185,9 @@ class CudaGraphEngine:
         module.load_state_dict(dict(self._checkpoint.weights), assign=True)
         return TorchEngine(module.to(self._device))
 
-    def _allocate(self, cache: GraphCache, engine: TorchEngine) -> _Storage:
+    def _allocate(self, cache: GraphCache, engine: TorchEngine) -> _AllocatedCache:
         stored = engine.new_cache(cache.slots, cache.capacity)
-        cache.storage = _Storage(engine, stored, StaticStep(engine.module, stored, self._record))
+        cache.storage = _AllocatedCache(engine, stored, StaticStep(engine.module, stored, self._record))
         return cache.storage
 
     def _record(self, step: Step) -> Step:

@@ -21,7 +21,7 @@ _FEWEST_COMMON = 4096
 # Mapped weights give the first token soonest, and weights in huge pages are read faster. Moving them takes
 # about as long as that saves in this many passes.
 _PASSES_WHILE_MAPPED = 24
-_LOGITS_IN_CACHE = 1 << 16  # the softmax goes over them three times
+_LOGITS_IN_CPU_CACHE = 1 << 16  # the softmax goes over them three times
 
 
 class NativeEngine:
@@ -36,7 +36,7 @@ class NativeEngine:
         kernels: str | None = None,
         beside: "NativeEngine | None" = None,
     ) -> None:
-        """An engine that takes turns with another one, `beside`, uses that one's threads."""
+        """`beside` is an engine that takes turns with this one, and shares its threads."""
         checkpoint.check()
         self.arch = checkpoint.arch
         self.kernels = kernels or _inference.usable_kernels()[0]
@@ -45,7 +45,7 @@ class NativeEngine:
         self._model: _inference.Model = _inference.Model(
             self.arch, rope_amplitude(self.arch), arrays, self.kernels, threads, *partner
         )
-        self._mappings = {_mapping(array) for name, array in arrays.items() if name.endswith(".codes")}
+        self._mappings = {_mapped_file(array) for name, array in arrays.items() if name.endswith(".codes")}
         self._passes = 0
         self._is_quantized = checkpoint.quantization is not None
         common = min(max(self.arch.vocab_size * _COMMON_SHARE, _FEWEST_COMMON), self.arch.vocab_size)
@@ -87,7 +87,7 @@ class NativeEngine:
     def score(self, hidden: np.ndarray, targets: np.ndarray, *, greedy: bool) -> Scores:
         logits = self.logits(hidden)
         likeliest = logits.argmax(1)
-        places, count = np.arange(len(logits)), max(_LOGITS_IN_CACHE // logits.shape[1], 1)
+        places, count = np.arange(len(logits)), max(_LOGITS_IN_CPU_CACHE // logits.shape[1], 1)
         peaks = logits[places, likeliest]
         logprobs = logits[places, targets] - peaks
         for start in range(0, len(logits), count):
@@ -121,7 +121,7 @@ class NativeFuture:
             for name, matrix in matrices.items():
                 arrays |= {name.removesuffix("weight") + part: a for part, a in _in_int8(matrix).items()}
         self._model = model
-        self._heads = _inference.Future(checkpoint.arch.width, self.count, _readable(arrays))
+        self._heads = _inference.Future(checkpoint.arch.width, self.count, _aligned(arrays))
 
     def __call__(self, index: int, states: np.ndarray, tokens: list[int]) -> np.ndarray:
         following = np.empty(states.shape, np.float32)
@@ -144,17 +144,17 @@ def native_arrays(checkpoint: Checkpoint, threads: int = 1) -> dict[str, np.ndar
         arrays = {name: as_array(w) for name, w in weights.items()}
     is_rope = arch.positions == "rope"
     frequencies = rope_frequencies(arch) if is_rope else inverse_frequencies(arch.width, SINUSOID_THETA)
-    return _readable(arrays | {"frequencies": frequencies.flatten()})
+    return _aligned(arrays | {"frequencies": frequencies.flatten()})
 
 
-def _mapping(array: Any) -> mmap.mmap | None:
-    """The file's memory, if `load_tensors` mapped this array."""
+def _mapped_file(array: Any) -> mmap.mmap | None:
+    """The memory-mapped file that this array lies in, if there is one."""
     while isinstance(array, np.ndarray):
         array = array.base
     return array.obj if isinstance(array, memoryview) and isinstance(array.obj, mmap.mmap) else None
 
 
-def _readable(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _aligned(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     # Some files put floats at odd addresses.
     return {name: np.require(array, requirements=("C", "A")) for name, array in arrays.items()}
 

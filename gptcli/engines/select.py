@@ -30,7 +30,7 @@ def open_engine(
     threads: int,
     beside: Engine | None = None,
 ) -> Engine:
-    """`auto` is the native engine on a CPU and CUDA graphs on a GPU, if that can run the model as written.
+    """Open an engine. `auto` is the native one on a CPU and CUDA graphs on a GPU, if they can run it.
 
     `threads` is for the native engine's own pool. `beside` is an engine that this one will take turns with.
     """
@@ -54,7 +54,7 @@ def open_engine(
 
     from gptcli.engines.torch_engine import TorchEngine
 
-    if fast and (checkpoint.quantization is None or _unpacks(checkpoint, str(device))):
+    if fast and (checkpoint.quantization is None or _fits_unpacked(checkpoint, str(device))):
         return fast(checkpoint, torch.device(device))
     return TorchEngine(checkpoint.build_module().to(device))
 
@@ -85,7 +85,7 @@ def _why_module_must_run(fast: Any, arch: Architecture) -> str | None:
     return None
 
 
-def _unpacks(checkpoint: Checkpoint, device: str) -> bool:
+def _fits_unpacked(checkpoint: Checkpoint, device: str) -> bool:
     """Whether a quantised model fits the GPU in float32, with room for its cache. It tells the user."""
     kind = checkpoint.quantization
     if 4 * checkpoint.arch.matrix_parameters > 0.75 * runtime.total_memory(device):

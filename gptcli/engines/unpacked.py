@@ -9,7 +9,7 @@ from gptcli.model.transformer import Transformer
 
 
 class UnpackedLinear(nn.Module):
-    """What a `QuantizedLinear` computes, from its rounded weights in float32."""
+    """A `QuantizedLinear` with its rounded weights expanded to float32."""
 
     weight: Tensor
     center: Tensor
@@ -34,7 +34,7 @@ class UnpackedEmbedding(UnpackedLinear):
 
 
 def unpacked(module: Transformer) -> Transformer:
-    """The same module, with its quantised layers replaced. It may have none."""
+    """Replace the module's quantised layers, if it has any, with unpacked ones. Returns the module."""
     for name, layer in list(module.named_modules()):
         if isinstance(layer, QuantizedLinear):
             kind = UnpackedEmbedding if isinstance(layer, QuantizedEmbedding) else UnpackedLinear

@@ -1,1 +1,1 @@
-"""Our models in the formats of other programs."""
+"""Exporters, which write a model for transformers, PEFT, llama.cpp or Ollama."""

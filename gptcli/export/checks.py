@@ -1,4 +1,4 @@
-"""What an export checks before it writes: the destination, and that the format can hold the model."""
+"""The checks before an export: that the destination is free, and that the format can hold the model."""
 
 import os
 from pathlib import Path
@@ -37,7 +37,7 @@ def check_exportable(checkpoint: Checkpoint, program: str) -> None:
         )
     checkpoint.check()
     load_section(SamplingConfig, "generate", checkpoint.generate)  # refuses a value that was edited in
-    if obstacle := _obstacle(checkpoint.arch):
+    if obstacle := _unsupported_part(checkpoint.arch):
         raise InputError(
             f"Cannot export {checkpoint.source}: {program} has no {obstacle}. "
             "Use --format gptcli, which holds any model."
@@ -80,7 +80,7 @@ def _edit_that_matters(checkpoint: Checkpoint) -> str | None:
     return edit or "an edit in gptcli/model/ changes its results"
 
 
-def _obstacle(arch: Architecture) -> str | None:
+def _unsupported_part(arch: Architecture) -> str | None:
     """The part of this architecture that the other programs lack, if there is one."""
     if mixers := arch.mixers_other_than("attention"):
         return f"mixer like {mixers}"

@@ -1,4 +1,4 @@
-"""One GGUF file, for llama.cpp and the programs built on it."""
+"""Exporting a model as one GGUF file, for llama.cpp and the programs built on it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -47,7 +47,7 @@ def export_gguf(
     quantize: Literal["int8", "int4"] | None = None,
     calibration: str | None = None,
 ) -> None:
-    """`quantize`, if it is given, takes the place of `dtype`. `calibration` names the text for int4."""
+    """Write the file. `quantize` overrides `dtype`, and `calibration` names the text for int4."""
     check_destination(out)
     writer = build_gguf(checkpoint, out.stem, dtype, quantize, calibration)
     with atomically(out) as partial:
@@ -71,7 +71,7 @@ def build_gguf(
     # "dots1" with only dense layers is the same block, and for that Ollama follows the file.
     as_dots1 = checkpoint.arch.family == "modern" and not splits_as_qwen(checkpoint.tokenizer)
     if as_dots1:
-        checkpoint = _without_sharing(checkpoint)
+        checkpoint = _untied_and_ungrouped(checkpoint)
     architecture = gguf.MODEL_ARCH.DOTS1 if as_dots1 else _ARCHITECTURES[checkpoint.arch.family]
     writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[architecture])
     writer.add_name(name)
@@ -90,8 +90,8 @@ def build_gguf(
     return writer
 
 
-class _WrittenByPython(np.ndarray):
-    """NumPy's own `tofile` says that a write fell short, but not why, as when the disk is full."""
+class _ArrayWithWriteErrors(np.ndarray):
+    """An array whose failed write gives its cause, such as a full disk. NumPy's own `tofile` does not."""
 
     def tofile(self, file: Any) -> None:  # type: ignore[override]
         file.write(np.ascontiguousarray(self).data)
@@ -99,7 +99,7 @@ class _WrittenByPython(np.ndarray):
 
 def write_gguf(writer: gguf.GGUFWriter, path: Path) -> None:
     for info in writer.tensors[0].values():
-        info.tensor = np.asarray(info.tensor).view(_WrittenByPython)
+        info.tensor = np.asarray(info.tensor).view(_ArrayWithWriteErrors)
     try:
         writer.write_header_to_file(path)
         writer.write_kv_data_to_file()
@@ -155,7 +155,7 @@ def _add_shape(writer: gguf.GGUFWriter, arch: Architecture) -> None:
     writer.add_rope_freq_base(arch.rope_theta)
 
 
-def _without_sharing(checkpoint: Checkpoint) -> Checkpoint:
+def _untied_and_ungrouped(checkpoint: Checkpoint) -> Checkpoint:
     """The same model with its own head, and keys and values for each query head, as "dots1" requires."""
     arch, weights = checkpoint.arch, dict(checkpoint.weights)
     weights.setdefault("head.weight", weights["embedding.weight"])
@@ -175,7 +175,7 @@ def _add_no_experts(writer: gguf.GGUFWriter, arch: Architecture) -> None:
 
 
 def _add_sliding_window(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
-    """llama.cpp and Ollama have the layout of the published Gemma 3 built in."""
+    """Add the window, which must be laid out as in Gemma 3, as llama.cpp and Ollama have that built in."""
     arch = checkpoint.arch
     if arch.family != "gemma3":
         lacking = "a sliding window" if arch.sliding_layers else None
@@ -244,7 +244,7 @@ def _add_tensors(writer: gguf.GGUFWriter, checkpoint: Checkpoint, wanted: Type) 
 
 
 def _named_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
-    """The gguf package knows llama.cpp's name for each of transformers' tensors."""
+    """The tensors under llama.cpp's names, which the gguf package maps from transformers' names."""
     arch = checkpoint.arch
     names = gguf.get_tensor_name_map(_ARCHITECTURES[arch.family], arch.layers)
     for name, tensor in to_transformers(checkpoint.weights, arch, plain_norms=True).items():
@@ -256,5 +256,5 @@ def _named_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
 
 
 def _interleave_halves(rows: Tensor, head_dim: int) -> Tensor:
-    """We rotate number i of a head with number i + head_dim / 2. llama.cpp's Llama rotates neighbours."""
+    """Reorder a head's rows for llama.cpp's Llama, whose RoPE pairs neighbours where ours pairs halves."""
     return rows.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)

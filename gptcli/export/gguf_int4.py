@@ -1,4 +1,4 @@
-"""llama.cpp's Q4_0, rounded by GPTQ. It is our own grid, without centring, column scales or six bits."""
+"""Rounding weights to llama.cpp's Q4_0 by GPTQ. Q4_0 is our int4 without centring or column scales."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from gptcli.quantization.rounding import Hessian, choose_scales, in_groups, roun
 
 
 def with_q4_0_blocks(checkpoint: Checkpoint, calibration: str | None) -> Checkpoint:
-    """Each matrix of the blocks becomes rows of Q4_0's bytes, if its rows are whole groups."""
+    """The checkpoint with the blocks' matrices as Q4_0 bytes, where their rows are whole groups."""
 
     def packed(name: str, inputs: LayerStatistics) -> Tensor:
         matrix = checkpoint.weights[f"{name}.weight"]

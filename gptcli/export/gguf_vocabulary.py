@@ -1,4 +1,4 @@
-"""The tokenizer's part of a GGUF file."""
+"""Writing the tokenizer into a GGUF file: its vocabulary, merges, special tokens and chat template."""
 
 import json
 from contextlib import suppress
@@ -62,7 +62,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
     writer.add_token_types(
         [_token_type(tokenizer, token, known.get(token)) for token in range(len(spellings))]
     )
-    _add_roles(writer, checkpoint, tokenizer)
+    _add_special_tokens(writer, checkpoint, tokenizer)
 
 
 def splits_as_qwen(tokenizer: Tokenizer) -> bool:
@@ -115,7 +115,7 @@ def _token_type(tokenizer: HubTokenizer, token: int, spelling: str | None) -> gg
     return gguf.TokenType.NORMAL
 
 
-def _add_roles(writer: gguf.GGUFWriter, checkpoint: Checkpoint, tokenizer: HubTokenizer) -> None:
+def _add_special_tokens(writer: gguf.GGUFWriter, checkpoint: Checkpoint, tokenizer: HubTokenizer) -> None:
     if tokenizer.start_id is None or tokenizer.end_id is None:
         raise _refusal(checkpoint, "needs an end token, and this tokenizer names none")
     if tokenizer.prompt_prefix not in ([], [tokenizer.start_id]):
@@ -138,7 +138,7 @@ def _add_roles(writer: gguf.GGUFWriter, checkpoint: Checkpoint, tokenizer: HubTo
 
 
 def _chats_without_bos(checkpoint: Checkpoint) -> bool:
-    """Whether it is meant for chats, whose template leaves out the BOS that its tokenizer would add."""
+    """Whether this is a chat model whose template leaves out the BOS that its tokenizer would add."""
     if checkpoint.chat_template is None or not checkpoint.generate.get("chat"):
         return False
     chat = ChatFormat(checkpoint.tokenizer, checkpoint.chat_template)

@@ -1,4 +1,4 @@
-"""A folder that transformers loads with no custom code."""
+"""Exporting a model as a folder that transformers loads with no custom code."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A folder for Ollama: a GGUF file, and a Modelfile that makes Ollama prompt the model as we do.
+"""Exporting a model for Ollama: a GGUF file, and a Modelfile that makes Ollama prompt it as we do.
 
 Ollama ignores the Jinja chat template in a GGUF file, and wants a Go template. We translate none of the
 Jinja. We render short conversations with it, and copy the text that it puts between the messages.
@@ -30,7 +30,7 @@ _MESSAGE = re.compile(r"gptcliMessage\d")
 # The text that a chat template puts between two roles. "start" and "end" stand for the prompt's edges.
 Separators = dict[tuple[str, str], str]
 
-# Together they have each role after each other. Every template must manage the first two.
+# Trial conversations, with each role after each other. Every template must manage the first two.
 _CONVERSATIONS = (
     ["user"],
     ["user", "assistant", "user", "assistant", "user"],
@@ -50,7 +50,7 @@ def export_ollama(
     sampling: SamplingConfig | None = None,
     calibration: str | None = None,
 ) -> None:
-    """What `sampling` sets wins over the model's own system prompt and defaults for drawing tokens."""
+    """Write the folder. Keys set in `sampling` override the model's own system prompt and settings."""
     check_destination(out)
     given = (
         sampling.model_dump(include=set(SamplingConfig.model_fields), exclude_unset=True) if sampling else {}
@@ -169,7 +169,7 @@ def _separators(template: str, tokenizer: HubTokenizer, source: str) -> Separato
 
 
 def _go_template(separators: Separators) -> str:
-    """Each message follows the separator for its role and the one before. A pair without one is skipped."""
+    """A Go template that writes each message after its separator, and skips one that has none."""
     cases = [
         f'if eq $roles "{before} {role}" }}}}{{{{ {_go_string(text)} }}}}'
         for (before, role), text in separators.items()
@@ -195,5 +195,5 @@ def _go_string(text: str) -> str:
 
 
 def _fits_in_quotes(text: str) -> bool:
-    """A Modelfile has no escapes, and Ollama drops the characters in it that do not print."""
+    """Whether a Modelfile can hold the text. It has no escapes, and Ollama drops what does not print."""
     return '"""' not in text and text.replace("\n", "").isprintable()

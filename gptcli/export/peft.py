@@ -1,4 +1,4 @@
-"""A folder that PEFT loads on top of the base model, with `PeftModel.from_pretrained`."""
+"""Exporting LoRA adapters as a folder that PEFT loads with `PeftModel.from_pretrained`."""
 
 import json
 import math
@@ -39,7 +39,7 @@ def export_peft(checkpoint: Checkpoint, out: Path, dtype: torch.dtype = torch.fl
             "checkpoint has format version 1. Use --format hf for the whole model."
         )
     check_exportable(checkpoint, "PEFT")
-    adapters = _on_first_base(checkpoint.adapters, checkpoint.source)
+    adapters = _with_earlier_adapters(checkpoint.adapters, checkpoint.source)
     if not adapters.is_plain:
         raise InputError(
             f"{checkpoint.source} holds or builds on an adapter that is more than plain LoRA, which gptcli "
@@ -109,8 +109,8 @@ def _public_name(base: str, out: Path) -> str:
     return f"./{path.name}"
 
 
-def _located(base: Base, source: str) -> Base:
-    """The base by its present name, and with the hash that finds it again if it is a folder."""
+def _current_base(base: Base, source: str) -> Base:
+    """The base model under its present name, with the hash that finds it again if it is a folder."""
     if not is_hub_id(base.name):
         with suppress(InputError):  # a finished run outlives its base
             model = load_base(base, source)
@@ -119,8 +119,8 @@ def _located(base: Base, source: str) -> Base:
     return base
 
 
-def _on_first_base(adapters: Adapters, source: str) -> Adapters:
-    """Adapters that were trained on top of others, as in DPO after a fine-tune, with those others added."""
+def _with_earlier_adapters(adapters: Adapters, source: str) -> Adapters:
+    """The adapters together with all that they were trained on top of, as in DPO after a fine-tune."""
     seen = set()  # folders that were renamed may name one another
     while adapters.is_plain and adapters.base.has_adapters and adapters.base not in seen:
         seen.add(adapters.base)
@@ -137,11 +137,11 @@ def _on_first_base(adapters: Adapters, source: str) -> Adapters:
             weights={**weights, **adapters.weights},
             dropout=adapters.dropout,
         )
-    return replace(adapters, base=_located(adapters.base, source))
+    return replace(adapters, base=_current_base(adapters.base, source))
 
 
 def _by_projection(adapters: Adapters, arch: Architecture) -> dict[str, tuple[Tensor, Tensor]]:
-    """A and scale * B for each of transformers' layers. Those of a fused one share A, and split B by rows.
+    """A and scale * B for each of transformers' layers. The parts of a fused layer share A, and split B.
 
     Several adapters on one layer become one, whose rank is the sum of theirs.
     """
@@ -159,6 +159,6 @@ def _by_projection(adapters: Adapters, arch: Architecture) -> dict[str, tuple[Te
 
 
 def _targets(modules: list[str], arch: Architecture) -> list[str]:
-    """Short names such as q_proj, if they pick just these layers."""
+    """PEFT's `target_modules`: short names such as q_proj if they pick just these layers."""
     short = list(dict.fromkeys(name.rpartition(".")[2] for name in modules))
     return short if len(projections(arch, short)) * arch.layers == len(modules) else modules

@@ -1,4 +1,4 @@
-"""Any of our tokenizers as a tokenizer.json, which is where both exports start."""
+"""Converting any of our tokenizers to Hugging Face's tokenizer.json, from which the exports start."""
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
@@ -82,7 +82,7 @@ def _bpe_backend(tokenizer: BpeTokenizer) -> tokenizers.Tokenizer:
 
 
 def _for_oniguruma(pattern: str) -> str:
-    """To the regex engine of `tokenizers`, {1,3}+ repeats the group and $ is the end of any line."""
+    """The pattern for `tokenizers`, to whose regex engine {1,3}+ repeats the group and $ ends any line."""
     return pattern.replace("{1,3}+", "{1,3}").replace("+$", r"+\z")
 
 

@@ -1,1 +1,1 @@
-"""The transformer."""
+"""The model: a decoder-only transformer as an `nn.Module`, and descriptions of it that need no torch."""

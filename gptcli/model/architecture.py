@@ -24,6 +24,8 @@ class RopeScaling:
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
+    """Everything that defines a model but its weights. A checkpoint stores these fields."""
+
     vocab_size: int
     context: int
     layers: int
@@ -136,7 +138,7 @@ class Architecture:
 
     @property
     def matrix_parameters(self) -> int:
-        """All weights but the few in norms and biases."""
+        """The number of weights, without the few in norms and biases."""
         rows = self.vocab_size * (1 if self.tied_head else 2) + self.context * (self.positions == "learned")
         return self.block_parameters + rows * self.width
 
@@ -182,7 +184,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     },
 }
 
-# These come from pretrained models, whose configs also give their sliding windows.
+# Families of pretrained models only. Their configs also give their sliding windows.
 IMPORTED_FAMILIES: dict[str, dict[str, Any]] = {
     "qwen2": {**_LLAMA, "qk_norm": False, "qkv_bias": True, "tied_head": False},
     "gemma3": {

@@ -1,4 +1,4 @@
-"""Large query and key biases, which attention cannot take in a narrow number format.
+"""Finding the attention layers that must compute in fp32, because their query or key biases are large.
 
 A few of Qwen2.5's heads have biases with lengths in the hundreds. Their scores are then in the thousands,
 while the softmax turns on differences of about 1, and 8 significant bits round those away.
@@ -14,7 +14,7 @@ from gptcli.model.mixers.attention import Attention
 from gptcli.model.transformer import Transformer
 
 QKV_BIAS = ".attention.qkv.bias"
-_LARGE = 3.0  # as the root mean square over one head; GPT-2's largest is 1.2
+_LARGE_BIAS = 3.0  # as the root mean square over one head; GPT-2's largest is 1.2
 
 
 def layers_with_large_biases(weights: Mapping[str, Tensor], arch: Architecture) -> list[str]:
@@ -26,7 +26,7 @@ def layers_with_large_biases(weights: Mapping[str, Tensor], arch: Architecture) 
 def is_large(bias: Tensor, arch: Architecture) -> bool:
     """Whether a layer's bias is large in any head of its queries or keys."""
     heads = bias[: sum(arch.qkv_widths[:2])].float().tensor_split(arch.heads + arch.kv_heads)
-    return any(head.square().mean() > _LARGE**2 for head in heads)
+    return any(head.square().mean() > _LARGE_BIAS**2 for head in heads)
 
 
 def keep_in_fp32(model: Transformer, layers: Iterable[str]) -> Transformer:

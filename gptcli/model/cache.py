@@ -45,7 +45,7 @@ class ModelCache:
 
 @dataclass(frozen=True)
 class Placement:
-    """Where the tokens of one forward pass stand in a cache."""
+    """The slots and positions in a cache of the tokens of one forward pass."""
 
     cache: ModelCache
     slots: Tensor  # (batch,)

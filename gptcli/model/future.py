@@ -17,7 +17,7 @@ from gptcli.model.layers import MLP, Linear
 
 
 class FutureHead(nn.Module):
-    """One head. `Model::future` in the native engine computes the same."""
+    """One future-token head. `Model::future` in the native engine computes the same."""
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
@@ -46,7 +46,7 @@ class FutureHeads(nn.Module):
         return len(self.heads)
 
     def forward(self, index: int, hidden: Tensor, embedded: Tensor) -> Tensor:
-        """From the state that predicts a token, and that token's embedding, the state that predicts the next.
+        """Run one head: from the state that predicted a token, and its embedding, to the next state.
 
         All are (..., width). Head 0 takes the output of `Transformer.hidden`, and each later head the
         result of the one before. `Transformer.logits` reads any of them.
@@ -64,7 +64,7 @@ class FutureHeads(nn.Module):
 
     @torch.no_grad()
     def initialize(self, seed: int, hidden: Tensor | None = None) -> None:
-        """`hidden` is a (tokens, width) sample of the model's states, if that is trained already.
+        """Set the first weights. `hidden` is a (tokens, width) sample of a trained model's states.
 
         A head starts by giving their mean, which is a fair guess at any token.
         """

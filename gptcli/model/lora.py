@@ -13,7 +13,7 @@ from gptcli.model.transformer import Transformer
 
 
 class Adapter(nn.Module):
-    """The change to some outputs of a linear layer. It reads the layer's input, after its own dropout."""
+    """A low-rank change to some outputs of a linear layer, computed from the layer's input."""
 
     def __init__(self, spec: AdapterSpec, a: Tensor, dropout: float) -> None:
         super().__init__()
@@ -44,7 +44,7 @@ class LoraLinear(nn.Module):
 
 
 def lora_parameters(arch: Architecture, rank: int, targets: Sequence[str] = ()) -> int:
-    """How many numbers `add_lora` adds."""
+    """The number of weights that `add_lora` adds."""
     total = 0
     for mixer in set(arch.mixers):
         places = _adapted_rows(arch, mixer, targets)
@@ -68,7 +68,7 @@ def add_lora(
     targets: Sequence[str] = (),
     dropout: float = 0.0,
 ) -> None:
-    """Freeze the model, and give an adapter to each target. Without any, each layer of a block gets one."""
+    """Freeze the model, and give an adapter to each target. By default each linear layer gets one."""
     generator = torch.Generator().manual_seed(seed)
     # With the default, one learning rate suits every rank (Kalajdzievski, "rsLoRA", 2023).
     scale = (8 / rank) ** 0.5 if alpha is None else alpha / rank

@@ -1,4 +1,4 @@
-"""Where LoRA's adapters act, and what transformers calls those places. This imports no torch."""
+"""LoRA's targets: the rows that an adapter changes, and transformers' names for them. It needs no torch."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from gptcli.model.mixers.spec import LinearSpec, mixer_spec
 
 @dataclass(frozen=True)
 class AdapterSpec:
-    """Where an adapter acts: it adds `scale * B @ A` to rows `start` to `stop` of a layer's matrix."""
+    """An adapter's place and scale: it adds `scale * B @ A` to rows `start` to `stop` of a layer's matrix."""
 
     layer: str
     start: int
@@ -26,8 +26,8 @@ class AdapterSpec:
 class Projection(NamedTuple):
     """Some rows of a block's linear layer, which transformers keeps as a layer of its own."""
 
-    name: str  # theirs, within a block
-    layer: str  # ours, within a block
+    name: str  # in transformers, within a block
+    layer: str  # in our module, within a block
     start: int
     stop: int
     inputs: int

@@ -1,4 +1,4 @@
-"""The names, shapes and types of the stock model's tensors, so that a checkpoint is checked without torch."""
+"""The names, shapes and types of the stock model's tensors, to check a checkpoint without torch."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The C++ that trains on the CPU, behind calls that take tensors. Ask `can_use` first."""
+"""Python wrappers that pass tensors to the C++ training kernels. Ask `can_use` first."""
 
 import functools
 import importlib
@@ -24,7 +24,7 @@ def extension() -> Any:
 
 
 def instruction_sets() -> list[str]:
-    """Those that this CPU runs, best first. GPTCLI_TRAINING_KERNELS may name the best one to use."""
+    """The instruction sets that this CPU runs, best first. GPTCLI_TRAINING_KERNELS may cap them."""
     found: list[str] = extension().instruction_sets()
     limit = os.environ.get("GPTCLI_TRAINING_KERNELS") or found[0]
     if limit not in found:
@@ -33,7 +33,7 @@ def instruction_sets() -> list[str]:
 
 
 def instruction_set(*formats: str) -> str | None:
-    """The best one that multiplies in all these formats (fp32, bf16, int16, int8), if this CPU has any."""
+    """This CPU's best instruction set that has all these formats (fp32, bf16, int16, int8), or None."""
     able = (name for name in instruction_sets() if set(formats) <= set(extension().formats(name)))
     return next(able, None)
 
@@ -45,7 +45,7 @@ def can_use(tensor: Tensor) -> bool:
 
 
 def shared(tensor: Tensor) -> np.ndarray:
-    """The tensor's own memory. NumPy has no bfloat16, so that goes as its bits."""
+    """An array on the tensor's own memory. bfloat16 goes as its bits, in int16."""
     tensor = tensor.detach() if tensor.requires_grad else tensor
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
@@ -73,7 +73,7 @@ class Optimizer:
         )
 
     def step(self, updates: list[Update], count: int) -> None:
-        """`count` is 1 at the first step."""
+        """Update the weights in place. `count` is the number of the step, from 1."""
         arrays = [
             (
                 *(None if t is None else shared(t) for t in update[:4]),
@@ -86,7 +86,7 @@ class Optimizer:
 
 
 def norm(tensors: list[Tensor]) -> float:
-    """The length of all their numbers, taken as one vector."""
+    """The Euclidean norm of all the tensors, taken as one vector."""
     return extension().norm(
         [shared(tensor) for tensor in tensors], instruction_set(), torch.get_num_threads()
     )

@@ -20,7 +20,7 @@ _KERNELS_FOR_ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTEN
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-    """Each query takes a weighted mean of the values. With no mask, it sees itself and the past.
+    """Attention: each query takes a weighted mean of the values. With no mask, it is causal.
 
     Several query heads may share one key and value head (Ainslie et al., "GQA", 2023).
     """

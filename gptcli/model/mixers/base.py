@@ -54,7 +54,7 @@ class RecurrentMixer(Mixer):
 
     @abstractmethod
     def scan(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """From (batch, time, width) inputs and the state before them, the outputs and the state after."""
+        """Mix (batch, time, width) inputs, given the state before them. Returns the state after them too."""
 
     def forward(self, x: Tensor, rotary: RotaryEmbedding | None, placement: Placement | None) -> Tensor:
         state = x.new_zeros(len(x), *self.state_shape)

@@ -1,1 +1,1 @@
-"""How the loss and gradients of a batch are computed: by PyTorch, or by the native CPU kernels."""
+"""Training backends, which compute the loss and gradients of a batch in PyTorch or in the CPU kernels."""

@@ -1,4 +1,4 @@
-"""What every backend does alike: micro-batches, gradient accumulation, and sharing a batch among ranks."""
+"""The base class of backends: micro-batches, gradient accumulation, and sharing a batch among ranks."""
 
 import math
 from abc import ABC, abstractmethod
@@ -27,7 +27,7 @@ Distributed = tuple[Callable[..., Tensor], Callable[[], AbstractContextManager[o
 
 @dataclass(frozen=True, kw_only=True)
 class Execution:
-    """How a run is computed. None of this changes what it learns, but for rounding."""
+    """The settings for how a run is computed. They change what it learns only by rounding."""
 
     engine: Engine = "torch"
     as_written: bool = False  # call only the module's own methods, with no shortcut in place of any
@@ -58,7 +58,7 @@ class Backend(ABC):
         self.objective, self.model, self.execution = objective.train(), objective.model, execution
         self.loss_scale = LossScale(execution.device) if execution.precision == "fp16" else None
         self._micro_batch_size, self._longest_kept = execution.micro_batch_size, execution.longest_kept
-        self._in_hand: Batch | None = None  # the micro-batch whose gradients are being computed
+        self._current_part: Batch | None = None  # the micro-batch whose gradients are being computed
         execution.ranks.begin_steps(execution.device)
         self._distributed, self._no_sync = self._distribute()
 
@@ -90,7 +90,7 @@ class Backend(ABC):
             try:
                 return self._accumulate(batch)
             except torch.OutOfMemoryError:
-                if not (may_shrink and self._shrink()):
+                if not (may_shrink and self._reduce_memory()):
                     raise
             self.objective.zero_grad()
 
@@ -107,9 +107,9 @@ class Backend(ABC):
             self.objective.train()
         return float(self.execution.ranks.sum(total)) / batch.terms
 
-    def _shrink(self) -> bool:
-        """Make the pass that ran out of memory take less, if that is possible."""
-        if (part := self._in_hand) is None:
+    def _reduce_memory(self) -> bool:
+        """Make the pass that ran out of memory take less. Returns whether that was possible."""
+        if (part := self._current_part) is None:
             return False
         rows, time = part.inputs.shape
         if rows <= _rows_per_example(part):  # smaller micro-batches would only slow the other examples
@@ -131,7 +131,7 @@ class Backend(ABC):
         scale = ranks.size * (1 if self.loss_scale is None else self.loss_scale.value)
         parts = self._micro_batches(batch)
         for number, part in enumerate(parts, 1):
-            self._in_hand = part
+            self._current_part = part
             with self._no_sync() if number < len(parts) else nullcontext():
                 with autocast(device, self.execution.precision):
                     # Dividing by the whole batch's count weighs every token alike, however they are split.

@@ -142,6 +142,6 @@ def _obstacle(execution: Execution, arch: Architecture, precision: Precision | L
         return "they need whole weights, and FSDP shards them"
     if not native.NativeBackend.supports(arch):
         return f"they lack one of the model's mixers ({arch.mixers_other_than()})"
-    if not native.is_implemented(arch):
+    if not native.computes_as_module(arch):
         return "their results differ from those of the edited gptcli/model"
     return None

@@ -26,7 +26,7 @@ from gptcli.training.precision import autocast, choose_precision, exempt_from_au
 
 
 class NativeBackend(Backend):
-    """The next token's loss is one fused call. Other objectives get the trunk and the head under autograd."""
+    """The C++ backend. The next token's loss is one fused call; other objectives run under autograd."""
 
     def __init__(self, objective: Objective, execution: Execution) -> None:
         super().__init__(objective, execution)
@@ -42,8 +42,8 @@ class NativeBackend(Backend):
         others = [weight for weight in objective.parameters() if weight.requires_grad and weight not in own]
         self._gradients = [self._native.gradients, Gradients(others)]
         self._is_fused = type(objective) is NextToken
-        self._lengths: dict[Tensor, Tensor] = {}  # of the sequences in the micro-batch in hand
-        objective.run_teacher_with(self._stand_in)
+        self._lengths: dict[Tensor, Tensor] = {}  # of the sequences in the current micro-batch
+        objective.run_teacher_with(self._teacher_forward)
         # What an objective computes in PyTorch follows PyTorch's own rule for when bf16 pays.
         wanted: Literal["fp32", "auto"] = "fp32" if execution.precision == "fp32" else "auto"
         self._torch_precision = choose_precision(wanted, execution.device, self.model.arch.width)
@@ -70,8 +70,10 @@ class NativeBackend(Backend):
             super().loss(inputs, targets) if torch.is_grad_enabled() else self._native.loss(inputs, targets)
         )
 
-    def _stand_in(self, teacher: Transformer) -> Callable[[Tensor], Tensor]:
-        if type(teacher) is not Transformer or not is_implemented(teacher.arch):  # such as a quantised one
+    def _teacher_forward(self, teacher: Transformer) -> Callable[[Tensor], Tensor]:
+        if type(teacher) is not Transformer or not computes_as_module(
+            teacher.arch
+        ):  # such as a quantised one
             return exempt_from_autocast(teacher).hidden
         native = NativeModel(teacher, self.execution.precision, longest_kept=self.execution.longest_kept)
         return lambda inputs: native.hidden(inputs, self._lengths.get(inputs))
@@ -93,11 +95,11 @@ class NativeBackend(Backend):
         return ranks.sum(mean)
 
     def _distribute(self) -> Distributed:
-        """The gradients lie end to end, so `_accumulate` sums them over the ranks with no help from DDP."""
+        """Leave out DDP: the gradients lie end to end, so `_accumulate` sums them over the ranks itself."""
         return self.objective, nullcontext
 
     def _micro_batches(self, batch: Batch) -> list[Batch]:
-        """The kernels cut a fused call into passes themselves, and pack a large model's weights only once."""
+        """A large model's fused call takes the whole batch, so that the kernels pack its weights once."""
         execution, (sequences, time) = self.execution, batch.inputs.shape
         is_large = not suits_replicas(self.model.arch, time, torch.get_num_threads())
         if self._is_fused and is_large and execution.derived_for_length:
@@ -110,7 +112,7 @@ class NativeBackend(Backend):
         return [inputs, targets, *rest]
 
 
-def is_implemented(arch: Architecture) -> bool:
+def computes_as_module(arch: Architecture) -> bool:
     """Whether the kernels compute such a model as gptcli/model does, edited or not."""
     return NativeBackend.supports(arch) and edits.passes_probe("training kernels", arch, matches_module)
 

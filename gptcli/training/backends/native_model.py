@@ -47,7 +47,7 @@ class Gradients:
         return self._flat
 
 
-class _Packed(NamedTuple):
+class _PackedBatch(NamedTuple):
     """A batch without its padding."""
 
     native: Any
@@ -57,7 +57,7 @@ class _Packed(NamedTuple):
 
 
 class NativeModel:
-    """It reads trained weights where they lie, and packs frozen matrices once, as they are now.
+    """A module in the kernels, which read its trained weights in place and pack its frozen ones once.
 
     Gradients go straight to `grad`, so `backward` works on its results and `torch.autograd.grad` does not.
     """
@@ -73,7 +73,7 @@ class NativeModel:
         replicas: bool | None = None,
         consume: bool = False,
     ) -> None:
-        """`replicas` settles whether each thread takes its own sequences; by default the sizes decide.
+        """`replicas` says whether each thread takes its own sequences; by default the sizes decide.
 
         A call with a sequence longer than `longest_kept` checkpoints its activations in any case.
         With `consume`, the module gives up each frozen matrix of its blocks as soon as that is packed.
@@ -100,14 +100,14 @@ class NativeModel:
         targets = targets[batch.present]
         losses = torch.empty(len(targets))
         gradients = None if gradient_scale is None else shared(self.gradients.attached())
-        self._make_room(batch)
+        self._switch_buffers(batch)
         self._native.loss(
             batch.native, shared(targets), shared(losses), gradients, gradient_scale or 0.0, batch.schedule
         )
         return losses.sum(dtype=torch.float64).float()
 
     def hidden(self, inputs: Tensor, lengths: Tensor | None = None) -> Tensor:
-        """What `Transformer.hidden` gives, with zeros past the `lengths` of the sequences."""
+        """The result of `Transformer.hidden`, with zeros past the `lengths` of the sequences."""
         lengths = torch.full(inputs.shape[:1], inputs.shape[1]) if lengths is None else lengths
         if len(inputs) > 1 and inputs.shape[1] > self._longest_kept:
             # One at a time is in memory. All but the last go forward again when their gradient comes.
@@ -167,7 +167,7 @@ class NativeModel:
             layer = self.model.get_submodule(name.removesuffix(".weight"))
             layer.weight = nn.Parameter(matrix.to("meta"), requires_grad=False)
 
-    def _pack(self, inputs: Tensor, lengths: Tensor) -> _Packed:
+    def _pack(self, inputs: Tensor, lengths: Tensor) -> _PackedBatch:
         model, time = self.model, inputs.shape[1]
         if time > len(self._position_tables[0]):
             self._position_tables = _position_tables(model, min(2 * time, model.arch.context))
@@ -179,10 +179,10 @@ class NativeModel:
         native = kernels.extension().Batch(
             shared(inputs[present]), shared(lengths), tables, dropout, seed, model.training, adapters=True
         )
-        return _Packed(native, present, self._schedule(len(lengths), time), time > self._longest_kept)
+        return _PackedBatch(native, present, self._schedule(len(lengths), time), time > self._longest_kept)
 
-    def _make_room(self, batch: _Packed) -> None:
-        """Long sequences have buffers of their own, which never exist beside those of the ordinary ones."""
+    def _switch_buffers(self, batch: _PackedBatch) -> None:
+        """Free the buffers when going between long and ordinary sequences, so that both never exist."""
         if batch.is_long != self._was_long:
             self._native.free_buffers(_BLOCKS_PER_CHECKPOINT if batch.is_long else int(self._checkpointing))
             runtime.release_freed_memory()
@@ -195,13 +195,13 @@ class NativeModel:
         rows = _REPLICA_ROWS if replicas else shared_rows(threads, frozen=not self._trains_head)
         return kernels.extension().Schedule(threads, replicas, rows)
 
-    def _forward(self, batch: _Packed, keep: bool) -> Tensor:
+    def _forward(self, batch: _PackedBatch, keep: bool) -> Tensor:
         states = torch.empty(int(batch.present.sum()), self.model.arch.width)
-        self._make_room(batch)
+        self._switch_buffers(batch)
         self._native.forward(batch.native, shared(states), keep, batch.schedule)
         return states
 
-    def _backward(self, batch: _Packed, d_states: Tensor) -> None:
+    def _backward(self, batch: _PackedBatch, d_states: Tensor) -> None:
         if not self._native.has_kept(batch.native):  # another pass has come between
             self._forward(batch, keep=True)
         self._native.backward(batch.native, shared(d_states.contiguous()), shared(self.gradients.attached()))
@@ -224,10 +224,10 @@ class NativeModel:
 
 
 class _Trunk(torch.autograd.Function):
-    """`anchor` is any trained weight. It only makes autograd call `backward`."""
+    """The blocks under autograd. `anchor` is any trained weight, and makes autograd call `backward`."""
 
     @staticmethod
-    def forward(ctx: Any, model: NativeModel, batch: _Packed, anchor: Tensor | None) -> Tensor:
+    def forward(ctx: Any, model: NativeModel, batch: _PackedBatch, anchor: Tensor | None) -> Tensor:
         ctx.model, ctx.batch = model, batch
         return model._forward(batch, keep=anchor is not None)
 
@@ -238,7 +238,7 @@ class _Trunk(torch.autograd.Function):
 
 
 class _Head(torch.autograd.Function):
-    """A frozen head finds its gradients with the losses. A trained one must know each loss's weight first."""
+    """The head under autograd. If frozen, it finds its gradients with the losses, and otherwise later."""
 
     @staticmethod
     def forward(
@@ -266,7 +266,7 @@ def scored_lengths(targets: Tensor) -> Tensor:
 
 
 def suits_replicas(arch: Architecture, time: int, threads: int) -> bool:
-    """Whether each thread can have its own gradients, and whole attention matrices."""
+    """Whether memory allows each thread its own gradients, and whole attention matrices."""
     weights = arch.block_parameters + 2 * arch.vocab_size * arch.width
     per_layer = 5 * arch.width + 2 * sum(arch.qkv_widths) + arch.up_width + arch.mlp_width + arch.heads * time
     activations = max(time, 256) * (arch.layers * per_layer + arch.vocab_size)
@@ -287,7 +287,7 @@ def _as_float(parameter: Tensor) -> Tensor:
 
 
 def _position_tables(model: Transformer, length: int) -> list[Tensor]:
-    """For layers without a window and with one: each position's rotary cosines and sines, or sinusoids."""
+    """Each position's rotary cosines and sines, or sinusoids, for full and then for sliding layers."""
     positions = torch.arange(length)
     if model.arch.positions != "rope":
         return [sinusoids(positions, model.arch.width).contiguous()] * 2

@@ -53,7 +53,7 @@ class TorchBackend(Backend):
         return chunked(hidden, head.weight, targets, soft)
 
     def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """A chunk of logits at a time. Where there are several, the backward pass computes each again."""
+        """Each target's loss, a chunk of logits at a time. Of several, the backward pass recomputes each."""
 
         def of_chunk(states: Tensor, wanted: Tensor) -> Tensor:
             logits = self.model.logits(states).float()
@@ -130,14 +130,14 @@ class TorchBackend(Backend):
             yield
             return
         blocks = self.model.blocks
-        self.model.blocks = nn.ModuleList(_Wrapped(block, run_block) for block in blocks)
+        self.model.blocks = nn.ModuleList(_WrappedBlock(block, run_block) for block in blocks)
         try:
             yield
         finally:
             self.model.blocks = blocks
 
 
-class _Wrapped(nn.Module):
+class _WrappedBlock(nn.Module):
     def __init__(self, block: nn.Module, run_block: Callable[..., Tensor]) -> None:
         super().__init__()
         self.block, self._run_block = block, run_block
@@ -177,12 +177,12 @@ def _for_any_size(compiled: Callable[..., Any], dims: int) -> Callable[..., Any]
 
 
 def _on_trimmed_heap(run_block: Callable[..., Tensor], *arguments: Any, **options: Any) -> Tensor:
-    """The holes that a long sequence's activations leave in the heap would add up to gigabytes."""
+    """Trim the heap before a block, as the holes that long activations leave add up to gigabytes."""
     runtime.release_freed_memory()
     return run_block(*arguments, **options)
 
 
 def _compiled_at_first_call(compiler: Compiler, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Deferred, so that a compiler that cannot even start fails where we can go on without it."""
+    """Compile at the first call, so that a compiler that cannot start fails where training can go on."""
     compiled = cache(lambda: compiler(function))
     return lambda *arguments, **options: compiled()(*arguments, **options)
