@@ -6,7 +6,7 @@ import numpy as np
 
 from gptcli.data.batches import ExampleRows, PairRows, Sequences, TextWindows
 from gptcli.data.corpus import Corpus
-from gptcli.data.corpus.token_stores import TokenStores
+from gptcli.data.corpus.token_stores import Examples, TokenStores
 from gptcli.data.example_tokens import ExampleEncoder
 from gptcli.data.fitting import Counts
 from gptcli.data.tokens import SPELLED_NOTE
@@ -112,7 +112,7 @@ class ExampleDataset:
         """For training and for validation. Of preference pairs, the chosen sides, or with `pairs` both."""
         found: list[Sequences] = []
         for part, examples in self._examples.items():
-            rows, order = self._rows(part, context, pairs), seed if part == "training" else 0
+            rows, order = self.rows_of(examples, context, pairs), seed if part == "training" else 0
             found.append(
                 PairRows(examples.marked, rows, order, first=sum(earlier.count for earlier in found))
                 if pairs
@@ -121,8 +121,9 @@ class ExampleDataset:
         train, val = found
         return train, val
 
-    def _rows(self, part: str, context: int, pairs: bool) -> np.ndarray:
-        rows = self._examples[part].rows
+    def rows_of(self, examples: Examples, context: int, pairs: bool) -> np.ndarray:
+        """The start and the end of each sequence, or with `pairs` of both sides of each pair."""
+        rows = examples.rows
         return rows.reshape(-1, 2, 2) if pairs else rows[::2] if self._has_pairs else rows
 
 

@@ -1,97 +1,118 @@
-"""Reading data as earlier releases did, so that their runs resume on the examples that they had.
+"""A migration: data as earlier releases read it, so that their runs resume on the examples that they had.
 
-Nothing else should use this: see `corpus.find_corpus`.
+`corpus.find_corpus` keeps a reading only if it has the run's fingerprint. So these readers need not tell
+bad data from files that hold none: they skip both, and a wrong skip only makes the fingerprint differ.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from gptcli.config.schema import DataConfig
-from gptcli.data.documents import DocumentReader, StreamedDocument
 from gptcli.data.examples import Document, Example, LeftOut, ShapeParser
-from gptcli.data.normalising import RecordParser
-from gptcli.data.readers.archives import Allowance
+from gptcli.data.files import FileReader, StreamedDocument
+from gptcli.data.readers.books import without_gutenberg_licence
+from gptcli.data.readers.formats import declared_format, first_json_keys
 from gptcli.data.readers.records import Layout, Record
-from gptcli.data.readers.report import Report
-from gptcli.data.readers.sources import Source
-from gptcli.data.readers.text import NotTextError, is_seven_bit
+from gptcli.data.readers.report import Note, Report, show
+from gptcli.data.readers.sources import STDIN, Source
+from gptcli.data.readers.text import is_seven_bit, read_start, reading, text_blocks
+from gptcli.data.text_documents import split_documents
+from gptcli.errors import InputError
 
 _EXAMPLE_FIELDS = ("messages", "instruction", "input", "output", "prompt", "completion")
 
 
-class Format2Reader(DocumentReader):
-    """The release of checkpoint format 2 did not normalise records, and tried UTF-8 before any encoding."""
+def earlier_readers(data: FileReader, val: FileReader) -> Iterator[list[FileReader]]:
+    """The readers of the same training and validation data, for each earlier release from the newest."""
+    options = data.options
+    if options.encoding and is_seven_bit(options.encoding):  # UTF-8 was tried first, and always fitted
+        options = options.model_copy(update={"encoding": None})
+    yield [Format2Reader([each.name], options, each.use, each.sources) for each in (data, val)]
+    if STDIN not in (*options.path, *options.val):  # which cannot be read twice
+        yield [Format1Reader(paths, options, "all") for paths in (options.path, options.val)]
+
+
+class Format2Reader(FileReader):
+    """The reader of 0.1.0, which wrote checkpoint format 2. It took records as they are spelled."""
 
     is_legacy = True
 
-    def __init__(self, reader: DocumentReader) -> None:
-        """It takes over the reader's files, as a pipe cannot be opened twice."""
-        vars(self).update(vars(reader))
-        self._known_layout = None
-        if self.options.encoding and is_seven_bit(self.options.encoding):
-            self.options = self.options.model_copy(update={"encoding": None})
+    def read(
+        self, *, by_line: bool, held_out: bool = False, tell: Callable[[Note], None] = show
+    ) -> Iterator[StreamedDocument]:
+        self.report = Report()
+        for source in self.walk(self.report, held_out):
+            documents = self._documents(source, by_line, held_out)
+            try:
+                yield next(documents)
+            except (StopIteration, InputError):
+                continue
+            yield from documents
 
-    def _parser(self, report: Report) -> RecordParser:
-        return _Format2Parser(self.options, report)
+    def format_of(self, source: Source) -> str:
+        if declared := declared_format(source, self.options.format):
+            return declared
+        is_text = source.suffix or first_json_keys(read_start(source, self.options.encoding)) is None
+        return "text" if is_text else "json"
 
+    def _documents(self, source: Source, by_line: bool, held_out: bool) -> Iterator[StreamedDocument]:
+        if (data_format := self.format_of(source)) == "text":
+            yield from split_documents(self._text(source), by_line) if source.held_out == held_out else ()
+            return
+        shapes = ShapeParser(self.options, self.report)
+        for record in self.records_in(source, data_format, self._layout(shapes), self.report, held_out):
+            if source.in_folder and source.suffix == ".json" and self._is_settings(record, shapes):
+                return
+            try:
+                document = self._document(record, shapes)
+            except LeftOut as reason:
+                self.report.left_out[str(reason)] += 1
+                continue
+            if document is None:
+                raise InputError(f"{record.place} has no shape that was known then.")
+            yield document if isinstance(document, Example) else [document]
 
-class _Format2Parser(RecordParser):
-    def __init__(self, options: DataConfig, report: Report) -> None:
-        self._shapes, self._text_field = ShapeParser(options, report), options.text_field
-        self._alone = {}
-        self.layout = self._shapes.layout._replace(is_legacy=True)
-
-    def document(self, record: Record) -> Document | None:
-        return self._shapes.document(record)
-
-    def is_surely_data(self, record: Record) -> bool:
-        shapes = self._shapes.candidates(tuple(record.fields))
-        return self._text_field in record.fields or any(
-            shape.beats_text or shape.rejected or shape.prompt == "conversations" for shape in shapes
+    def _is_settings(self, record: Record, shapes: ShapeParser) -> bool:
+        is_data = self.options.text_field in record.fields or any(
+            shape.beats_text or shape.rejected or shape.prompt == "conversations"
+            for shape in shapes.candidates(tuple(record.fields))
         )
+        return record.is_whole_file and not is_data
+
+    def _text(self, source: Source) -> Iterator[str]:
+        return without_gutenberg_licence(text_blocks(source, self.options.encoding), source.name, self.report)
+
+    def _layout(self, shapes: ShapeParser) -> Layout:
+        return shapes.layout._replace(is_legacy=True)
+
+    def _document(self, record: Record, shapes: ShapeParser) -> Document | None:
+        return shapes.document(record)
 
 
 class Format1Reader(Format2Reader):
-    """The first release knew three shapes of example and read no other field.
+    """The reader of the first release, which knew three shapes of example and read no other field.
 
-    It did not open archives or go by splits, and it kept a book's licence.
+    It did not open archives, bzip2 or xz, did not go by splits, and kept a book's licence.
     """
 
-    _signs_of_data = ("messages", "instruction", "completion")
+    def walk(self, report: Report, held_out: bool) -> Iterator[Source]:
+        for source in self.sources:
+            with reading(source), source.open() as file:
+                if file.read(6).startswith((b"BZh", b"\xfd7zXZ")):
+                    continue
+            yield source
 
-    def _files(
-        self, source: Source, report: Report, allowance: Allowance, held_out: bool
-    ) -> Iterator[Source]:
-        yield source
+    def _text(self, source: Source) -> Iterator[str]:
+        return text_blocks(source, self.options.encoding)
 
-    def _documents(
-        self, source: Source, by_line: bool, report: Report, held_out: bool
-    ) -> Iterator[StreamedDocument]:
-        with source.open() as file:
-            start = file.read(6)
-        if start.startswith((b"BZh", b"\xfd7zXZ")):
-            raise NotTextError("binary", f"{source.name} is a binary file, not text.")
-        return super()._documents(source, by_line, report, held_out)
-
-    def _parser(self, report: Report) -> RecordParser:
-        parser = _Format1Parser(self.options, report)
+    def _layout(self, shapes: ShapeParser) -> Layout:
         field = self.options.text_field
-        names = frozenset((field, *_EXAMPLE_FIELDS) if field == "text" else (field,))
-        parser.layout = Layout(names, lambda found: not names.isdisjoint(found), unwrap=False, is_legacy=True)
-        return parser
+        names = (field, *_EXAMPLE_FIELDS) if field == "text" else (field,)
+        return Layout.of(*names)._replace(unwrap=False, is_legacy=True)
 
-    def _kept_text(self, blocks: Iterator[str], source: Source, report: Report) -> Iterator[str]:
-        return blocks
-
-    def _check_more_than_readme(self, problem: str) -> None:
-        pass
-
-
-class _Format1Parser(_Format2Parser):
-    def document(self, record: Record) -> Document | None:
-        fields, is_null = record.fields, False
-        if self._text_field == "text":
+    def _document(self, record: Record, shapes: ShapeParser) -> Document | None:
+        fields, text_field, is_null = record.fields, self.options.text_field, False
+        if text_field == "text":
             if isinstance(fields.get("messages"), list):
                 return _conversation(record, fields["messages"])
             for asked, answer in (("instruction", "output"), ("prompt", "completion")):
@@ -105,9 +126,9 @@ class _Format1Parser(_Format2Parser):
                     return None
                 return _conversation(record, turns) if isinstance(turns, list) else None
             is_null |= "messages" in fields
-        if self._text_field not in fields and not is_null:
+        if text_field not in fields and not is_null:
             return None
-        if fields.get(self._text_field) is None or not (text := record.text(self._text_field)).strip():
+        if fields.get(text_field) is None or not (text := record.text(text_field)).strip():
             raise LeftOut("with a blank text")
         return text
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from gptcli.config.schema import ControlTokens
 from gptcli.data.corpus import Corpus
-from gptcli.data.corpus.token_stores import TokenStores
+from gptcli.data.corpus.token_stores import Examples, TokenStores
 from gptcli.data.dataset import Dataset, ExampleDataset, TextDataset
 from gptcli.data.example_tokens import Encoded, ExampleEncoder
 from gptcli.data.examples import Document
@@ -57,8 +57,8 @@ class _LegacyExamples(ExampleDataset):
     def fit_context(self, wanted: int, *, may_shrink: bool) -> int:
         return wanted
 
-    def _rows(self, part: str, context: int, pairs: bool) -> np.ndarray:
-        scored, whole = self._examples[part].marked.scored, super()._rows(part, context, pairs)
+    def rows_of(self, examples: Examples, context: int, pairs: bool) -> np.ndarray:
+        scored, whole = examples.marked.scored, super().rows_of(examples, context, pairs)
         if pairs:
             cuts = (_pair_cut(scored, sides, context) for sides in whole)
             return np.array(

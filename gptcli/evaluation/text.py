@@ -13,9 +13,9 @@ import numpy as np
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.schema import ScoringConfig
-from gptcli.data.documents import StreamedDocument
 from gptcli.data.example_tokens import ExampleEncoder
 from gptcli.data.examples import Example
+from gptcli.data.files import StreamedDocument
 from gptcli.data.fitting import TOO_LONG, fit
 from gptcli.data.tokens import Marked, TextEncoder
 from gptcli.engines.base import Engine, Feed

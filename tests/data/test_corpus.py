@@ -8,9 +8,10 @@ import pytest
 from gptcli import InputError
 from gptcli.config.schema import DataConfig
 from gptcli.data.batches import shuffled
-from gptcli.data.corpus import read_corpus, write_documents
+from gptcli.data.corpus import find_corpus, read_corpus, write_documents
 from gptcli.data.corpus.builtin import language_reference
 from gptcli.data.documents import DocumentReader
+from tests.data.files import write_records
 from tests.support import prose
 
 
@@ -88,3 +89,9 @@ def test_written_documents_read_back_the_same():
 @pytest.mark.parametrize("count", [1, 2, 16, 17, 1000])
 def test_the_shuffle_is_a_permutation(count):
     assert sorted(shuffled(index, count, key=2**52 + 12345) for index in range(count)) == list(range(count))
+
+
+def test_changed_data_with_named_fields_matches_no_earlier_reading():
+    name = write_records("a.jsonl", *({"Q": f"q{n}", "A": "a"} for n in range(9)))
+    options = DataConfig(path=[name], prompt_field="Q", answer_field="A")
+    assert find_corpus(options, "another").fingerprint == read_corpus(options).fingerprint

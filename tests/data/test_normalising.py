@@ -11,7 +11,7 @@ from gptcli.config.schema import DataConfig
 from gptcli.data.corpus import read_corpus
 from gptcli.data.documents import DocumentReader
 from gptcli.data.examples import Example
-from gptcli.data.legacy import Format2Reader
+from gptcli.data.legacy import Format2Reader, earlier_readers
 from tests.data.files import (
     FORMS,
     INPUTS,
@@ -434,7 +434,9 @@ def test_an_encoding_whose_files_are_also_valid_utf8_is_obeyed(encoding, text):
 
 def test_the_reader_for_runs_of_the_last_release_normalises_nothing():
     def old(name, **options):
-        documents = Format2Reader(DocumentReader([str(name)], DataConfig(**options))).read(by_line=False)
+        readers = [DocumentReader([str(name)], DataConfig(**options))] * 2
+        reader = next(each for each, _ in earlier_readers(*readers) if isinstance(each, Format2Reader))
+        documents = reader.read(by_line=False)
         return [shown(each) if isinstance(each, Example) else "".join(each) for each in documents]
 
     assert old(INPUTS / "pair-prompt-dropped.jsonl")[1] == "[Noon.$] NOT [Whenever.$]"

@@ -9,8 +9,8 @@ from gptcli.data.corpus.parts import BREAK, Part
 from gptcli.data.corpus.sorting import Entry, SortedDocuments
 from gptcli.data.corpus.splitting import are_formatted_records, split, split_examples
 from gptcli.data.corpus.stores import Facts, Store, Workspace, mapped
-from gptcli.data.documents import DocumentReader, StreamedDocument
 from gptcli.data.examples import Example
+from gptcli.data.files import FileReader, StreamedDocument
 from gptcli.data.readers.report import Note
 from gptcli.errors import InputError
 
@@ -18,9 +18,7 @@ PARTS = ("training", "validation")
 _KINDS = ("texts", "examples")
 
 
-def prepare(
-    workspace: Workspace, data: DocumentReader, val: DocumentReader, name: str, *, by_line: bool
-) -> Facts:
+def prepare(workspace: Workspace, data: FileReader, val: FileReader, name: str, *, by_line: bool) -> Facts:
     """A reader without a name stands for the built-in text, or for a part of `data` held out."""
     remarks: list[Note] = []
     documents: Iterable[StreamedDocument]

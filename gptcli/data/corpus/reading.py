@@ -16,12 +16,13 @@ from gptcli.data.corpus.overlap import shared_share
 from gptcli.data.corpus.parts import Part
 from gptcli.data.corpus.preparing import parts_of, prepare
 from gptcli.data.corpus.stores import Facts, Workspace, stored
-from gptcli.data.documents import DocumentReader, show
+from gptcli.data.documents import DocumentReader
 from gptcli.data.examples import Document
+from gptcli.data.files import FileReader
 from gptcli.data.fitting import Counts
-from gptcli.data.legacy import Format1Reader, Format2Reader
-from gptcli.data.readers.report import Note
-from gptcli.data.readers.sources import STDIN, Source
+from gptcli.data.legacy import earlier_readers
+from gptcli.data.readers.report import Note, show
+from gptcli.data.readers.sources import Source
 from gptcli.data.readers.splits import Use
 from gptcli.data.readers.text import changed
 from gptcli.data.tokens import settle_control_tokens
@@ -118,7 +119,7 @@ def find_corpus(options: DataConfig, fingerprint: str) -> Corpus:
             return _with_remarks_shown(outcome)
     except InputError as error:
         outcome = error
-    for data, val in _earlier_readers(options, readers):
+    for data, val in earlier_readers(*readers):
         with suppress(InputError):
             if (old := load_corpus(options, data, val)).fingerprint == fingerprint:
                 notes.warning(
@@ -137,7 +138,7 @@ def open_readers(options: DataConfig) -> tuple[DocumentReader, DocumentReader]:
     return DocumentReader(options.path, options, use), DocumentReader(options.val, options, "validation")
 
 
-def load_corpus(options: DataConfig, data: DocumentReader, val: DocumentReader) -> Corpus:
+def load_corpus(options: DataConfig, data: FileReader, val: FileReader) -> Corpus:
     """As `read_corpus`, but it keeps its remarks to itself."""
     if options.val:
         data.leave_out(val, "given as validation text")
@@ -201,15 +202,6 @@ def write_documents(path: Path, documents: Iterable[Document]) -> None:
         for document in documents:
             record = {"text": document} if isinstance(document, str) else document.to_json()
             file.write(json.dumps(record, ensure_ascii=False) + "\n")
-
-
-def _earlier_readers(
-    options: DataConfig, readers: tuple[DocumentReader, DocumentReader]
-) -> Iterator[Iterable[DocumentReader]]:
-    yield map(Format2Reader, readers)
-    if STDIN not in (*options.path, *options.val):  # which cannot be read twice
-        whole = (DocumentReader(paths, options, "all") for paths in (options.path, options.val))
-        yield map(Format1Reader, whole)
 
 
 def _with_remarks_shown(corpus: Corpus) -> Corpus:

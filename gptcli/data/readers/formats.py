@@ -13,26 +13,31 @@ from gptcli.data.readers.sources import RECORD_FORMATS, Source
 from gptcli.data.readers.text import open_text, read_start, reading
 
 _PARQUET_START = b"PAR1\x15"  # its mark, and the first byte of a page's header
-_UNTELLING_SUFFIXES = ("", ".txt", ".text", ".tab")  # a pipe has none, and Excel saves a table as .txt
+_AMBIGUOUS_SUFFIXES = ("", ".txt", ".text", ".tab")  # a pipe has none, and Excel saves a table as .txt
 
 
 def format_of(source: Source, given: str, encoding: str | None, layout: Layout) -> str:
     """One of text, json, csv, tsv and parquet. `given` is `data.format`."""
+    if declared := declared_format(source, given):
+        return declared
+    if source.suffix not in _AMBIGUOUS_SUFFIXES:
+        return "text"
+    start = read_start(source, encoding)
+    # Records under a fence or a comment are refused as JSON, which is better than learning their braces.
+    names = first_json_keys(re.sub(r"\A\s*(```|//).*", "", start))
+    if names is not None and (not source.suffix or layout.fits(names)):
+        return "json"
+    return table_format(start, layout) or "text"
+
+
+def declared_format(source: Source, given: str) -> str | None:
+    """The format that `data.format`, the suffix or Parquet's signature names."""
     if given != "auto":
         return "json" if given == "jsonl" else given
     if source.suffix in RECORD_FORMATS:
         return RECORD_FORMATS[source.suffix]
     with reading(source), source.open() as file:
-        if file.read(len(_PARQUET_START)) == _PARQUET_START:
-            return "parquet"
-    if source.suffix not in _UNTELLING_SUFFIXES or (source.suffix and layout.is_legacy):
-        return "text"
-    start = read_start(source, encoding)
-    # Records under a fence or a comment are refused as JSON, which is better than learning their braces.
-    names = _first_json_names(start if layout.is_legacy else re.sub(r"\A\s*(```|//).*", "", start))
-    if names is not None and (not source.suffix or layout.fits(names)):
-        return "json"
-    return (not layout.is_legacy and table_format(start, layout)) or "text"
+        return "parquet" if file.read(len(_PARQUET_START)) == _PARQUET_START else None
 
 
 def read_records(
@@ -56,7 +61,7 @@ def read_records(
             yield from read_csv(file, source.name, layout, report, tabs=data_format == "tsv")
 
 
-def _first_json_names(start: str) -> list[str] | None:
+def first_json_keys(start: str) -> list[str] | None:
     """The keys of the JSON record that a text begins with, if it does."""
     start = start.lstrip()
     try:

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from gptcli.errors import notes
+
 Note = tuple[int, str]  # the level of logging, and the message
 _MOST_FIELDS = 1000  # the names may be data themselves, and then there is no end to them
 
@@ -36,6 +38,10 @@ class Report:
             names = [f"{name:.60} ({count:,})" for name, count in self.ignored_fields.most_common(20)]
             more = " and more" * (len(self.ignored_fields) > len(names))
             yield logging.INFO, f"These fields are not read: {', '.join(names)}{more}."
+
+
+def show(note: Note) -> None:
+    notes.log(*note)
 
 
 def counts(by_reason: Counter[str]) -> str:
