@@ -1,12 +1,11 @@
 """Conversations as other programs spell them, respelled as the turns that `turns.read_turns` reads."""
 
 import itertools
-import json
 import re
 from typing import Any
 
 from gptcli.data.readers.records import as_text, is_missing
-from gptcli.data.turns import TEXT_PARTS, Turn, as_json, as_turns, is_false, role_of, structure
+from gptcli.data.turns import TEXT_PARTS, Turn, as_turns, is_off, json_line, role_of, structure
 
 Fields = dict[str, Any]
 
@@ -92,10 +91,6 @@ def first_of(fields: Fields, *names: str) -> str | None:
     return next((name for name in names if not is_missing(fields.get(name))), None)
 
 
-def json_line(value: Any, place: str) -> str:
-    return json.dumps(as_json(value, place), ensure_ascii=False)
-
-
 def _without_nulls(fields: Fields) -> Fields:
     return {key: value for key, value in fields.items() if value is not None}
 
@@ -123,7 +118,7 @@ def _respell(turn: Turn, fields: Fields) -> None:
     if isinstance(turn.get("masked"), bool):
         turn["loss"] = not turn.pop("masked")
     for flag in _LOSS_FLAGS:
-        if _is_off(turn.get(flag)):
+        if is_off(turn.get(flag)):
             turn["weight"] = 0
         if flag in turn and (turn[flag] == 1 or turn.get("weight") == 0):
             del turn[flag]
@@ -165,7 +160,7 @@ def _with_usual_content(turn: Turn, uses_parts: bool, place: str) -> list[Turn]:
         elif kind in TEXT_PARTS and (text := _text_of(part)) is not None:
             if needs_type and not {"type"} <= part.keys() <= _PART_KEYS:
                 return as_value
-            texts.append((as_text(text, place), not any(_is_off(part.get(f)) for f in ("train", "weight"))))
+            texts.append((as_text(text, place), not any(is_off(part.get(f)) for f in ("train", "weight"))))
         elif kind in _CALLS and isinstance(inner, dict):
             turn["tool_calls"] = [*turn.get("tool_calls", ()), _usual_call(inner)]
         elif kind in _RESULTS and isinstance(inner, dict):
@@ -183,10 +178,6 @@ def _with_usual_content(turn: Turn, uses_parts: bool, place: str) -> list[Turn]:
             for (text, is_scored), end in zip(texts, ends, strict=True)
         ]
     return results + [turn | {key: "".join(text for text, _ in texts)}] * bool(texts or not results)
-
-
-def _is_off(flag: Any) -> bool:
-    return flag in (0, "0") or is_false(flag)
 
 
 def _text_of(part: Any) -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from gptcli.config.schema import DataConfig
 from gptcli.data.examples import Example, LeftOut
 from gptcli.data.files import FileReader, StreamedDocument
-from gptcli.data.normalising import RecordParser
+from gptcli.data.parsing import RecordParser
 from gptcli.data.readers.books import without_gutenberg_licence
 from gptcli.data.readers.compression import UnreadableError
 from gptcli.data.readers.formats import format_of

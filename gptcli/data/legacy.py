@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gptcli.data.examples import Document, Example, LeftOut, ShapeParser
+from gptcli.data.examples import Document, Example, LeftOut
 from gptcli.data.files import FileReader, StreamedDocument
 from gptcli.data.readers.books import without_gutenberg_licence
 from gptcli.data.readers.formats import declared_format, first_json_keys
@@ -16,6 +16,7 @@ from gptcli.data.readers.records import Layout, Record
 from gptcli.data.readers.report import Note, Report, show
 from gptcli.data.readers.sources import STDIN, Source
 from gptcli.data.readers.text import is_seven_bit, read_start, reading, text_blocks
+from gptcli.data.shapes import ShapeParser
 from gptcli.data.text_documents import split_documents
 from gptcli.errors import InputError
 

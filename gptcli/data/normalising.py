@@ -6,185 +6,76 @@ So a pair does not lose its prompt or its rejected answer, nor a question its co
 
 import os
 import re
-from collections.abc import Collection
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
-from gptcli.config.schema import DataConfig
-from gptcli.data.choices import CHOICE_COLUMNS, AnswerSpeller, gather_choices, with_named_keys
+from gptcli.data.choices import AnswerSpeller, gather_choices, with_named_keys
 from gptcli.data.dialects import (
     Fields,
     first_of,
     holds_reasoning,
     is_answer_turns,
-    json_line,
     system_text,
     usual_tools,
     usual_turns,
 )
-from gptcli.data.examples import CONTEXT_FIELDS, SHAPES, Document, Example, LeftOut, Shape, ShapeParser
-from gptcli.data.readers.records import UNREAD, Layout, Record, folded, is_missing
-from gptcli.data.readers.report import Report
-from gptcli.data.turns import as_turns, role_of, structure
+from gptcli.data.examples import LeftOut
+from gptcli.data.field_names import (
+    ANSWERS,
+    CONVERSATIONS,
+    MAY_BE_CONVERSATIONS,
+    QUESTIONS,
+    REASONING,
+    is_metadata,
+)
+from gptcli.data.readers.records import UNREAD, folded, is_missing
+from gptcli.data.shapes import CONTEXT_FIELDS, SHAPES, Shape, shapes_with
+from gptcli.data.turns import as_turns, json_line, role_of, structure
 from gptcli.errors import InputError
 from gptcli.shell import quoted
 
-_CONVERSATIONS = ("messages", "conversations", "conversation")
-_MAY_BE_CONVERSATIONS = ("contents", "chat", "dialog", "dialogue", "thread", "turns", "text")
-_QUESTIONS = ("instruction", "prompt", "question", "query", "problem")  # in the order that they are joined
-_ANSWERS = ("answer", "response", "completion", "output")
-_SHAPE_ANSWERS = {shape.answer for shape in SHAPES if not shape.rejected}
-_REASONING = ("reasoning_content", "reasoning", "thinking", "cot", "complex_cot", "chain_of_thought")
 _FLAGS = ("true", "false", "0", "1", "on", "off")
-
-
-def _spellings(*adjectives: str) -> list[str]:
-    nouns = (*_ANSWERS, *_CONVERSATIONS, "reply", "text")
-    pairs = [(adjective, noun) for adjective in adjectives for noun in nouns]
-    return [*(f"{a}_{noun}" for a, noun in pairs), *(f"{noun}_{a}" for a, noun in pairs)]
-
-
-_CHOSEN, _REJECTED = ("chosen", "preferred", "accepted"), ("rejected", "dispreferred", "non_preferred")
-_SYNONYMS = {
-    **dict.fromkeys([*_CHOSEN, *_spellings(*_CHOSEN, "good", "better")], "chosen"),
-    **dict.fromkeys([*_REJECTED, *_spellings(*_REJECTED, "bad", "worse")], "rejected"),
-    **dict.fromkeys(("contexts", "documents", "passages"), "context"),
-    **dict.fromkeys(("system_message", "system_instruction"), "system"),
-    **dict.fromkeys(("answer_key", "answerkey"), "answer"),
-    "options": "choices",
-}
-_OTHER_NAMES = {*_QUESTIONS, *_REASONING, *_MAY_BE_CONVERSATIONS, *_SYNONYMS, *CHOICE_COLUMNS, "answers"}
-# What is still read when both fields are named.
-_BESIDE_NAMED = {*CONTEXT_FIELDS, *CHOICE_COLUMNS, "system", "system_prompt"}
-# What a column beside `text` may hold, if the text is to be answered or labelled and not continued.
-_LABEL = re.compile(
-    rf"(.*_)?({'|'.join(_ANSWERS)}|labels?|category|class|intent|sentiment|emotion|target|summary|rejected)"
-    "(_id|_text|_name)?"
-)
-_METADATA = re.compile(
-    r"|unnamed.*|(.*_)?(id|idx|index|uuid|url|source|meta|metadata|title|author|date|time|timestamp|year|"
-    r"lang|language|file|filename|path|page|chapter|count|length|tokens|license|split)"
-)
+_shapes_of = lru_cache(maxsize=64)(partial(shapes_with, SHAPES))
 _SETTING = re.compile("[A-Za-z_-]{2,}|[01]")  # under a name of reasoning: `yes`, `high` or `multi-hop`
-_PLACEHOLDER = re.compile("<(image|video|audio)>")
 
 
-class RecordParser:
-    """Turns records into documents, and counts in `report` the fields that it does not read."""
+class Normaliser:
+    """Changes the fields of one file's records in place."""
 
-    def __init__(self, options: DataConfig, report: Report, *, need_answers: bool = True) -> None:
-        self._report, self._text_field, self._need_answers = report, options.text_field, need_answers
-        prompt, answer = options.prompt_field, options.answer_field
-        self._both = (prompt, answer) if prompt and (answer or not need_answers) else None
-        # One field that is named alone stands for the usual name, in any shape.
-        named = [] if self._both or not need_answers else [(prompt, "question"), (answer, "answer")]
-        self._alone = {name: usual for name, usual in named if name}
-        both = {"prompt_field": self._both and prompt, "answer_field": self._both and need_answers and answer}
-        options = options.model_copy(update={key: name or None for key, name in both.items()})
-        self._unread = _AsSpelled(report)
-        self._shapes = ShapeParser(options, self._unread, need_answers=need_answers)
-        self._is_by_name = options.text_field == "text" and not self._both  # the fields' names pick the shape
-        inner = self._shapes.layout
-        self._known = inner.names | _OTHER_NAMES if self._is_by_name else frozenset[str]()
-        if self._both:
-            self._known = frozenset(_BESIDE_NAMED | {n for n in _SYNONYMS if _SYNONYMS[n] in _BESIDE_NAMED})
-        self._names = lru_cache(maxsize=64)(self._usual_names)
-        self._speller, self._has_pairs = AnswerSpeller(), False
-        capitals = {name.upper() for name in self._known if len(name) == 1}  # or a table's A would become a
-        self.layout = Layout(
-            inner.names | self._known | capitals | {*self._alone}, self._fits, inner.list_field
-        )
+    def __init__(self, *, need_answers: bool, answer_is_named: bool) -> None:
+        self._need_answers, self._answer_is_named = need_answers, answer_is_named
+        self._speller = AnswerSpeller()
 
-    def document(self, record: Record) -> Document | None:
-        """None if it has no shape that we know. Raises `LeftOut`."""
-        if not self._alone.keys() <= record.fields.keys():
-            return None
-        names = self._names(tuple(record.fields))
-        fields = dict(zip(names, record.fields.values(), strict=True))
-        if self._both:
-            self._normalise_named(fields, *self._both, record.place)
-        elif self._is_by_name and not self._is_plain_text(fields):
-            self._normalise(fields, record.place)
-        document = self._shapes.document(record._replace(fields=fields))
-        if isinstance(document, Example) and self._need_answers:
-            self._has_pairs |= bool(document.rejected)
-            _check_has_question(document, fields)
-        if isinstance(document, str) and len(fields) > 1 and self._is_by_name and not self._report.doubt:
-            self._report.doubt = _doubt_of_text(document, fields, self._unread.spellings)
-        return None if self._alone and isinstance(document, str) else document
-
-    def is_surely_data(self, record: Record) -> bool:
-        """Whether its fields have names that no file of settings would, as `input` and `output` might be."""
-        names = self._names(tuple(record.fields))
-        return self._text_field in names or self._fits([name for name in names if name != "input"])
-
-    def unknown_shape(self, record: Record) -> str:
-        if missing := [name for name in self._alone if name not in record.fields]:
-            return f"{record.place}: there is no field {missing[0]!r}. {record.found()}"
-        if self._alone:
-            return (
-                f"{record.place}: {next(iter(self._alone))!r} has no field of a known name to go with it. "
-                f"{record.found()} Set both data.prompt_field and data.answer_field."
-            )
-        return self._shapes.unknown_shape(record)
-
-    def _fits(self, names: Collection[str]) -> bool:
-        usual = self._names(tuple(names))
-        if self._is_by_name and "rejected" in usual and not {*_ANSWERS, *_CONVERSATIONS}.isdisjoint(usual):
-            return True
-        others = {"query": "question", "problem": "question", "answers": "answer"} if self._is_by_name else {}
-        return self._shapes.layout.fits(usual) or self._shapes.layout.fits([others.get(n, n) for n in usual])
-
-    def _usual_names(self, names: tuple[str, ...]) -> tuple[str, ...]:
-        """Each name in its usual spelling, unless another field has that."""
-        usual = list(names)
-        for at, name in enumerate(names):
-            is_known = (plain := folded(name)) in self._known and name not in (self._both or ())
-            wanted = _SYNONYMS.get(plain, plain) if is_known and name not in self._alone else name
-            if wanted not in usual:
-                usual[at] = wanted
-        for name in self._alone.keys() & names:  # it goes before any field that a shape would take instead
-            wanted = name if name in (*_QUESTIONS, *_ANSWERS) else self._alone[name]
-            rivals = _SHAPE_ANSWERS if self._alone[name] == "answer" else {wanted}
-            usual = [wanted if n == name else f"{n} (not named)" if n in rivals else n for n in usual]
-        self._unread.spellings |= {new: old for new, old in zip(usual, names, strict=True) if new != old}
-        return tuple(usual)
-
-    def _is_plain_text(self, fields: Fields) -> bool:
-        """The usual record of a large corpus, which needs nothing."""
-        text = fields.get("text")
-        is_prose = isinstance(text, str) and not text.lstrip().startswith(("{", "["))
-        return is_prose and len(self._known.intersection(fields)) == 1
-
-    def _normalise(self, fields: Fields, place: str) -> None:
+    def normalise(self, fields: Fields, place: str, *, among_pairs: bool) -> None:
+        """Respell a record whose fields' names pick its shape."""
         _unwrap_conversations(fields, place)
         _unwrap_question_and_answer(fields)
         if _shape_of(fields) is None or "rejected" in fields:
             asked: str | None = next((name for name in ("query", "problem") if name in fields), None)
-            is_labelled = "answer" in self._alone.values() and "text" in fields
-            asked = asked or ("text" if is_labelled and not first_of(fields, *_QUESTIONS) else None)
+            is_labelled = self._answer_is_named and "text" in fields
+            asked = asked or ("text" if is_labelled and not first_of(fields, *QUESTIONS) else None)
             if asked and "question" not in fields:
                 fields["question"] = fields.pop(asked)
         _join_conversation(fields)
         if "rejected" in fields:
-            _complete_pair(fields, place, among_pairs=self._has_pairs)
+            _complete_pair(fields, place, among_pairs=among_pairs)
         if fields.get("prompt", "") is None and "completion" in fields and self._need_answers:
             del fields["prompt"]
             if _shape_of(fields) is None and not first_of(fields, "text"):
                 raise LeftOut("with a blank question")
         shape = _shape_of(fields)
-        if shape is None and not self._need_answers and (asked := first_of(fields, *_QUESTIONS[::2])):
+        if shape is None and not self._need_answers and (asked := first_of(fields, *QUESTIONS[::2])):
             shape = Shape(asked, extras=CONTEXT_FIELDS)
         if shape and shape.prompt and _is_text(fields[shape.prompt]):
             self._spell_out_choice(fields, shape, place)
         if shape and "text" in fields and (not shape.beats_text or _lacks_its_text(fields, shape)):
             _text_as_context(fields, shape)
         is_read = shape and (shape.beats_text or "text" not in fields)
-        if shape and is_read and shape.prompt not in (None, *_CONVERSATIONS, "segments"):
-            _complete_question(fields, shape, (*_QUESTIONS, *CONTEXT_FIELDS), place)
+        if shape and is_read and shape.prompt not in (None, *CONVERSATIONS, "segments"):
+            _complete_question(fields, shape, (*QUESTIONS, *CONTEXT_FIELDS), place)
             _attach_reasoning(fields, shape)
 
-    def _normalise_named(self, fields: Fields, prompt: str, answer: str | None, place: str) -> None:
+    def normalise_named(self, fields: Fields, prompt: str, answer: str | None, place: str) -> None:
         """A named answer that is an object or a list is JSON to write, unless it is the assistant's turn."""
         if prompt not in fields:
             return
@@ -210,40 +101,28 @@ class RecordParser:
     def _spell_out_choice(self, fields: Fields, shape: Shape, place: str) -> None:
         question, answer = fields[shape.required[0]], fields.get(shape.answer or "")
         keys = gather_choices(fields, question, answer)
-        if shape.answer in (*_ANSWERS, "<answer>") and shape.answer and "choices" in fields:
+        if shape.answer in (*ANSWERS, "<answer>") and shape.answer and "choices" in fields:
             fields["choices"] = with_named_keys(fields["choices"], keys, question, answer)
             fields[shape.answer] = self._speller.spelled(answer, fields["choices"], keys, question, place)
 
 
-class _AsSpelled(Report):
-    """Counts the fields that are not read under the names that the file has for them."""
-
-    def __init__(self, report: Report) -> None:
-        self._report = report
-        self.spellings: dict[str, str] = {}
-
-    def ignore(self, name: str) -> None:
-        name = name.removesuffix(" (not read)")
-        self._report.ignore(self.spellings.get(name, name))
-
-
 def _unwrap_conversations(fields: Fields, place: str) -> None:
     """Conversations become lists of usual turns, from JSON in a text or from an object around them."""
-    others = ("chosen", "rejected", "prompt", "completion", "input", "history", *_MAY_BE_CONVERSATIONS)
-    for name in (*_CONVERSATIONS, *others):
+    others = ("chosen", "rejected", "prompt", "completion", "input", "history", *MAY_BE_CONVERSATIONS)
+    for name in (*CONVERSATIONS, *others):
         if is_missing(value := fields.get(name)) or (name in ("input", "completion") and _is_text(value)):
             continue
         parsed = structure(value)
-        inside = isinstance(parsed, dict) and first_of(parsed, *_CONVERSATIONS)
+        inside = isinstance(parsed, dict) and first_of(parsed, *CONVERSATIONS)
         if inside and (turns := as_turns(parsed[inside])):
             beside = {key: parsed[key] for key in ("tools", "system") if not is_missing(parsed.get(key))}
             fields |= {key: item for key, item in beside.items() if is_missing(fields.get(key))}
-        elif name in _CONVERSATIONS and isinstance(parsed, list):
+        elif name in CONVERSATIONS and isinstance(parsed, list):
             turns = parsed
         elif not (turns := as_turns(parsed if name == "contents" else value)):
             continue
-        if name in _MAY_BE_CONVERSATIONS:
-            if first_of(fields, *_CONVERSATIONS) or (name == "text" and len(turns) < 2):
+        if name in MAY_BE_CONVERSATIONS:
+            if first_of(fields, *CONVERSATIONS) or (name == "text" and len(turns) < 2):
                 continue
             del fields[name]
             name = "messages"
@@ -257,7 +136,7 @@ def _unwrap_question_and_answer(fields: Fields) -> None:
     """ARC's question that holds its choices, SQuAD's spans that are each right, and xLAM's calls."""
     if isinstance(asked := structure(fields.get("question")), dict) and {"stem", "choices"} <= asked.keys():
         fields |= {"question": asked["stem"], "choices": asked["choices"]}
-    if "answers" not in fields or first_of(fields, *_ANSWERS):
+    if "answers" not in fields or first_of(fields, *ANSWERS):
         return
     answers = structure(fields["answers"])
     if isinstance(answers, dict) and isinstance(texts := answers.get("text"), list):
@@ -275,17 +154,17 @@ def _unwrap_question_and_answer(fields: Fields) -> None:
 
 def _join_conversation(fields: Fields) -> None:
     """A conversation takes in the question that it lacks at its start, and the answer at its end."""
-    name = first_of(fields, *_CONVERSATIONS)
+    name = first_of(fields, *CONVERSATIONS)
     if not name or not (turns := as_turns(fields[name])):
         return
     del fields[name]
     spoken = [role_of(turn) for turn in turns]
     opening = spoken[:1] == ["system"]
-    if "user" not in spoken[: opening + 1] and (asked := first_of(fields, *_QUESTIONS, "input")):
+    if "user" not in spoken[: opening + 1] and (asked := first_of(fields, *QUESTIONS, "input")):
         question = as_turns(fields[asked]) or [{"role": "user", "content": fields[asked]}]
         turns = [*turns[:opening], *question, *turns[opening:]]
         del fields[asked]
-    if spoken[-1] != "assistant" and "chosen" not in fields and (answer := first_of(fields, *_ANSWERS)):
+    if spoken[-1] != "assistant" and "chosen" not in fields and (answer := first_of(fields, *ANSWERS)):
         value = fields.pop(answer)
         turns = [*turns, *(as_turns(value) or [{"role": "assistant", "content": value}])]
     fields["messages" if "rejected" in fields else name] = turns
@@ -295,7 +174,7 @@ def _complete_pair(fields: Fields, place: str, *, among_pairs: bool) -> None:
     """Find the chosen answer and the prompt that go with a rejected one."""
     flags = () if among_pairs else _FLAGS  # there, 1 and True are answers like any other
     if not first_of(fields, "chosen") or str(fields["chosen"]).lower() in flags:
-        turns, answer = as_turns(fields.get("messages")), first_of(fields, *_ANSWERS)
+        turns, answer = as_turns(fields.get("messages")), first_of(fields, *ANSWERS)
         ends_with_answer = turns and role_of(turns[-1]) == "assistant"
         if is_missing(fields["rejected"]) or str(fields["rejected"]).lower() in flags:
             if answer or ends_with_answer or "chosen" not in fields:  # an example beside a column for pairs
@@ -311,7 +190,7 @@ def _complete_pair(fields: Fields, place: str, *, among_pairs: bool) -> None:
     _lift_system(fields)
     sides = fields["chosen"], fields["rejected"]
     text = fields.pop("text", None)
-    names = [name for name in (*_QUESTIONS, "input", "messages", *CONTEXT_FIELDS) if name in fields]
+    names = [name for name in (*QUESTIONS, "input", "messages", *CONTEXT_FIELDS) if name in fields]
     if asked := first_of(fields, *names):
         for blank in names[: names.index(asked)]:
             fields.pop(blank, None)
@@ -337,7 +216,7 @@ def _lift_system(fields: Fields) -> None:
     """Sides that begin with a system turn and hold no question would be taken to repeat the prompt."""
     chosen, rejected = (as_turns(fields[name]) or [] for name in ("chosen", "rejected"))
     is_unasked = all([*map(role_of, side)] == ["system", "assistant"] for side in (chosen, rejected))
-    if is_unasked and chosen[0] == rejected[0] and first_of(fields, *_QUESTIONS, "input", "messages"):
+    if is_unasked and chosen[0] == rejected[0] and first_of(fields, *QUESTIONS, "input", "messages"):
         system = chosen[0].get("content", chosen[0].get("value"))
         fields |= {"system": system, "chosen": chosen[1:], "rejected": rejected[1:]}
 
@@ -352,7 +231,7 @@ def _likely_prompt(fields: Fields, sides: tuple[Any, Any]) -> str | None:
     shared = os.path.commonprefix(sides).strip() if all(map(_is_text, sides)) else ""  # noqa: RUF071
     for name, value in fields.items():
         if name in ("chosen", "rejected", "system", "tools") or (
-            _is_metadata(name) and folded(name) != "title"
+            is_metadata(name) and folded(name) != "title"
         ):
             continue
         is_sentence = isinstance(value, str) and len(value) > len(shared) and (" " in value or not shared)
@@ -372,7 +251,7 @@ def _lacks_its_text(fields: Fields, shape: Shape) -> bool:
     text, question, answer = (fields[name] for name in ("text", *shape.required))
     if not all(map(_is_text, (text, question, answer))):
         return False
-    text, question, answer = map(_squeezed, (text, question, answer))
+    text, question, answer = map(squeezed, (text, question, answer))
     return question[:100] not in text and text not in question and not text.endswith(answer)
 
 
@@ -385,7 +264,7 @@ def _text_as_context(fields: Fields, shape: Shape) -> None:
         for name in shape.required
         for turn in as_turns(fields[name]) or [fields[name]]
     ]
-    if text.strip() and all(_squeezed(part) in _squeezed(text) for part in parts):
+    if text.strip() and all(squeezed(part) in squeezed(text) for part in parts):
         return
     is_context = _is_text(fields[shape.required[0]]) and not first_of(fields, "context")
     fields["context" if is_context else "text (not read)"] = fields.pop("text")
@@ -406,9 +285,9 @@ def _complete_question(fields: Fields, shape: Shape, others: tuple[str, ...], pl
         if name in shape.extras or not all(isinstance(item, str | int | float) for item in items):
             continue
         more = "\n".join(map(str, items))
-        is_shown = all(_squeezed(item) in _squeezed(question) for item in items)
+        is_shown = all(squeezed(item) in squeezed(question) for item in items)
         # Another question that holds this one is the same, in a template.
-        if not is_shown and not (name in _QUESTIONS and question.strip() in more):
+        if not is_shown and not (name in QUESTIONS and question.strip() in more):
             # A bare prompt ends where its completion begins.
             is_first = not shape.templated or name in ("instruction", "prompt")
             question = "\n\n".join(filter(None, [more, question] if is_first else [question, more]))
@@ -417,7 +296,7 @@ def _complete_question(fields: Fields, shape: Shape, others: tuple[str, ...], pl
 
 
 def _attach_reasoning(fields: Fields, shape: Shape) -> None:
-    name, answer = first_of(fields, *_REASONING), shape.answer
+    name, answer = first_of(fields, *REASONING), shape.answer
     if not name or not answer or not _is_text(fields[name]) or _SETTING.fullmatch(fields[name].strip()):
         return
     if holds_reasoning(fields[answer], fields[name]):
@@ -429,70 +308,16 @@ def _attach_reasoning(fields: Fields, shape: Shape) -> None:
         fields[answer] = [turn]
 
 
-def _check_has_question(example: Example, fields: Fields) -> None:
-    asked = [turn["content"] for turn in example.prompt if turn["role"] != "system"]
-    if example.templated and asked and not "".join(asked).strip() and not first_of(fields, *_CONVERSATIONS):
-        raise LeftOut("with a blank question")
-    # Two texts with nothing in common, or choices under an empty cell. A bare prompt may be empty.
-    is_unasked = example.rejected and asked == [""] and fields.get("prompt") != ""
-    if is_unasked or (
-        "question" in fields and first_of(fields, *_QUESTIONS, *_CONVERSATIONS, "choices") == "choices"
-    ):
-        raise LeftOut("with a blank question")
-    for kind in _PLACEHOLDER.findall("".join(asked)):
-        if first_of(fields, kind, kind + "s"):
-            raise LeftOut("about a picture or a sound")
-
-
-def _doubt_of_text(text: str, fields: Fields, spellings: dict[str, str]) -> str | None:
-    """Why a record that was read as plain text may be more, and the flags that would read it so."""
-    if role_of(fields):
-        return "has a message in each record. To learn conversations, put each one's in a list, `messages`."
-    asked = first_of(fields, *_QUESTIONS, "input")
-    if asked and _squeezed(fields[asked]) in _squeezed(text):
-        return None  # a ready-made text
-    candidates = _label_names(tuple(fields))
-    label = next(
-        (n for n in candidates if not is_missing(fields[n]) and not isinstance(fields[n], dict)), None
-    )
-    if not (name := asked or label):
-        return None
-    name = spellings.get(name, name)
-    what, prompt, answer = ("answers", name, "text") if asked else ("labels", "text", name)
-    prompt, answer = (spellings.get(each, each) if each == "text" else each for each in (prompt, answer))
-    return (
-        f"has the field {name!r} beside 'text', so it may hold {what} to learn or text to continue. To learn "
-        f"the {what}, add --set {quoted('data.prompt_field=' + prompt)} "
-        f"--set {quoted('data.answer_field=' + answer)}."
-    )
-
-
-@lru_cache(maxsize=64)
-def _label_names(names: tuple[str, ...]) -> list[str]:
-    """The fields beside a text that may hold its label: by their names, or as the one other column."""
-    others = [name for name in names if name != "text" and not _is_metadata(name)]
-    return [name for name in names if _LABEL.fullmatch(folded(name))] or others * (len(others) == 1)
-
-
-def _is_metadata(name: str) -> bool:
-    return bool(_METADATA.fullmatch(folded(name)))
-
-
 def _shape_of(fields: Fields) -> Shape | None:
     """The first whose fields all hold something."""
     fitting = _shapes_of(tuple(fields))
     return next((s for s in fitting if not any(is_missing(fields[name]) for name in s.required)), None)
 
 
-@lru_cache(maxsize=64)
-def _shapes_of(names: tuple[str, ...]) -> list[Shape]:
-    return [shape for shape in SHAPES if all(name in names for name in shape.required)]
-
-
 def _is_text(value: Any) -> bool:
     return isinstance(value, str) and not as_turns(value)
 
 
-def _squeezed(text: Any) -> str:
+def squeezed(text: Any) -> str:
     """Without its white space, which formatting may have changed."""
     return "".join(str(text).split())

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gptcli.config.schema import DataConfig, ScoringConfig
 from gptcli.data.documents import DocumentReader
 from gptcli.data.examples import Example, LeftOut
-from gptcli.data.normalising import RecordParser
+from gptcli.data.parsing import RecordParser
 from gptcli.data.readers.records import Layout, Record, as_text
 from gptcli.data.readers.report import Report, counts, show
 from gptcli.data.readers.sources import RECORD_FORMATS, STDIN, open_source, suffix_of

@@ -64,6 +64,10 @@ def is_false(flag: Any) -> bool:
     return flag is False or (isinstance(flag, str) and flag.strip().lower() == "false")
 
 
+def is_off(flag: Any) -> bool:
+    return flag in (0, "0") or is_false(flag)
+
+
 def read_turns(turns: list[Any], place: str, field: str, report: Report) -> list[Turn]:
     found, ignored = [], set()
     for number, fields in enumerate(turns, 1):
@@ -97,6 +101,10 @@ def as_json(value: Any, place: str) -> Any:
     return value
 
 
+def json_line(value: Any, place: str) -> str:
+    return json.dumps(as_json(value, place), ensure_ascii=False)
+
+
 def _read_turn(unread: dict[str, Any], place: str) -> Turn:
     """Removes from `unread` the keys that it reads."""
 
@@ -116,7 +124,7 @@ def _read_turn(unread: dict[str, Any], place: str) -> Turn:
     if spelled.lower() == "function_call":
         turn["tool_calls"] = _tool_calls(content, place)
     elif role == "tool" and isinstance(content, dict):
-        turn["content"] = json.dumps(as_json(content, place), ensure_ascii=False)
+        turn["content"] = json_line(content, place)
     elif isinstance(content, list):
         turn["content"] = "".join(_part_text(part, place) for part in content)
     elif not is_missing(content):
@@ -140,7 +148,7 @@ def _read_turn(unread: dict[str, Any], place: str) -> Turn:
     if detail := take("train_detail"):
         turn["train_detail"] = _scored_ranges(detail, len(turn["content"]), place)
     for key in ("weight", "train", "training"):
-        if unread.get(key) in (0, "0") or is_false(unread.get(key)) or turn.get("train_detail") == []:
+        if is_off(unread.get(key)) or turn.get("train_detail") == []:
             turn["weight"] = 0
             take(key)
         elif unread.get(key) == 1:
