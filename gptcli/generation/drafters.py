@@ -15,9 +15,6 @@ from gptcli.generation.sequence import Sequence
 from gptcli.generation.slots import SlotInput, Slots
 from gptcli.sampling.processors import process
 
-# What Python adds to a pass or a guess takes about as long as this many multiplications.
-_OVERHEAD = 5_000_000
-
 
 class DraftToken(NamedTuple):
     token: int
@@ -40,10 +37,9 @@ class Draft:
 
 
 class Drafter(Protocol):
-    cost: float  # of one guess, as a share of the model's pass
+    is_free: bool  # whether a guess takes next to no time
     longest: int  # the most guesses that it can make in a row
     needs_states: bool  # the model's own, as `Draft.state`
-    must_catch_up: bool  # on the tokens that it did not guess, before it can guess again
 
     def guess(self, drafts: list[Draft]) -> list[DraftToken | None]:
         """One more token for each draft. All have the same options, and as many guesses so far."""
@@ -52,9 +48,9 @@ class Drafter(Protocol):
 class Lookup:
     """Prompt lookup decoding (Saxena, 2023): draft what followed the last time the text ended this way."""
 
-    cost = 0.0
+    is_free = True
     longest = 64
-    needs_states = must_catch_up = False
+    needs_states = False
     _CONFIDENCE_BY_MATCH = ((12, 0.95), (6, 0.75), (4, 0.55), (3, 0.45), (2, 0.25), (1, 0.1))
 
     def __init__(self) -> None:
@@ -81,17 +77,16 @@ class Heads:
     """Drafts with the model's future-token heads, each fed the previous state and token."""
 
     needs_states = True
-    must_catch_up = False
+    is_free = False
 
     def __init__(self, engine: Engine, future: Future, checkpoint: Checkpoint) -> None:
         self.longest = future.count
-        self.cost = _cost(future.work + engine.rough_logits_work, engine)
         self._engine, self._future = engine, future
         self._chooser = TokenChooser(checkpoint.tokenizer, engine.arch.vocab_size)
 
     def guess(self, drafts: list[Draft]) -> list[DraftToken | None]:
         rows = [draft.state for draft in drafts if draft.state is not None]
-        states = rows[0] if len(rows) == 1 else _joined(rows)
+        states = rows[0] if len(rows) == 1 else np.concatenate(rows)
         states = self._future(len(drafts[0].guesses), states, [draft.tokens[-1] for draft in drafts])
         for row, draft in enumerate(drafts):
             draft.state = states[row : row + 1]
@@ -102,11 +97,9 @@ class SmallerModel:
     """Drafts with another model of the same vocabulary, which has a slot for each of the target's."""
 
     longest = 64
-    needs_states = False
-    must_catch_up = True
+    needs_states = is_free = False
 
     def __init__(self, engine: Engine, target: Slots, checkpoint: Checkpoint) -> None:
-        self.cost = _cost(engine.arch.block_parameters + engine.rough_logits_work, target.engine)
         self._slots = Slots(engine, target.cache.slots, min(target.cache.capacity, engine.arch.context))
         self._tokenizer = checkpoint.tokenizer
         self._chooser = TokenChooser(checkpoint.tokenizer, engine.arch.vocab_size)
@@ -123,18 +116,11 @@ class SmallerModel:
         return last_tokens(tokens, len(tokens) - forgotten, self._tokenizer)
 
 
-def _joined(rows: list[np.ndarray]) -> np.ndarray:
-    joined = np.concatenate(rows)
-    return joined if isinstance(rows[0], np.ndarray) else rows[0].new_tensor(joined)
-
-
 def _guesses(
     engine: Engine, states: np.ndarray, drafts: list[Draft], chooser: TokenChooser
 ) -> list[DraftToken | None]:
     """Sample with the random number that the target will use, so that similar logits give the same token."""
-    logits = np.asarray(
-        engine.rough_logits(states, [token for each in drafts for token in each.sequence.window])
-    )
+    logits = engine.rough_logits(states, [token for each in drafts for token in each.sequence.window])
     guesses: list[DraftToken | None] = []
     for row, draft in zip(logits, drafts, strict=True):
         sequence = draft.sequence
@@ -152,9 +138,3 @@ def _confidence(logits: np.ndarray, token: int) -> float:
     own = logits.item(token)
     rivals = logits[logits >= own - 6]  # the rest count for little
     return float(np.exp(np.minimum(rivals - own, 50)).sum()) ** -0.5
-
-
-def _cost(work: int, target: Engine) -> float:
-    """The cost of `work` multiplications, as a share of the target's pass over one token."""
-    arch = target.arch
-    return (_OVERHEAD + work) / (_OVERHEAD + arch.block_parameters + arch.vocab_size * arch.width)

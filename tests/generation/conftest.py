@@ -21,8 +21,8 @@ def eager(monkeypatch):
     """The class that the decoder speculates with. It feeds every draft token, however unlikely."""
 
     class Eager(Untimed):
-        def pays(self, proposal, chance, cost):
-            return True
+        def chance(self, guess):
+            return 1.0
 
     monkeypatch.setattr(decoding, "Speculation", Eager)
     return Eager

@@ -104,35 +104,14 @@ def test_drafts_grow_long_where_they_are_right_and_keep_to_their_limit(untimed):
     assert max(feed.outputs for feed in feeds) == 10
 
 
-@pytest.mark.parametrize("draft", ["lookup", "heads", "smaller"])
-def test_drafts_all_but_stop_where_they_are_wrong(draft, untimed):
-    saved(tiny_checkpoint("gpt2", layers=1, context=512), "smaller")
-    model = loaded(with_heads(tiny_checkpoint(context=512)))
+def test_lookup_all_but_stops_where_it_is_wrong(untimed):
+    model = loaded(tiny_checkpoint(context=512))
     feeds = feeds_of(model)
-    model.generate("The", temperature=5, max_tokens=400, seed=0, ignore_eos=True, draft=draft)
+    model.generate("The", temperature=5, max_tokens=400, seed=0, ignore_eos=True, draft="lookup")
     assert sum(feed.outputs - 1 for feed in feeds) < 12
 
 
-def test_a_drafter_that_does_not_pay_is_seldom_asked(untimed):
-    name = saved(tiny_checkpoint("gpt2", layers=1, context=512), "smaller")
-    model = loaded(tiny_checkpoint(context=512))
-    engine, passes = model._decoder._open_draft(name), []
-    hidden = engine.hidden
-    engine.hidden = lambda *arguments: passes.append(1) or hidden(*arguments)
-    model.generate("The", max_tokens=400, seed=0, ignore_eos=True, draft=name)
-    assert 0 < len(passes) < 12
-
-
-def test_heads_that_were_left_out_are_tried_again(untimed):
-    model = loaded(with_heads(tiny_checkpoint(context=512)))
-    feeds, asked = feeds_of(model), []
-    rough_logits = model._engine.rough_logits
-    model._engine.rough_logits = lambda *arguments: asked.append(len(feeds)) or rough_logits(*arguments)
-    model.generate("The", max_tokens=200, seed=0, ignore_eos=True, draft="heads")
-    assert len(asked) < 20 and asked[-1] > 150
-
-
-def test_a_model_that_drafts_for_itself_is_always_right_even_when_sampling(placement):
+def test_a_model_that_drafts_for_itself_is_always_right_even_when_sampling(placement, untimed):
     model = loaded(**placement)
     (sample,) = model.generate("", max_tokens=30, seed=1, ignore_eos=True, draft=model.name, temperature=0.5)
     assert sample.tokens_per_pass > 1.8
