@@ -6,7 +6,7 @@ from typing import Any
 
 from gptcli.config.schema import SamplingConfig
 from gptcli.errors import InputError, RunError
-from gptcli.generation.schemas import LARGEST_TEXT, MOST_VALUES, CheckedSchema, check_pattern, read_schema
+from gptcli.generation.schemas import LARGEST_TEXT, MOST_VALUES, CheckedSchema, read_schema
 
 # The only whitespace is a space, if the model likes, after a comma or a colon. So a weak model cannot run on
 # in it, and a model that learned either of the usual one-line spellings can keep to that.
@@ -26,7 +26,6 @@ def grammar_for(options: SamplingConfig) -> tuple[str, str]:
     if options.regex is not None:
         from llguidance import regex_to_lark
 
-        check_pattern(options.regex, "--regex")
         # As in a JSON schema, \d and \w are ASCII. Else a model could count in any script.
         return f"start: /{regex_to_lark(options.regex, 'dw')}/", "--regex"
     choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in options.choice)
@@ -63,6 +62,8 @@ def explain(error: str) -> str:
     error = re.split(r"\n +\d+ \| |\n<non-verbose/>", error)[0]
     if "oneOf constraints" in error:
         return "the branches of a oneOf may overlap. Use anyOf, or tell them apart by a const"
+    if "too many expressions constructed" in error:
+        return "it is too complex, with too many repeats or too long a pattern or text"
     if error.startswith("NoExtension"):
         return "no text fits it"
     if "regex parse error" in error:

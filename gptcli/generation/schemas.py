@@ -12,8 +12,6 @@ LARGEST_TEXT = 1 << 20  # of a schema, or of all choices, in bytes
 DEEPEST = 64
 MOST_VALUES = 20_000
 MOST_SUBSCHEMAS = 2000
-LONGEST_PATTERN = 4000
-LARGEST_MINIMUM = 10_000  # the grammar works out at once all the text that it forces
 
 _EXACT = 2**53  # the grammar holds numbers as doubles
 ONE_SCHEMA = {"items", "additionalItems", "additionalProperties"}
@@ -21,17 +19,15 @@ SCHEMA_LISTS = {"anyOf", "oneOf", "allOf", "prefixItems"}
 SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions"}
 _LOWER_BOUNDS = {"minimum", "exclusiveMinimum"}
 _UPPER_BOUNDS = {"maximum", "exclusiveMaximum"}
-_LEAST_COUNTS = {"minLength", "minItems", "minProperties"}
-_MOST_COUNTS = {"maxLength", "maxItems", "maxProperties"}
+_COUNTS = {"minLength", "minItems", "minProperties", "maxLength", "maxItems", "maxProperties"}
 _OTHERS = {"type", "enum", "const", "required", "pattern", "format", "multipleOf", "$ref", "$id", "$anchor"}
-_PLAIN = _LOWER_BOUNDS | _UPPER_BOUNDS | _LEAST_COUNTS | _MOST_COUNTS | _OTHERS
+_PLAIN = _LOWER_BOUNDS | _UPPER_BOUNDS | _COUNTS | _OTHERS
 # These rule out no value, so there is nothing to enforce.
 _ANNOTATIONS = {
     *("title", "description", "default", "examples", "example", "deprecated", "readOnly", "writeOnly"),
     *("$schema", "$comment", "id", "nullable", "discriminator", "contentMediaType", "propertyOrdering"),
 }
 _WITHOUT_EFFECT = (("uniqueItems", False), ("propertyNames", {"type": "string"}))
-_LITERAL = {"enum", "const", "properties", "required"}  # they hold text that is written as it is
 _COMBINING = {"anyOf", "oneOf", "allOf", "$ref"}
 _STRUCTURAL = ONE_SCHEMA | {"properties", "patternProperties", "prefixItems", "required", "enum", "const"}
 
@@ -49,10 +45,6 @@ _OTHER_FORMATS: dict[str, dict[str, Any]] = {
     **{f"uuid{n}": {"format": "uuid", "pattern": f"^.{{14}}{n}.{{4}}[89abAB]"} for n in range(1, 9)},
 }
 
-_PATTERN_PARTS = re.compile(
-    r"\\[pPxuU]\{\w*+\}|\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]|\{\s*(\d+)[\d,\s]*+\}|.", re.S
-)
-
 
 def read_schema(path: str) -> Any:
     content = read_small_file(path, "JSON schema", LARGEST_TEXT)
@@ -62,26 +54,6 @@ def read_schema(path: str) -> Any:
         raise InputError(f"{path} is not valid JSON: {error}.") from error
     except RecursionError:
         raise InputError(f"{path} is nested more than {DEEPEST} levels deep.") from None
-
-
-def check_pattern(pattern: str, where: str) -> None:
-    """Refuse a regular expression that would take long to compile, before the compiler sees it."""
-    if len(pattern) > LONGEST_PATTERN:
-        raise InputError(f"{where} has {len(pattern):,} characters, and may have {LONGEST_PATTERN:,}.")
-    # For each open group, the length of each part so far, at its fewest repeats.
-    groups: list[list[int]] = [[]]
-    for part in _PATTERN_PARTS.finditer(pattern):
-        if part[0] == "(":
-            groups.append([])
-        elif part[0] == ")" and len(groups) > 1:
-            inner = groups.pop()
-            groups[-1].append(sum(inner))
-        elif part[1] and groups[-1]:
-            groups[-1][-1] *= max(int(part[1]), 1)
-        else:
-            groups[-1].append(1)
-    if sum(map(sum, groups)) > LARGEST_MINIMUM:
-        raise InputError(f"{where} repeats too much: it asks for more than {LARGEST_MINIMUM:,} characters.")
 
 
 class CheckedSchema:
@@ -218,13 +190,9 @@ class CheckedSchema:
         copy: dict[str, Any] = {}
         for keyword, value in schema.items():
             inside = f"{place}/{keyword}"
-            if keyword in _LITERAL and _longest_text(value, keyword) > LARGEST_MINIMUM:
-                self._refuse(place, f"a text in {keyword} may have at most {LARGEST_MINIMUM:,} characters")
             if keyword in SCHEMA_MAPS:
                 if not isinstance(value, dict):
                     self._refuse(place, f"{keyword} should be an object")
-                for pattern in value if keyword == "patternProperties" else ():
-                    check_pattern(str(pattern), f"{self._where}, at {inside}: a pattern")
                 copy[keyword] = {name: self._copy(each, f"{inside}/{name}") for name, each in value.items()}
             elif keyword in SCHEMA_LISTS or (keyword == "items" and isinstance(value, list)):
                 if not isinstance(value, list | tuple):
@@ -253,12 +221,8 @@ class CheckedSchema:
             if not isinstance(value, list | tuple) or not all(isinstance(name, str) for name in value):
                 self._refuse(place, "required should be a list of names")
             self._required += len(value)
-        elif keyword == "pattern" and isinstance(value, str):
-            check_pattern(value, f"{self._where}, at {place}: pattern")
         elif keyword in ("enum", "const") and _has_huge_number(value):
             self._refuse(place, f"{keyword} cannot be enforced for a number beyond 2^53")
-        elif keyword in _LEAST_COUNTS and is_number and value > LARGEST_MINIMUM:
-            self._refuse(place, f"{keyword} may be at most {LARGEST_MINIMUM:,}")
         elif keyword in _LOWER_BOUNDS | _UPPER_BOUNDS and is_number and abs(value) > _EXACT:
             if (value > 0) == (keyword in _LOWER_BOUNDS):
                 self._refuse(place, f"{keyword} cannot be enforced beyond 2^53")
@@ -288,11 +252,6 @@ def _is_annotation(keyword: Any, value: Any) -> bool:
     # x-guidance would set the grammar's options.
     is_extension = str(keyword).startswith("x-") and keyword != "x-guidance"
     return keyword in _ANNOTATIONS or is_extension or (keyword, value) in _WITHOUT_EFFECT
-
-
-def _longest_text(value: Any, keyword: str) -> int:
-    texts = value if keyword != "const" and isinstance(value, dict | list | tuple) else [value]
-    return max((len(str(text)) for text in texts), default=0)
 
 
 def _has_huge_number(value: Any) -> bool:

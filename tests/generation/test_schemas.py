@@ -75,8 +75,8 @@ def test_a_keyword_is_refused_with_its_place(keyword):
         ({"properties": {"a": "string"}}, "#/properties/a: a schema should be an object"),
         ({"required": "a"}, "required should be a list"),
         ({"minimum": float("nan")}, "not valid JSON"),
-        ({"type": "string", "minLength": 10**8}, "minLength"),
-        ({"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}, "repeats too much"),
+        ({"type": "string", "pattern": "^a*$", "minLength": 10**8}, "too complex"),
+        ({"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}, "too complex"),
         ({"enum": list(range(30_000))}, "too large"),
         ({"description": "a" * 2**20}, "too large"),
         ({"properties": {str(key): {} for key in range(3000)}}, "too large"),
@@ -104,18 +104,17 @@ def test_other_refusals(schema, message):
         ("(", "unclosed group"),
         (r"(a)\1", "backreferences"),
         (r"[^\s\S]", "no text fits"),
-        ("a{1000}{1000}{1000}", "repeats too much"),
-        ("a?" * 3000, "6,000 characters"),
+        ("a{1000}{1000}{1000}", "too complex"),
         ("(" * 900 + ")" * 900, "nest"),
     ],
-    ids=range(6),
+    ids=range(5),
 )
 def test_bad_regular_expressions(pattern, message):
     with pytest.raises(InputError, match=f"^--regex .*{message}"):
         compiled(regex=pattern)
 
 
-def test_ordinary_patterns_pass_the_guard():
+def test_ordinary_patterns_compile():
     assert compiled(regex=r"^\x{20000}?[({]{2}\(a{0,99999}\)/(b|c){3}$").start().permits(list(b"{((a)/bcb"))
 
 
