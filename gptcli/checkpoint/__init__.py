@@ -1,1 +1,1 @@
-"""What is stored on disk, and how it is found again."""
+"""Runs and checkpoints on disk: their formats, and loading a model by its name."""

@@ -1,4 +1,4 @@
-"""LoRA adapters apart from their model: which base they belong to, and how they merge into it."""
+"""Stored LoRA adapters: the base model that they belong to, and merging them into it."""
 
 import hashlib
 from collections.abc import Iterator, Mapping, MutableMapping
@@ -39,7 +39,7 @@ class Base:
     has_adapters: bool = False  # it is itself a base with adapters merged in
 
     def differs_from(self, weights: Mapping[str, "Tensor"]) -> bool:
-        """`weights` are as they were loaded."""
+        """Whether `weights`, which must be unchanged since loading, belong to another model."""
         if self.sha256 is None:
             return False
         origin, compute = origin_of(weights), partial(weights_sha256, weights)
@@ -55,13 +55,13 @@ class Adapters:
     is_plain: bool = True  # False for a PEFT adapter that `specs` cannot describe, which then lists nothing
 
     def merged(self, base: Mapping[str, "Tensor"]) -> Iterator[tuple[str, "Tensor"]]:
-        """The base's weights with these merged in. They come one at a time, to save a writer memory."""
+        """The base's weights with the adapters merged in, one at a time, to save a writer memory."""
         by_matrix = self._by_matrix()
         for name, weight in base.items():
             yield name, as_tensor(self._merge(weight, by_matrix[name])) if name in by_matrix else weight
 
     def merged_later(self, base: Mapping[str, "Tensor"]) -> Weights:
-        """The same, but each matrix is merged only when it is read."""
+        """The base's weights with the adapters merged in, each matrix only when it is read."""
         merged = dict(entries(base))
         for name, specs in self._by_matrix().items():
             matrix = merged[name]
@@ -98,7 +98,7 @@ class Adapters:
 
     @np.errstate(all="ignore")  # whoever runs or exports the model reports numbers that are not finite
     def _merge(self, entry: object, specs: dict[str, AdapterSpec]) -> np.ndarray:
-        """Always in NumPy, since adapters that are stacked on these have hashed the result's last bits."""
+        """One merged matrix. It is always made in NumPy, as stacked adapters have hashed its exact bits."""
         matrix, own = as_float32(entry).copy(), entries(self.weights)
         for name, spec in specs.items():
             spec.merge(matrix, as_float32(own[f"{name}.a"]), as_float32(own[f"{name}.b"]))

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gptcli.checkpoint.format import MANIFEST, TRAINER_STATE, read_manifest
-from gptcli.checkpoint.listing import describe_run, disk_bytes
+from gptcli.checkpoint.listing import describe_run
 from gptcli.checkpoint.locating import best_step, load_model
 from gptcli.checkpoint.runs import RUNS, RunFolder
 from gptcli.errors import InputError, notes
 from gptcli.shell import quoted
+from gptcli.storage.cache import disk_bytes
 
 
 def clean_run(run: RunFolder) -> int:
@@ -59,12 +60,12 @@ def _reason_to_keep(run: RunFolder, checkpoint: Path) -> str | None:
     if others := sorted(path.name for path in checkpoint.iterdir() if path.name not in written):
         return f"it holds {others[0]}, which training did not write"
     for neighbour in map(RunFolder, sorted(run.path.resolve().parent.iterdir())):
-        if checkpoint.resolve() in _models_of(neighbour):
+        if checkpoint.resolve() in _base_and_teacher(neighbour):
             return f"the run {neighbour.path} was started from it"
     return None
 
 
-def _models_of(run: RunFolder) -> Iterator[Path]:
+def _base_and_teacher(run: RunFolder) -> Iterator[Path]:
     """The base and the teacher of a run, which resuming it or loading its adapters reads again."""
     try:
         train = run.read_config().train

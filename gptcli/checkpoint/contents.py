@@ -1,4 +1,4 @@
-"""A model in memory, wherever it came from. Only building its `nn.Module` imports torch."""
+"""`Checkpoint`, a loaded model of any format. Only building its `nn.Module` imports torch."""
 
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field, replace
@@ -52,7 +52,7 @@ class Checkpoint:
         import torch
 
         self.check()
-        module = self._unset_module(dropout)
+        module = self._uninitialised_module(dropout)
         expected = module.state_dict()
         converted = {
             name: w if keep_bf16 and w.ndim == 2 and w.dtype == torch.bfloat16 else w.to(expected[name].dtype)
@@ -62,7 +62,7 @@ class Checkpoint:
         return module.eval()
 
     def build_future(self) -> "FutureHeads | None":
-        """In float32 on the CPU, whether or not the model is quantised."""
+        """The future-token heads, in float32 on the CPU whether or not the model is quantised."""
         from gptcli.model.future import FutureHeads
 
         if not self.future:
@@ -129,10 +129,10 @@ class Checkpoint:
         from gptcli.model.future import FutureHeads
 
         with torch.device("meta"):
-            modules = self._unset_module(), FutureHeads(self.arch, self.future_tokens)
+            modules = self._uninitialised_module(), FutureHeads(self.arch, self.future_tokens)
         return [tensor_specs(module) for module in modules]
 
-    def _unset_module(self, dropout: float = 0.0) -> "Transformer":
+    def _uninitialised_module(self, dropout: float = 0.0) -> "Transformer":
         from gptcli.model.quantized import QuantizedTransformer
         from gptcli.model.transformer import Transformer
 

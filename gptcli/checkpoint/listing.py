@@ -1,8 +1,7 @@
-"""The runs under a folder, each with its state and its size. Nothing here changes a run."""
+"""Listing the runs under a folder, each with its state and its size. Nothing here changes a run."""
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -13,6 +12,7 @@ from gptcli.checkpoint.reading import Damaged, read_json, reading
 from gptcli.checkpoint.runs import RunFolder
 from gptcli.checkpoint.weights import load_tensors
 from gptcli.errors import InputError
+from gptcli.storage.cache import disk_bytes
 
 
 @dataclass
@@ -44,7 +44,7 @@ def describe_run(run: RunFolder) -> RunRow:
     row, is_training = RunRow(str(run.path), bytes=disk_bytes(run.path)), run.is_training()
     try:
         if run.exists():
-            _fill(row, run)
+            _fill_row(row, run)
     except InputError as error:
         if not is_training:  # a trainer writes and prunes files while we read
             row.state, row.problem = "damaged", str(error)
@@ -53,16 +53,7 @@ def describe_run(run: RunFolder) -> RunRow:
     return row
 
 
-def disk_bytes(folder: Path) -> int:
-    total = 0
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with suppress(OSError):  # a trainer has pruned it meanwhile
-                total += Path(parent, name).lstat().st_size
-    return total
-
-
-def _fill(row: RunRow, run: RunFolder) -> None:
+def _fill_row(row: RunRow, run: RunFolder) -> None:
     """Fill in as much as can be read, and raise at the first file that cannot."""
     record, steps = run.read_record(), run.saved_steps()
     row.data = ", ".join(map(str, record.requested.get("data.path") or ())) or None

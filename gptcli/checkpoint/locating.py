@@ -1,4 +1,4 @@
-"""From what the user calls a model to its checkpoint."""
+"""Loading a model by its name: a run, a checkpoint folder, a Hugging Face folder, or a Hub id."""
 
 import os
 from contextlib import suppress
@@ -23,7 +23,7 @@ _PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
 
 
 def load_model(name: str, adapter: str | None = None) -> Checkpoint:
-    """A run (its best checkpoint), a checkpoint folder, a Hugging Face folder, or a Hub id.
+    """Load a model. A run gives its best checkpoint.
 
     Adapters come merged into their base. That is the model that they name, or `name` if given as `adapter`.
     """
@@ -39,23 +39,23 @@ def load_model(name: str, adapter: str | None = None) -> Checkpoint:
     return checkpoint
 
 
-def load_base(base: Base, source: str, *, above: tuple[str, ...] = ()) -> Checkpoint:
+def load_base(base: Base, source: str, *, dependents: tuple[str, ...] = ()) -> Checkpoint:
     """The model that the adapters in `source` were trained on, which must be as it was then.
 
     If it has moved, the result's `source` says where it was found.
     """
-    above = (*above, source)
+    dependents = (*dependents, source)
     try:
-        model = _load(base.name, above=above, wanted=base)
+        model = _load(base.name, dependents=dependents, wanted=base)
     except InputError as error:
-        if found := _find_moved(base, source, above):
+        if found := _find_moved(base, source, dependents):
             return found
         raise InputError(
             f"{source} needs its base model, {base.name}. {error} If the base has moved, name it: "
             "with -m BASE --adapter ADAPTER, or to resume a run with --from BASE."
         ) from error
     if base.differs_from(model.weights):
-        model = _find_moved(base, source, above) or model
+        model = _find_moved(base, source, dependents) or model
         _check_unchanged(base, model, source)
     return model
 
@@ -65,13 +65,13 @@ def is_hub_id(name: str) -> bool:
 
 
 def is_own_format(name: str) -> bool:
-    """Whether it is a run or a checkpoint folder."""
+    """Whether the name is that of a run or a checkpoint folder."""
     # Unlike Path.is_file, this never raises.
     return RunFolder(Path(name)).exists() or os.path.isfile(Path(name, MANIFEST))  # noqa: PTH113
 
 
 def lasting_name(name: str) -> str:
-    """A model's name that holds from any working directory."""
+    """A model's absolute path, or its Hub id, either of which is valid from any working directory."""
     return os.path.abspath(name) if os.path.exists(name) else name  # noqa: PTH100, PTH110 (keeps links)
 
 
@@ -101,27 +101,31 @@ def best_step(run: RunFolder, last: int) -> int:
     return best if type(best) is int else last
 
 
-def _find_moved(base: Base, source: str, above: tuple[str, ...]) -> Checkpoint | None:
+def _find_moved(base: Base, source: str, dependents: tuple[str, ...]) -> Checkpoint | None:
     if base.sha256 is None or is_hub_id(base.name):
         return None
     for place in likely_places(base.name, base.sha256, source):
         with suppress(InputError):
-            model = _load(place, above=above, wanted=base)
+            model = _load(place, dependents=dependents, wanted=base)
             if not base.differs_from(model.weights):
                 return model
     return None
 
 
 def _load(
-    name: str, onto: str | None = None, above: tuple[str, ...] = (), wanted: Base | None = None
+    name: str, onto: str | None = None, dependents: tuple[str, ...] = (), wanted: Base | None = None
 ) -> Checkpoint:
-    """`onto` names a base in place of the adapters' own.
+    """Load a model of any format. `onto` names a base in place of the adapters' own.
 
-    `above` are the adapters that led here, and `wanted` is the base that the last of them needs.
+    `dependents` are the adapters that led here, and `wanted` is the base that the last of them needs.
     """
-    if lasting_name(name) in map(lasting_name, above):
+    if lasting_name(name) in map(lasting_name, dependents):
         raise Damaged(f"{name} now holds adapters that depend on it.")
-    model = _load_own(name, onto, above) if is_own_format(name) else _load_foreign(name, onto, above, wanted)
+    model = (
+        _load_own_format(name, onto, dependents)
+        if is_own_format(name)
+        else _load_hugging_face(name, onto, dependents, wanted)
+    )
     if (adapters := model.adapters) is not None:
         model.adapters = replace(adapters, base=replace(adapters.base, name=lasting_name(adapters.base.name)))
     elif onto is not None:
@@ -130,19 +134,21 @@ def _load(
     return model
 
 
-def _load_own(name: str, onto: str | None, above: tuple[str, ...]) -> Checkpoint:
+def _load_own_format(name: str, onto: str | None, dependents: tuple[str, ...]) -> Checkpoint:
     run = RunFolder(Path(name))
     own = _load_best(run) if run.exists() else load_checkpoint(run.path)
     if own.adapters is None or (own.weights and onto is None):
         return own
-    base = load_base(own.adapters.base, name, above=above) if onto is None else _load(onto)
+    base = load_base(own.adapters.base, name, dependents=dependents) if onto is None else _load(onto)
     adapters = replace(own.adapters, base=replace(own.adapters.base, name=base.source))
     if onto is not None:
         _check_unchanged(adapters.base, base, name)
     return replace(own, weights=base.with_adapters(adapters, name).weights, adapters=adapters)
 
 
-def _load_foreign(name: str, onto: str | None, above: tuple[str, ...], wanted: Base | None) -> Checkpoint:
+def _load_hugging_face(
+    name: str, onto: str | None, dependents: tuple[str, ...], wanted: Base | None
+) -> Checkpoint:
     from gptcli.checkpoint.huggingface import files, load_huggingface
     from gptcli.checkpoint.huggingface.peft import PeftAdapter
 
@@ -158,30 +164,30 @@ def _load_foreign(name: str, onto: str | None, above: tuple[str, ...], wanted: B
             adapter.base = Base(onto)
         return adapter.merged_into(base)
     if files.has_weights(present):
-        return _merged_once(adapter, load_huggingface(location), above, wanted)
+        return _load_with_bundled_model(adapter, load_huggingface(location), dependents, wanted)
     if not adapter.base.name:
         raise InputError(f"{name} does not name its base model. Name it: -m BASE --adapter {name}")
     if not (
         adapter.base.sha256 or (wanted and wanted.sha256)
     ):  # otherwise a hash shows whether the result is right
         adapter.check_revision()
-    return adapter.merged_into(load_base(adapter.base, name, above=above))
+    return adapter.merged_into(load_base(adapter.base, name, dependents=dependents))
 
 
-def _merged_once(
-    adapter: "PeftAdapter", beside: Checkpoint, above: tuple[str, ...], wanted: Base | None
+def _load_with_bundled_model(
+    adapter: "PeftAdapter", bundled: Checkpoint, dependents: tuple[str, ...], wanted: Base | None
 ) -> Checkpoint:
-    """For an adapter with a model beside it, which may be its base or may have it merged in already."""
-    on_top = adapter.merged_into(beside, adapter.base.name)
-    for expected, model in ((wanted, on_top), (adapter.base, beside)):
+    """Load an adapter whose folder also holds a model: its base, or one that has it merged in already."""
+    on_top = adapter.merged_into(bundled, adapter.base.name)
+    for expected, model in ((wanted, on_top), (adapter.base, bundled)):
         if expected and expected.sha256 and not expected.differs_from(model.weights):
             return on_top
     if adapter.base.name:
         with suppress(InputError):
-            base = load_base(adapter.base, adapter.source, above=above)
+            base = load_base(adapter.base, adapter.source, dependents=dependents)
             merged = adapter.merged_into(base)
-            if (is_merged := has_merged(beside.weights, base.weights, merged.weights)) is not None:
-                return replace(beside, adapters=merged.adapters) if is_merged else on_top
+            if (is_merged := has_merged(bundled.weights, base.weights, merged.weights)) is not None:
+                return replace(bundled, adapters=merged.adapters) if is_merged else on_top
     raise InputError(
         f"{adapter.source} holds a model and an adapter, and there is no base to show whether the adapter is "
         "merged in already. Move the adapter_* files to a folder of their own. If it is, then name the model "

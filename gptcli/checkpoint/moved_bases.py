@@ -1,4 +1,4 @@
-"""Where an adapter's base may be, if it is not where the adapter says."""
+"""Finding an adapter's base model after it has moved."""
 
 import os
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""The files of a model, read within limits, since anyone may have written them."""
+"""Reading a model's text and JSON files, within limits, since anyone may have written them."""
 
 import json
 import stat
@@ -20,7 +20,7 @@ class Damaged(InputError):
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Refuse what only stands in for a file, and turn a failed read into a message that names it."""
+    """Refuse a pipe, a device or a Git LFS pointer, and turn a failed read into a clear message."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # a pipe or a device may never end
             raise Damaged(f"{path} is not a regular file.")

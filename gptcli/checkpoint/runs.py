@@ -63,7 +63,7 @@ class RunFolder:
         return os.path.isfile(self._record) or any(map(os.path.isfile, manifests))  # noqa: PTH113
 
     def was_begun(self) -> bool:
-        """Whether it holds only what training writes first: the lock, or an unfinished record."""
+        """Whether the folder holds only what training writes first: the lock, or an unfinished record."""
         files = list(self.path.glob("*"))
         return bool(files) and all(file.name == _LOCK or staged_name(file) == RUN_RECORD for file in files)
 
@@ -104,12 +104,12 @@ class RunFolder:
         write_text(self._record, dump_versioned(record))
 
     def seal(self, record: RunRecord) -> RunRecord:
-        """Once the config and the validation text are written, add to the record what they hold."""
-        held = {
+        """Add the settings and the validation checksum to the record, so that a later edit shows."""
+        written = {
             "resolved": _fixed_settings(self._load_config()),
             "validation_sha256": file_sha256(self.validation),
         }
-        record = record.model_copy(update=held)
+        record = record.model_copy(update=written)
         self.write_record(record)
         return record
 
@@ -222,7 +222,7 @@ def _fixed_settings(config: Config) -> dict[str, Any]:
 
 
 def recovery_advice(checkpoint: Path) -> str:
-    """What to do about a damaged checkpoint. Going back to another loses steps, so the user decides."""
+    """Advice on a damaged checkpoint. Going back to another loses steps, so the user decides."""
     run = RunFolder(checkpoint.parent.parent)
     steps = run.saved_steps() if run.exists() else []
     others = [step for step in steps if run.checkpoint(step) != checkpoint]

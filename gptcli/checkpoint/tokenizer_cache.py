@@ -1,4 +1,4 @@
-"""A large pretrained tokenizer is built and checked once. Later starts read its tables from the cache."""
+"""Caching a large pretrained tokenizer's tables, so that later starts need not build and check it."""
 
 import functools
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ SMALLEST_CACHED = 1 << 18  # characters; a shorter definition is built in a few 
 
 
 def cached_tokenizer(definition: str, roles: dict[str, str], stop_ids: Iterable[int]) -> HubTokenizer:
-    """It does all that `HubTokenizer(definition, roles, stop_ids)` would, and refuses the same."""
+    """A tokenizer that behaves as `HubTokenizer(definition, roles, stop_ids)`, and starts sooner."""
     stop_ids = list(stop_ids)
     build = functools.cache(lambda: HubTokenizer(definition, roles, stop_ids))
     if len(definition) < SMALLEST_CACHED:

@@ -1,4 +1,4 @@
-"""Our own JSON files, each of which names its format version and ends with a checksum of itself."""
+"""Reading and writing run.json and checkpoint.json, which hold a format version and their own checksum."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ def dump_versioned(record: pydantic.BaseModel) -> str:
 
 
 def read_versioned(path: Path, schema: type[Schema], newest_version: int) -> Schema:
-    """Read and verify such a file. One without a checksum is accepted, so that it can be edited by hand."""
+    """Read and verify a record. The checksum may be missing, so that the file can be edited by hand."""
     stored = read_json(path)
     version = stored.get("format_version")
     if not isinstance(version, int) or version < 1:

@@ -17,7 +17,8 @@ from gptcli.checkpoint.reading import Damaged, reading
 if TYPE_CHECKING:
     from torch import Tensor
 
-# NumPy has no bfloat16 or float8. Such an array holds the bits, in a field with torch's name for the type.
+# NumPy has no bfloat16 or float8, and ml_dtypes is several times as slow to import as NumPy. So such
+# an array holds the bits, in a field with torch's name for the type.
 BFLOAT16 = np.dtype([("bfloat16", "u2")])
 FLOAT_TYPES = ("float32", "float16", "bfloat16", "float64")
 
@@ -55,14 +56,13 @@ class Weights(UserDict[str, "Tensor"]):
 
     def __getitem__(self, name: str) -> "Tensor":
         if isinstance(entry := self.data[name], Deferred | np.ndarray):
-            self.data[name] = np.require(
-                as_array(entry), requirements=("C", "A")
-            )  # so that a change to it lasts
+            # The array is kept, so that a change to the tensor lasts.
+            self.data[name] = np.require(as_array(entry), requirements=("C", "A"))
         return as_tensor(self.data[name])
 
 
 def entries(weights: Mapping[str, "Tensor"]) -> Mapping[str, Any]:
-    """What a state dict holds, as it is. Each has a `shape`, and suits `type_name` and `as_array`."""
+    """A state dict's entries, unconverted. Each has a `shape`, and suits `type_name` and `as_array`."""
     return weights.data if isinstance(weights, Weights) else weights
 
 
@@ -71,7 +71,7 @@ def origin_of(weights: Mapping[str, "Tensor"]) -> Callable[[], str] | None:
 
 
 def type_name(entry: Any) -> str:
-    """Such as "float32" or "bfloat16"."""
+    """The name of an entry's type, such as "float32" or "bfloat16"."""
     return _name_of(entry.dtype)
 
 

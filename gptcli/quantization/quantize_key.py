@@ -1,4 +1,4 @@
-"""What decides a quantised model besides its weights, for the key of a cache. This imports no torch."""
+"""The quantiser's options, checked and made into a cache key without importing torch."""
 
 import hashlib
 from typing import TYPE_CHECKING
@@ -31,7 +31,7 @@ def check_calibration(kind: str | None, calibration: str | None) -> None:
 
 
 def calibration_reader(location: str) -> "DocumentReader":
-    """Of a dataset with splits it reads the training one, so that the others stay fit for scoring."""
+    """A reader of calibration text. It takes only a training split, so the others stay fit for scoring."""
     from gptcli.data.documents import DocumentReader  # slow to import
 
     return DocumentReader([location], DataConfig(), "train only")

@@ -22,7 +22,7 @@ from gptcli.storage.checksums import checksum
 from gptcli.storage.hashing import file_sha256
 
 _KIND = "quantized"
-_QUANTIZER = ("quantize.py", "calibration*.py", "rounding*.py")
+_QUANTIZER_SOURCES = ("quantize.py", "calibration*.py", "rounding*.py")
 
 
 def quantize_once(
@@ -86,6 +86,8 @@ def _key(checkpoint: Checkpoint, origin: str, quantizer: str) -> object:
     text = (checkpoint.tokenizer.fingerprint(), checkpoint.chat_template, checkpoint.documents)
     # The quantiser's code counts too, so that an experiment with it is not answered from the cache.
     code = [
-        file_sha256(path) for pattern in _QUANTIZER for path in sorted(Path(__file__).parent.glob(pattern))
+        file_sha256(path)
+        for pattern in _QUANTIZER_SOURCES
+        for path in sorted(Path(__file__).parent.glob(pattern))
     ]
     return origin, checkpoint.arch, quantizer, code, text

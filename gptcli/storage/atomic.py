@@ -29,14 +29,14 @@ def atomically(path: Path) -> Iterator[Path]:
     """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        before = _identity(path)
+        before = _inode_and_mtime(path)
         _remove_abandoned(path)
         with _staging_folder(path) as staging:
             partial = staging / path.name
             yield partial
             for written in [*(partial.iterdir() if partial.is_dir() else ()), partial]:
                 fsync(written)
-            _publish(partial, path, overwrite=before is not None and before == _identity(path))
+            _publish(partial, path, overwrite=before is not None and before == _inode_and_mtime(path))
             fsync(path.parent)
     except OSError as error:
         raise RunError(f"Could not write {path}: {error.strerror or error}.") from error
@@ -55,16 +55,16 @@ def write_text(path: Path, text: str) -> None:
 
 
 def remove_folder(path: Path) -> None:
-    """Rename first, so that a half-deleted folder never stands under its real name."""
+    """Delete a folder. It is renamed first, so that a half-deleted folder never has its real name."""
     shutil.rmtree(path.rename(_staging_name(path)), ignore_errors=True)
 
 
 def staged_name(path: Path) -> str | None:
-    """If `path` is an unfinished write, the name that it was meant to get."""
+    """The name that an unfinished write was meant to get, or None if `path` is no such write."""
     return match[1] if (match := _STAGING_NAME.fullmatch(path.name)) else None
 
 
-def _identity(path: Path) -> tuple[int, int] | None:
+def _inode_and_mtime(path: Path) -> tuple[int, int] | None:
     with suppress(FileNotFoundError):
         status = path.lstat()
         return status.st_ino, status.st_mtime_ns
@@ -120,7 +120,7 @@ def _publish(partial: Path, path: Path, *, overwrite: bool) -> None:
 
 
 def _link(partial: Path, path: Path) -> None:
-    """Unlike a rename, a hard link fails if the name is taken."""
+    """Publish a file by a hard link, which unlike a rename fails if the name is taken."""
     try:
         path.hardlink_to(partial)
     except OSError:  # or the file system, such as FAT, has no hard links: claim the name, then fill it

@@ -31,16 +31,16 @@ _ENTRY_NAME = re.compile("[0-9a-f]{32}")  # whatever else lies in the cache is t
 
 
 class Limits(NamedTuple):
-    """When entries expire. Beyond `count` or `size`, the least recently used go first."""
+    """When entries expire. Beyond `entries` or `size`, the least recently used go first."""
 
     days: float = 7  # since a value was written, or a folder was last used
-    count: float = math.inf
+    entries: float = math.inf
     size: float = math.inf  # bytes
     largest_counted: float = math.inf  # bytes; a larger entry expires only by age
 
 
 LIMITS = {  # any other kind has the defaults
-    "stores": Limits(30, count=200, size=1 << 30, largest_counted=LARGE_BYTES),
+    "stores": Limits(30, entries=200, size=1 << 30, largest_counted=LARGE_BYTES),
     "quantized": Limits(30, size=8 * 10**9),
     # These cannot be made again, and a run or an export may depend on them.
     "downloads": Limits(math.inf),
@@ -175,11 +175,13 @@ def private_folder(kind: str) -> Path:
     return folder
 
 
-def size_of(path: Path) -> int:
-    """The bytes in a file, or in all the files below a folder."""
-    with suppress(OSError):  # another process is removing it
-        return sum(map(size_of, path.iterdir())) if path.is_dir() else path.stat().st_size
-    return 0
+def disk_bytes(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):  # another process has removed it meanwhile
+                total += Path(parent, name).lstat().st_size
+    return total
 
 
 def why_unwritable(error: OSError, *, temporary: bool = False) -> str:
@@ -204,9 +206,9 @@ def _prune(folder: Path) -> None:
                 last_used[path] = path.stat().st_mtime
     count = total = 0
     for path in sorted(last_used, key=last_used.__getitem__, reverse=True):
-        if (size := size_of(path)) <= limits.largest_counted:
+        if (size := disk_bytes(path)) <= limits.largest_counted:
             count, total = count + 1, total + size
-            if count > limits.count or total > limits.size:
+            if count > limits.entries or total > limits.size:
                 _remove(path)
 
 

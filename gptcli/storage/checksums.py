@@ -26,7 +26,7 @@ def checksum(path: Path) -> str:
 
 
 def checksum_later(path: Path) -> Callable[[], str]:
-    """`checksum` of the file as it is now, on demand. If it has changed by then, the result matches none."""
+    """A function that gives the file's present checksum, or a random one if it has changed by then."""
     path, stamp = path.absolute(), _stamp(path.stat())
 
     def compute() -> str:

@@ -87,7 +87,7 @@ def _request_listing(repository: str, kind: str, revision: str | None = None) ->
     info = retrying(
         lambda: repo_info(repository, repo_type=kind, revision=revision, timeout=_TIMEOUT_SECONDS), repository
     )
-    return str(info.sha), [file.rfilename for file in info.siblings or []]
+    return str(info.sha), [file.rfilename for file in info.siblings or []]  # type: ignore[union-attr]
 
 
 @contextmanager

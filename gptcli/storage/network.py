@@ -1,4 +1,4 @@
-"""Failed requests: their true cause, and trying again after HTTP 429, Too Many Requests."""
+"""Failed HTTP requests: naming their cause without the URL, and retrying after HTTP 429."""
 
 import re
 import time

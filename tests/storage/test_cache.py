@@ -18,7 +18,7 @@ def aged(path, days):
     return path
 
 
-@pytest.mark.parametrize("limit", [{"count": 2}, {"size": 1100}])
+@pytest.mark.parametrize("limit", [{"entries": 2}, {"size": 1100}])
 def test_small_entries_make_way_for_newer_ones_and_large_ones_go_by_age(monkeypatch, limit):
     large, _, recent, _ = (
         folder_entry("stores", key, size, days)

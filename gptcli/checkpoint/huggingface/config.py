@@ -1,4 +1,4 @@
-"""config.json to `Architecture`, and back.
+"""Converting between transformers' config.json and `Architecture`.
 
 Each schema lists the options that change what transformers computes, with transformers' defaults.
 An option that we implement for some values only has those values as its type.
@@ -165,7 +165,7 @@ class _Qwen3(_Llama):
     intermediate_size: PositiveInt = 22016
     attention_bias: Literal[False] = False
     mlp_bias: Literal[False] = False
-    sliding_window: Any = None  # idle without use_sliding_window
+    sliding_window: Any = None  # unused without use_sliding_window
 
     def architecture(self, family: str = "modern") -> Architecture:
         return super().architecture(family)
@@ -184,7 +184,7 @@ class _Sliding(_Llama):
     layer_types: list[_LayerType] | None = None  # type: ignore[assignment]
 
     def with_window(self, arch: Architecture, slides: Callable[[int], bool]) -> Architecture:
-        """`slides` says which layers do, for a config that does not list their types."""
+        """Add the sliding window. `slides` says which layers have it, unless the config lists their types."""
         if self.layer_types is None:
             layers = tuple(filter(slides, range(arch.layers)))
         elif len(self.layer_types) == arch.layers:
@@ -226,7 +226,7 @@ class _Gemma3(_Sliding):
     head_dim: PositiveInt | None = 256
     intermediate_size: PositiveInt = 9216
     tie_word_embeddings: bool = True
-    hidden_act: Any = None  # idle beside the next
+    hidden_act: Any = None  # unused, as Gemma reads hidden_activation
     hidden_activation: Literal["gelu_pytorch_tanh", "gelu_new"] = "gelu_pytorch_tanh"
     query_pre_attn_scalar: Annotated[Positive, pydantic.Field(ge=1e-6, le=1e12)] = 256
     sliding_window_pattern: PositiveInt = 6  # 6 means that every sixth layer has full attention

@@ -1,4 +1,4 @@
-"""generation_config.json to a checkpoint's own `generate` settings, and back."""
+"""Converting between transformers' generation_config.json and a checkpoint's `generate` settings."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -40,7 +40,7 @@ def with_generation_config(model: Checkpoint, folder: Path, source: str) -> Chec
 
 
 def generation_config(model: Checkpoint) -> dict[str, Any]:
-    """All of the file but its token ids."""
+    """The contents of generation_config.json, without its token ids."""
     stored = {name: model.generate[key] for key, name in _NAMES.items() if key in model.generate}
     if stored.get("temperature") == 0:  # transformers refuses that, and warns of the filters beside it
         stored = {name: stored[name] for name in stored if name not in _SAMPLING} | {"do_sample": False}

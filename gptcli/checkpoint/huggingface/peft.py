@@ -1,4 +1,4 @@
-"""Adapters in the layout of the PEFT library, read without that library."""
+"""Reading an adapter in the layout of the PEFT library, without that library."""
 
 import math
 import os
@@ -29,7 +29,7 @@ PREFIX = "base_model.model."  # before the name that a layer has in transformers
 BASE_HASH = "base_weights_sha256"  # in the metadata of the tensors' file, as PEFT warns of unknown settings
 
 # What follows a layer's name in the name of a tensor: which of the layer's tensors it changes, and how.
-_ENDINGS = {
+_TENSOR_SUFFIXES = {
     "lora_A.weight": ("weight", "a"),
     "lora_B.weight": ("weight", "b"),
     "lora_embedding_A": ("weight", "a"),
@@ -42,9 +42,9 @@ _ENDINGS = {
     "bias": ("bias", "base"),
 }
 _WRAPPERS = r"(?:\.(?:base_layer|token_adapter|original_module|modules_to_save)){0,4}"
-_TENSOR = re.compile(rf"(.+?)({_WRAPPERS})\.({'|'.join(map(re.escape, _ENDINGS))})")
+_TENSOR = re.compile(rf"(.+?)({_WRAPPERS})\.({'|'.join(map(re.escape, _TENSOR_SUFFIXES))})")
 # What cannot be merged into the base's tensors, by the setting that switches it on.
-_FEATURES = {
+_UNSUPPORTED = {
     "layer_replication": "repeated layers",
     "target_parameters": "adapters on bare parameters",
     "alora_invocation_tokens": "Activated LoRA",
@@ -53,9 +53,15 @@ _FEATURES = {
     "arrow_config": "Arrow routing",
     "kasa_config": "KaSA",
 }
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others also change the base's weights
+_PLAIN_INITIALISATIONS = (
+    True,
+    False,
+    "gaussian",
+    "eva",
+    "orthogonal",
+)  # the others also change the base's weights
 # These only say which tensors there are, or how they were trained.
-_HARMLESS = {
+_IGNORED_SETTINGS = {
     *("auto_mapping", "ensure_weight_tying", "eva_config", "exclude_modules", "fan_in_fan_out"),
     *("inference_mode", "layers_pattern", "layers_to_transform", "megatron_core", "peft_version"),
     *("qalora_group_size", "rank_pattern", "r", "target_modules"),
@@ -78,7 +84,7 @@ class PeftConfig(pydantic.BaseModel, extra="allow", defer_build=True):
 
 
 class PeftAdapter:
-    """An adapter's folder. What a trainer saved beside the adapter takes the place of the base's own."""
+    """An adapter's folder. A tokenizer, template or generation config in it replaces the base's own."""
 
     def __init__(self, folder: Path, source: str) -> None:
         self._folder, self.source = folder, source
@@ -98,7 +104,7 @@ class PeftAdapter:
             )
 
     def merged_into(self, base: Checkpoint, name: str = "") -> Checkpoint:
-        """`name` is that of the model which `base` is a copy of."""
+        """The base with this adapter merged in. If `base` is a copy, `name` names the original."""
         changes, source = self._changes(base.arch), self.source
         record = Base(name or base.source, self.base.sha256, base.adapters is not None)
         if adapters := _as_plain_lora(changes, base.arch, record, self._config.lora_dropout):
@@ -126,13 +132,13 @@ class PeftAdapter:
         return read_tokenizer(self._folder, ids | {"vocab_size": arch.vocab_size}, self.source, base)
 
     def _changes(self, arch: Architecture) -> dict[str, Change]:
-        """Its tensors, by transformers' name for the tensor that they change."""
+        """The adapter's tensors, by transformers' name for the tensor that they change."""
         config, source, changes = self._config, self.source, dict[str, Change]()
         copied = tuple(config.modules_to_save or ())
         for key, tensor in self._tensors.items():
             if not (match := _TENSOR.fullmatch(key.removeprefix(PREFIX).replace(".default", ""))):
                 raise InputError(f"{source}: the tensor {key:.200} is of a kind that is not implemented.")
-            layer, wrappers, (kind, part) = match[1], match[2], _ENDINGS[match[3]]
+            layer, wrappers, (kind, part) = match[1], match[2], _TENSOR_SUFFIXES[match[3]]
             is_copy = "modules_to_save" in wrappers if wrappers else layer.endswith(copied)
             part = "whole" if part == "base" and is_copy else part
             change = changes.setdefault(tensors.full_name(f"{layer}.{kind}", arch), Change())
@@ -162,7 +168,7 @@ def module_names(arch: Architecture) -> dict[str, tuple[int, Projection]]:
 
 
 def _read_config(folder: Path, source: str) -> PeftConfig:
-    """The adapter's settings. What we cannot compute is refused here, before its base is fetched."""
+    """The adapter's settings. An unsupported adapter is refused here, before its base is fetched."""
     try:
         config = PeftConfig.model_validate(files.read_json(folder / files.ADAPTER_CONFIG))
     except pydantic.ValidationError as error:
@@ -171,7 +177,9 @@ def _read_config(folder: Path, source: str) -> PeftConfig:
             f"{source}: {files.ADAPTER_CONFIG} is damaged at {problem['loc'][0]}: {problem['msg']}."
         ) from error
     others = {
-        key: value for key, value in (config.model_extra or {}).items() if value and key not in _HARMLESS
+        key: value
+        for key, value in (config.model_extra or {}).items()
+        if value and key not in _IGNORED_SETTINGS
     }
     if lacking := _lacking_feature(config, others):
         raise InputError(
@@ -189,9 +197,9 @@ def _lacking_feature(config: PeftConfig, others: dict[str, Any]) -> str | None:
         return f"the method {config.peft_type:.40} (peft_type)"
     if config.task_type not in ("CAUSAL_LM", None):
         return f"a head for {config.task_type:.40} (task_type)"
-    if key := next((key for key in _FEATURES if key in others), None):
-        return f"{_FEATURES[key]} ({key}: {others[key]!s:.80})"
-    if config.init_lora_weights not in _PLAIN_STARTS:
+    if key := next((key for key in _UNSUPPORTED if key in others), None):
+        return f"{_UNSUPPORTED[key]} ({key}: {others[key]!s:.80})"
+    if config.init_lora_weights not in _PLAIN_INITIALISATIONS:
         return f"a changed base (init_lora_weights: {config.init_lora_weights!s:.40})"
     return None
 
@@ -199,7 +207,7 @@ def _lacking_feature(config: PeftConfig, others: dict[str, Any]) -> str | None:
 def _as_plain_lora(
     changes: dict[str, Change], arch: Architecture, base: Base, dropout: float
 ) -> Adapters | None:
-    """None unless all that there is are LoRA's two matrices, on layers of the blocks."""
+    """The changes as `Adapters`, or None if they are more than LoRA's two matrices in the blocks."""
     places, specs, weights = module_names(arch), {}, Weights()
     for tensor, change in changes.items():
         if (name := tensor.removesuffix(".weight")) not in places or change.parts.keys() != {"a", "b"}:
@@ -222,7 +230,7 @@ def _scale(config: PeftConfig, layer: str, rank: int, source: str) -> float:
 
 
 def _alpha(config: PeftConfig, layer: str, source: str) -> float:
-    """The keys of `alpha_pattern` are regular expressions for the end of a layer's name.
+    """A layer's alpha. The keys of `alpha_pattern` are regular expressions for the end of its name.
 
     The engine of `tokenizers` matches them, since it gives up on one that would backtrack without end.
     """

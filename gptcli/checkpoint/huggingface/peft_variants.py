@@ -25,12 +25,12 @@ from gptcli.checkpoint.weights import (
 from gptcli.errors import InputError
 from gptcli.model.architecture import Architecture
 
-_TABLES = ("embedding.weight", "head.weight")
+_VOCABULARY_MATRICES = ("embedding.weight", "head.weight")
 
 
 @dataclass
 class Change:
-    """What an adapter stores for one of transformers' tensors.
+    """An adapter's change to one of transformers' tensors.
 
     The parts are "base" (the frozen tensor), "whole" (a trained copy), "tokens" (trained rows), LoRA's "a"
     and "b", DoRA's "magnitude", and "shift" (the bias of B).
@@ -78,13 +78,13 @@ def resized(arch: Architecture, changes: dict[str, Change]) -> Architecture:
 
 
 def merged(base: Checkpoint, changes: dict[str, Change], source: str) -> Checkpoint:
-    """`changes` are by transformers' names. A matrix of a block is merged only when it is read."""
+    """The base with the changes, which go by transformers' names. A matrix is merged when it is read."""
     arch, weights = replace(resized(base.arch, changes), tied_head=False), dict(entries(base.weights))
     if base.arch.tied_head:
         changes = _untied(changes, tensors.embedding_name(arch))
         weights["head.weight"] = weights["embedding.weight"]
     if arch.vocab_size != base.arch.vocab_size:
-        weights |= {name: _with_rows(weights[name], arch.vocab_size) for name in _TABLES}
+        weights |= {name: _resized_table(weights[name], arch.vocab_size) for name in _VOCABULARY_MATRICES}
     places, by_tensor = tensors.places(arch), dict[str, list[tuple[tensors.Place, Change]]]()
     for name, change in changes.items():
         place = places.get(name)
@@ -100,7 +100,7 @@ def merged(base: Checkpoint, changes: dict[str, Change], source: str) -> Checkpo
     for ours, edits in by_tensor.items():
         original = weights[ours]
         weights[ours] = Deferred(original.shape, np.dtype(np.float32), partial(_changed, original, edits))
-    tables = [weights[name] for name in _TABLES]
+    tables = [weights[name] for name in _VOCABULARY_MATRICES]
     if base.arch.tied_head and (
         tables[0] is tables[1] or np.array_equal(as_float32(tables[0]), as_float32(tables[1]))
     ):
@@ -111,7 +111,7 @@ def merged(base: Checkpoint, changes: dict[str, Change], source: str) -> Checkpo
 
 
 def _untied(changes: dict[str, Change], embedding: str) -> dict[str, Change]:
-    """A tied head shares the frozen embedding and its trained tokens, but no LoRA and no trained copy."""
+    """The changes for a separate head. It shares the frozen embedding and its trained tokens, no more."""
     first, head = (changes.get(name, Change()) for name in (embedding, tensors.HEAD))
     frozen = {part: tensor for part, tensor in (head.parts | first.parts).items() if part == "base"}
     if "tokens" in first.parts and not head.tokens:
@@ -121,8 +121,8 @@ def _untied(changes: dict[str, Change], embedding: str) -> dict[str, Change]:
     return changes | {name: change for name, change in both.items() if change.parts}
 
 
-def _with_rows(table: object, count: int) -> np.ndarray:
-    """As transformers resizes an embedding: a new row is the mean of the others."""
+def _resized_table(table: object, count: int) -> np.ndarray:
+    """An embedding resized as transformers does it: a new row is the mean of the others."""
     rows = as_float32(table)
     return np.vstack([rows[:count], np.tile(rows.mean(0), (max(count - len(rows), 0), 1))])
 

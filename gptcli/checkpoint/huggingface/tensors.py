@@ -1,4 +1,4 @@
-"""Our tensors and transformers' tensors: one table, read in both directions."""
+"""Converting weights between our names and layout and transformers', by one table for both directions."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -29,7 +29,7 @@ class _Mapping(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where one of their tensors lies in one of ours."""
+    """The rows that one of transformers' tensors takes in one of ours."""
 
     ours: str
     rows: slice

@@ -22,7 +22,7 @@ _ADDED_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized
 def read_tokenizer(
     folder: Path, config: dict[str, Any], source: str, base: HubTokenizer | None = None
 ) -> HubTokenizer:
-    """`base` supplies what an adapter's folder lacks."""
+    """The folder's tokenizer. `base` supplies what an adapter's folder lacks."""
     settings = files.read_json(folder / files.SPECIAL_TOKENS) | files.read_json(
         folder / files.TOKENIZER_CONFIG
     )
@@ -133,7 +133,7 @@ def _definition_from_merges(folder: Path, settings: dict[str, Any]) -> str:
 
 
 def _without_control_tokens_from(first: int, definition: str) -> str:
-    """The small Gemma 3 models share a tokenizer with the large ones, but have no row for its image token."""
+    """Drop the control tokens from this id on. Small Gemma 3 models have no row for the image token."""
     parsed = json.loads(definition)
     parsed["added_tokens"] = [t for t in parsed["added_tokens"] if t["id"] < first or not t["special"]]
     return json.dumps(parsed, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""How much of the validation text also occurs in the training text.
+"""Measuring leakage: how much of the validation text also occurs in the training text.
 
 Passages are sampled from the validation text. The training text is hashed in windows that begin at every
 16th byte only, which is what makes this cheap. A passage is hashed at each of 16 offsets, so wherever it
@@ -24,7 +24,7 @@ _MIXERS = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB],
 
 
 def shared_share(training: Part, validation: Part, *, whole_documents: bool) -> float:
-    """From 0 to 1, by bytes.
+    """The share of the validation text's bytes that the training text has too, from 0 to 1.
 
     Texts shorter than a passage are looked for as documents, if `whole_documents`. So are examples, as
     those often share a system prompt.
@@ -61,18 +61,18 @@ def _share_of_passages(texts: list[bytes], training: Buffer) -> float:
     windows = sliding_window_view(np.frombuffer(b"".join(texts), np.uint8), _WINDOW)
     hashes = np.hstack([_hashes(windows[starts + offset].view("<u8")) for offset in range(_STRIDE)])
     wanted, places = np.unique(hashes.ravel(), return_inverse=True)
-    return float(_occur(wanted, training)[places].reshape(hashes.shape).any(axis=1).mean())
+    return float(_found_in_training(wanted, training)[places].reshape(hashes.shape).any(axis=1).mean())
 
 
 def _hashes(words: np.ndarray) -> np.ndarray:
-    """Of the 96 bytes that begin at every other 8-byte word. Neighbours share the hashes of their parts."""
+    """A hash of the 96 bytes at every other 8-byte word. Neighbours share the hashes of their parts."""
     first, second, third = _MIXERS
     of_16 = words[..., ::2] * first + words[..., 1::2]
     of_32 = of_16[..., :-1] * second + of_16[..., 1:]
     return ((of_32[..., :-4] * third + of_32[..., 2:-2]) * third + of_32[..., 4:]) * third
 
 
-def _occur(wanted: np.ndarray, training: Buffer) -> np.ndarray:
+def _found_in_training(wanted: np.ndarray, training: Buffer) -> np.ndarray:
     """For each of these sorted hashes, whether a window of the training text has it."""
     shift = np.uint64(64 - _FILTER_BITS)
     may_be_wanted = np.zeros(1 << _FILTER_BITS, dtype=np.bool_)  # spares most windows the search

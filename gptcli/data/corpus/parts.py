@@ -29,7 +29,7 @@ class Part:
     count: int = 0  # the documents in the whole part
 
     def documents(self) -> Iterator[Document]:
-        """Each one whole, however long it is."""
+        """The documents, each one whole however long it is."""
         yield from (content.decode() for content in contents(self.texts))
         yield from self._examples()
 
@@ -43,45 +43,47 @@ class Part:
         yield from (text for bundle in self.bundles(segments) for text, _ in bundle)
         yield from (text for example in self._examples() for text in segments([example.text]))
 
-    def bundles(self, segmenter: Segmenter, of_short: Callable[[str], str] = str) -> Iterator[list[Segment]]:
+    def bundles(
+        self, segmenter: Segmenter, short_segmenter: Callable[[str], str] = str
+    ) -> Iterator[list[Segment]]:
         """The segments of the texts, in lists that are worth handing to a thread.
 
-        `of_short` stands in for `segmenter` where a text is one segment, which is quicker.
+        `short_segmenter` stands in for `segmenter` where a text is one segment, which is quicker.
         """
         for start, end in spans(self.texts):
             if end - start > _BUNDLE_BYTES:
-                yield from self._bundles_of_one(start + len(BREAK), end, segmenter)
+                yield from self._bundles_of_long_text(start + len(BREAK), end, segmenter)
                 continue
             bundle = []
             for text in map(bytes.decode, self.texts[start:end].split(BREAK)[1:]):
                 if len(text) <= SEGMENT_CHARS:
-                    bundle.append((of_short(text), True))
+                    bundle.append((short_segmenter(text), True))
                 else:
                     bundle += ((segment, not index) for index, segment in enumerate(segmenter([text])))
             yield bundle
 
     def subsample(self, size: int) -> "Part":
-        """About `size` bytes of it, from evenly spaced places."""
+        """A subsample of about `size` bytes, from evenly spaced places."""
         share = size / max(self.size, 1)
         if share > 2 / 3:
             return self
         length = min(max(size // 256, 256), SEGMENT_CHARS)
         texts = b"".join(
             BREAK + text
-            for start in _places(self.texts, share, length)
+            for start in _sample_offsets(self.texts, share, length)
             for cut in self.texts[start : start + length].split(BREAK)
             if (text := cut.decode(errors="ignore").encode())  # either end may be inside a character
         )
         examples = b"".join(
             self.examples[_next_break(self.examples, start) : _next_break(self.examples, start + length)]
-            for start in _places(self.examples, share, length)
+            for start in _sample_offsets(self.examples, share, length)
         )
         return Part(texts, examples, self.size, self.count)
 
     def _examples(self) -> Iterator[Example]:
         return (Example.from_json(json.loads(content)) for content in contents(self.examples))
 
-    def _bundles_of_one(self, start: int, end: int, segmenter: Segmenter) -> Iterator[list[Segment]]:
+    def _bundles_of_long_text(self, start: int, end: int, segmenter: Segmenter) -> Iterator[list[Segment]]:
         blocks = (self.texts[at : min(at + _DECODED_BYTES, end)] for at in range(start, end, _DECODED_BYTES))
         bundle = []
         for index, segment in enumerate(segmenter(codecs.iterdecode(blocks, "utf-8"))):
@@ -94,7 +96,7 @@ class Part:
 
 
 def spans(file: Buffer) -> Iterator[tuple[int, int]]:
-    """Where to cut a file into bundles of whole documents. One that is longer than a bundle stands alone."""
+    """The spans that cut a file into bundles of whole documents. A longer document stands alone."""
     start = 0
     while start < len(file):
         end = file.rfind(BREAK, start + 1, start + _BUNDLE_BYTES)
@@ -114,5 +116,5 @@ def _next_break(file: Buffer, start: int) -> int:
     return len(file) if found < 0 else found
 
 
-def _places(file: Buffer, share: float, length: int) -> range:
+def _sample_offsets(file: Buffer, share: float, length: int) -> range:
     return range(0, len(file), int(length / max(share, 1e-12)))

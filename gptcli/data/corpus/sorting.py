@@ -1,4 +1,4 @@
-"""Documents in the order of their hashes, however many there are: an external merge sort.
+"""Shuffling documents on disk, by an external merge sort on their hashes.
 
 Hash order is a shuffle that is the same on every machine, and whatever the files are called. A sorted
 list of names needs one. It also puts the copies of a document side by side.
@@ -25,7 +25,7 @@ Entry = tuple[bytes, int, int, memoryview]
 
 
 class SortedDocuments:
-    """Add them all, call `finish`, and then go through them as often as needed."""
+    """Documents in hash order. Add them all, call `finish`, and then iterate as often as needed."""
 
     def __init__(self, scratch: IO[bytes], run_bytes: int = RUN_BYTES) -> None:
         self.count = 0
@@ -36,7 +36,7 @@ class SortedDocuments:
         self._run_ends = [0]
 
     def add(self, content: str, size: int | None = None, group: str | None = None) -> None:
-        """`size` is the bytes of its text, for content that is more than that.
+        """Add a document. `size` is the bytes of its text, where `content` also holds JSON around that.
 
         Documents of one `group` come to stand together, as their hashes share the first `GROUP_BYTES`.
         """
@@ -79,7 +79,7 @@ class SortedDocuments:
         self._waiting, self._waiting_bytes = [], 0
 
     def _write_long(self, chunks: Iterable[str]) -> None:
-        """As a run of its own, so that it is never in memory."""
+        """Write a long document as a sorted run of its own, so that it is never in memory."""
         self._file.write(bytes(_HEADER.size))
         digest, size, characters = hashlib.sha256(), 0, 0
         for chunk in chunks:

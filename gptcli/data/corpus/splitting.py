@@ -1,4 +1,4 @@
-"""Which text is held out for validation."""
+"""Splitting a corpus: choosing the text that is held out for validation."""
 
 import codecs
 import hashlib
@@ -19,7 +19,7 @@ _MARKED = re.compile(rb"\A<[^\s<>]{1,40}>|<[^\s<>]{1,40}>\Z")
 def split(documents: SortedDocuments, *, keep_whole: bool) -> Iterator[tuple[bool, Entry]]:
     """Each document, or part of one, and whether it is held out."""
     total = documents.size
-    wanted = min(total / 10, _most_bytes(total))
+    wanted = min(total / 10, _most_validation_bytes(total))
     if keep_whole or documents.count >= _MANY_DOCUMENTS:
         last, too_large, held = _first_documents(documents, wanted, total / 2 if keep_whole else wanted)
         if keep_whole or held >= wanted / 2:
@@ -28,25 +28,25 @@ def split(documents: SortedDocuments, *, keep_whole: bool) -> Iterator[tuple[boo
 
 
 def split_examples(examples: SortedDocuments) -> Iterator[tuple[bool, Entry]]:
-    """A tenth of the examples, by their number. Those of one prompt stay on one side.
+    """Hold out a tenth of the examples, by number. The examples of one prompt stay on one side.
 
     Where every prompt has over a third of them, as when all ask for a poem, only copies stay together.
     """
     for key_bytes, largest in ((GROUP_BYTES, examples.count / 3), (None, examples.count / 2)):
-        if held := _first_groups(examples, key_bytes, largest, _most_bytes(examples.size)):
+        if held := _first_groups(examples, key_bytes, largest, _most_validation_bytes(examples.size)):
             break
     return ((entry[0][:key_bytes] in held, entry) for entry in examples)
 
 
 def are_formatted_records(documents: SortedDocuments) -> bool:
-    """Whether they are a few short texts with markers such as `<s>`, which a cut could go through."""
+    """Whether the documents are a few short texts with markers such as `<s>`, which a cut could break."""
     return 1 < documents.count < _MANY_DOCUMENTS and all(
         size <= _BLOCK_BYTES and _MARKED.search(bytes(text).strip()) for _, size, _, text in documents
     )
 
 
-def _most_bytes(total: int) -> float:
-    """More would only slow evaluation down: 256 KiB, growing to 4 MiB for the largest corpus."""
+def _most_validation_bytes(total: int) -> float:
+    """The cap on validation text, from 256 KiB to 4 MiB. More would only slow evaluation down."""
     return min(max(1 << 18, total / 200), 1 << 22)
 
 
@@ -71,7 +71,7 @@ def _first_groups(
 def _first_documents(
     documents: SortedDocuments, wanted: float, largest: float
 ) -> tuple[bytes, set[bytes], int]:
-    """The hash up to which they are held out, those among them that are not, and the bytes of the rest."""
+    """The last held-out hash, the hashes before it of documents too large, and the bytes held out."""
     last, too_large, held = b"", set(), 0
     for digest, copies in itertools.groupby(documents, itemgetter(0)):  # copies stay on one side
         if held >= wanted:

@@ -32,7 +32,7 @@ class Store(NamedTuple):
 
 
 class Workspace(ExitStack):
-    """Where a build writes: in a folder, or without one in memory."""
+    """The files that a build writes. They lie in a folder or, without one, in memory."""
 
     def __init__(self, folder: Path | None) -> None:
         super().__init__()
@@ -67,7 +67,7 @@ class Workspace(ExitStack):
         threading.Thread(target=report, daemon=True).start()
 
     def result(self, facts: Facts) -> Store:
-        """What has been written. In a folder, it can be read until the workspace is closed."""
+        """The store as written so far. In a folder, it can be read until the workspace is closed."""
         files = {name: mapped(file) for name, file in self._files.items()}
         for content in files.values():
             if isinstance(content, mmap.mmap):
@@ -79,7 +79,7 @@ Build = Callable[[Workspace], Facts]
 
 
 def mapped(file: IO[bytes]) -> Buffer:
-    """The contents, which stay readable when the file is closed or deleted."""
+    """A file's contents, which stay readable when the file is closed or deleted."""
     if isinstance(file, io.BytesIO):
         return file.getvalue()
     file.flush()
@@ -102,8 +102,8 @@ def stored(name: str, inputs: object, build: Build, *, input_bytes: int) -> Stor
         with Workspace(folder) as workspace:
             workspace.report_progress(f"Preparing the {name}")
             (folder / _FACTS).write_text(json.dumps(build(workspace)), encoding="utf-8")
-        if cache.size_of(folder) > cache.LARGE_BYTES:
-            total = cache.size_of(folder.parent)
+        if cache.disk_bytes(folder) > cache.LARGE_BYTES:
+            total = cache.disk_bytes(folder.parent)
             notes.info(f"{folder.parent} now holds {total / 1e9:.1f} GB. It is safe to delete.")
 
     try:

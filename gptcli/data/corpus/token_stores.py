@@ -1,4 +1,4 @@
-"""A corpus tokenized on all cores, into stores that are cached by its content and the tokenizer."""
+"""Tokenizing a corpus on all cores, into stores that are cached by its content and the tokenizer."""
 
 import hashlib
 import itertools
@@ -54,7 +54,7 @@ class TokenStores:
         ]
 
     def streams(self, encoder: TextEncoder) -> dict[str, np.ndarray]:
-        """Each part in a row: the start token, the first document, end-of-text, the next, and so on."""
+        """Each part's tokens in a row: the start token, the first document, end-of-text, and so on."""
 
         def encode(task: tuple[int, list[Segment]]) -> tuple[bytes, bool]:
             number, bundle = task
@@ -74,7 +74,7 @@ class TokenStores:
             for name, part in self._parts.items():
                 file = workspace.create(name)
                 tasks = enumerate(part.bundles(encoder.document_segments, encoder.without_end))
-                for tokens, misses_controls in _in_order(encode, tasks, self._threads):
+                for tokens, misses_controls in _parallel_map(encode, tasks, self._threads):
                     file.write(tokens)
                     missed |= misses_controls
             return {"misses_controls": missed}
@@ -83,7 +83,7 @@ class TokenStores:
         return {name: np.frombuffer(store.files[name], self._dtype) for name in self._parts}
 
     def examples(self, encoder: ExampleEncoder, limit: int | None) -> dict[str, Examples]:
-        """With no sequence over `limit`."""
+        """Each part's tokenized examples, with no sequence longer than `limit`."""
 
         def build(workspace: Workspace) -> Facts:
             facts = {
@@ -92,8 +92,8 @@ class TokenStores:
             }
             return facts | {"misses_controls": any(each["misses_controls"] for each in facts.values())}
 
-        how = [type(encoder).__name__, encoder.template, encoder.whole_texts]
-        store = self._stored(["examples", *how, limit], build)
+        encoding = [type(encoder).__name__, encoder.template, encoder.whole_texts]
+        store = self._stored(["examples", *encoding, limit], build)
         found = {}
         for name in self._parts:
             tokens, facts = np.frombuffer(store.files[name], self._dtype), store.facts[name]
@@ -125,7 +125,7 @@ class TokenStores:
         counts = Counts()
         documents = part.documents()
         tasks = iter(lambda: list(itertools.islice(documents, _EXAMPLES_PER_TASK)), [])
-        for document, fitted in itertools.chain.from_iterable(_in_order(encode, tasks, self._threads)):
+        for document, fitted in itertools.chain.from_iterable(_parallel_map(encode, tasks, self._threads)):
             counts.add(fitted)
             is_chat = is_chat or (isinstance(document, Example) and document.templated)
             has_tools = has_tools or (isinstance(document, Example) and document.has_tools)
@@ -145,8 +145,8 @@ class TokenStores:
         }
 
 
-def _in_order(work: Callable[[Task], Result], tasks: Iterable[Task], threads: int) -> Iterator[Result]:
-    """As a pool's own `map`, but that one takes in all of the tasks at once."""
+def _parallel_map(work: Callable[[Task], Result], tasks: Iterable[Task], threads: int) -> Iterator[Result]:
+    """A parallel `map` in bounded memory. A pool's own `map` takes in all of the tasks at once."""
     with ThreadPoolExecutor(threads) as pool:  # the encoders release the GIL
         pending: deque[Future[Result]] = deque()
         for task in tasks:

@@ -1,4 +1,4 @@
-"""From what the user named (files, folders, URLs, Hub datasets, stdin) to files that can be read twice."""
+"""Finding the data that the user named (files, folders, URLs, Hub datasets, stdin) as local files."""
 
 import io
 import os
@@ -43,7 +43,7 @@ _ABOUT_THE_DATA = re.compile(
 class Source:
     name: str  # for messages: as the user typed it, but without the secrets of a URL
     path: Path
-    suffix: str  # of what it holds: .jsonl for a.jsonl.gz
+    suffix: str  # of its unpacked content: .jsonl for a.jsonl.gz
     in_folder: bool = False  # nobody named it, so it is skipped where a named file is refused
     spool: tempfile.TemporaryDirectory[str] | None = None  # keeps the copy of a pipe alive
     held_out: bool = False  # it belongs to the validation split of a folder or an archive
@@ -60,14 +60,14 @@ def suffix_of(name: str) -> str:
 
 
 def is_about_the_data(name: str) -> bool:
-    """A README, a licence or the like."""
+    """Whether the file is a README, a licence or the like."""
     return bool(_ABOUT_THE_DATA.fullmatch(os.path.basename(name).lower()))  # noqa: PTH119
 
 
 def find_sources(
     locations: Sequence[str], exclude: Sequence[str], report: Report, use: Use = "all"
 ) -> list[Source]:
-    """`report` hears what was left out of folders."""
+    """The files at these locations, each of which can be read twice. `report` counts those left out."""
     sources: list[Source] = []
     for location in locations:
         if location.startswith("hf://"):
@@ -84,7 +84,7 @@ def find_sources(
 def choose_files(
     place: str, names: list[str], exclude: Sequence[str], report: Report, use: Use
 ) -> dict[str, bool]:
-    """Of the files of an archive or a Hub dataset: those to read, each with whether it is held out."""
+    """The files to read from an archive or a Hub dataset, each with whether it is held out."""
     kept = []
     has_records = any(suffix_of(name) in RECORD_FORMATS and not is_about_the_data(name) for name in names)
     for name in names:
@@ -97,7 +97,7 @@ def choose_files(
             report.skipped["dataset card"] += 1
         else:
             kept.append(name)
-    return _by_splits(place, kept, report, use)
+    return _choose_splits(place, kept, report, use)
 
 
 def open_source(location: str) -> Source:
@@ -123,7 +123,7 @@ def open_source(location: str) -> Source:
         raise InputError(f"Cannot read {location}: {error.strerror}.") from error
 
 
-def _by_splits(place: str, names: list[str], report: Report, use: Use) -> dict[str, bool]:
+def _choose_splits(place: str, names: list[str], report: Report, use: Use) -> dict[str, bool]:
     if use != "all" and names_splits(names):
         report.skipped.update("dataset card" for name in names if is_about_the_data(name))
         names = [name for name in names if not is_about_the_data(name)]
@@ -133,12 +133,12 @@ def _by_splits(place: str, names: list[str], report: Report, use: Use) -> dict[s
 def _folder_sources(folder: Path, exclude: Sequence[str], report: Report, use: Use) -> list[Source]:
     found = _without_card(list(_walk(folder, folder, exclude, report, visited=set())), folder, report)
     named = {source.path.relative_to(folder).as_posix(): source for source in found}
-    chosen = _by_splits(str(folder), list(named), report, use)
+    chosen = _choose_splits(str(folder), list(named), report, use)
     return [replace(named[name], held_out=held_out) for name, held_out in chosen.items()]
 
 
 def _hub_sources(location: str, exclude: Sequence[str], report: Report, use: Use) -> list[Source]:
-    """Only the files that will be read are downloaded."""
+    """A Hub dataset's files. Only those that will be read are downloaded."""
     from gptcli.data.readers.hub import HubDataset
 
     url = Url(location)
@@ -173,7 +173,7 @@ def _is_excluded(path: PurePosixPath, exclude: Sequence[str]) -> bool:
 
 
 def _without_card(sources: list[Source], folder: Path, report: Report) -> list[Source]:
-    """A dataset from the Hub comes with a README.md that describes it, and is no part of it."""
+    """The sources without a dataset card: the README.md that comes with a dataset from the Hub."""
     card = folder / "README.md"
     kept = [source for source in sources if source.path != card]
     if len(kept) < len(sources) and any(source.suffix in RECORD_FORMATS for source in kept):
@@ -216,12 +216,12 @@ def _walk(
             report.skipped["not a regular file"] += 1
         elif path.resolve() == cache_folder().resolve():
             report.skipped["gptcli's cache"] += 1
-        elif _is_ours(path):
+        elif _is_run_or_checkpoint(path):
             report.skipped["a gptcli run"] += 1
         else:
             yield from _walk(path, root, exclude, report, visited)
 
 
-def _is_ours(folder: Path) -> bool:
+def _is_run_or_checkpoint(folder: Path) -> bool:
     records = (folder / name for name in (RUN_RECORD, CHECKPOINT_MANIFEST))
     return any(os.path.isfile(record) and b'"format_version"' in record.read_bytes() for record in records)  # noqa: PTH113
