@@ -1,15 +1,17 @@
 """A migration: data as earlier releases read it, so that their runs resume on the examples that they had.
 
-`corpus.find_corpus` keeps a reading only if it has the run's fingerprint. So these readers need not tell
-bad data from files that hold none: they skip both, and a wrong skip only makes the fingerprint differ.
+`corpus.find_corpus` keeps a reading only if it has the run's fingerprint. So a reader here need not tell
+bad data from files that hold none: it may skip both, and a wrong skip only makes the fingerprint differ.
 """
 
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from gptcli.data.documents import DocumentReader
 from gptcli.data.examples import Document, Example, LeftOut
 from gptcli.data.files import FileReader, StreamedDocument
+from gptcli.data.parsing import RecordParser
 from gptcli.data.readers.books import without_gutenberg_licence
 from gptcli.data.readers.formats import declared_format, first_json_keys
 from gptcli.data.readers.records import Layout, Record
@@ -26,11 +28,19 @@ _EXAMPLE_FIELDS = ("messages", "instruction", "input", "output", "prompt", "comp
 def earlier_readers(data: FileReader, val: FileReader) -> Iterator[list[FileReader]]:
     """The readers of the same training and validation data, for each earlier release from the newest."""
     options = data.options
+    yield [Format3Reader([each.name], options, each.use, each.sources) for each in (data, val)]
     if options.encoding and is_seven_bit(options.encoding):  # UTF-8 was tried first, and always fitted
         options = options.model_copy(update={"encoding": None})
     yield [Format2Reader([each.name], options, each.use, each.sources) for each in (data, val)]
     if STDIN not in (*options.path, *options.val):  # which cannot be read twice
         yield [Format1Reader(paths, options, "all") for paths in (options.path, options.val)]
+
+
+class Format3Reader(DocumentReader):
+    """The reader of 0.2.0, which wrote checkpoint format 3. It gave a whole conversation no context."""
+
+    def parser(self, report: Report) -> RecordParser:
+        return RecordParser(self.options, report, as_in_0_2=True)
 
 
 class Format2Reader(FileReader):

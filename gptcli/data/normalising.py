@@ -35,6 +35,7 @@ from gptcli.errors import InputError
 from gptcli.shell import quoted
 
 _FLAGS = ("true", "false", "0", "1", "on", "off")
+_PASSAGES = ("context", "article", "passage")  # beside a conversation, `input` and `choices` are from an API
 _shapes_of = lru_cache(maxsize=64)(partial(shapes_with, SHAPES))
 _SETTING = re.compile("[A-Za-z_-]{2,}|[01]")  # under a name of reasoning: `yes`, `high` or `multi-hop`
 
@@ -42,7 +43,9 @@ _SETTING = re.compile("[A-Za-z_-]{2,}|[01]")  # under a name of reasoning: `yes`
 class Normaliser:
     """Changes the fields of one file's records in place."""
 
-    def __init__(self, *, need_answers: bool, answer_is_named: bool) -> None:
+    def __init__(self, *, need_answers: bool, answer_is_named: bool, as_in_0_2: bool) -> None:
+        """`as_in_0_2` leaves unread what that release did, for the runs that it began."""
+        self._as_in_0_2 = as_in_0_2
         self._need_answers, self._answer_is_named = need_answers, answer_is_named
         self._speller = AnswerSpeller()
 
@@ -71,6 +74,8 @@ class Normaliser:
         if shape and "text" in fields and (not shape.beats_text or _lacks_its_text(fields, shape)):
             _text_as_context(fields, shape)
         is_read = shape and (shape.beats_text or "text" not in fields)
+        if shape and is_read and not self._as_in_0_2:
+            _complete_conversation(fields, shape, place)
         if shape and is_read and shape.prompt not in (None, *CONVERSATIONS, "segments"):
             _complete_question(fields, shape, (*QUESTIONS, *CONTEXT_FIELDS), place)
             _attach_reasoning(fields, shape)
@@ -89,6 +94,8 @@ class Normaliser:
         if _is_text(named[prompt]):
             self._spell_out_choice(fields, Shape("<prompt>", "<answer>"), place)
             _complete_question(fields, Shape("<prompt>", "<answer>"), CONTEXT_FIELDS, place)
+        elif not self._as_in_0_2:
+            _complete_conversation(fields, Shape("<prompt>"), place)
         fields[prompt], value = fields.pop("<prompt>"), fields.pop("<answer>")
         if is_answer_turns(value):
             value = usual_turns(as_turns(value) or [], fields, place)
@@ -194,7 +201,7 @@ def _complete_pair(fields: Fields, place: str, *, among_pairs: bool) -> None:
     if asked := first_of(fields, *names):
         for blank in names[: names.index(asked)]:
             fields.pop(blank, None)
-        if asked in CONTEXT_FIELDS[1:]:
+        if asked in CONTEXT_FIELDS[1:] and not _repeats_prompt(sides[0]):
             fields["question"] = fields.pop(asked)
     elif not is_missing(text):
         fields["question"] = text
@@ -224,6 +231,11 @@ def _lift_system(fields: Fields) -> None:
 def _begin_with_prompt(sides: tuple[Any, Any]) -> bool:
     """Whether the two sides are conversations that hold their own question."""
     return all(any(role_of(turn) == "user" for turn in as_turns(side) or ()) for side in sides)
+
+
+def _repeats_prompt(answer: Any) -> bool:
+    """Whether an answer is given as turns that open with the system's or the user's."""
+    return role_of((as_turns(answer) or [{}])[0]) in ("system", "user")
 
 
 def _likely_prompt(fields: Fields, sides: tuple[Any, Any]) -> str | None:
@@ -270,8 +282,28 @@ def _text_as_context(fields: Fields, shape: Shape) -> None:
     fields["context" if is_context else "text (not read)"] = fields.pop("text")
 
 
-def _complete_question(fields: Fields, shape: Shape, others: tuple[str, ...], place: str) -> None:
-    """The question takes in any `others` that the record has, unless it holds them already."""
+def _complete_conversation(fields: Fields, shape: Shape, place: str) -> None:
+    """Join the record's context to the first question of its conversation, and of any copy in its answers."""
+    contexts = {name: fields[name] for name in _PASSAGES if name in fields and name not in shape.required}
+    for name in shape.required if contexts else ():
+        if not isinstance(turns := fields[name], list) or not (
+            name == shape.prompt or _repeats_prompt(turns)
+        ):
+            continue
+        first = next((turn for turn in turns if role_of(turn) == "user"), {})
+        if key := first_of(first, "content", "value", "text"):
+            shown = " ".join(str(turn.get(key)) for turn in turns if role_of(turn) in ("system", "user"))
+            joined = contexts | {"question": first[key]}
+            _complete_question(joined, Shape("question"), _PASSAGES, place, shown)
+            first[key] = joined["question"]
+            for read in contexts.keys() - joined.keys():
+                fields.pop(read, None)
+
+
+def _complete_question(
+    fields: Fields, shape: Shape, others: tuple[str, ...], place: str, shown: str = ""
+) -> None:
+    """Join to the question any `others` that the record has, unless it or `shown` holds them already."""
     if not _is_text(question := fields[shape.required[0]]):
         return
     for name in others:
@@ -285,7 +317,7 @@ def _complete_question(fields: Fields, shape: Shape, others: tuple[str, ...], pl
         if name in shape.extras or not all(isinstance(item, str | int | float) for item in items):
             continue
         more = "\n".join(map(str, items))
-        is_shown = all(squeezed(item) in squeezed(question) for item in items)
+        is_shown = all(squeezed(item) in squeezed(question + shown) for item in items)
         # Another question that holds this one is the same, in a template.
         if not is_shown and not (name in QUESTIONS and question.strip() in more):
             # A bare prompt ends where its completion begins.

@@ -34,7 +34,9 @@ _PLACEHOLDER = re.compile("<(image|video|audio)>")
 class RecordParser:
     """Turns records into documents, and counts in `report` the fields that it does not read."""
 
-    def __init__(self, options: DataConfig, report: Report, *, need_answers: bool = True) -> None:
+    def __init__(
+        self, options: DataConfig, report: Report, *, need_answers: bool = True, as_in_0_2: bool = False
+    ) -> None:
         self._report, self._text_field, self._need_answers = report, options.text_field, need_answers
         prompt, answer = options.prompt_field, options.answer_field
         self._both = (prompt, answer) if prompt and (answer or not need_answers) else None
@@ -52,7 +54,7 @@ class RecordParser:
             self._known = frozenset(_BESIDE_NAMED | {n for n in SYNONYMS if SYNONYMS[n] in _BESIDE_NAMED})
         self._names = lru_cache(maxsize=64)(self._usual_names)
         self._normaliser = Normaliser(
-            need_answers=need_answers, answer_is_named="answer" in self._alone.values()
+            need_answers=need_answers, answer_is_named="answer" in self._alone.values(), as_in_0_2=as_in_0_2
         )
         self._has_pairs = False
         capitals = {name.upper() for name in self._known if len(name) == 1}  # or a table's A would become a

@@ -8,7 +8,7 @@ import pytest
 
 from gptcli import InputError
 from gptcli.config.schema import DataConfig
-from gptcli.data.corpus import read_corpus
+from gptcli.data.corpus import find_corpus, read_corpus
 from gptcli.data.documents import DocumentReader
 from gptcli.data.examples import Example
 from gptcli.data.legacy import Format2Reader, earlier_readers
@@ -533,3 +533,42 @@ def test_prose_that_begins_as_a_record_is_refused_with_the_key_that_reads_it():
     name = write("a.txt", content := '{"text": "a"}\nThat is how a record looks.\n')
     assert "data.format=text" in refusal(name)
     assert read(name, format="text") == [content]
+
+
+ASKED = [user("q"), assistant("a")]
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        (chat(*ASKED, context="c"), exchange("q\n\nc")),
+        (chat(*ASKED, *ASKED, documents="c"), exchange("q\n\nc") + exchange()),
+        ({"prompt": ASKED[:1], "completion": ASKED[1:], "Context": "c"}, exchange("q\n\nc")),
+        (chat(user("q"), passage="c") | SIDES, pair("q\n\nc")),
+        ({"chosen": ASKED, "rejected": [user("q"), assistant("b")], "context": "c"}, pair("q\n\nc")),
+    ],
+    ids=range(5),
+)
+def test_a_context_beside_a_conversation_follows_its_first_question(record, expected, form):
+    assert all_shown(write_as(form, record)) == [expected]
+    assert not report_of(f"a.{form}").ignored_fields
+
+
+def test_documents_are_joined_one_a_line_or_as_json_and_never_twice():
+    records = [
+        chat(*ASKED, documents=["c", "d"]),
+        chat(*ASKED, documents=[{"title": "t", "text": "c"}]),
+        chat({"role": "system", "content": "Read: the mill"}, *ASKED, context="the mill"),
+    ]
+    questions = [example.prompt[-1]["content"] for example in read(write_records("a.jsonl", *records))]
+    assert questions == ["q\n\nc\nd", 'q\n\n[{"title": "t", "text": "c"}]', "q"]
+    name = write_records("a.jsonl", {"Q": ASKED[:1], "A": "a", "context": "c"})
+    assert all_shown(name, prompt_field="Q", answer_field="A") == [exchange("q\n\nc")]
+
+
+def test_a_run_of_0_2_resumes_on_conversations_without_their_context():
+    chats = [chat(user(f"q{number}"), assistant("a")) for number in range(9)]
+    then = read_corpus(DataConfig(path=[write_records("then.jsonl", *chats)])).fingerprint
+    options = DataConfig(path=[write_records("a.jsonl", *(each | {"context": "c"} for each in chats))])
+    assert find_corpus(options, then).fingerprint == then != read_corpus(options).fingerprint
