@@ -37,7 +37,10 @@ def earlier_readers(data: FileReader, val: FileReader) -> Iterator[list[FileRead
 
 
 class Format3Reader(DocumentReader):
-    """The reader of 0.2.0, which wrote checkpoint format 3. It gave a whole conversation no context."""
+    """The reader of 0.2.0, which wrote checkpoint format 3.
+
+    It gave a whole conversation no context, and an answer no reasoning where both fields are named.
+    """
 
     def parser(self, report: Report) -> RecordParser:
         return RecordParser(self.options, report, as_in_0_2=True)

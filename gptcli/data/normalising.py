@@ -99,9 +99,12 @@ class Normaliser:
         fields[prompt], value = fields.pop("<prompt>"), fields.pop("<answer>")
         if is_answer_turns(value):
             value = usual_turns(as_turns(value) or [], fields, place)
-        elif isinstance(value, list | dict) or as_turns(value):
-            text = value if isinstance(value, str) else json_line(value, f"{place}: {answer!r}")
-            value = [{"role": "assistant", "content": text}]
+        else:
+            takes_reasoning = not (self._as_in_0_2 or is_missing(value) or isinstance(value, bytes))
+            reasoning = _take_reasoning(fields, value, takes_reasoning)
+            if reasoning or isinstance(value, list | dict) or as_turns(value):
+                text = value if isinstance(value, str) else json_line(value, f"{place}: {answer!r}")
+                value = [{"role": "assistant", "content": text} | reasoning]
         if answer and answer in named and self._need_answers:
             fields[answer] = value
 
@@ -328,16 +331,23 @@ def _complete_question(
 
 
 def _attach_reasoning(fields: Fields, shape: Shape) -> None:
-    name, answer = first_of(fields, *REASONING), shape.answer
-    if not name or not answer or not _is_text(fields[name]) or _SETTING.fullmatch(fields[name].strip()):
-        return
-    if holds_reasoning(fields[answer], fields[name]):
+    """Make a plain answer the assistant's turn, if the record has reasoning to go with it."""
+    answer = fields.get(shape.answer or "")
+    is_plain = isinstance(answer, str | int | float) and not as_turns(answer)
+    takes_reasoning = is_plain and shape.templated and not shape.rejected
+    if shape.answer and (reasoning := _take_reasoning(fields, answer, takes_reasoning)):
+        fields[shape.answer] = [{"role": "assistant", "content": str(answer)} | reasoning]
+
+
+def _take_reasoning(fields: Fields, answer: Any, is_wanted: bool) -> Fields:
+    """Remove the record's reasoning, and give it as a turn's field unless the answer holds it already."""
+    name = first_of(fields, *REASONING)
+    if not name or not _is_text(fields[name]) or _SETTING.fullmatch(fields[name].strip()):
+        return {}
+    if holds_reasoning(answer, fields[name]):
         del fields[name]
-        return
-    is_plain = isinstance(fields[answer], str | int | float) and not as_turns(fields[answer])
-    if is_plain and shape.templated and not shape.rejected:
-        turn = {"role": "assistant", "content": str(fields[answer]), "reasoning_content": fields.pop(name)}
-        fields[answer] = [turn]
+        return {}
+    return {"reasoning_content": fields.pop(name)} if is_wanted else {}
 
 
 def _shape_of(fields: Fields) -> Shape | None:

@@ -27,7 +27,7 @@ from gptcli.shell import quoted
 _SHAPE_ANSWERS = {shape.answer for shape in SHAPES if not shape.rejected}
 _OTHER_NAMES = {*QUESTIONS, *REASONING, *MAY_BE_CONVERSATIONS, *SYNONYMS, *CHOICE_COLUMNS, "answers"}
 # What is still read when both fields are named.
-_BESIDE_NAMED = {*CONTEXT_FIELDS, *CHOICE_COLUMNS, "system", "system_prompt"}
+_BESIDE_NAMED = {*CONTEXT_FIELDS, *CHOICE_COLUMNS, *REASONING, "system", "system_prompt"}
 _PLACEHOLDER = re.compile("<(image|video|audio)>")
 
 
@@ -52,6 +52,7 @@ class RecordParser:
         self._known = inner.names | _OTHER_NAMES if self._is_by_name else frozenset[str]()
         if self._both:
             self._known = frozenset(_BESIDE_NAMED | {n for n in SYNONYMS if SYNONYMS[n] in _BESIDE_NAMED})
+            self._known -= {str(name).lower() for name in self._both}.intersection(REASONING)
         self._names = lru_cache(maxsize=64)(self._usual_names)
         self._normaliser = Normaliser(
             need_answers=need_answers, answer_is_named="answer" in self._alone.values(), as_in_0_2=as_in_0_2

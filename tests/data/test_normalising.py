@@ -572,3 +572,27 @@ def test_a_run_of_0_2_resumes_on_conversations_without_their_context():
     then = read_corpus(DataConfig(path=[write_records("then.jsonl", *chats)])).fingerprint
     options = DataConfig(path=[write_records("a.jsonl", *(each | {"context": "c"} for each in chats))])
     assert find_corpus(options, then).fingerprint == then != read_corpus(options).fingerprint
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("answer", "text"), [("a", "a"), (7, "7"), ({"n": 7}, '{"n": 7}')])
+def test_reasoning_is_learned_where_both_fields_are_named(answer, text, form):
+    name = write_as(form, {"Q": "q", "Reasoning": "Let me see.", "A": answer})
+    (example,) = read(name, prompt_field="Q", answer_field="A")
+    text = repr(answer) if form == "pandas.csv" and isinstance(answer, dict) else text
+    assert example.messages == (user("q"), assistant(text, reasoning_content="Let me see."))
+    assert not report_of(name, prompt_field="Q", answer_field="A").ignored_fields
+
+
+def test_reasoning_that_is_named_as_the_answer_is_only_that():
+    name = write("a.csv", "q,reasoning\nq,Let me see.\n")
+    assert all_shown(name, prompt_field="q", answer_field="Reasoning") == [exchange("q", "Let me see.")]
+
+
+def test_a_run_of_0_2_resumes_on_named_answers_without_their_reasoning():
+    def options(name, **more):
+        records = ({"Q": f"q{number}", "A": "a"} | more for number in range(9))
+        return DataConfig(path=[write_records(name, *records)], prompt_field="Q", answer_field="A")
+
+    then, now = read_corpus(options("then.jsonl")).fingerprint, options("a.jsonl", reasoning="Let me see.")
+    assert find_corpus(now, then).fingerprint == then != read_corpus(now).fingerprint
