@@ -46,7 +46,7 @@ def loaded(checkpoint=None, **placement):
 
 def feeds_of(model):
     """A list that gains every `Feed` that the model's engine is given."""
-    engine, feeds = model._engine, []
+    engine, feeds = model._loaded.engine, []
     hidden = engine.hidden
 
     def watched(cache, batch):

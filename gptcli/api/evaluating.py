@@ -3,15 +3,17 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from gptcli.api.loaded import LoadedModel
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.locating import run_of
 from gptcli.checkpoint.runs import RunFolder
-from gptcli.config.schema import DataConfig, SamplingConfig, ScoringConfig
+from gptcli.config.loading import load_section
+from gptcli.config.schema import DataConfig, SamplingConfig, ScoringConfig, WithModel
 from gptcli.data.documents import DocumentReader
 from gptcli.data.example_tokens import ExampleEncoder
 from gptcli.data.examples import Document, Example
@@ -36,41 +38,36 @@ _FIELD_KEYS = ("text_field", "prompt_field", "answer_field", "list_field")
 ProgressListener = Callable[[int, int], object]  # called with the new progress and the estimated total
 
 
-class Candidate(NamedTuple):
-    """A model to score."""
-
-    name: str  # to find its run by
-    decoder: Decoder  # which has its engine and its checkpoint
-    computing: Callable[[str], AbstractContextManager[None]]  # sets its threads; takes advice on memory
-
-
 def evaluate(
-    model: Candidate,
-    baseline: Candidate | None,
+    model: LoadedModel,
     paths: Sequence[str],
     reading: DataConfig,
     options: ScoringConfig,
     on_progress: ProgressListener,
+    baseline: LoadedModel | None = None,
 ) -> Score:
     """Without `paths`, both models get the validation text of the first."""
+    if baseline is None and options.baseline is not None:
+        # As it is stored, so that a model can be compared with itself rounded or adapted.
+        placement = {"device": model.device, "threads": model.threads, "engine": model.engine_choice}
+        baseline = LoadedModel(load_section(WithModel, "generate", placement | {"model": options.baseline}))
     _check_options_apply(options)
-    candidates = [model] if baseline is None else [model, baseline]
+    models = [model] if baseline is None else [model, baseline]
     if not paths:
-        paths, reading = _own_validation_text(model.name, options)
+        paths, reading = _own_validation_text(model.trained_as, options)
         reader = DocumentReader(paths, reading)
     else:
         reader = DocumentReader(paths, reading)
-        _read_as_in_training(reader, model.name)
+        _read_as_in_training(reader, model.trained_as)
     if options.task == "text":
-        return _evaluate_text(candidates, reader, options, on_progress)
+        return _evaluate_text(models, reader, options, on_progress)
 
     if options.mistakes is not None:
-        _check_can_write(Path(options.mistakes), paths, candidates)
+        _check_can_write(Path(options.mistakes), paths, models)
     items = (read_examples if options.task in ("answer", "preference") else read_questions)(reader, options)
-    total = len(items) * len(candidates)
+    total = len(items) * len(models)
     graded = [
-        _grade(each, items, reader.options, options, lambda done: on_progress(done, total))
-        for each in candidates
+        _grade(each, items, reader.options, options, lambda done: on_progress(done, total)) for each in models
     ]
     if options.mistakes is not None:
         _write_mistakes(Path(options.mistakes), *graded)
@@ -78,22 +75,22 @@ def evaluate(
 
 
 def _evaluate_text(
-    candidates: list[Candidate], reader: DocumentReader, options: ScoringConfig, on_progress: ProgressListener
+    models: list[LoadedModel], reader: DocumentReader, options: ScoringConfig, on_progress: ProgressListener
 ) -> TextScore:
     # The first model decides what a document is, so that both are scored on the same bytes.
     documents = reader.options.documents
-    by_line = (candidates[0].decoder.checkpoint.documents if documents == "auto" else documents) == "line"
+    by_line = (models[0].checkpoint.documents if documents == "auto" else documents) == "line"
     read_quietly = partial(reader.read, by_line=by_line, tell=lambda note: None)
-    total = max(bytes_to_score(read_quietly(), options), 1) * len(candidates)
+    total = max(bytes_to_score(read_quietly(), options), 1) * len(models)
     results: list[Any] = []
-    for _, decoder, computing in candidates:
-        cells = LossCells() if len(candidates) > 1 else None
+    for model in models:
+        cells = LossCells() if len(models) > 1 else None
         beginnings = (each if isinstance(each, Example) else next(iter(each)) for each in read_quietly())
-        encoder = _encoder(decoder.checkpoint, reader.options, beginnings)
-        with computing("Lower --batch-size or --context."):
+        encoder = _encoder(model.checkpoint, reader.options, beginnings)
+        with model.computing("Lower --batch-size or --context."):
             score = score_text(
-                decoder.engine,
-                decoder.checkpoint,
+                model.engine,
+                model.checkpoint,
                 read_quietly() if results else reader.read(by_line=by_line),
                 options,
                 lambda done: on_progress(done, total),
@@ -101,24 +98,24 @@ def _evaluate_text(
                 cells=cells,
             )
         results += [score, cells]
-    return compare_texts(*results) if len(candidates) > 1 else score
+    return compare_texts(*results) if len(models) > 1 else score
 
 
 def _grade(
-    candidate: Candidate,
+    model: LoadedModel,
     items: Any,
     reading: DataConfig,
     options: ScoringConfig,
     tell: Callable[[int], object],
 ) -> Graded:
-    engine, checkpoint = candidate.decoder.engine, candidate.decoder.checkpoint
+    engine, checkpoint = model.engine, model.checkpoint
     examples = items.values() if isinstance(items, dict) else ()
     shared: dict[str, Any] = {"encoder": _encoder(checkpoint, reading, examples), "on_progress": tell}
     if options.task == "answer":
-        generate = partial(_greedy_replies, candidate.decoder, options.batch_size)
-        with candidate.computing("Lower --batch-size or --max-tokens."):
+        generate = partial(_greedy_replies, model.decoder, options.batch_size)
+        with model.computing("Lower --batch-size or --max-tokens."):
             return score_answers(checkpoint, items, generate, max_tokens=options.max_tokens, **shared)
-    with candidate.computing("Lower --batch-size or --context."):
+    with model.computing("Lower --batch-size or --context."):
         if options.task == "preference":
             return score_preferences(engine, checkpoint, items, options, **shared)
         return score_task(engine, checkpoint, items, options, tell)
@@ -188,7 +185,7 @@ def _own_validation_text(model: str, options: ScoringConfig) -> tuple[list[str],
     return [os.fspath(run.verified_validation())], DataConfig(control_tokens=control_tokens)
 
 
-def _check_can_write(out: Path, paths: Sequence[str], candidates: list[Candidate]) -> None:
+def _check_can_write(out: Path, paths: Sequence[str], models: list[LoadedModel]) -> None:
     """Refuse, before any work, a name for the mistakes that cannot be written or would destroy something."""
     nearest = next(parent for parent in out.absolute().parents if os.path.lexists(parent))
     if str(out) == STDIN or (out.exists() and not out.is_file()) or not nearest.is_dir():
@@ -196,7 +193,7 @@ def _check_can_write(out: Path, paths: Sequence[str], candidates: list[Candidate
     if not out.exists():
         return
     file, data = out.resolve(), list(paths)
-    for run in filter(None, (run_of(candidate.name) for candidate in candidates)):
+    for run in filter(None, (run_of(model.trained_as) for model in models)):
         with suppress(InputError):  # scoring does not need the config, so its damage is no reason to fail
             trained_on = run.read_config().data
             data += [*trained_on.path, *trained_on.val]

@@ -99,7 +99,8 @@ def evaluate(
 
 
 def _score(settings: "EvalConfig", paths: list[str], reading: "DataConfig") -> dict[str, Any]:
-    from gptcli.api.model import Model
+    from gptcli.api import evaluating
+    from gptcli.api.loaded import LoadedModel
 
     done = 0
     with Meter() as meter:
@@ -109,7 +110,9 @@ def _score(settings: "EvalConfig", paths: list[str], reading: "DataConfig") -> d
             done += more
             meter.show(done / total, "scoring")
 
-        return dataclasses.asdict(Model(settings)._score(paths, reading, settings, on_progress))
+        return dataclasses.asdict(
+            evaluating.evaluate(LoadedModel(settings), paths, reading, settings, on_progress)
+        )
 
 
 @contextmanager

@@ -66,22 +66,24 @@ def generate(flags: Flags, prompt: options.Prompt = None) -> None:
     elif settings.prompt is not None:
         texts = [_piped(config.data) if prompt == "-" else settings.prompt]
 
-    from gptcli.api.model import Model
+    from gptcli.api.loaded import LoadedModel
     from gptcli.cli.generate_display import print_samples
     from gptcli.generation.sequence import Sample
 
-    loaded = Model(settings)
-    settings, control_tokens = loaded._defaults.under(settings), config.data.control_tokens
+    loaded = LoadedModel(settings)
+    settings, control_tokens = loaded.defaults.under(settings), config.data.control_tokens
     if not texts and settings.chat and sys.stdin.isatty():
         from gptcli.cli.chat import converse
 
         converse(
-            loaded._conversation(settings, control_tokens),
-            lambda answer: print_samples(loaded._decoding(iter(answer), settings), [""], 1, flags.as_json),
+            loaded.conversation(settings, control_tokens),
+            lambda answer: print_samples(
+                loaded.while_computing(iter(answer), settings), [""], 1, flags.as_json
+            ),
         )
     else:
         texts = texts or [_piped(config.data) if settings.chat else ""]
-        events, each = loaded._events(texts, settings, control_tokens), settings.num_samples
+        events, each = loaded.generate(texts, settings, control_tokens), settings.num_samples
         if settings.novel:  # a prompt may get fewer samples than were asked for
             found = list(events)
             events, texts, each = iter(found), [e.prompt for e in found if isinstance(e, Sample)], 1

@@ -66,13 +66,13 @@ def serve(
         if not address.is_local and api_key is None:
             notes.warning(f"Anyone who can reach {address.url} can use the model. Guard it with --api-key.")
 
-        from gptcli.api.model import Model
+        from gptcli.api.loaded import LoadedModel
         from gptcli.cli.quantizing import fill_cache
         from gptcli.serve.limits import Limits
         from gptcli.serve.server import Server
         from gptcli.serve.service import Service
 
-        loaded = Model(settings, fill_cache=fill_cache)
+        loaded = LoadedModel(settings, fill_cache=fill_cache)
         service = Service(loaded, settings, Limits(), config.data.control_tokens)
 
         def announce() -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from gptcli.api.model import Model
+from gptcli.api.loaded import LoadedModel
 from gptcli.config.schema import ControlTokens, SamplingConfig
 from gptcli.errors import InputError, RunError, notes
 from gptcli.generation.prompts import last_tokens, text_prompt
@@ -87,7 +87,7 @@ class AttentionMaps:
 
 
 def attention_maps(
-    model: Model,
+    model: LoadedModel,
     text: str,
     options: SamplingConfig,
     layer: int | None = None,
@@ -95,21 +95,21 @@ def attention_maps(
     control_tokens: ControlTokens | None = None,
 ) -> AttentionMaps:
     """The maps for the tokens that `generate --no-heal` would feed. No `layer` or `head` means all."""
-    arch = model._checkpoint.arch
+    arch = model.checkpoint.arch
     layers, heads = _chosen("layer", layer, arch.layers), _chosen("head", head, arch.heads)
     layers = [number for number in layers if arch.mixer(number) == "attention"]
     if not layers:
         raise InputError(f"{model.name} has no attention{'' if layer is None else f' in layer {layer}'}.")
-    options = model._defaults.under(options).model_copy(update={"heal": False})
-    ids = text_prompt(text, model._checkpoint, options, control_tokens).tokens
+    options = model.defaults.under(options).model_copy(update={"heal": False})
+    ids = text_prompt(text, model.checkpoint, options, control_tokens).tokens
     if len(ids) > arch.context:
         notes.warning(
             f"The text has {len(ids):,} tokens. It is cut to the last {arch.context:,}, the context."
         )
         ids = last_tokens(ids, arch.context, model.tokenizer)
         text = "…" + model.tokenizer.decode(ids)
-    with model._computing("Give a shorter text."):
-        queries, keys = _queries_and_keys(model.module, ids, layers)
+    with model.computing("Give a shorter text."):
+        queries, keys = _queries_and_keys(model.module(), ids, layers)
     if not all(tensor.isfinite().all() for tensor in (*queries.values(), *keys.values())):
         raise RunError("The queries or keys hold NaN or infinity. The weights are broken.")
     tokens = [Token.of(model.tokenizer, token) for token in ids]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gptcli import sampling
-from gptcli.api.model import Model
+from gptcli.api.loaded import LoadedModel
 from gptcli.config.schema import ControlTokens, SamplingConfig
 from gptcli.config.values import SEED_LIMIT
 from gptcli.engines.base import Feed
@@ -169,15 +169,15 @@ def choice_from_logits(
 
 
 def choice_after_prompt(
-    model: Model,
+    model: LoadedModel,
     text: str,
     settings: Sequence[SamplingConfig],
     rows: int,
     draws: int,
     control_tokens: ControlTokens | None = None,
 ) -> NextToken:
-    settings = [model._defaults.under(options) for options in settings]
-    options, checkpoint = settings[0], model._checkpoint
+    settings = [model.defaults.under(options) for options in settings]
+    options, checkpoint = settings[0], model.checkpoint
     prompt, context = text_prompt(text, checkpoint, options, control_tokens), checkpoint.arch.context
     if len(prompt.tokens) > context:
         notes.warning(
@@ -187,9 +187,9 @@ def choice_after_prompt(
         notes.info(f"Healing: the end of the prompt, {label(prompt.unfinished)}, is being chosen again.")
     if prompt.splits:
         notes.info("`generate` also draws from other splits of the prompt's end, which are not shown.")
-    sequence = next(model._decoder.sequences([prompt], options))
-    engine, window = model._engine, sequence.window
-    with model._computing("Give a shorter prompt."):
+    sequence = next(model.decoder.sequences([prompt], options))
+    engine, window = model.engine, sequence.window
+    with model.computing("Give a shorter prompt."):
         logits = np.asarray(engine.forward(engine.new_cache(1, len(window)), [Feed(0, 0, window)]))
         found = _likeliest(model, prompt, options, rows)
 
@@ -238,11 +238,11 @@ def likeliest_ngrams(
     return [NgramIds(each.token_ids, each.logprobs) for each, _ in branches[:count]]
 
 
-def _likeliest(model: Model, prompt: Prompt, options: SamplingConfig, rows: int) -> list[NgramIds]:
+def _likeliest(model: LoadedModel, prompt: Prompt, options: SamplingConfig, rows: int) -> list[NgramIds]:
     if options.joint == 1:
         return []
     width = options.joint_width or JOINT_WIDTH
-    return likeliest_ngrams(model._decoder, prompt, options.joint, min(rows, _MOST_NGRAMS), width)
+    return likeliest_ngrams(model.decoder, prompt, options.joint, min(rows, _MOST_NGRAMS), width)
 
 
 def _choice(

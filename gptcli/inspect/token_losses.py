@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gptcli.api.model import Model
+from gptcli.api.loaded import LoadedModel
 from gptcli.config.schema import DataConfig, ScoringConfig
 from gptcli.data.tokens import Marked, TextEncoder, settle_control_tokens
 from gptcli.engines.base import Engine, Feed
@@ -86,10 +86,10 @@ class TokenLosses:
 
 
 def token_losses(
-    model: Model, text: str, options: ScoringConfig, reading: DataConfig | None = None
+    model: LoadedModel, text: str, options: ScoringConfig, reading: DataConfig | None = None
 ) -> TokenLosses:
     tokenizer, reading = model.tokenizer, reading or DataConfig()
-    by_line = (model._checkpoint.documents if reading.documents == "auto" else reading.documents) == "line"
+    by_line = (model.checkpoint.documents if reading.documents == "auto" else reading.documents) == "line"
     documents = [line for line in text.split("\n") if line.strip()] if by_line else [text]
     encoder = TextEncoder(tokenizer, settle_control_tokens(reading.control_tokens, documents, tokenizer))
     parts = list(run_of_texts(([document] for document in documents), encoder))
@@ -97,8 +97,8 @@ def token_losses(
     if not ids:
         raise InputError("There are no tokens in this text. Give some text, or - to read it from stdin.")
 
-    with model._computing("Lower --context."):
-        found = list(_predictions(model._engine, parts, encoder.bos, options))
+    with model.computing("Lower --context."):
+        found = list(_predictions(model.engine, parts, encoder.bos, options))
     predictions = [*[(None, None)] * (len(ids) - len(found)), *found]
     pieces = [tokenizer.pieces[token] or b"" for token in ids]
     losses = [

@@ -67,11 +67,11 @@ def routes(service: Service) -> APIRouter:
         return json_response(
             {
                 "model": service.name,
-                "engine": " ".join(filter(None, [model._engine.name, model._checkpoint.quantization])),
+                "engine": " ".join(filter(None, [model.engine.name, model.checkpoint.quantization])),
                 "context": service.capacity,
                 "max_tokens": service.limits.max_tokens,
                 "defaults": service.defaults.model_dump(include=shown),
-                "chat": model._checkpoint.chat_template is not None,
+                "chat": model.checkpoint.chat_template is not None,
                 "system": service.system,
                 "constraint": next(iter(service.defaults.constraints), None),
                 "instance": instance,
@@ -99,7 +99,7 @@ class NextToken:
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._chooser = TokenChooser(service.model.tokenizer, service.model._engine.arch.vocab_size)
+        self._chooser = TokenChooser(service.model.tokenizer, service.model.engine.arch.vocab_size)
         self._turn = asyncio.Lock()
         self._slots: Slots | None = None
         self._tokens: list[int] = []
@@ -127,11 +127,11 @@ class NextToken:
             options = body.options(service.defaults).model_copy(update=changes)
             prompt = service.prompt(body.prompt, options)
             with blaming("response_format"):
-                return next(service.model._decoder.sequences([prompt], options)), said
+                return next(service.model.decoder.sequences([prompt], options)), said
 
     def _read_towards(self, tokens: list[int]) -> None:
         """Prefill one chunk of the prompt, so that a long one does not stall the replies under way."""
-        self._slots = self._slots or Slots(self._service.model._engine, 1, self._service.capacity)
+        self._slots = self._slots or Slots(self._service.model.engine, 1, self._service.capacity)
         part = tokens[: self._slots.cached(0, tokens) + PROMPT_TOKENS_PER_STEP]
         self._logits = self._slots.forward({0: SlotInput(part)})[0]
         self._tokens = part

@@ -8,7 +8,7 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from gptcli import runtime
-from gptcli.api.model import Model
+from gptcli.api.loaded import LoadedModel
 from gptcli.config.schema import ControlTokens, SamplingConfig
 from gptcli.errors import InputError
 from gptcli.generation.prompts import Prompt, text_prompt
@@ -61,35 +61,35 @@ class TokenNames:
 class Service:
     def __init__(
         self,
-        model: Model,
+        model: LoadedModel,
         defaults: SamplingConfig,
         limits: Limits,
         control_tokens: ControlTokens | None = None,
     ) -> None:
         """`control_tokens` is for raw prompts alone. What a client spells out in a message stays text."""
-        defaults = model._defaults.under(defaults.model_copy(update={"chat": True}))
+        defaults = model.defaults.under(defaults.model_copy(update={"chat": True}))
         self.model = model
         self._control_tokens = control_tokens
         self.limits = limits
         self.defaults = defaults.model_copy(update={"chat": False, "system": None})
         self.created = int(time.time())
-        self.capacity = min(model._engine.arch.context, limits.context)
-        visible = model._decoder.spelling.visible
+        self.capacity = min(model.engine.arch.context, limits.context)
+        visible = model.decoder.spelling.visible
         self.names = TokenNames(model.tokenizer, visible)
         self.system = defaults.system
-        self._chats = Chats(model._checkpoint, self.system, visible)
+        self._chats = Chats(model.checkpoint, self.system, visible)
         # Bad defaults should stop the start, not fail each request.
-        check_bias(defaults.logit_bias, model._engine.arch.vocab_size)
-        model._decoder.grammar(defaults)
-        with model._computing("Lower generate.batch_size."):
+        check_bias(defaults.logit_bias, model.engine.arch.vocab_size)
+        model.decoder.grammar(defaults)
+        with model.computing("Lower generate.batch_size."):
             slots = defaults.batch_size or self._fitting_slots()
-            scheduler = model._decoder.scheduler(defaults, slots, self.capacity)
-        self.worker = Worker(scheduler, model._computing, limits)
+            scheduler = model.decoder.scheduler(defaults, slots, self.capacity)
+        self.worker = Worker(scheduler, model.computing, limits)
 
     @property
     def name(self) -> str:
         """With an adapter it is the adapter's, since it is not the base model that answers."""
-        return self.model._trained_as
+        return self.model.trained_as
 
     def check_name(self, name: str | None) -> None:
         """Refuse a request for another model. The last part of this model's path counts as its name too."""
@@ -104,7 +104,7 @@ class Service:
             options = options.model_copy(update={"heal": False})
         prompts = [self.prompt(prompt, options) for prompt in body.prompt]
         with blaming("response_format"):
-            grammar = self.model._decoder.grammar(options)
+            grammar = self.model.decoder.grammar(options)
         return self._sequences(prompts, "prompt", options, grammar, body.logprobs or 0, score_prompt)
 
     def for_chat(self, body: ChatBody) -> list[Sequence]:
@@ -112,7 +112,7 @@ class Service:
 
     def chat(self, body: ChatBody) -> tuple[list[Sequence], AnswerForm]:
         options = self._options(body, 1)
-        if self.model._checkpoint.chat_template is None:
+        if self.model.checkpoint.chat_template is None:
             message = f"{self.name} has no chat template, so it only continues text: /v1/completions."
             raise ApiError(400, message, param="messages", code="no_chat_template")
         with blaming("messages"):
@@ -121,7 +121,7 @@ class Service:
         grammar = None
         if not form.is_free:
             with blaming("tools" if form.tools else "response_format"):
-                grammar = self.model._decoder.compiler.compile(form.lark(), "The form of the answer")
+                grammar = self.model.decoder.compiler.compile(form.lark(), "The form of the answer")
         return self._sequences([prompt], "messages", options, grammar, body.top_logprobs, False), form
 
     def prompt(self, given: str | list[int], options: SamplingConfig) -> Prompt:
@@ -129,7 +129,7 @@ class Service:
         tokenizer = self.model.tokenizer
         with blaming("prompt"):
             if isinstance(given, str):
-                prompt = text_prompt(given, self.model._checkpoint, options, self._control_tokens)
+                prompt = text_prompt(given, self.model.checkpoint, options, self._control_tokens)
             else:
                 for token in given:
                     if not 0 <= token < tokenizer.vocab_size or tokenizer.pieces[token] is None:
@@ -149,7 +149,7 @@ class Service:
             changes |= {"json_schema": body.response_format.definition, "regex": None, "choice": []}
         options = body.options(self.defaults).model_copy(update=changes)
         with blaming("logit_bias"):
-            check_bias(options.logit_bias, self.model._engine.arch.vocab_size)
+            check_bias(options.logit_bias, self.model.engine.arch.vocab_size)
         return options
 
     def _check_room(self, prompt: Prompt, param: str) -> None:
@@ -159,7 +159,7 @@ class Service:
 
     def _bounded(self, prompts: list[Prompt], options: SamplingConfig, param: str) -> SamplingConfig:
         """`max_tokens` is an upper bound, and clients send a large one to mean "as many as fit"."""
-        context = self.model._engine.arch.context
+        context = self.model.engine.arch.context
         bare = options.model_copy(update={"max_tokens": 0})
         room = self.capacity - max(capacity_for(prompt, bare, context) for prompt in prompts)
         can_slide = self.capacity == context  # along the context, in a slot that holds it all
@@ -190,7 +190,7 @@ class Service:
                 f"but a request may have at most {self.limits.request_tokens:,}."
             )
             raise ApiError(400, message, param="n" if options.num_samples > 1 else param)
-        decoder = self.model._decoder
+        decoder = self.model.decoder
         prompts = [
             self.worker.submit_call(partial(decoder.weigh, each)).result() if each.splits else each
             for each in prompts
@@ -203,6 +203,6 @@ class Service:
 
     def _fitting_slots(self) -> int:
         """The number of slots whose KV caches, when full, take a quarter of the memory."""
-        arch = self.model._engine.arch
+        arch = self.model.engine.arch
         slot_bytes = 4 * arch.cached_per_token * self.capacity
-        return max(min(runtime.total_memory(self.model._device) // 4 // slot_bytes, _MOST_DEFAULT_SLOTS), 1)
+        return max(min(runtime.total_memory(self.model.device) // 4 // slot_bytes, _MOST_DEFAULT_SLOTS), 1)

@@ -222,7 +222,7 @@ def test_a_character_that_the_model_lacks_is_named():
 
 def test_a_grammar_that_fails_ends_only_its_own_sample():
     model = model_of(learn_alphabet(["abc"]))
-    decoder, plain = model._decoder, SamplingConfig()
+    decoder, plain = model._loaded.decoder, SamplingConfig()
     scheduler, prompt = decoder.scheduler(plain, 2, 32), text_prompt("a", decoder.checkpoint, plain)
     for pattern in ("[ab]z", "[ab]{5}"):
         scheduler.add(*decoder.sequences([prompt], SamplingConfig(regex=pattern)))
@@ -236,7 +236,7 @@ def test_a_grammar_that_fails_ends_only_its_own_sample():
 
 def test_a_lark_grammar_holds_free_text_a_control_token_and_a_schema():
     model = model_of(hub_tokenizer("qwen"))
-    decoder, control = model._decoder, model.tokenizer.control_tokens["<|end|>"]
+    decoder, control = model._loaded.decoder, model.tokenizer.control_tokens["<|end|>"]
     rule = json_rule(SCHEMAS["definitions"], "the tool")
     grammar = decoder.compiler.compile(
         f"start: /[a-z]{{2,9}}/ <[{control}]> call <[{control}]>\ncall: {rule}", "tools"

@@ -22,7 +22,7 @@ def chat_model(context, **placement):
 
 def conversation_with(model, **options):
     options = SamplingConfig(chat=True, max_tokens=5, seed=0, temperature=0, **options)
-    return Conversation(model._decoder, options)
+    return Conversation(model._loaded.decoder, options)
 
 
 def test_a_conversation_reads_only_each_new_turn(placement):

@@ -18,8 +18,8 @@ def chatting(checkpoint, **placement):
 
 def caches_of(model):
     """A list that gains the slots and the capacity of each new cache."""
-    sizes, new_cache = [], model._engine.new_cache
-    model._engine.new_cache = lambda *size: sizes.append(size) or new_cache(*size)
+    sizes, new_cache = [], model._loaded.engine.new_cache
+    model._loaded.engine.new_cache = lambda *size: sizes.append(size) or new_cache(*size)
     return sizes
 
 
@@ -47,7 +47,7 @@ def test_short_chats_take_no_cache_for_a_huge_context_and_run_as_one_batch():
 def test_answers_that_outgrow_their_slots_are_the_same_and_keep_to_the_memory(monkeypatch, placement, how):
     model = chatting(tiny_checkpoint(context=500), **placement)
     budget = 4 * 300
-    monkeypatch.setattr(decoding, "_CACHE_NUMBERS", budget * model._engine.arch.cached_per_token)
+    monkeypatch.setattr(decoding, "_CACHE_NUMBERS", budget * model._loaded.engine.arch.cached_per_token)
     bias = {model.tokenizer.end_id: -6 if "regex" in how else -1}
     options = {"chat": True, "seed": 3, "num_samples": 8, "temperature": 4, "logit_bias": bias} | how
     sizes = caches_of(model)
@@ -74,7 +74,7 @@ def test_a_search_outgrows_its_slots_too(how):
 
 def test_a_conversation_has_no_limit_and_goes_on_after_a_full_context():
     model = chatting(reciting([*b"\naba"], context=2500))
-    conversation = model._conversation(SamplingConfig(chat=True))
+    conversation = model._loaded.conversation(SamplingConfig(chat=True))
     for message in ("Hi", "Again"):
         *_, answer = conversation.reply(message)
         assert answer.prompt_tokens + len(answer.text) == 2500

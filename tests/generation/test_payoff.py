@@ -19,7 +19,7 @@ def written(draft, guess_seconds, samples=1):
     def clock():
         return sum(1 + guess_seconds * (feed.outputs - 1) for feed in feeds)
 
-    decoder = Decoder(model._engine, checkpoint, model._decoder._open_draft, clock)
+    decoder = Decoder(model._loaded.engine, checkpoint, model._loaded.decoder._open_draft, clock)
     options = SamplingConfig(
         temperature=0, max_tokens=300, draft=draft, draft_tokens=None if draft == "none" else 2
     )
@@ -49,10 +49,12 @@ def test_a_drafter_that_is_wrong_is_seldom_asked_but_is_tried_again(draft):
     checkpoint = with_heads(tiny_checkpoint(context=512))
     model, smaller = loaded(checkpoint), loaded(tiny_checkpoint("gpt2", layers=1, context=512))
     feeds, asked = feeds_of(model), []
-    drafting = (model if draft == "heads" else smaller)._engine
+    drafting = (model if draft == "heads" else smaller)._loaded.engine
     rough_logits = drafting.rough_logits
     drafting.rough_logits = lambda *arguments: asked.append(len(feeds)) or rough_logits(*arguments)
-    decoder = Decoder(model._engine, checkpoint, lambda name: drafting, lambda: len(feeds) + len(asked) / 2)
+    decoder = Decoder(
+        model._loaded.engine, checkpoint, lambda name: drafting, lambda: len(feeds) + len(asked) / 2
+    )
     options = SamplingConfig(max_tokens=400, seed=0, ignore_eos=True, draft=draft)
     list(decoder.run([text_prompt("The", checkpoint, options)], options))
     assert len(asked) < 12 and asked[-1] > SHORTEST_PAUSE

@@ -17,14 +17,14 @@ from tests.support import tiny_checkpoint
 
 def sequence_of(model, text, alternatives=0, score_prompt=False, **options):
     prompt = text if isinstance(text, Prompt) else Prompt(text, list(text.encode()), frozenset())
-    (sequence,) = model._decoder.sequences(
+    (sequence,) = model._loaded.decoder.sequences(
         [prompt], SamplingConfig(**options), alternatives=alternatives, score_prompt=score_prompt
     )
     return sequence
 
 
 def scheduler_of(model, slots=3, per_step=4):
-    return Scheduler(Slots(model._engine, slots, 32), model._checkpoint, per_step)
+    return Scheduler(Slots(model._loaded.engine, slots, 32), model._loaded.checkpoint, per_step)
 
 
 def finish(scheduler, *sequences):
@@ -76,7 +76,7 @@ def test_a_prompt_is_scored_in_parts_even_if_its_slot_knows_it(text, max_tokens,
     assert [token.id for token in scores.tokens] == list(text.encode()[1:])
     assert max(feed.outputs for feed in feeds) <= 4
     with torch.no_grad():
-        rows = model._checkpoint.build_module()(torch.tensor([list(text.encode())]))[0].log_softmax(-1)
+        rows = model._loaded.checkpoint.build_module()(torch.tensor([list(text.encode())]))[0].log_softmax(-1)
     for token, row in zip(scores.tokens + drawn, rows, strict=False):
         assert token.logprob == pytest.approx(row[token.id].item(), abs=1e-3)
         assert [other for other, _ in token.top] == row.topk(3).indices.tolist()
@@ -104,14 +104,16 @@ def test_one_failure_does_not_end_the_rest(placement):
     model = loaded(checkpoint, **placement)
     prompts = [Prompt(text, [ord(text)], frozenset()) for text in "a!b"]
     scheduler = scheduler_of(model)
-    events = finish(scheduler, *model._decoder.sequences(prompts, SamplingConfig(max_tokens=2, seed=0)))
+    events = finish(
+        scheduler, *model._loaded.decoder.sequences(prompts, SamplingConfig(max_tokens=2, seed=0))
+    )
     ends = {event.sequence.prompt.text: type(event) for event in events}
     assert ends == {"a": Finished, "!": Failed, "b": Finished} and scheduler.free == 3
 
 
 @pytest.mark.parametrize("tokens", [[], [-1], [9999], [1] * 7])
 def test_what_would_break_the_shared_pass_is_refused(tokens, model):
-    scheduler = model._decoder.scheduler(SamplingConfig(), 1, 8)
+    scheduler = model._loaded.decoder.scheduler(SamplingConfig(), 1, 8)
     with pytest.raises(InputError):
         scheduler.add(sequence_of(model, Prompt("", tokens, frozenset()), max_tokens=2))
     assert scheduler.free == 1
@@ -124,5 +126,5 @@ def test_a_prompt_may_be_spelled_again_in_several_tokens(respell, tokens, text):
     tokenizer = BpeTokenizer.from_merged("bpe", [b"bc", b"abx"])
     model = loaded(reciting([ord(">"), ord("a"), 256, ord("!"), ord("?")], tokenizer))
     prompt = Prompt(">ab", [ord(">")], frozenset(), b"ab", respell)
-    *_, sample = model._decoder.run([prompt], SamplingConfig(temperature=0, max_tokens=len(text)))
+    *_, sample = model._loaded.decoder.run([prompt], SamplingConfig(temperature=0, max_tokens=len(text)))
     assert (sample.token_ids, sample.text) == (tokens, text)

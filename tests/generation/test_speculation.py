@@ -138,7 +138,7 @@ def test_native_heads_equal_the_module(family, quantize):
     pytest.importorskip("gptcli.kernels._inference", reason="the native engine is not built")
     checkpoint = with_heads(tiny_checkpoint(family, width=40))
     native, reference = (
-        loaded(checkpoint, engine=name, device="cpu", quantize=quantize)._decoder._future
+        loaded(checkpoint, engine=name, device="cpu", quantize=quantize)._loaded.decoder._future
         for name in ("native", "torch")
     )
     states = torch.randn(3, 40, generator=torch.Generator().manual_seed(0)).numpy()
@@ -152,7 +152,7 @@ def test_native_heads_equal_the_module(family, quantize):
 
 def test_rough_logits_are_exact_for_common_tokens_and_those_of_the_context():
     pytest.importorskip("gptcli.kernels._inference", reason="the native engine is not built")
-    engine = loaded(tiny_checkpoint(vocab_size=5001), engine="native", quantize="int8")._engine
+    engine = loaded(tiny_checkpoint(vocab_size=5001), engine="native", quantize="int8")._loaded.engine
     hidden = engine.hidden(engine.new_cache(1, 4), [Feed(0, 0, [1, 2], 2)])
     rough, kept = engine.rough_logits(hidden, [7, 4500, 5000]), [*range(4096), 4500, 5000]
     assert np.array_equal(rough[:, kept], engine.logits(hidden)[:, kept])
@@ -166,7 +166,7 @@ def test_a_chat_is_the_same_with_drafts(how, eager):
     model = loaded(with_heads(checkpoint))
     answers = []
     for options in ({}, how):
-        reply = model._conversation(SamplingConfig(seed=1, max_tokens=8, top_k=3, **options)).reply
+        reply = model._loaded.conversation(SamplingConfig(seed=1, max_tokens=8, top_k=3, **options)).reply
         answers.append([list(reply(text))[-1].token_ids for text in ("ab", "ba", "abab")])
     assert answers[0] == answers[1]
 
@@ -174,8 +174,8 @@ def test_a_chat_is_the_same_with_drafts(how, eager):
 def test_the_draft_model_is_quantised_as_the_model_is(placement):
     name = saved(tiny_checkpoint(layers=1), "smaller")
     engines = [
-        loaded(quantize="int4", **placement)._decoder._open_draft(name),
-        loaded(tiny_checkpoint(layers=1), quantize="int4", **placement)._engine,
+        loaded(quantize="int4", **placement)._loaded.decoder._open_draft(name),
+        loaded(tiny_checkpoint(layers=1), quantize="int4", **placement)._loaded.engine,
     ]
     np.testing.assert_allclose(
         *(engine.forward(engine.new_cache(1, 2), [Feed(0, 0, [1, 2])]) for engine in engines), atol=1e-5
@@ -199,7 +199,10 @@ def test_missing_heads_and_another_vocabulary_are_refused():
 
 def test_heads_wait_for_a_state_after_a_window_that_was_read_again_in_parts(placement, eager):
     model = loaded(with_heads(tiny_checkpoint(tokenizer=LETTERS, context=16)), **placement)
-    decoder, options = model._decoder, SamplingConfig(max_tokens=30, seed=1, ignore_eos=True, draft="heads")
+    decoder, options = (
+        model._loaded.decoder,
+        SamplingConfig(max_tokens=30, seed=1, ignore_eos=True, draft="heads"),
+    )
     # Of the 8 tokens that a slide keeps, one step reads all but the last.
     stepper = decoder.scheduler(options, 1, 16, prompt_tokens_per_step=7)
     *_, sample = decoder.run([text_prompt("ab", decoder.checkpoint, options)], options, stepper)

@@ -16,7 +16,7 @@ TEXT = "The miller crosses a narrow bridge at dawn."
 @torch.no_grad()
 def test_weights_times_values_give_the_fused_output(family, quantize):
     model = loaded(tiny_checkpoint(family, kv_heads=2), engine="torch", quantize=quantize)
-    maps = attention_maps(model, TEXT * 2, SamplingConfig())
+    maps = attention_maps(model._loaded, TEXT * 2, SamplingConfig())
     calls = []
     for block in model.module.blocks:
         block.attention.register_forward_hook(lambda *call: calls.append(call))
@@ -30,7 +30,7 @@ def test_weights_times_values_give_the_fused_output(family, quantize):
 
 
 def test_the_mask_hides_only_the_future():
-    steps = attention_maps(loaded(engine="torch"), TEXT, SamplingConfig(), 1, 3).steps(1, 3)
+    steps = attention_maps(loaded(engine="torch")._loaded, TEXT, SamplingConfig(), 1, 3).steps(1, 3)
     past = torch.ones_like(steps.scores, dtype=torch.bool).tril()
     assert steps.scores.isfinite().all()
     assert torch.equal(steps.masked[past], steps.scores[past])
@@ -40,7 +40,7 @@ def test_the_mask_hides_only_the_future():
 
 def test_a_long_text_is_cut_to_the_context_and_a_file_takes_its_start(caplog):
     model = loaded(engine="torch")
-    maps = attention_maps(model, prose(12), SamplingConfig())
+    maps = attention_maps(model._loaded, prose(12), SamplingConfig())
     assert [token.id for token in maps.tokens] == model.tokenizer.encode(prose(12))[-32:]
 
     torch.testing.assert_close(
@@ -52,21 +52,21 @@ def test_a_long_text_is_cut_to_the_context_and_a_file_takes_its_start(caplog):
 
 def test_a_text_that_is_cut_keeps_its_bos():
     model = loaded(tiny_checkpoint(tokenizer=hub_tokenizer("llama3")), engine="torch")
-    maps, tokenizer = attention_maps(model, prose(12), SamplingConfig()), model.tokenizer
+    maps, tokenizer = attention_maps(model._loaded, prose(12), SamplingConfig()), model.tokenizer
     assert [token.id for token in maps.tokens] == [tokenizer.start_id, *tokenizer.encode(prose(12))[-31:]]
 
 
 @pytest.mark.parametrize(("layer", "head", "message"), [(2, None, "0 to 1"), (0, -1, "0 to 3")])
 def test_a_layer_or_head_that_is_not_there_is_refused(layer, head, message):
     with pytest.raises(InputError, match=message):
-        attention_maps(loaded(engine="torch"), TEXT, SamplingConfig(), layer, head)
+        attention_maps(loaded(engine="torch")._loaded, TEXT, SamplingConfig(), layer, head)
 
 
 def test_broken_weights_are_named():
     checkpoint = tiny_checkpoint()
     checkpoint.weights["blocks.0.attention.qkv.weight"][0, 0] = torch.nan
     with pytest.raises(RunError, match="weights are broken"):
-        attention_maps(loaded(checkpoint, engine="torch"), TEXT, SamplingConfig())
+        attention_maps(loaded(checkpoint, engine="torch")._loaded, TEXT, SamplingConfig())
 
 
 @pytest.mark.slow
@@ -76,7 +76,7 @@ def test_gpt2_has_the_weights_that_transformers_reports():
     import gptcli
 
     folder = hub_folder("openai-community/gpt2")
-    maps = attention_maps(gptcli.load(folder, engine="torch", device="cpu"), TEXT, SamplingConfig())
+    maps = attention_maps(gptcli.load(folder, engine="torch", device="cpu")._loaded, TEXT, SamplingConfig())
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     theirs = reference(torch.tensor([[token.id for token in maps.tokens]]), output_attentions=True).attentions
     ours = [maps.steps(layer, head).weights for layer in maps.layers for head in maps.heads]

@@ -68,7 +68,7 @@ def test_draws_follow_the_probabilities_and_the_seed():
 )
 def test_the_final_stage_is_what_generate_draws_from(prompt, settings, placement, monkeypatch):
     model = loaded(tiny_checkpoint(vocab_size=352), **placement)  # 32 ids that cannot be decoded
-    choice = choice_after_prompt(model, prompt, [SamplingConfig(seed=5, **settings)], 10, 1)
+    choice = choice_after_prompt(model._loaded, prompt, [SamplingConfig(seed=5, **settings)], 10, 1)
     seen, choose = [], sampling.Sampler.choose
 
     def watched(sampler, logits, uniform):
@@ -91,7 +91,7 @@ def test_the_likeliest_bigrams_are_those_of_a_full_search():
     table = both[0, -2][:, None] * both[:, -1]
     best = sorted(itertools.product(range(320), repeat=2), key=table.numpy().__getitem__)[:-4:-1]
 
-    ngrams = choice_after_prompt(model, "The miller", [SamplingConfig(joint=2)], 3, 0).ngrams
+    ngrams = choice_after_prompt(model._loaded, "The miller", [SamplingConfig(joint=2)], 3, 0).ngrams
     assert [tuple(token.id for token in ngram.tokens) for ngram in ngrams] == best
     assert [ngram.probability for ngram in ngrams] == pytest.approx(
         [table[pair].item() for pair in best], rel=1e-3

@@ -28,7 +28,7 @@ def test_the_totals_are_those_of_eval(text, documents, options, adds_bos, placem
     model = loaded(dataclasses.replace(checkpoint, documents=documents), **placement)
     Path("text.txt").write_text(text, encoding="utf-8")
     score = model.evaluate("text.txt", **options)
-    found = token_losses(model, text, ScoringConfig(**options))
+    found = token_losses(model._loaded, text, ScoringConfig(**options))
     assert (len(found.losses), found.size) == (score.tokens, score.bytes)
     assert (found.loss, found.bits_per_byte) == pytest.approx((score.loss, score.bits_per_byte), rel=1e-4)
 
@@ -39,13 +39,13 @@ def test_the_totals_are_those_of_eval(text, documents, options, adds_bos, placem
 )
 def test_only_formatted_text_has_control_tokens(text, setting, is_token):
     model = loaded(tiny_checkpoint(tokenizer=hub_tokenizer("llama3")))
-    losses = token_losses(model, text, ScoringConfig(), DataConfig(control_tokens=setting)).losses
+    losses = token_losses(model._loaded, text, ScoringConfig(), DataConfig(control_tokens=setting)).losses
     assert any(entry.token.id in model.tokenizer.control_names for entry in losses) == is_token
 
 
 def test_each_token_has_its_own_loss():
     model = loaded(engine="torch")
-    losses = token_losses(model, "The miller paints", ScoringConfig()).losses
+    losses = token_losses(model._loaded, "The miller paints", ScoringConfig()).losses
     ids = [entry.token.id for entry in losses]
     shares = model.module(torch.tensor([[model.tokenizer.start_id, *ids[:-1]]]))[0].softmax(-1).detach()
     assert [r.probability for r in losses] == pytest.approx(shares[range(len(ids)), ids].tolist(), rel=1e-3)
@@ -55,19 +55,21 @@ def test_each_token_has_its_own_loss():
 def test_a_first_token_with_nothing_before_it_is_not_scored():
     model = loaded(reciting(b"abc"))
     model.tokenizer.start_id = None
-    first, second, third = token_losses(model, "abx", ScoringConfig()).losses
+    first, second, third = token_losses(model._loaded, "abx", ScoringConfig()).losses
     assert first.bits is None
     assert second.bits < 0.01 < 10 < third.bits
     assert third.likeliest.label == "c"
-    assert token_losses(model, "a", ScoringConfig()).loss is None
+    assert token_losses(model._loaded, "a", ScoringConfig()).loss is None
 
 
 def test_bytes_name_the_characters_that_they_are_part_of():
-    losses = token_losses(loaded(tiny_checkpoint(tokenizer=byte_tokenizer())), "aé🙂", ScoringConfig()).losses
+    losses = token_losses(
+        loaded(tiny_checkpoint(tokenizer=byte_tokenizer()))._loaded, "aé🙂", ScoringConfig()
+    ).losses
     assert [entry.part_of for entry in losses] == ["", "é", "é", "🙂", "🙂", "🙂", "🙂"]
     assert losses[1].token.label == r"\xc3"
 
     whole = loaded(tiny_checkpoint(tokenizer=learn_bpe(["é " * 50], 258)))
-    assert [(r.token.label, r.part_of) for r in token_losses(whole, "é", ScoringConfig()).losses] == [
+    assert [(r.token.label, r.part_of) for r in token_losses(whole._loaded, "é", ScoringConfig()).losses] == [
         ("é", "")
     ]

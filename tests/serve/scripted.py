@@ -116,6 +116,6 @@ def scripted(template, tags="added"):
     with serving(
         dataclasses.replace(checkpoint, chat_template=template), temperature=0, max_tokens=200
     ) as server:
-        server.script = server.model._engine.forward = Script(tokenizer)
+        server.script = server.model._loaded.engine.forward = Script(tokenizer)
         server.name = server.model.name
         yield server

@@ -82,7 +82,7 @@ def refusal(response):
 def serving(checkpoint=None, *, model=None, api_key=None, limits=None, port=0, **defaults):
     model = model or loaded(checkpoint, device="cpu", threads=1)
     options = load_section(SamplingConfig, "generate", {"max_tokens": 12} | defaults)
-    service = Service(model, options, Limits(**limits or {}))
+    service = Service(model._loaded, options, Limits(**limits or {}))
     ready = threading.Event()
     with listen("127.0.0.1", port) as listener:
         address = address_of(listener)
@@ -106,7 +106,7 @@ class Gate:
         self.batches = []
         self._opened = threading.Event()
         self.open = self._opened.set
-        forward = model._engine.forward
+        forward = model._loaded.engine.forward
 
         def gated(cache, feeds):
             assert self._opened.wait(60)
@@ -114,4 +114,4 @@ class Gate:
             self.batches.append(len(feeds))
             return forward(cache, feeds)
 
-        model._engine.forward = gated
+        model._loaded.engine.forward = gated

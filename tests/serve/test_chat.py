@@ -68,7 +68,7 @@ def test_a_configured_system_message_is_a_default_for_chats_alone(served):
         return choice.get("text") or choice["message"]["content"]
 
     brief, other = ([{"role": "system", "content": system}, *HELLO] for system in ("Be brief.", "Sing."))
-    with serving(served.model._checkpoint, system="Be brief.", chat=True) as configured:
+    with serving(served.model._loaded.checkpoint, system="Be brief.", chat=True) as configured:
         assert (
             text(configured, messages=HELLO) == text(served, messages=brief) != text(served, messages=HELLO)
         )
@@ -119,12 +119,12 @@ def test_a_configured_constraint_is_a_default(served):
     def content(**fields):
         return server.complete(CHAT, messages=HELLO, seed=1, **fields)["choices"][0]["message"]["content"]
 
-    with serving(served.model._checkpoint, choice=["yes"]) as server:
+    with serving(served.model._loaded.checkpoint, choice=["yes"]) as server:
         assert content() == "yes" != content(response_format={"type": "text"})
         assert content(response_format=with_schema({"const": 7})) == "7"
     with (
         pytest.raises(InputError, match="no-such"),
-        serving(served.model._checkpoint, json_schema="no-such.json"),
+        serving(served.model._loaded.checkpoint, json_schema="no-such.json"),
     ):
         pass
 

@@ -111,7 +111,7 @@ def test_healing_is_as_in_generate_but_spares_scored_prompts_and_token_ids(super
 
 def test_a_token_of_no_chance_is_still_json():
     with serving() as served:
-        engine, forward = served.model._engine, served.model._engine.forward
+        engine, forward = served.model._loaded.engine, served.model._loaded.engine.forward
         engine.forward = lambda *given: forward(*given) - np.where(np.arange(320) == 7, np.inf, 0)
         (choice,) = served.complete(prompt=[1, 7], echo=True, logprobs=1, max_tokens=0)["choices"]
     assert choice["logprobs"]["token_logprobs"] == [None, -9999]

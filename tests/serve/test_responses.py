@@ -146,7 +146,7 @@ def test_a_failure_ends_the_stream(server, monkeypatch):
     def broken(*_):
         raise RunError("It broke.")
 
-    monkeypatch.setattr(server.model._engine, "forward", broken)
+    monkeypatch.setattr(server.model._loaded.engine, "forward", broken)
     *_, error, failed = server.post(PATH, input="a", stream=True).text.strip().split("\n\n")
     assert error.startswith("event: error\n") and failed.startswith("event: response.failed\n")
     response = openai.types.responses.Response.model_validate(

@@ -105,7 +105,7 @@ def test_broken_weights_and_lack_of_memory_fail_the_request_but_not_the_server()
         raise MemoryError
 
     with serving() as served:
-        engine, forward = served.model._engine, served.model._engine.forward
+        engine, forward = served.model._loaded.engine, served.model._loaded.engine.forward
         for broken, words in [
             (lambda *given: forward(*given) * float("nan"), "NaN"),
             (out_of_memory, "memory"),
@@ -127,7 +127,7 @@ def test_broken_weights_and_lack_of_memory_fail_the_request_but_not_the_server()
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_dead_worker_shows_and_leaves_no_one_waiting():
     with serving() as served:
-        served.model._engine.forward = lambda *given: 1 / 0
+        served.model._loaded.engine.forward = lambda *given: 1 / 0
         for path in ("/v1/completions", "/v1/completions", "/playground/next"):
             assert refusal(served.post(path)) == (503, None)
         health = served.http.get("/health")

@@ -32,11 +32,13 @@ def attention(
     if not (text := shared.text_of(text, config)):
         raise InputError('Give some text to read, as in: gptcli inspect attention "I am no man"')
 
-    from gptcli.api.model import Model
+    from gptcli.api.loaded import LoadedModel
     from gptcli.cli.inspect.attention_display import lines
     from gptcli.inspect.attention import attention_maps
 
-    loaded = Model(config.generate.model_copy(update={"engine": "torch"}))  # the one that can be watched
+    loaded = LoadedModel(
+        config.generate.model_copy(update={"engine": "torch"})
+    )  # the one that can be watched
     maps = attention_maps(loaded, text, config.generate, layer, head, config.data.control_tokens)
     shared.deliver(
         "attention", maps, partial(lines, has_file=destination is not None), destination, flags.as_json

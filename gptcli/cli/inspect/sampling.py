@@ -88,11 +88,11 @@ def sampling(
     else:
         text = shared.text_of(prompt, config)
 
-        from gptcli.api.model import Model
+        from gptcli.api.loaded import LoadedModel
         from gptcli.inspect.stages import choice_after_prompt
 
         choice = choice_after_prompt(
-            Model(config.generate), text, settings, rows, draws, config.data.control_tokens
+            LoadedModel(config.generate), text, settings, rows, draws, config.data.control_tokens
         )
 
     from gptcli.cli.inspect.sampling_display import lines

@@ -34,10 +34,10 @@ def tokens(
     if not (text := shared.text_of(text, config)):
         raise InputError('Give some text to split, as in: gptcli inspect tokens "A rose by any other name"')
 
-    from gptcli.api.model import Model
+    from gptcli.api.loaded import LoadedModel
     from gptcli.inspect.token_losses import token_losses
 
-    found = token_losses(Model(config.eval), text, config.eval, config.data)
+    found = token_losses(LoadedModel(config.eval), text, config.eval, config.data)
     shared.deliver("tokens", found, _lines, destination, flags.as_json)
 
 

@@ -85,7 +85,7 @@ def test_a_student_drafts_for_its_teacher():
     train("teacher", model={"layers": 2, "context": 32}, steps=80, eval_every=80)
     distil(steps=80, eval_every=80)
     model = gptcli.load("teacher", device="cpu")
-    model._decoder._clock = lambda: 0.0  # or so small a student would be switched off
+    model._loaded.decoder._clock = lambda: 0.0  # or so small a student would be switched off
     (plain,), (drafted,) = (
         model.generate("The miller", temperature=0, max_tokens=40, draft=draft)
         for draft in ("none", "student")

@@ -1,0 +1,139 @@
+"""A checkpoint with its engine and decoder, which `Model`, the commands, the server and inspectors share."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, lru_cache, partial
+from typing import TYPE_CHECKING
+
+from gptcli import runtime
+from gptcli.checkpoint.contents import Checkpoint
+from gptcli.checkpoint.locating import load_model, name_or_newest
+from gptcli.config.schema import ControlTokens, SamplingConfig, WithModel
+from gptcli.engines.base import Engine
+from gptcli.engines.select import open_edited, open_engine
+from gptcli.errors import InputError
+from gptcli.generation.decoding import Decoder, Piece
+from gptcli.generation.defaults import ModelDefaults
+from gptcli.generation.prompts import Prompt, text_prompt
+from gptcli.generation.sequence import Sample
+from gptcli.quantization.quantize_key import check_calibration
+from gptcli.quantization.quantized_cache import quantize_once
+from gptcli.shell import quoted
+
+if TYPE_CHECKING:  # what a plain sample does not need is imported on first use, since it would delay that
+    from gptcli.generation.conversation import Conversation
+    from gptcli.generation.novelty import TrainingData
+    from gptcli.model.transformer import Transformer
+
+
+class LoadedModel:
+    """A model that is ready to run. Unlike `Model`, it is no part of the public API."""
+
+    def __init__(self, options: WithModel, *, fill_cache: Callable[..., None] | None = None) -> None:
+        """`fill_cache` quantises in another process, so that this one need not import torch."""
+        check_calibration(options.quantize, options.calibration)
+        self.device = runtime.pick_device_name(
+            "cpu" if options.engine == "native" and options.device == "auto" else options.device
+        )
+        self.threads = options.threads or runtime.default_threads()
+        self.engine_choice = options.engine
+        self.name = name_or_newest(options.model or options.adapter)
+        self.trained_as = options.adapter or self.name  # what was trained last, whose run has the data
+        self.checkpoint = load_model(self.name, options.adapter)
+        self.tokenizer = self.checkpoint.tokenizer
+        with runtime.torch_threads(self.threads), runtime.out_of_memory_advice("Try --quantize int8."):
+            if options.quantize is not None:  # here, so that the float weights are let go
+                how = (options.quantize, self.threads, options.calibration)
+                fill = fill_cache and partial(fill_cache, self.name, options.adapter, *how)
+                self.checkpoint = quantize_once(self.checkpoint, *how, fill_cache=fill)
+            self._use(
+                open_engine(self.checkpoint, engine=options.engine, device=self.device, threads=self.threads)
+            )
+
+    @cached_property
+    def defaults(self) -> ModelDefaults:
+        return ModelDefaults(self.checkpoint)
+
+    def module(self) -> "Transformer":
+        """The engine's `nn.Module`, or a new one if the engine has none."""
+        return getattr(self.engine, "module", None) or self.checkpoint.build_module().to(self.device)
+
+    def run_on(self, module: "Transformer") -> None:
+        """Switch to an engine that runs this module, with any hooks and changes."""
+        choice = "torch" if self.engine.name == "torch" else self.engine_choice
+        self._use(open_edited(module, "Model.module is in use", choice))
+
+    @contextmanager
+    def computing(self, advice: str) -> Iterator[None]:
+        """Set torch's threads for the engine's work, and give the advice if memory runs out."""
+        # Beside the native engine's threads, torch's would only spin on the same cores.
+        threads = 1 if self.engine.name == "native" else self.threads
+        with runtime.torch_threads(threads), runtime.out_of_memory_advice(advice):
+            yield
+
+    def generate(
+        self, prompts: Sequence[str], options: SamplingConfig, control_tokens: ControlTokens | None = None
+    ) -> Iterator[Piece | Sample]:
+        """Each sample's text as it comes, and then the sample."""
+        encoded = [text_prompt(prompt, self.checkpoint, options, control_tokens) for prompt in prompts]
+        return self.while_computing(self.decode(encoded, options) if encoded else iter(()), options)
+
+    def decode(self, prompts: list[Prompt], options: SamplingConfig) -> Iterator[Piece | Sample]:
+        """`generate` for encoded prompts. The caller sees to `computing`."""
+        if not options.novel:
+            yield from self.decoder.run(prompts, options)
+            return
+        from gptcli.generation.novelty import novel_samples
+
+        for sample in novel_samples(self.decoder, prompts, options, self._training_data):
+            yield from (Piece(sample.index, sample.text), sample)
+
+    def conversation(
+        self, options: SamplingConfig, control_tokens: ControlTokens | None = None
+    ) -> "Conversation":
+        from gptcli.generation.conversation import Conversation
+
+        with self.computing("Lower --beams or --joint-width."):
+            return Conversation(self.decoder, options, control_tokens)
+
+    def while_computing(
+        self, events: Iterator[Piece | Sample], options: SamplingConfig
+    ) -> Iterator[Piece | Sample]:
+        """The events, under `computing` with the advice that fits these options."""
+        rows = "--beams" if options.beams > 1 else "--joint-width" if options.joint > 1 else "--batch-size"
+        with self.computing(f"Lower {rows} or --max-tokens."):
+            yield from events
+
+    def _use(self, engine: Engine) -> None:
+        # Not a method, which would tie the model into a cycle and delay the release of its memory.
+        open_draft = partial(_open_draft, self.checkpoint, engine, self.device, self.threads)
+        self.engine = engine
+        self.decoder = Decoder(engine, self.checkpoint, lru_cache(maxsize=1)(open_draft))
+
+    @cached_property
+    def _training_data(self) -> "TrainingData":
+        from gptcli.generation.novelty import TrainingData
+
+        return TrainingData(self.trained_as)
+
+
+def _open_draft(target: Checkpoint, beside: Engine, device: str, threads: int, name: str) -> Engine:
+    """The engine of a draft model: of the same kind as the target's, and quantised as that is."""
+    try:
+        draft = load_model(name)
+    except InputError as error:
+        raise InputError(f"--draft takes none, lookup, heads or a model. {error}") from error
+    if draft.tokenizer.pieces != target.tokenizer.pieces:
+        raise InputError(
+            f"{name} has another vocabulary than {target.source}, so it cannot draft for it. "
+            f"Use --draft lookup, or train a draft model: gptcli train TEXT --teacher {quoted(target.source)}"
+        )
+    if target.quantization and not draft.quantization:
+        draft = quantize_once(draft, target.quantization, threads)
+    return open_engine(
+        draft,
+        engine="torch" if beside.name == "torch" else "auto",
+        device=device,
+        threads=threads,
+        beside=beside,
+    )
