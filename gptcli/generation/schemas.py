@@ -12,6 +12,7 @@ LARGEST_TEXT = 1 << 20  # of a schema, or of all choices, in bytes
 DEEPEST = 64
 MOST_VALUES = 20_000
 MOST_SUBSCHEMAS = 2000
+LONGEST_LITERAL = 10_000  # llguidance has no limit of its own here, and takes 400 bytes for each character
 
 _EXACT = 2**53  # the grammar holds numbers as doubles
 ONE_SCHEMA = {"items", "additionalItems", "additionalProperties"}
@@ -28,6 +29,7 @@ _ANNOTATIONS = {
     *("$schema", "$comment", "id", "nullable", "discriminator", "contentMediaType", "propertyOrdering"),
 }
 _WITHOUT_EFFECT = (("uniqueItems", False), ("propertyNames", {"type": "string"}))
+_LITERAL = {"enum", "const", "properties", "required", "pattern", "patternProperties"}
 _COMBINING = {"anyOf", "oneOf", "allOf", "$ref"}
 _STRUCTURAL = ONE_SCHEMA | {"properties", "patternProperties", "prefixItems", "required", "enum", "const"}
 
@@ -190,6 +192,8 @@ class CheckedSchema:
         copy: dict[str, Any] = {}
         for keyword, value in schema.items():
             inside = f"{place}/{keyword}"
+            if keyword in _LITERAL and _longest_text(value, keyword) > LONGEST_LITERAL:
+                self._refuse(place, f"a text in {keyword} may have at most {LONGEST_LITERAL:,} characters")
             if keyword in SCHEMA_MAPS:
                 if not isinstance(value, dict):
                     self._refuse(place, f"{keyword} should be an object")
@@ -252,6 +256,11 @@ def _is_annotation(keyword: Any, value: Any) -> bool:
     # x-guidance would set the grammar's options.
     is_extension = str(keyword).startswith("x-") and keyword != "x-guidance"
     return keyword in _ANNOTATIONS or is_extension or (keyword, value) in _WITHOUT_EFFECT
+
+
+def _longest_text(value: Any, keyword: str) -> int:
+    texts = value if keyword != "const" and isinstance(value, dict | list | tuple) else [value]
+    return max((len(str(text)) for text in texts), default=0)
 
 
 def _has_huge_number(value: Any) -> bool:

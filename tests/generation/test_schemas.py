@@ -77,6 +77,7 @@ def test_a_keyword_is_refused_with_its_place(keyword):
         ({"minimum": float("nan")}, "not valid JSON"),
         ({"type": "string", "pattern": "^a*$", "minLength": 10**8}, "too complex"),
         ({"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}, "too complex"),
+        ({"type": "string", "pattern": "a" * 20_000}, "at most 10,000 characters"),
         ({"enum": list(range(30_000))}, "too large"),
         ({"description": "a" * 2**20}, "too large"),
         ({"properties": {str(key): {} for key in range(3000)}}, "too large"),
