@@ -57,7 +57,6 @@ class Future(Protocol):
     """A model's `FutureHeads`, as its engine runs them."""
 
     count: int
-    work: int  # of one head for one token, in multiplications like the model's own
 
     def __call__(self, index: int, states: np.ndarray, tokens: list[int]) -> np.ndarray:
         """Run head `index` on the states that predicted these tokens, giving the next: (tokens, width)."""
@@ -71,7 +70,6 @@ class Engine(Protocol[CacheT]):
 
     name: str
     arch: Architecture
-    rough_logits_work: int  # in multiplications for one token
 
     @staticmethod
     def supports(arch: Architecture) -> bool:

@@ -124,7 +124,6 @@ class CudaGraphEngine:
         capture: Callable[[Step, torch.device], Step] = capture,
     ) -> None:
         self.arch = checkpoint.arch
-        self.rough_logits_work = self.arch.vocab_size * self.arch.width
         self._checkpoint, self._device, self._capture = checkpoint, device, capture
         self._generating = self._bfloat16() or self._float32
         self._can_capture = True

@@ -47,10 +47,8 @@ class NativeEngine:
         )
         self._mappings = {_mapped_file(array) for name, array in arrays.items() if name.endswith(".codes")}
         self._passes = 0
-        self._is_quantized = checkpoint.quantization is not None
         common = min(max(self.arch.vocab_size * _COMMON_SHARE, _FEWEST_COMMON), self.arch.vocab_size)
         self._common_tiles = list(range(math.ceil(common / TILE)))
-        self.rough_logits_work = int(common * self.arch.width)
 
     @staticmethod
     def supports(arch: Architecture) -> bool:
@@ -97,9 +95,7 @@ class NativeEngine:
         return Scores(logprobs, likeliest == targets if greedy else np.empty(0, np.bool_))
 
     def future(self, checkpoint: Checkpoint, *, exact: bool = False) -> "NativeFuture":
-        size = self.arch.future_head_parameters
-        work = size if self._is_quantized else size // 4  # a byte against four
-        return NativeFuture(self._model, checkpoint, work, exact)
+        return NativeFuture(self._model, checkpoint, exact)
 
     def _count_pass(self) -> None:
         self._passes += 1
@@ -111,8 +107,8 @@ class NativeEngine:
 class NativeFuture:
     """The future-token heads. Unless `exact` they are in int8, whatever the model is in."""
 
-    def __init__(self, model: _inference.Model, checkpoint: Checkpoint, work: int, exact: bool) -> None:
-        self.count, self.work = checkpoint.future_tokens, work
+    def __init__(self, model: _inference.Model, checkpoint: Checkpoint, exact: bool) -> None:
+        self.count = checkpoint.future_tokens
         arrays = {name: as_float32(entry) for name, entry in entries(checkpoint.future).items()}
         matrices = {name: arrays.pop(name) for name in list(arrays) if name.endswith(".weight")}
         if exact:

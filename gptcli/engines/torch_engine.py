@@ -34,7 +34,6 @@ def score_logits(logits: Tensor, targets: np.ndarray, *, greedy: bool) -> Scores
 class TorchFuture:
     def __init__(self, heads: FutureHeads, embedding: nn.Module) -> None:
         self.count = len(heads)
-        self.work = sum(weight.numel() for weight in heads.parameters()) // len(heads)
         self._heads, self._embedding = heads, embedding
 
     @torch.inference_mode()
@@ -52,7 +51,6 @@ class TorchEngine:
         self.arch = module.arch
         self.device = module.frequencies.device
         self._dtype = next(module.parameters()).dtype
-        self.rough_logits_work = self.arch.vocab_size * self.arch.width
 
     @staticmethod
     def supports(arch: Architecture) -> bool:
