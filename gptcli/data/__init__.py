@@ -1,1 +1,1 @@
-"""From files to documents, tokens and batches."""
+"""The data pipeline, from files to documents, tokens and batches."""

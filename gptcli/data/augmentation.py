@@ -1,4 +1,4 @@
-"""Showing the same text differently each time it comes round, so that it is learned and not memorised."""
+"""Data augmentation against memorising: splitting tokens as BPE-dropout does, and swapping in random ones."""
 
 import numpy as np
 
@@ -17,7 +17,7 @@ class Augmentation:
         self._halves = _halves(tokenizer.pieces if splitting else [])
 
     def apply(self, batch: Batch, seed: int, fraction: float) -> Batch:
-        """`fraction` is how much of the run is over."""
+        """The batch with some tokens split or replaced. `fraction` is how much of the run is over."""
         if not (self._splitting or self._noise):
             return batch
         random = np.random.default_rng(seed)

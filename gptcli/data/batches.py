@@ -1,4 +1,4 @@
-"""What the model trains on. Sequence number n is a function of the seed and n, so resuming is exact."""
+"""Training batches. Sequence number n is a function of the seed and n, so resuming is exact."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -27,18 +27,18 @@ class Batch:
 
     @property
     def terms(self) -> int:
-        """How many things its loss is the mean of."""
+        """The number of terms that the loss averages over: tokens, or pairs."""
         return self.scored
 
     def select(self, rows: slice | np.ndarray, length: int | None = None) -> "Batch":
         return Batch(self.inputs[rows, :length], self.targets[rows, :length])
 
     def share(self, rank: int, ranks: int) -> "Batch":
-        """What one of several ranks takes. It may be nothing."""
+        """The rows that one of several ranks takes, which may be none."""
         return self.select(slice(rank, None, ranks))
 
     def padding(self) -> "Batch":
-        """A least batch of this kind, in which nothing is scored."""
+        """The smallest batch of this kind, in which nothing is scored."""
         return Batch(np.zeros((1, 1), np.int64), np.full((1, 1), IGNORED, np.int64))
 
     def split(self, size: int, room: int = 0) -> Iterator["Batch"]:
@@ -85,7 +85,7 @@ class Sequences(Protocol):
 
 
 class TextWindows:
-    """Each epoch cuts the text into windows at a new offset and takes them in a new order.
+    """Windows of a text. Each epoch cuts them at a new offset and takes them in a new order.
 
     The text is a ring, so the offset drops nothing, and the last document too is followed by a break.
     For a model that needs it, each window begins with `bos`.
@@ -150,7 +150,7 @@ class PairRows:
         return (self._batch_of(indexes[start : start + size]) for start in range(0, len(indexes), size))
 
     def _longest_first(self, indexes: list[int]) -> np.ndarray:
-        """So that micro-batches need little padding."""
+        """The pairs sorted by length, so that micro-batches need little padding."""
         spans = self._rows[indexes].astype(np.int64)
         return np.array(indexes)[np.argsort((spans[..., 0] - spans[..., 1]).min(axis=1), kind="stable")]
 
@@ -181,7 +181,7 @@ def _places(numbers: Sequence[int], count: int, seed: int) -> Iterator[tuple[int
 
 
 def shuffled(index: int, count: int, key: int) -> int:
-    """Where `index` goes in the permutation of range(count) that `key` picks. It needs no table."""
+    """The place of `index` in the permutation of range(count) that `key` picks. It needs no table."""
     bits = max(count.bit_length(), 4)
     mask = (1 << bits) - 1
     while True:

@@ -66,7 +66,7 @@ class AnswerSpeller:
     """Turns the number or letter of a choice into its text. One is made for each file."""
 
     def __init__(self) -> None:
-        # What the file's answers have been. It settles a 2 where one of the choices is "2".
+        # Whether the file's earlier answers were keys. That settles a 2 where one of the choices is "2".
         self._are_keys: bool | None = None
 
     def spelled(self, answer: Any, choices: Any, keys: list[str] | None, question: str, place: str) -> Any:

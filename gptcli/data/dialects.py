@@ -32,7 +32,7 @@ _RESULTS = ("tool_result", "toolResult", "functionResponse", "function_response"
 
 
 def usual_turns(turns: list[Any], fields: Fields, place: str) -> list[Any]:
-    """Tools that a turn holds go to the record's `fields`."""
+    """The turns in their usual spelling. Tools that a turn holds go to the record's `fields`."""
     if all(isinstance(turn, str) for turn in turns):  # the two sides take turns, as in LIMA
         return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns)]
     if not all(isinstance(turn, dict) for turn in turns):
@@ -54,7 +54,7 @@ def usual_turns(turns: list[Any], fields: Fields, place: str) -> list[Any]:
 
 
 def usual_tools(value: Any) -> Any:
-    """Gemini groups its functions, and Anthropic has its own name for their parameters."""
+    """The tools as a flat list, without Gemini's groups and Anthropic's name for the parameters."""
     if not isinstance(tools := structure(value), list) or not all(isinstance(tool, dict) for tool in tools):
         return value
     groups = (
@@ -64,7 +64,7 @@ def usual_tools(value: Any) -> Any:
 
 
 def system_text(value: Any) -> Any:
-    """A system prompt that is given as parts, or as a message."""
+    """The text of a system prompt that is given as parts, or as a message."""
     parsed = structure(value)
     parts = parsed.get("parts") if isinstance(parsed, dict) else parsed
     if parts and isinstance(parts, list) and all(_text_of(part) is not None for part in parts):
@@ -73,7 +73,7 @@ def system_text(value: Any) -> Any:
 
 
 def is_answer_turns(value: Any) -> bool:
-    """Whether it ends with the assistant's turn, and is not just JSON that has a `role` or a `from`."""
+    """Whether a value ends with the assistant's turn, and is not just JSON with a `role` or a `from`."""
     last = (as_turns(value) or [{}])[-1]
     return role_of(last) == "assistant" and bool(first_of(last, "content", "value", "parts", "tool_calls"))
 
@@ -87,7 +87,7 @@ def holds_reasoning(answer: Any, reasoning: Any) -> bool:
 
 
 def first_of(fields: Fields, *names: str) -> str | None:
-    """The first of these fields that holds something."""
+    """The name of the first of these fields that is not missing."""
     return next((name for name in names if not is_missing(fields.get(name))), None)
 
 
@@ -96,7 +96,7 @@ def _without_nulls(fields: Fields) -> Fields:
 
 
 def _split_exchange(turn: Turn) -> list[Turn]:
-    """An item with both a question and its answer is two turns."""
+    """Split an item that has both a question and its answer into two turns."""
     for asked, answer in _EXCHANGES:
         if turn.keys() == {asked, answer}:
             return [{"role": "user", "content": turn[asked]}, {"role": "assistant", "content": turn[answer]}]
@@ -133,7 +133,7 @@ def _usual_call(call: Any) -> Any:
 
 
 def _with_usual_content(turn: Turn, uses_parts: bool, place: str) -> list[Turn]:
-    """The turn, after those of any tools' results among its parts. Other lists and objects are JSON."""
+    """The turn with its parts joined, after a turn for each tool result. Other lists and objects are JSON."""
     key = "content" if "content" in turn else "value"
     content = turn.get(key)
     if not isinstance(content, list | dict) or str(turn.get("role")).lower() == "function_call":

@@ -11,7 +11,7 @@ from gptcli.data.parsing import RecordParser
 from gptcli.data.readers.books import without_gutenberg_licence
 from gptcli.data.readers.compression import UnreadableError
 from gptcli.data.readers.formats import format_of
-from gptcli.data.readers.records import Layout, Record, bounded_lines
+from gptcli.data.readers.records import Record, RecordLayout, bounded_lines
 from gptcli.data.readers.report import Note, Report, counts, show
 from gptcli.data.readers.sources import Source, is_about_the_data
 from gptcli.data.readers.text import SPREADSHEETS, NotTextError, open_text, read_start, text_blocks
@@ -27,7 +27,7 @@ _DATA_FIELDS = ("messages", "instruction", "completion", "conversations", "chose
 class DocumentReader(FileReader):
     """Reads texts and examples. In a folder it skips the files that hold neither, and counts them."""
 
-    _known_layout: tuple[DataConfig, Layout] | None = None
+    _known_layout: tuple[DataConfig, RecordLayout] | None = None
 
     def read(
         self, *, by_line: bool, held_out: bool = False, tell: Callable[[Note], None] = show
@@ -59,7 +59,7 @@ class DocumentReader(FileReader):
         for note in report.notes():
             tell(note)
 
-    def records(self, layout: Layout, line_field: str) -> Iterator[Record]:
+    def records(self, layout: RecordLayout, line_field: str) -> Iterator[Record]:
         """The records, unparsed. Each line of a text file that is not blank is one, with `line_field`."""
         report = self.report = copy.deepcopy(self.search_report)
         for source in self.walk(report, held_out=False):

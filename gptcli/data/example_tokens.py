@@ -31,7 +31,7 @@ class Encoded(NamedTuple):
 
     @property
     def length(self) -> int:
-        """The context that it needs. Its last scored token is only a target."""
+        """The context that the sequence needs. Its last scored token is only a target."""
         return int(np.flatnonzero(self.marked.scored).max(initial=0))
 
 
@@ -71,7 +71,7 @@ class ExampleEncoder:
         return self._tool_chat if example.has_tools else self.chat
 
     def sequences(self, document: Document) -> list[Encoded]:
-        """One for most examples, and for a pair its chosen side. Plain text among examples is all answer.
+        """The document's sequences: usually one, and of a pair its chosen side. Plain text is all scored.
 
         There are several where the template would not show each answer as it is asked for in a chat.
         """
@@ -81,7 +81,7 @@ class ExampleEncoder:
             chat = self.chat_for(document)
             found = chat.sequences(list(document.messages), document.tools, document.options)
         except InputError as error:
-            raise _located(error, document) from error
+            raise _with_first_words(error, document) from error
         return [
             self._encoded(each.rendered, replace(document, messages=tuple(each.messages))) for each in found
         ]
@@ -102,17 +102,17 @@ class ExampleEncoder:
                 list(document.messages), document.tools, document.options
             )
         except InputError as error:
-            raise _located(error, document) from error
+            raise _with_first_words(error, document) from error
         return self._encoded(rendered, document)
 
     def targets(self, tokens: np.ndarray) -> np.ndarray:
-        """What the model is to predict where these tokens stand."""
+        """The tokens as targets, with `answer_end` in the place of the template's end tokens."""
         if self.answer_end is None:
             return tokens
         return np.where(np.isin(tokens, list(self.chat.stop_ids)), self.answer_end, tokens)
 
     def misses_controls(self, document: Document) -> bool:
-        """Whether it spells out a control token that is read as characters."""
+        """Whether a document spells out a control token that is read as characters."""
         is_message = isinstance(document, Example) and document.templated
         reads = self.control_tokens is True if is_message else self.text.reads_controls
         return not reads and self.text.has_controls(text_of(document))
@@ -130,7 +130,7 @@ class ExampleEncoder:
         return Encoded(_marked(*self.chat.encode(rendered.stretches)), rendered.readable(), example)
 
     def _untemplated(self, parts: Stretches, document: Document) -> Encoded:
-        """The texts in a row, and then the end token."""
+        """Encode the texts in a row with no template, and then the end token."""
         tokenizer, encoder = self.tokenizer, self.text
         prompt, parts = ("", parts) if not parts or parts[0][1] else (parts[0][0], parts[1:])
         # The prompt is encoded alone, as it will be when the model is asked to complete it.
@@ -167,7 +167,7 @@ def _marked(tokens: list[int], scored: list[bool]) -> Marked:
     return Marked(np.array(tokens, dtype=np.int64), marks)
 
 
-def _located(error: InputError, example: Example) -> InputError:
-    """Examples are shuffled by now, so only its words can locate one."""
+def _with_first_words(error: InputError, example: Example) -> InputError:
+    """The error with the example's first words, since shuffling has lost its file and line."""
     asked = next((turn["content"] for turn in example.messages if turn["role"] == "user"), "")
     return InputError(f"{error} The example's first question begins {asked[:80]!r}.")

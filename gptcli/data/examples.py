@@ -48,7 +48,7 @@ class Example:
 
     @property
     def text(self) -> str:
-        """All that it says, with the marks of the default template, to size it and to learn a vocabulary."""
+        """The example's text, with the default template's tags, to size it and to learn a vocabulary."""
         lines = [f"Tools: {json.dumps(self.tools, ensure_ascii=False)}"] if self.tools else []
         for turn in self.messages + self.rejected:
             if "reasoning_content" in turn:
@@ -59,7 +59,7 @@ class Example:
         return "\n".join(lines)
 
     def to_json(self) -> dict[str, Any]:
-        """A record in one of the `SHAPES`, so that a file of them can be read as data."""
+        """A record in one of the dataset shapes, so that a file of them can be read as data."""
         if not self.templated:
             contents = [turn["content"] for turn in self.messages + self.rejected]
             if [is_scored(turn) for turn in self.messages] != [False, True]:
@@ -82,7 +82,7 @@ class Example:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Example":
-        """Of what `to_json` wrote, with no checks."""
+        """The example that `to_json` wrote. Nothing is checked."""
         if "segments" in stored:
             return cls(
                 tuple(plain_turn(part["text"], part["label"]) for part in stored["segments"]), templated=False

@@ -27,7 +27,7 @@ SYNONYMS = {
     **dict.fromkeys(("answer_key", "answerkey"), "answer"),
     "options": "choices",
 }
-# What a column beside `text` may hold, if the text is to be answered or labelled and not continued.
+# The names of a column beside `text` that suggest the text is to be answered or labelled, not continued.
 _LABEL = re.compile(
     rf"(.*_)?({'|'.join(ANSWERS)}|labels?|category|class|intent|sentiment|emotion|target|summary|rejected)"
     "(_id|_text|_name)?"

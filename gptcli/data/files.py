@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from gptcli.config.schema import DataConfig
 from gptcli.data.examples import Example
-from gptcli.data.readers.archives import Allowance, Archive, archive_kind
+from gptcli.data.readers.archives import Archive, UnpackingLimit, archive_kind
 from gptcli.data.readers.books import epub_as_text
 from gptcli.data.readers.formats import read_records
-from gptcli.data.readers.records import Layout, Record
+from gptcli.data.readers.records import Record, RecordLayout
 from gptcli.data.readers.report import Note, Report, show
 from gptcli.data.readers.sources import Source, choose_files, find_sources, is_about_the_data, suffix_of
 from gptcli.data.readers.splits import Use, choose
@@ -56,7 +56,7 @@ class FileReader(ABC):
 
     @abstractmethod
     def format_of(self, source: Source) -> str:
-        """One of text, json, csv, tsv and parquet."""
+        """The file's format: text, json, csv, tsv or parquet."""
 
     @property
     def has_held_out(self) -> bool:
@@ -103,10 +103,10 @@ class FileReader(ABC):
         for source in self.sources:
             if source.path in self._paths_with_held_out if held_out else not source.held_out:
                 self._current_path = source.path
-                yield from self._unpacked(source, report, Allowance(source), held_out)
+                yield from self._unpacked(source, report, UnpackingLimit(source), held_out)
 
     def records_in(
-        self, source: Source, data_format: str, layout: Layout, report: Report, held_out: bool
+        self, source: Source, data_format: str, layout: RecordLayout, report: Report, held_out: bool
     ) -> Iterator[Record]:
         """The records of the file that `walk` has reached. A JSON file may name splits of its own."""
 
@@ -134,12 +134,12 @@ class FileReader(ABC):
             with reading(source):
                 kind = archive_kind(source)
             if kind in ("tar", "zip"):
-                yield from Archive(source, kind, Allowance(source)).members(None, head=2 << 20)
+                yield from Archive(source, kind, UnpackingLimit(source)).members(None, head=2 << 20)
             else:
                 yield source
 
     def _unpacked(
-        self, source: Source, report: Report, allowance: Allowance, held_out: bool
+        self, source: Source, report: Report, limit: UnpackingLimit, held_out: bool
     ) -> Iterator[Source]:
         """The file itself, or the members of an archive."""
         with reading(source):
@@ -152,7 +152,7 @@ class FileReader(ABC):
         if kind is None:
             yield source
             return
-        archive = Archive(source, kind, allowance)
+        archive = Archive(source, kind, limit)
         if kind == "epub":
             yield epub_as_text(source, archive)
             return
@@ -166,7 +166,7 @@ class FileReader(ABC):
             chosen = {name: flag for name, flag in chosen.items() if flag == held_out}
         self.is_mostly_json = _is_mostly_json(list(chosen))
         for member in archive.members(chosen):
-            yield from self._unpacked(member, report, allowance, held_out)
+            yield from self._unpacked(member, report, limit, held_out)
 
 
 def _is_mostly_json(names: list[str]) -> bool:

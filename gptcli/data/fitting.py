@@ -20,7 +20,7 @@ NO_ANSWER, TOO_LONG = "with no answer", "too long for the context"
 
 @dataclass
 class Fitted:
-    """What is learned from one example."""
+    """The training sequences of one example, or the reason that it has none."""
 
     sequences: list[Encoded] = field(default_factory=list)  # of a pair, the chosen side and the rejected one
     left_out: str | None = None  # the reason, if there are none
@@ -30,7 +30,7 @@ class Fitted:
 
 @dataclass
 class Counts:
-    """What became of the examples of one part of the data. `train` and `inspect data` both report these."""
+    """Counts of the examples that are learned, cut and left out, which `train` and `inspect data` report."""
 
     examples: int = 0  # that are learned from
     tokens: int = 0
@@ -118,7 +118,7 @@ def without_oldest_turns(example: Example, fits: Callable[[Example], bool]) -> E
 
 
 def _fit_pair(pair: Example, encoder: ExampleEncoder, limit: int | None) -> Fitted:
-    """Both sides lose the same turns, so that they keep the same prompt."""
+    """Fit a preference pair. Both sides lose the same turns, so that they keep the same prompt."""
 
     def sides(example: Example) -> list[Encoded]:
         return [encoder.single(example), encoder.single(example.rejected_side)]
@@ -165,7 +165,7 @@ def _add_parts(example: Example, encoder: ExampleEncoder, limit: int, fitted: Fi
 def _first_that_fits(
     example: Example, starts: list[int], end: int, count: int, encoder: ExampleEncoder, limit: int
 ) -> int:
-    """Where the longest run of exchanges before `end` begins. It has about `count`, and at least one."""
+    """The first exchange of the longest run before `end` that fits. `count` is a guess at its length."""
 
     def length(first: int) -> int:
         return _length(_exchanges(example, starts, first, end), encoder)
@@ -182,7 +182,7 @@ def _first_that_fits(
 
 
 def _is_far_too_long(example: Example, encoder: ExampleEncoder, limit: int) -> bool:
-    """Such a conversation is not worth encoding whole before it is cut."""
+    """Whether a conversation is so long that it is not worth encoding whole before it is cut."""
     return example.templated and _answers(example) > _MANY_ANSWERS and _length(example, encoder) > 2 * limit
 
 

@@ -14,7 +14,7 @@ from gptcli.data.files import FileReader, StreamedDocument
 from gptcli.data.parsing import RecordParser
 from gptcli.data.readers.books import without_gutenberg_licence
 from gptcli.data.readers.formats import declared_format, first_json_keys
-from gptcli.data.readers.records import Layout, Record
+from gptcli.data.readers.records import Record, RecordLayout
 from gptcli.data.readers.report import Note, Report, show
 from gptcli.data.readers.sources import STDIN, Source
 from gptcli.data.readers.text import is_seven_bit, read_start, reading, text_blocks
@@ -96,7 +96,7 @@ class Format2Reader(FileReader):
     def _text(self, source: Source) -> Iterator[str]:
         return without_gutenberg_licence(text_blocks(source, self.options.encoding), source.name, self.report)
 
-    def _layout(self, shapes: ShapeParser) -> Layout:
+    def _layout(self, shapes: ShapeParser) -> RecordLayout:
         return shapes.layout._replace(is_legacy=True)
 
     def _document(self, record: Record, shapes: ShapeParser) -> Document | None:
@@ -119,10 +119,10 @@ class Format1Reader(Format2Reader):
     def _text(self, source: Source) -> Iterator[str]:
         return text_blocks(source, self.options.encoding)
 
-    def _layout(self, shapes: ShapeParser) -> Layout:
+    def _layout(self, shapes: ShapeParser) -> RecordLayout:
         field = self.options.text_field
         names = (field, *_EXAMPLE_FIELDS) if field == "text" else (field,)
-        return Layout.of(*names)._replace(unwrap=False, is_legacy=True)
+        return RecordLayout.of(*names)._replace(unwrap=False, is_legacy=True)
 
     def _document(self, record: Record, shapes: ShapeParser) -> Document | None:
         fields, text_field, is_null = record.fields, self.options.text_field, False

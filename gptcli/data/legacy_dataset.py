@@ -72,7 +72,7 @@ class _LegacyExamples(ExampleDataset):
 
 
 def _parts(scored: np.ndarray, start: int, end: int, context: int) -> Iterator[tuple[int, int]]:
-    """One example's rows, cut from its end."""
+    """The rows of one example, cut from its end."""
     remaining = start + np.flatnonzero(scored[start:end])
     while remaining.size:
         first = max(remaining[-1] - context, start)

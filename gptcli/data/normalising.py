@@ -34,7 +34,7 @@ from gptcli.data.turns import as_turns, json_line, role_of, structure
 from gptcli.errors import InputError
 from gptcli.shell import quoted
 
-_FLAGS = ("true", "false", "0", "1", "on", "off")
+_FLAGS = ("true", "false", "0", "1", "on", "off")  # `chosen` or `rejected` may be a flag, and no answer
 _PASSAGES = ("context", "article", "passage")  # beside a conversation, `input` and `choices` are from an API
 _shapes_of = lru_cache(maxsize=64)(partial(shapes_with, SHAPES))
 _SETTING = re.compile("[A-Za-z_-]{2,}|[01]")  # under a name of reasoning: `yes`, `high` or `multi-hop`
@@ -44,7 +44,7 @@ class Normaliser:
     """Changes the fields of one file's records in place."""
 
     def __init__(self, *, need_answers: bool, answer_is_named: bool, as_in_0_2: bool) -> None:
-        """`as_in_0_2` leaves unread what that release did, for the runs that it began."""
+        """`as_in_0_2` leaves the same fields unread as that release did, for the runs that it began."""
         self._as_in_0_2 = as_in_0_2
         self._need_answers, self._answer_is_named = need_answers, answer_is_named
         self._speller = AnswerSpeller()
@@ -81,7 +81,7 @@ class Normaliser:
             _attach_reasoning(fields, shape)
 
     def normalise_named(self, fields: Fields, prompt: str, answer: str | None, place: str) -> None:
-        """A named answer that is an object or a list is JSON to write, unless it is the assistant's turn."""
+        """Respell a record whose two fields are named. An answer that is an object or a list becomes JSON."""
         if prompt not in fields:
             return
         if turns := as_turns(fields[prompt]):
@@ -117,7 +117,7 @@ class Normaliser:
 
 
 def _unwrap_conversations(fields: Fields, place: str) -> None:
-    """Conversations become lists of usual turns, from JSON in a text or from an object around them."""
+    """Turn each conversation into a list of usual turns, also from JSON text or an object around it."""
     others = ("chosen", "rejected", "prompt", "completion", "input", "history", *MAY_BE_CONVERSATIONS)
     for name in (*CONVERSATIONS, *others):
         if is_missing(value := fields.get(name)) or (name in ("input", "completion") and _is_text(value)):
@@ -143,7 +143,7 @@ def _unwrap_conversations(fields: Fields, place: str) -> None:
 
 
 def _unwrap_question_and_answer(fields: Fields) -> None:
-    """ARC's question that holds its choices, SQuAD's spans that are each right, and xLAM's calls."""
+    """Flatten ARC's question that holds its choices, SQuAD's answer spans, and xLAM's tool calls."""
     if isinstance(asked := structure(fields.get("question")), dict) and {"stem", "choices"} <= asked.keys():
         fields |= {"question": asked["stem"], "choices": asked["choices"]}
     if "answers" not in fields or first_of(fields, *ANSWERS):
@@ -163,7 +163,7 @@ def _unwrap_question_and_answer(fields: Fields) -> None:
 
 
 def _join_conversation(fields: Fields) -> None:
-    """A conversation takes in the question that it lacks at its start, and the answer at its end."""
+    """Add to a conversation the first question and the last answer that it lacks, from other fields."""
     name = first_of(fields, *CONVERSATIONS)
     if not name or not (turns := as_turns(fields[name])):
         return
@@ -223,7 +223,7 @@ def _complete_pair(fields: Fields, place: str, *, among_pairs: bool) -> None:
 
 
 def _lift_system(fields: Fields) -> None:
-    """Sides that begin with a system turn and hold no question would be taken to repeat the prompt."""
+    """Move a system turn that both answers share to `system`, or they would seem to repeat the prompt."""
     chosen, rejected = (as_turns(fields[name]) or [] for name in ("chosen", "rejected"))
     is_unasked = all([*map(role_of, side)] == ["system", "assistant"] for side in (chosen, rejected))
     if is_unasked and chosen[0] == rejected[0] and first_of(fields, *QUESTIONS, "input", "messages"):
@@ -242,7 +242,7 @@ def _repeats_prompt(answer: Any) -> bool:
 
 
 def _likely_prompt(fields: Fields, sides: tuple[Any, Any]) -> str | None:
-    """A field that says more than the common beginning of a pair's texts, which is all the prompt it has."""
+    """The field that seems to hold a pair's prompt, as it says more than the answers' common beginning."""
     shared = os.path.commonprefix(sides).strip() if all(map(_is_text, sides)) else ""  # noqa: RUF071
     for name, value in fields.items():
         if name in ("chosen", "rejected", "system", "tools") or (
@@ -271,7 +271,7 @@ def _lacks_its_text(fields: Fields, shape: Shape) -> bool:
 
 
 def _text_as_context(fields: Fields, shape: Shape) -> None:
-    """A `text` beside a question and its answer is ready-made only if it holds them both."""
+    """Make `text` the context of a question, unless it is ready-made and holds the answer too."""
     if not isinstance(text := fields["text"], str):
         return
     parts = [
@@ -351,7 +351,7 @@ def _take_reasoning(fields: Fields, answer: Any, is_wanted: bool) -> Fields:
 
 
 def _shape_of(fields: Fields) -> Shape | None:
-    """The first whose fields all hold something."""
+    """The first shape whose required fields all hold something."""
     fitting = _shapes_of(tuple(fields))
     return next((s for s in fitting if not any(is_missing(fields[name]) for name in s.required)), None)
 
@@ -361,5 +361,5 @@ def _is_text(value: Any) -> bool:
 
 
 def squeezed(text: Any) -> str:
-    """Without its white space, which formatting may have changed."""
+    """The text without its white space, which formatting may have changed."""
     return "".join(str(text).split())

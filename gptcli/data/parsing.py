@@ -18,7 +18,7 @@ from gptcli.data.field_names import (
     label_names,
 )
 from gptcli.data.normalising import Normaliser, squeezed
-from gptcli.data.readers.records import Layout, Record, folded, is_missing
+from gptcli.data.readers.records import Record, RecordLayout, folded, is_missing
 from gptcli.data.readers.report import Report
 from gptcli.data.shapes import CONTEXT_FIELDS, SHAPES, ShapeParser
 from gptcli.data.turns import role_of
@@ -26,7 +26,7 @@ from gptcli.shell import quoted
 
 _SHAPE_ANSWERS = {shape.answer for shape in SHAPES if not shape.rejected}
 _OTHER_NAMES = {*QUESTIONS, *REASONING, *MAY_BE_CONVERSATIONS, *SYNONYMS, *CHOICE_COLUMNS, "answers"}
-# What is still read when both fields are named.
+# The fields that are still read when the prompt's and the answer's are both named.
 _BESIDE_NAMED = {*CONTEXT_FIELDS, *CHOICE_COLUMNS, *REASONING, "system", "system_prompt"}
 _PLACEHOLDER = re.compile("<(image|video|audio)>")
 
@@ -39,38 +39,43 @@ class RecordParser:
     ) -> None:
         self._report, self._text_field, self._need_answers = report, options.text_field, need_answers
         prompt, answer = options.prompt_field, options.answer_field
-        self._both = (prompt, answer) if prompt and (answer or not need_answers) else None
+        self._named_pair = (prompt, answer) if prompt and (answer or not need_answers) else None
         # One field that is named alone stands for the usual name, in any shape.
-        named = [] if self._both or not need_answers else [(prompt, "question"), (answer, "answer")]
-        self._alone = {name: usual for name, usual in named if name}
-        both = {"prompt_field": self._both and prompt, "answer_field": self._both and need_answers and answer}
+        named = [] if self._named_pair or not need_answers else [(prompt, "question"), (answer, "answer")]
+        self._named_alone = {name: usual for name, usual in named if name}
+        both = {
+            "prompt_field": self._named_pair and prompt,
+            "answer_field": self._named_pair and need_answers and answer,
+        }
         options = options.model_copy(update={key: name or None for key, name in both.items()})
-        self._unread = _AsSpelled(report)
+        self._unread = _UnreadFields(report)
         self._shapes = ShapeParser(options, self._unread, need_answers=need_answers)
-        self._is_by_name = options.text_field == "text" and not self._both  # the fields' names pick the shape
+        self._is_by_name = options.text_field == "text" and not self._named_pair  # names pick the shape
         inner = self._shapes.layout
         self._known = inner.names | _OTHER_NAMES if self._is_by_name else frozenset[str]()
-        if self._both:
+        if self._named_pair:
             self._known = frozenset(_BESIDE_NAMED | {n for n in SYNONYMS if SYNONYMS[n] in _BESIDE_NAMED})
-            self._known -= {str(name).lower() for name in self._both}.intersection(REASONING)
+            self._known -= {str(name).lower() for name in self._named_pair}.intersection(REASONING)
         self._names = lru_cache(maxsize=64)(self._usual_names)
         self._normaliser = Normaliser(
-            need_answers=need_answers, answer_is_named="answer" in self._alone.values(), as_in_0_2=as_in_0_2
+            need_answers=need_answers,
+            answer_is_named="answer" in self._named_alone.values(),
+            as_in_0_2=as_in_0_2,
         )
         self._has_pairs = False
         capitals = {name.upper() for name in self._known if len(name) == 1}  # or a table's A would become a
-        self.layout = Layout(
-            inner.names | self._known | capitals | {*self._alone}, self._fits, inner.list_field
+        self.layout = RecordLayout(
+            inner.names | self._known | capitals | {*self._named_alone}, self._fits, inner.list_field
         )
 
     def document(self, record: Record) -> Document | None:
-        """None if it has no shape that we know. Raises `LeftOut`."""
-        if not self._alone.keys() <= record.fields.keys():
+        """The record's text or example, or None if it has no known shape. Raises `LeftOut`."""
+        if not self._named_alone.keys() <= record.fields.keys():
             return None
         names = self._names(tuple(record.fields))
         fields = dict(zip(names, record.fields.values(), strict=True))
-        if self._both:
-            self._normaliser.normalise_named(fields, *self._both, record.place)
+        if self._named_pair:
+            self._normaliser.normalise_named(fields, *self._named_pair, record.place)
         elif self._is_by_name and not self._is_plain_text(fields):
             self._normaliser.normalise(fields, record.place, among_pairs=self._has_pairs)
         document = self._shapes.document(record._replace(fields=fields))
@@ -78,21 +83,21 @@ class RecordParser:
             self._has_pairs |= bool(document.rejected)
             _check_has_question(document, fields)
         if isinstance(document, str) and len(fields) > 1 and self._is_by_name and not self._report.doubt:
-            self._report.doubt = _doubt_of_text(document, fields, self._unread.spellings)
-        return None if self._alone and isinstance(document, str) else document
+            self._report.doubt = _doubt_about_text(document, fields, self._unread.spellings)
+        return None if self._named_alone and isinstance(document, str) else document
 
     def is_surely_data(self, record: Record) -> bool:
-        """Whether its fields have names that no file of settings would, as `input` and `output` might be."""
+        """Whether a record has fields that no file of settings would. `input` and `output` are not enough."""
         names = self._names(tuple(record.fields))
         return self._text_field in names or self._fits([name for name in names if name != "input"])
 
     def unknown_shape(self, record: Record) -> str:
-        if missing := [name for name in self._alone if name not in record.fields]:
+        if missing := [name for name in self._named_alone if name not in record.fields]:
             return f"{record.place}: there is no field {missing[0]!r}. {record.found()}"
-        if self._alone:
+        if self._named_alone:
             return (
-                f"{record.place}: {next(iter(self._alone))!r} has no field of a known name to go with it. "
-                f"{record.found()} Set both data.prompt_field and data.answer_field."
+                f"{record.place}: {next(iter(self._named_alone))!r} has no field of a known name to go with "
+                f"it. {record.found()} Set both data.prompt_field and data.answer_field."
             )
         return self._shapes.unknown_shape(record)
 
@@ -107,26 +112,26 @@ class RecordParser:
         """Each name in its usual spelling, unless another field has that."""
         usual = list(names)
         for at, name in enumerate(names):
-            is_known = (plain := folded(name)) in self._known and name not in (self._both or ())
-            wanted = SYNONYMS.get(plain, plain) if is_known and name not in self._alone else name
+            is_known = (plain := folded(name)) in self._known and name not in (self._named_pair or ())
+            wanted = SYNONYMS.get(plain, plain) if is_known and name not in self._named_alone else name
             if wanted not in usual:
                 usual[at] = wanted
-        for name in self._alone.keys() & names:  # it goes before any field that a shape would take instead
-            wanted = name if name in (*QUESTIONS, *ANSWERS) else self._alone[name]
-            rivals = _SHAPE_ANSWERS if self._alone[name] == "answer" else {wanted}
+        for name in self._named_alone.keys() & names:  # it beats any field that a shape would take
+            wanted = name if name in (*QUESTIONS, *ANSWERS) else self._named_alone[name]
+            rivals = _SHAPE_ANSWERS if self._named_alone[name] == "answer" else {wanted}
             usual = [wanted if n == name else f"{n} (not named)" if n in rivals else n for n in usual]
         self._unread.spellings |= {new: old for new, old in zip(usual, names, strict=True) if new != old}
         return tuple(usual)
 
     def _is_plain_text(self, fields: Fields) -> bool:
-        """The usual record of a large corpus, which needs nothing."""
+        """Whether the record is just a text, as most of a large corpus are, and needs no normalising."""
         text = fields.get("text")
         is_prose = isinstance(text, str) and not text.lstrip().startswith(("{", "["))
         return is_prose and len(self._known.intersection(fields)) == 1
 
 
-class _AsSpelled(Report):
-    """Counts the fields that are not read under the names that the file has for them."""
+class _UnreadFields(Report):
+    """A report that counts unread fields under the file's own names for them."""
 
     def __init__(self, report: Report) -> None:
         self._report = report
@@ -152,7 +157,7 @@ def _check_has_question(example: Example, fields: Fields) -> None:
             raise LeftOut("about a picture or a sound")
 
 
-def _doubt_of_text(text: str, fields: Fields, spellings: dict[str, str]) -> str | None:
+def _doubt_about_text(text: str, fields: Fields, spellings: dict[str, str]) -> str | None:
     """Why a record that was read as plain text may be more, and the flags that would read it so."""
     if role_of(fields):
         return "has a message in each record. To learn conversations, put each one's in a list, `messages`."

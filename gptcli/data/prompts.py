@@ -1,4 +1,4 @@
-"""What a trained model is asked: prompts for `generate`, and the questions of the tasks of `eval`."""
+"""Reading the prompts of `generate`, and the questions and examples of the tasks of `eval`."""
 
 import itertools
 from collections import Counter
@@ -9,7 +9,7 @@ from gptcli.config.schema import DataConfig, ScoringConfig
 from gptcli.data.documents import DocumentReader
 from gptcli.data.examples import Example, LeftOut
 from gptcli.data.parsing import RecordParser
-from gptcli.data.readers.records import Layout, Record, as_text
+from gptcli.data.readers.records import Record, RecordLayout, as_text
 from gptcli.data.readers.report import Report, counts, show
 from gptcli.data.readers.sources import RECORD_FORMATS, STDIN, open_source, suffix_of
 from gptcli.data.readers.text import open_text
@@ -25,7 +25,7 @@ def read_stdin_prompt(data: DataConfig) -> str:
 
 
 def read_prompts(location: str, data: DataConfig) -> list[str | Example]:
-    """One prompt a line, or records of any shape. Of a conversation, what comes before its last answer."""
+    """The prompts in a file: one a line, or records of any shape, each without its last answer."""
     # `data.format` may be meant for the training data, so only the file's name and content decide.
     is_text = data.format == "text" and suffix_of(location) not in RECORD_FORMATS
     options = data.model_copy(update={"format": "text" if is_text else "auto"})
@@ -63,7 +63,7 @@ class Question(NamedTuple):
 
 def read_questions(reader: DocumentReader, options: ScoringConfig) -> list[Question]:
     data = reader.options
-    layout = Layout.of(data.text_field, "query", "choices", "gold", list_field=data.list_field)
+    layout = RecordLayout.of(data.text_field, "query", "choices", "gold", list_field=data.list_field)
     records = itertools.islice(reader.records(layout, data.text_field), options.limit)
     if options.task == "choice":
         questions = [_multiple_choice(record) for record in records]

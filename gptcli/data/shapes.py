@@ -10,7 +10,7 @@ from typing import Any
 
 from gptcli.config.schema import DataConfig
 from gptcli.data.examples import Document, Example, LeftOut, plain_turn
-from gptcli.data.readers.records import Layout, Record, as_text, is_missing
+from gptcli.data.readers.records import Record, RecordLayout, as_text, is_missing
 from gptcli.data.readers.report import Report
 from gptcli.data.turns import (
     Turn,
@@ -44,7 +44,7 @@ class Shape:
 
 
 CONTEXT_FIELDS = ("input", "context", "article", "passage", "choices")
-_PAIRS = (
+_PAIR_FIELDS = (
     ("chosen", "rejected"),
     ("chosen_response", "rejected_response"),
     ("preferred_output", "non_preferred_output"),  # OpenAI
@@ -53,11 +53,11 @@ _PAIRS = (
 # The first that fits a record is taken.
 SHAPES = (
     # Preference pairs
-    *(Shape("prompt", *pair, templated=False) for pair in _PAIRS),
+    *(Shape("prompt", *pair, templated=False) for pair in _PAIR_FIELDS),
     *(
         Shape(prompt, *pair, extras=CONTEXT_FIELDS)
         for prompt in ("instruction", "question", "input", "conversations", "messages", None)
-        for pair in _PAIRS
+        for pair in _PAIR_FIELDS
     ),
     # Conversations, and a prompt with its answer
     Shape("messages", beats_text=True),  # OpenAI, TRL
@@ -83,14 +83,14 @@ SHAPES = (
     Shape("segments", templated=False),  # axolotl's template-free texts
 )
 # For `generate`, which needs no answer.
-_UNANSWERED = (
+_PROMPT_ONLY_SHAPES = (
     Shape("prompt", "", templated=False),
     *(Shape(name, "", extras=CONTEXT_FIELDS) for name in ("instruction", "question")),
 )
-_OPTIONAL = ("system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs")
-_LABELS = ("label", "labels", "kto_tag")
-# A model's output, on which a `label` is a verdict. Beside an `answer`, it may be that answer as a class.
-_JUDGED = (None, "completion", "response", "output", "generation")
+_OPTIONAL_FIELDS = ("system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs")
+_LABEL_FIELDS = ("label", "labels", "kto_tag")
+# The answer fields on which a `label` is a verdict. Beside an `answer`, it may be that answer as a class.
+_JUDGED_ANSWERS = (None, "completion", "response", "output", "generation")
 
 
 def shapes_with(shapes: tuple[Shape, ...], names: tuple[str, ...]) -> list[Shape]:
@@ -108,17 +108,17 @@ class ShapeParser:
         self._text_field, self._report, self._need_answers = options.text_field, report, need_answers
         self._shapes = SHAPES if options.text_field == "text" else ()
         if not need_answers:
-            self._shapes = _UNANSWERED[:1] + SHAPES + _UNANSWERED[1:]  # a plain `prompt` is all that is asked
+            self._shapes = _PROMPT_ONLY_SHAPES[:1] + SHAPES + _PROMPT_ONLY_SHAPES[1:]  # a bare prompt wins
         self._named = options.prompt_field is not None
         if self._named:
             self._shapes = (Shape(options.prompt_field, options.answer_field or "", beats_text=True),)
         names = {name for shape in self._shapes for name in (*shape.required, *shape.extras)}
-        names |= {*_OPTIONAL, *_LABELS} if self._shapes else set()
-        self.layout = Layout(frozenset({options.text_field, *names}), self._fits, options.list_field)
+        names |= {*_OPTIONAL_FIELDS, *_LABEL_FIELDS} if self._shapes else set()
+        self.layout = RecordLayout(frozenset({options.text_field, *names}), self._fits, options.list_field)
         self.candidates = lru_cache(maxsize=64)(partial(shapes_with, self._shapes))
 
     def document(self, record: Record) -> Document | None:
-        """None if it has no shape that we know. Raises `LeftOut`."""
+        """The record's text or example, or None if it has no known shape. Raises `LeftOut`."""
         names = tuple(record.fields)
         shapes = self.candidates(names)
         has_text = self._text_field in record.fields and self._need_answers and not self._named
@@ -169,7 +169,7 @@ class ShapeParser:
         return bool(self.candidates(tuple(names)) or self.candidates(tuple(map(str.lower, names))))
 
     def _example(self, shape: Shape, unread: dict[str, Any], place: str) -> Example:
-        """Removes from `unread` the fields that it reads."""
+        """The example in a record of this shape. The fields that it reads are removed from `unread`."""
         if self._labelled_false(shape, unread) and self._need_answers:
             raise LeftOut("labelled false")
         if shape.prompt == "segments" and not self._named:
@@ -224,12 +224,12 @@ class ShapeParser:
         return example
 
     def _labelled_false(self, shape: Shape, unread: dict[str, Any]) -> bool:
-        """Unpaired preferences, as for KTO. Any other `label` is a class, and says nothing of the answer."""
+        """Whether the answer is labelled as a bad one, as for KTO. Any other `label` is a class."""
         flags = []
         if shape.answer == "completions" and isinstance(labels := structure(unread.get("labels")), list):
             flags += labels
             del unread["labels"]
-        is_verdict = shape.answer in _JUDGED and shape.prompt != "label"
+        is_verdict = shape.answer in _JUDGED_ANSWERS and shape.prompt != "label"
         if is_verdict and str(unread.get("label")).strip().lower() in ("true", "false"):
             flags.append(unread.pop("label"))
         if "kto_tag" in unread:
@@ -248,9 +248,9 @@ class ShapeParser:
             return read_turns(turns, place, shape.prompt, self._report)
         if turns := as_turns(value) if shape.prompt != "instruction" else None:
             return read_turns(turns, place, shape.prompt, self._report)
-        parts = [_cell(value, f"{place}: {shape.prompt!r}")]
+        parts = [_field_text(value, f"{place}: {shape.prompt!r}")]
         parts += [
-            _cell(structure(extra) if name == "choices" else extra, f"{place}: {name!r}")
+            _field_text(structure(extra) if name == "choices" else extra, f"{place}: {name!r}")
             for name in shape.extras
             if (extra := _take(unread, name)) is not None
         ]
@@ -268,7 +268,7 @@ class ShapeParser:
                 f"{place}: {name!r} should be text, not {value!r:.60}. To have the model write it as JSON, "
                 "name the two fields with --set data.prompt_field=NAME --set data.answer_field=NAME."
             )
-        return [plain_turn("" if is_missing(value) else _cell(value, f"{place}: {name!r}"), True)]
+        return [plain_turn("" if is_missing(value) else _field_text(value, f"{place}: {name!r}"), True)]
 
     def _opening(self, unread: dict[str, Any], place: str, *, has_system: bool) -> list[Turn]:
         """The turns that `system` and `history` stand for. Earlier answers are context."""
@@ -284,12 +284,12 @@ class ShapeParser:
 
 
 def _take(unread: dict[str, Any], *names: str) -> Any:
-    """The first of these fields that holds something."""
+    """Remove and return the first of these fields that is not missing."""
     return next((unread.pop(name) for name in names if not is_missing(unread.get(name))), None)
 
 
 def _has_answer(shape: Shape, fields: dict[str, Any], *, blank: bool = False) -> bool:
-    """With `blank`, an empty one will do."""
+    """Whether the record has the shape's answer. With `blank`, an empty one will do."""
     if shape.answer == "":
         return True
     if shape.answer is None and blank:
@@ -300,8 +300,8 @@ def _has_answer(shape: Shape, fields: dict[str, Any], *, blank: bool = False) ->
     return all(value is not None if blank else not is_missing(value) for value in values)
 
 
-def _cell(value: Any, place: str) -> str:
-    """A list, such as the choices of a question, has an item a line."""
+def _field_text(value: Any, place: str) -> str:
+    """A field's value as text. A list, such as the choices of a question, has an item a line."""
     if isinstance(value, list):
         return "\n".join(as_text(item, place) for item in value)
     if value is None or (isinstance(value, float) and is_missing(value)):

@@ -1,4 +1,4 @@
-"""Plain text as token ids: what stands between documents, and control tokens that a text spells out."""
+"""Encoding plain text, with the tokens between documents and the control tokens that a text spells out."""
 
 import itertools
 import re
@@ -17,8 +17,8 @@ SPELLED_NOTE = (
     "The text mentions control tokens of the model, and they are read as ordinary characters. "
     "To read each as its one token: --set data.control_tokens=true"
 )
-_DOCUMENTS_THAT_VOTE = 1000
-_TOO_MANY_FOR_MENTIONS = 10  # documents
+_SAMPLED_DOCUMENTS = 1000
+_FEW_DOCUMENTS = 10  # documents
 
 
 class Marked(NamedTuple):
@@ -29,7 +29,7 @@ class Marked(NamedTuple):
 
 
 def begins_with_control_token(text: str, tokenizer: Tokenizer) -> bool:
-    """Such a text is formatted for the model already, and does not merely mention the token."""
+    """Whether a text opens with a control token, and so is formatted for the model already."""
     return text.lstrip().startswith(tuple(tokenizer.control_names.values()))
 
 
@@ -40,9 +40,9 @@ def settle_control_tokens(
     if setting is not None:
         return setting
     names = tuple(tokenizer.control_names.values())
-    texts = [_bare_text(document) for document in itertools.islice(documents, _DOCUMENTS_THAT_VOTE)]
+    texts = [_bare_text(document) for document in itertools.islice(documents, _SAMPLED_DOCUMENTS)]
     formatted: Iterable[bool]
-    if len(texts) < _TOO_MANY_FOR_MENTIONS:
+    if len(texts) < _FEW_DOCUMENTS:
         formatted = (text.strip().startswith(names) or text.strip().endswith(names) for text in texts)
     else:
         formatted = map(TextEncoder(tokenizer).has_controls, texts)
@@ -70,18 +70,18 @@ class TextEncoder:
 
     @cached_property
     def bos(self) -> list[int]:
-        """What begins every document and window, for a model that needs that."""
+        """The BOS tokens that begin every document and window, for a model that needs them."""
         return self.tokenizer.prompt_prefix
 
     def opening(self, *, first: bool) -> list[int]:
-        """What stands before a document: the end of the one before it, and BOS."""
+        """The tokens before a document: the end of the one before it, and BOS."""
         token = self.tokenizer.start_id if first else self.tokenizer.end_id
         if first and self.bos:
             return self.bos
         return ([] if token is None else [token]) + self.bos
 
     def training_opening(self, *, first: bool) -> list[int]:
-        """As `opening`, where the text is a ring in which the first document follows the last."""
+        """The tokens before a document in training, where the first document follows the last in a ring."""
         return self.opening(first=first and not (self.bos or self.reads_controls))
 
     def without_start(self, text: str, opening: list[int]) -> str:
@@ -96,7 +96,7 @@ class TextEncoder:
         return stripped.removesuffix(end) if stripped.endswith(end) else text
 
     def document_segments(self, chunks: Iterable[str]) -> Iterator[str]:
-        """`segments` of a whole document, `without_end`."""
+        """The segments of a whole document, without an end token that it spells out."""
         waiting: list[str] = []
         for segment in self.segments(chunks):
             yield from waiting
@@ -122,7 +122,7 @@ class TextEncoder:
         return not self.reads_controls and self.has_controls(text)
 
     def segments(self, chunks: Iterable[str]) -> Iterator[str]:
-        """As the tokenizer's, but never cut inside a control token."""
+        """The tokenizer's segments, but never cut inside a control token."""
         if not self.reads_controls:
             yield from self.tokenizer.segments(chunks)
             return
@@ -159,7 +159,7 @@ class TextEncoder:
         return [token for ids in arrays for token in ids.tolist()]
 
     def encode_prompt(self, text: str) -> list[int]:
-        """As the tokenizer's, with one BOS also where the text spells it."""
+        """A prompt's ids, with exactly one BOS even if the text spells it."""
         if not text:
             return self.tokenizer.encode_prompt("")
         ids = self.encode(text)

@@ -1,4 +1,4 @@
-"""The turns and tools of a conversation, from the ways that datasets spell them to OpenAI's form."""
+"""Reading a conversation's turns and tools into OpenAI's form, and refusing those that are malformed."""
 
 import ast
 import json
@@ -60,7 +60,7 @@ def role_of(turn: Any) -> str | None:
 
 
 def is_false(flag: Any) -> bool:
-    """As JSON and spreadsheets write it."""
+    """Whether a flag is false, as JSON and spreadsheets write that."""
     return flag is False or (isinstance(flag, str) and flag.strip().lower() == "false")
 
 
@@ -93,7 +93,7 @@ def read_tools(value: Any, place: str) -> tuple[dict[str, Any], ...]:
 
 
 def as_json(value: Any, place: str) -> Any:
-    """The value, once it is known that it can be stored."""
+    """The value itself, after a check that it can be stored as JSON."""
     try:
         as_text(json.dumps(value, ensure_ascii=False, indent=0), place)
     except (TypeError, RecursionError):
@@ -106,7 +106,7 @@ def json_line(value: Any, place: str) -> str:
 
 
 def _read_turn(unread: dict[str, Any], place: str) -> Turn:
-    """Removes from `unread` the keys that it reads."""
+    """One turn in OpenAI's form. The keys that it reads are removed from `unread`."""
 
     def take(*keys: str) -> Any:
         return next((unread.pop(key) for key in keys if key in unread), None)
@@ -138,7 +138,7 @@ def _read_turn(unread: dict[str, Any], place: str) -> Turn:
         }
     if role != "assistant":
         for key in ("weight", "train", "training"):
-            if not unread.get(key):  # it says what holds anyway
+            if not unread.get(key):  # only answers are scored anyway
                 take(key)
         return turn
     if reasoning := take("reasoning_content", "reasoning", "thinking"):
@@ -166,7 +166,7 @@ def _part_text(part: Any, place: str) -> str:
 
 
 def _tool_calls(value: Any, place: str) -> list[dict[str, Any]]:
-    """Templates expect the arguments as an object, where OpenAI's API has a string."""
+    """Tool calls with their arguments as objects, which templates expect where OpenAI's API has a string."""
     calls = structure(value)
     found = []
     for call in calls if isinstance(calls, list) else [calls]:
@@ -182,7 +182,7 @@ def _tool_calls(value: Any, place: str) -> list[dict[str, Any]]:
 
 
 def _scored_ranges(detail: Any, length: int, place: str) -> list[dict[str, int]]:
-    """Those of axolotl's ranges of characters that are trained on. Their ends are inclusive."""
+    """The ranges of characters that axolotl's `train_detail` trains on. Their ends are inclusive."""
     try:
         spans = sorted([part["begin_offset"], part["end_offset"] + 1] for part in detail if part["train"])
         if all(type(start) is type(end) is int and 0 <= start < min(end, length) for start, end in spans):

@@ -1,1 +1,1 @@
-"""From bytes to records: sources, archives, text, books, JSON, CSV and Parquet."""
+"""Readers that turn files into text and records: archives, books, JSON, CSV and Parquet."""

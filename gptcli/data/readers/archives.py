@@ -24,7 +24,7 @@ _BLOCK_BYTES = 1 << 20
 
 
 def archive_kind(source: Source) -> str | None:
-    """One of "tar", "zip" and "epub". Office documents and the like are zip files too, but hold no text."""
+    """The kind of archive: "tar", "zip" or "epub". An Office document is a zip file too, but is none."""
     with open_bytes(source) as file:
         start = file.read(tarfile.BLOCKSIZE)
     if start[257:265] in (tarfile.POSIX_MAGIC, tarfile.GNU_MAGIC) or (source.suffix == ".tar" and 0 in start):
@@ -38,8 +38,8 @@ def archive_kind(source: Source) -> str | None:
 
 
 @dataclass
-class Allowance:
-    """What one of the user's files may unpack to, with all the archives inside it."""
+class UnpackingLimit:
+    """The limits on the members and bytes that a file may unpack to, with all the archives inside it."""
 
     source: Source
     members: int = 0
@@ -58,27 +58,27 @@ class Allowance:
 
 
 class Archive:
-    def __init__(self, source: Source, kind: str, allowance: Allowance) -> None:
+    def __init__(self, source: Source, kind: str, limit: UnpackingLimit) -> None:
         if source.depth >= DEEPEST_NESTING:
-            raise allowance.refusal(f"has archives nested over {DEEPEST_NESTING} deep")
-        self._source, self._kind, self._allowance = source, kind, allowance
+            raise limit.refusal(f"has archives nested over {DEEPEST_NESTING} deep")
+        self._source, self._kind, self._limit = source, kind, limit
 
     def names(self) -> list[tuple[str, bool]]:
-        """Each member but folders, and whether it is a regular file. This checks the limits."""
+        """The name of each member but folders, and whether it is a regular file. This checks the limits."""
         found = []
-        with self._explained():
+        with self._named_errors():
             for name, size, file in self._entries():
-                self._allowance.spend(1, size + len(name))
+                self._limit.spend(1, size + len(name))
                 if not name.endswith("/"):
                     found.append((name, file is not None))
         return found
 
     def members(self, chosen: dict[str, bool] | None, head: int | None = None) -> Iterator[Source]:
-        """Those `chosen`, by `splits.choose`, or all. Each lasts until the next is asked for.
+        """The members that `splits.choose` has `chosen`, or all. Each lasts until the next is asked for.
 
         With `head`, only about that many bytes of the archive are looked at.
         """
-        with self._explained(), tempfile.TemporaryDirectory(prefix="gptcli-") as folder:
+        with self._named_errors(), tempfile.TemporaryDirectory(prefix="gptcli-") as folder:
             for name, size, file in self._entries():
                 if file is not None and (chosen is None or name in chosen):
                     member = replace(
@@ -89,29 +89,30 @@ class Archive:
                         held_out=self._source.held_out or bool(chosen and chosen[name]),
                         depth=self._source.depth + 1,
                     )
-                    member = self._kept(member, file, Path(folder, "member"), head)
+                    member = self._copied(member, file, Path(folder, "member"), head)
                     if head is None and is_compressed(member):  # it counts at its full size
                         with open_bytes(member) as inner:
-                            member = self._kept(member, inner, Path(folder, "inner"), None, counted=True)
+                            member = self._copied(member, inner, Path(folder, "inner"), None, counted=True)
                     yield member
                 if head is not None and (head := head - size - tarfile.BLOCKSIZE) <= 0:
                     return
 
-    def _kept(
+    def _copied(
         self, member: Source, file: IO[bytes], path: Path, head: int | None, *, counted: bool = False
     ) -> Source:
+        """The member with its content in memory, or if that is large, copied to `path`."""
         start = file.read(head or _IN_MEMORY_BYTES)
-        self._allowance.spend(0, counted * len(start))
+        self._limit.spend(0, counted * len(start))
         if head or len(start) < _IN_MEMORY_BYTES:
             return replace(member, content=start)
         with path.open("wb") as copy:
             copy.write(start)
             while block := file.read(_BLOCK_BYTES):
-                self._allowance.spend(0, counted * copy.write(block))
+                self._limit.spend(0, counted * copy.write(block))
         return replace(member, path=path, content=None)
 
     def _entries(self) -> Iterator[tuple[str, int, IO[bytes] | None]]:
-        """The name, the size, and the content if it is a regular file. A folder's name ends in a slash."""
+        """Each entry's name, size, and content if it is a regular file. A folder's name ends in a slash."""
         with open_bytes(self._source) as file:
             yield from _tar_entries(file) if self._kind == "tar" else self._zip_entries(file)
 
@@ -128,7 +129,7 @@ class Archive:
                         yield name, info.file_size, content
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _named_errors(self) -> Iterator[None]:
         try:
             yield
         except InputError:
@@ -153,7 +154,7 @@ class Archive:
 
 
 class _StrictHeader(tarfile.TarInfo):
-    """Left to itself, tarfile takes a damaged or missing header for the end of the archive."""
+    """A header that raises if it is damaged or missing, which tarfile would take for the archive's end."""
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> "_StrictHeader":

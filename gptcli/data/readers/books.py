@@ -25,7 +25,7 @@ _BLOCK_TAGS = {"p", "div", "li", "tr", "dt", "dd", "pre", "blockquote", "hr", *(
 
 
 def without_gutenberg_licence(blocks: Iterator[str], name: str, report: Report) -> Iterator[str]:
-    """Keeps what stands between the START and END lines of each book. Any other text passes unchanged."""
+    """The text between the START and END lines of each book. Any other text passes unchanged."""
     block = next(blocks, "")
     if "gutenberg" not in block[:1000].lower() or not _GUTENBERG_START.search(block):
         yield block
@@ -55,7 +55,7 @@ def epub_as_text(source: Source, archive: Archive) -> Source:
             raise InputError(f"{member.name} is not UTF-8 text. A book with DRM cannot be read.") from None
         if (room := room - len(text)) < 0:
             raise InputError(f"{source.name} has over {LARGEST_EPUB:,} characters. Convert it to plain text.")
-    parser = _Paragraphs()
+    parser = _ParagraphParser()
     try:
         container = ElementTree.fromstring(files["META-INF/container.xml"])
         path = container.findall(".//{*}rootfile")[0].attrib["full-path"]
@@ -72,7 +72,9 @@ def epub_as_text(source: Source, archive: Archive) -> Source:
     return replace(source, suffix=".txt", content=(text.strip("\n") + "\n").encode(errors="replace"))
 
 
-class _Paragraphs(html.parser.HTMLParser):
+class _ParagraphParser(html.parser.HTMLParser):
+    """HTML as plain paragraphs. A run resumes only on the same text, so this layout must not change."""
+
     def __init__(self) -> None:
         super().__init__()
         self.pieces = ["\n"]

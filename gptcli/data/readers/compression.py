@@ -24,7 +24,9 @@ def is_compressed(source: Source) -> bool:
 def open_bytes(source: Source) -> IO[bytes]:
     """The file's bytes, decompressed if need be. `seek(0)` goes back to their start."""
     file = source.open()
-    return file if _decompressed(file) is file else io.BufferedReader(_Guarded(file, source), _BLOCK_BYTES)
+    if _decompressed(file) is file:
+        return file
+    return io.BufferedReader(_GuardedStream(file, source), _BLOCK_BYTES)
 
 
 def damaged(name: str, error: Exception) -> InputError:
@@ -43,7 +45,7 @@ def _decompressed(file: Any) -> IO[bytes]:
     return xopen(file, "rb", threads=0, format="zst" if is_pzstd else None)
 
 
-class _Guarded(io.RawIOBase):
+class _GuardedStream(io.RawIOBase):
     """A decompressed stream that refuses bombs, and whose errors name the file."""
 
     def __init__(self, file: IO[bytes], source: Source) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import TextIO
 
-from gptcli.data.readers.records import LONGEST_RECORD, Layout, Record, bounded_lines
+from gptcli.data.readers.records import LONGEST_RECORD, Record, RecordLayout, bounded_lines
 from gptcli.data.readers.report import Report
 from gptcli.errors import InputError
 
@@ -19,15 +19,17 @@ _TRIED_ROWS = 3  # below a header, to tell a table from prose
 _HEADER_CHARS = 1 << 20
 
 
-def read_csv(file: TextIO, name: str, layout: Layout, report: Report, *, tabs: bool) -> Iterator[Record]:
-    """Columns whose names differ from the layout's in case alone count as those."""
+def read_csv(
+    file: TextIO, name: str, layout: RecordLayout, report: Report, *, tabs: bool
+) -> Iterator[Record]:
+    """The rows below the header. A column's name matches the layout's whatever its case."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
     header_line, delimiter, header = _find_header(file, layout, "\t" + _DELIMITERS if tabs else _DELIMITERS)
     for column in sorted(layout.names):
         if header.count(column) > 1:
             raise InputError(f"{name}, line {header_line}: two columns are named {column!r}. Rename one.")
     tabs |= delimiter == "\t" and not layout.is_legacy
-    quoted = not tabs or _has_sound_quotes(file, name, header_line, delimiter)
+    quoted = not tabs or _has_valid_quotes(file, name, header_line, delimiter)
     if tabs and quoted and not layout.is_legacy:
         quoted = not _has_stray_quotes(file, name, header_line, delimiter, len(header))
     for number, row in _rows(file, name, header_line, delimiter, quoted=quoted):
@@ -46,7 +48,7 @@ def read_csv(file: TextIO, name: str, layout: Layout, report: Report, *, tabs: b
         yield Record(dict(zip(header, itertools.chain(row, itertools.repeat("")), strict=False)), place)
 
 
-def table_format(start: str, layout: Layout) -> str | None:
+def table_format(start: str, layout: RecordLayout) -> str | None:
     """`csv` or `tsv`, if a text begins with the header of a table of records and rows as wide as that."""
     for delimiter in "\t,;":
         # Prose may well begin "Text, sound and pictures", but it seldom has tabs.
@@ -69,8 +71,8 @@ def _is_filled(row: list[str]) -> bool:
     return any(map(str.strip, row))
 
 
-def _find_header(file: TextIO, layout: Layout, delimiters: str) -> tuple[int, str, list[str]]:
-    """Its line, the delimiter and the names: of the first row, unless that is the title of a wider one."""
+def _find_header(file: TextIO, layout: RecordLayout, delimiters: str) -> tuple[int, str, list[str]]:
+    """The header's line, delimiter and names. It is the first row, unless that is a title above it."""
     lines = file.read(_HEADER_CHARS).split("\n", _TITLE_LINES)[:_TITLE_LINES]
     first = None
     widest_above = dict.fromkeys(delimiters, 0)
@@ -95,8 +97,8 @@ def _names(cells: list[str], wanted: Collection[str]) -> list[str]:
     return [name if name in wanted else missing.get(name.casefold(), name) for name in names]
 
 
-def _has_sound_quotes(file: TextIO, name: str, header_line: int, delimiter: str) -> bool:
-    """Spreadsheets quote TSV as they do CSV. Most other programs write a quote as any other character."""
+def _has_valid_quotes(file: TextIO, name: str, header_line: int, delimiter: str) -> bool:
+    """Whether a TSV file's quotes follow CSV's rules, as a spreadsheet's do and most programs' do not."""
     try:
         for _ in _rows(file, name, header_line, delimiter, quoted=True):
             pass
@@ -117,7 +119,7 @@ def _has_stray_quotes(file: TextIO, name: str, header_line: int, delimiter: str,
 def _rows(
     file: TextIO, name: str, header_line: int, delimiter: str, *, quoted: bool
 ) -> Iterator[tuple[int, list[str]]]:
-    """Those below the header, each with the line on which it begins."""
+    """The rows below the header, each with the line on which it begins."""
     file.seek(0)
     lines = itertools.islice(bounded_lines(file, name), header_line - 1, None)
     header = next(lines, "")

@@ -1,4 +1,4 @@
-"""Which format a file has, and the records of those that are not plain text."""
+"""Choosing a file's format, and the reader of its records if it is not plain text."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from gptcli.data.readers.csv_records import read_csv, table_format
 from gptcli.data.readers.json_records import read_json
 from gptcli.data.readers.parquet_records import read_parquet
-from gptcli.data.readers.records import Layout, Record
+from gptcli.data.readers.records import Record, RecordLayout
 from gptcli.data.readers.report import Report
 from gptcli.data.readers.sources import RECORD_FORMATS, Source
 from gptcli.data.readers.text import open_text, read_start, reading
@@ -16,8 +16,8 @@ _PARQUET_START = b"PAR1\x15"  # its mark, and the first byte of a page's header
 _AMBIGUOUS_SUFFIXES = ("", ".txt", ".text", ".tab")  # a pipe has none, and Excel saves a table as .txt
 
 
-def format_of(source: Source, given: str, encoding: str | None, layout: Layout) -> str:
-    """One of text, json, csv, tsv and parquet. `given` is `data.format`."""
+def format_of(source: Source, given: str, encoding: str | None, layout: RecordLayout) -> str:
+    """The file's format: text, json, csv, tsv or parquet. `given` is `data.format`."""
     if declared := declared_format(source, given):
         return declared
     if source.suffix not in _AMBIGUOUS_SUFFIXES:
@@ -44,11 +44,11 @@ def read_records(
     source: Source,
     data_format: str,
     encoding: str | None,
-    layout: Layout,
+    layout: RecordLayout,
     report: Report,
     choose: Callable[[list[str]], list[str]],
 ) -> Iterator[Record]:
-    """`choose` is as for `read_json`."""
+    """The records of a JSON, CSV, TSV or Parquet file. `choose` is as for `read_json`."""
     if data_format == "json":
         with open_text(source, encoding) as file:
             yield from read_json(file, source.name, layout, report, choose)

@@ -1,7 +1,8 @@
 """JSON records: one after another, in an array, or in an array inside an object. One is in memory at a time.
 
-This drives the standard library's decoder, not a streaming parser such as ijson, because real files hold NaN
-and raw tabs, which those refuse, and because an error has to name its line.
+This drives the standard library's decoder, since streaming parsers would lose files that people bring. ijson
+refuses NaN, raw tabs and integers over 64 bits, json-stream is several times slower, and neither names the
+line of an error.
 """
 
 import itertools
@@ -10,7 +11,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
-from gptcli.data.readers.records import LONGEST_RECORD, Layout, Record, bounded_lines, too_long
+from gptcli.data.readers.records import LONGEST_RECORD, Record, RecordLayout, bounded_lines, too_long
 from gptcli.data.readers.report import Report
 from gptcli.data.readers.splits import names_splits, split_of
 from gptcli.errors import InputError
@@ -22,10 +23,10 @@ _SPACE = re.compile(r"\s*")
 
 
 def read_json(
-    file: TextIO, name: str, layout: Layout, report: Report, choose: Callable[[list[str]], list[str]]
+    file: TextIO, name: str, layout: RecordLayout, report: Report, choose: Callable[[list[str]], list[str]]
 ) -> Iterator[Record]:
-    """`choose` picks those to read from the names of its splits. A file without splits has one, named ""."""
-    stream = _Stream(file, name)
+    """The file's records. `choose` picks the splits to read. A file without splits has one, named ""."""
+    stream = _JsonCursor(file, name)
     opening = stream.peek()
     lists, others = stream.outline(layout) if opening == "{" and layout.unwrap else ([], [])
     if layout.list_field in lists:
@@ -39,7 +40,7 @@ def read_json(
     if not (chosen := choose(lists if len(lists) > 1 else [""])):
         return
     file.seek(0)
-    stream = _Stream(file, name)
+    stream = _JsonCursor(file, name)
     if lists:
         for key in others:
             report.ignore(key)
@@ -64,7 +65,7 @@ def _numbered(values: Iterator[Any], name: str) -> Iterator[Record]:
 
 
 def _lines(file: TextIO, name: str) -> Iterator[Record]:
-    """A line at a time, which is quickest, until a record does not keep to its line."""
+    """JSON Lines, parsed a line at a time, which is quickest, until a record spans several lines."""
     lines = enumerate(bounded_lines(file, name), 1)
     upcoming = next(lines, None)
     for following in itertools.chain(lines, [None]):
@@ -78,13 +79,14 @@ def _lines(file: TextIO, name: str) -> Iterator[Record]:
             except (ValueError, RecursionError) as error:
                 if not getattr(error, "msg", "").startswith(("Expecting", "Extra data")):
                     raise _refusal(error, name, number, getattr(error, "colno", 0)) from None
-                yield from _Stream(file, name, line + (following[1] if following else ""), number).records()
+                unparsed = line + (following[1] if following else "")
+                yield from _JsonCursor(file, name, unparsed, number).records()
                 return
             yield _record(value, f"{name}, line {number}", number == 1 and following is None)
 
 
-class _Stream:
-    """The values of a JSON text that does not keep one to a line."""
+class _JsonCursor:
+    """A cursor in JSON text, which decodes one value at a time and reads more text as it needs it."""
 
     def __init__(self, file: TextIO, name: str, text: str = "", line: int = 1) -> None:
         self._file, self._name = file, name
@@ -115,7 +117,7 @@ class _Stream:
         return (self._value() for _ in self._members("[", "]"))
 
     def keys(self) -> Iterator[str]:
-        """Those of an object. The caller reads or skips each one's value."""
+        """The keys of an object. The caller reads or skips each one's value."""
         for _ in self._members("{", "}"):
             if self.peek() != '"':
                 self.expect('"', "Expecting property name enclosed in double quotes")
@@ -130,8 +132,8 @@ class _Stream:
             return set()
         return {"role" in item or "parts" in item for item in self.items() if isinstance(item, dict)}
 
-    def outline(self, layout: Layout) -> tuple[list[str], list[str]]:
-        """If the file is one object around records: its keys that hold lists of them, and its other keys."""
+    def outline(self, layout: RecordLayout) -> tuple[list[str], list[str]]:
+        """The keys that hold lists of records and the other keys, if the file is one object around them."""
         lists: list[str] = []
         others: list[str] = []
         in_list = False
@@ -182,7 +184,7 @@ class _Stream:
                 raise self._refuse(error) from None
 
     def _read_more(self) -> bool:
-        """As much again as is waiting, so that a long record is parsed only a few times."""
+        """Double the text that is waiting, so that a long record is parsed only a few times."""
         waiting = len(self._text) - self._at
         if waiting > LONGEST_RECORD:
             raise too_long(self._name, self._place(self._at)[0])

@@ -13,7 +13,7 @@ _BATCH_ROWS = 128
 
 
 def read_parquet(source: Source, wanted: Collection[str]) -> Iterator[Record]:
-    """Only the `wanted` columns are read. The others are there by name, for messages."""
+    """The rows, with only the `wanted` columns loaded. The others are there by name, for messages."""
     try:
         import pyarrow
         import pyarrow.parquet
@@ -54,7 +54,7 @@ def read_parquet(source: Source, wanted: Collection[str]) -> Iterator[Record]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object in a column the keys of all the others, with null for those it lacks."""
+    """The value without null keys, which Parquet adds so that all objects in a column have the same keys."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value

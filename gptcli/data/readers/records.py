@@ -12,8 +12,8 @@ LONGEST_RECORD = 1 << 28  # characters
 UNREAD = ...  # the value of a column that was not loaded
 
 
-class Layout(NamedTuple):
-    """What a reader needs to know of the records that it is to find."""
+class RecordLayout(NamedTuple):
+    """The fields that a reader looks for, by which it finds a table's header or a JSON file's records."""
 
     names: frozenset[str]  # the fields that may be looked at
     fits: Callable[[Collection[str]], bool]  # whether fields of these names make a record
@@ -22,7 +22,7 @@ class Layout(NamedTuple):
     is_legacy: bool = False  # read tables as 0.1.0 did, for a run that it began
 
     @classmethod
-    def of(cls, *names: str, list_field: str | None = None) -> "Layout":
+    def of(cls, *names: str, list_field: str | None = None) -> "RecordLayout":
         return cls(frozenset(names), lambda found: any(name in found for name in names), list_field)
 
 
@@ -32,12 +32,13 @@ class Record(NamedTuple):
     is_whole_file: bool = False  # as a file of settings is
 
     def text(self, name: str) -> str:
-        """A field that must be there, and be text."""
+        """The text of a field that the record must have."""
         if name not in self.fields:
             raise InputError(f"{self.place}: there is no field {name!r}. {self.found()}")
         return as_text(self.fields[name], f"{self.place}: {name!r}")
 
     def found(self) -> str:
+        """A sentence that lists the record's fields, for errors."""
         return f"The fields found are: {', '.join(list(self.fields)[:20]) or 'none'}."
 
 
@@ -60,7 +61,7 @@ def folded(name: str) -> str:
 
 
 def is_missing(value: Any) -> bool:
-    """Null, empty, or the NaN that pandas writes for an empty cell. 0 and false are values."""
+    """Whether a value is null, empty, or pandas' NaN for an empty cell. 0 and false are values."""
     return value is None or value != value or (isinstance(value, str | bytes | list | dict) and not value)
 
 

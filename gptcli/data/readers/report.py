@@ -1,4 +1,4 @@
-"""What a reading of the data left out or found odd, so that nothing is dropped without a word."""
+"""The report of skipped files, records left out and unread fields, so that nothing is dropped silently."""
 
 import logging
 from collections import Counter

@@ -9,7 +9,7 @@ from typing import Literal
 from gptcli.data.readers.report import Report
 from gptcli.errors import InputError
 
-# What the data is wanted for. "train" holds the validation split out, and "train only" has --val instead.
+# The purpose of a reading. "train" holds the validation split out, and "train only" has --val instead.
 # "all" pays no heed to splits.
 Use = Literal["train", "train only", "validation", "eval", "all"]
 
@@ -34,7 +34,7 @@ _DATA_FILE = re.compile(
 
 
 def split_of(name: str) -> str | None:
-    """Of a relative path: the split that one of its folders is named for, or else the file."""
+    """The split that a relative path names, by one of its folders or else by its file."""
     *folders, file = PurePosixPath(name.lower()).parts or [""]
     if _DATA_FILE.fullmatch(file) and (named := [folder for folder in folders if folder in _SPLITS]):
         return _SPLITS[named[0]]
