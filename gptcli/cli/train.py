@@ -94,7 +94,7 @@ def train(
             summary, status = interruption.summary, 128 + interruption.signal
     with suppress(SystemExit):  # Ctrl-C also ends `| tee`, and the status must still say what happened
         if flags.as_json:
-            terminal.result_json(summary)
+            terminal.result_json(summary.to_json())
         else:
             display.print_summary(summary)
     display.print_next_command(summary)

@@ -3,7 +3,7 @@
 from gptcli.cli import terminal
 from gptcli.cli.meter import Meter, byte_size, duration
 from gptcli.shell import quoted
-from gptcli.training.logs.events import Estimate, Evaluated, Event, Started, Stepped, Summary
+from gptcli.training.logs.events import Estimate, Evaluated, Event, Figures, Started, Stepped, Summary
 
 _UNTRAINED_END = "as the model never learned the end token of its chat template"
 
@@ -24,14 +24,13 @@ class TrainDisplay(Meter):
                 weight = min(max(10 / event.step, 0.1), 1)  # early on, it falls too fast to average
                 last = event.train_loss if self._loss is None else self._loss
                 self._loss = last + weight * (event.train_loss - last)
-                speed = f"{event.tokens_per_second:,.0f} tokens/s"
-                self.show(event.fraction, f"step {event.step:,}, loss {self._loss:.3f}, {speed}")
-            case Evaluated():
-                whose = "heads' " if self._started and self._started.config.train.heads_only else ""
-                whose = "DPO " if self._started and self._started.dpo else whose
-                terminal.note(
-                    f"step {event.step:>6,}  {whose}validation loss {event.val_loss:.3f}{' *' * event.best}"
+                loss = f"loss {self._loss:.3f}{_figures(event.figures)}"
+                self.show(
+                    event.fraction, f"step {event.step:,}, {loss}, {event.tokens_per_second:,.0f} tokens/s"
                 )
+            case Evaluated():
+                loss = f"{(self._started or Started).loss_name} {event.val_loss:.3f}{_figures(event.figures)}"
+                terminal.note(f"step {event.step:>6,}  {loss}{' *' * event.best}")
 
     def print_summary(self, summary: Summary) -> None:
         if summary.sample is not None:
@@ -45,10 +44,9 @@ class TrainDisplay(Meter):
             f"({summary.tokens_per_second:,.0f} tokens/s)."
         )
         if summary.val_loss is not None:
-            terminal.result(
-                f"{summary.run}, best at step {summary.best_step:,}: validation loss {summary.val_loss:.4f}, "
-                f"{summary.val_bits_per_byte:.4f} bits/byte."
-            )
+            bits = "" if summary.val_bits_per_byte is None else f", {summary.val_bits_per_byte:.4f} bits/byte"
+            scores = f"validation loss {summary.val_loss:.4f}{bits}{_figures(summary.figures)}"
+            terminal.result(f"{summary.run}, best at step {summary.best_step:,}: {scores}.")
         if summary.val_preference_accuracy is not None:
             terminal.result(
                 f"It prefers the chosen answer in {summary.val_preference_accuracy:.1%} of held-out pairs."
@@ -111,10 +109,8 @@ def _plan_lines(plan: Started) -> list[tuple[str, str]]:
         arch.kv_heads != arch.heads
     )
     adapters = f", {plan.trainable_parameters:,} trained as LoRA" if train.lora else ""
-    if model.future_tokens:
-        adapters += f" and {model.future_tokens} future-token head{'s' * (model.future_tokens > 1)}"
-    if train.heads_only:
-        adapters += " (only they train)"
+    details = dict(plan.details)
+    adapters += details.pop("model", "")
     steps = f"{'about ' * (train.time is not None)}{plan.planned_steps:,} steps"
     sequences = f"{train.batch_size} sequence{'s' * (train.batch_size != 1)}"
     epochs = f"{plan.epochs:.1f}" if plan.epochs >= 0.05 else "under 0.1"
@@ -141,7 +137,7 @@ def _plan_lines(plan: Started) -> list[tuple[str, str]]:
             "training",
             f"{steps} of {sequences} ({epochs} epochs), {rates}, dropout {model.dropout:g}",
         ),
-        *([("teacher", train.teacher)] if train.teacher else []),
+        *details.items(),
         (
             "device",
             plan.device if plan.ranks == 1 else f"{plan.ranks} ranks ({train.parallel}), each {plan.device}",
@@ -149,6 +145,12 @@ def _plan_lines(plan: Started) -> list[tuple[str, str]]:
         ("engine", plan.engine),
         *_example_lines(plan.example),
     ]
+
+
+def _figures(figures: Figures) -> str:
+    return "".join(
+        f", {name.removeprefix('val_').replace('_', ' ')} {value:.3f}" for name, value in figures.items()
+    )
 
 
 def _counts(plan: Started) -> str:

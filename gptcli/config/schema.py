@@ -36,8 +36,9 @@ BYTE_VOCAB_SIZE = 257  # every byte, and end-of-text
 ControlTokens = bool | Literal["outside-messages"]
 
 
-def key(default: Any, description: str, **options: Any) -> Any:
-    return Field(default, description=description, **options)
+def key(default: Any, description: str, *, resumable: bool = False, **options: Any) -> Any:
+    """A `resumable` key says how a run is carried out and not what it learns, so a resume may change it."""
+    return Field(default, description=description, json_schema_extra={"resumable": resumable}, **options)
 
 
 def _listed(value: Any) -> Any:
@@ -50,7 +51,10 @@ class Section(BaseModel):
 
     def fill(self, **derived: Any) -> Self:
         """A copy in which the keys that are still unset take these values."""
-        return self.model_copy(update={k: v for k, v in derived.items() if getattr(self, k) is None})
+        return self.updated(**{k: v for k, v in derived.items() if getattr(self, k) is None})
+
+    def updated(self, **values: Any) -> Self:
+        return self.model_copy(update=values)
 
 
 class DataConfig(Section):
@@ -129,8 +133,10 @@ class ModelConfig(Section):
 
 
 class OnDevice(Section):
-    device: Device = key("auto", "`auto`, `cpu`, `cuda`, `cuda:N` or `mps`.")
-    threads: Threads | None = key(None, "CPU threads. Unset: the cores that this process may use.")
+    device: Device = key("auto", "`auto`, `cpu`, `cuda`, `cuda:N` or `mps`.", resumable=True)
+    threads: Threads | None = key(
+        None, "CPU threads. Unset: the cores that this process may use.", resumable=True
+    )
 
 
 class TrainConfig(OnDevice):
@@ -155,7 +161,9 @@ class TrainConfig(OnDevice):
     time: Seconds | None = key(None, "Time for the whole command: `90s`, `5m`, `2h`.")
     patience: CountOrZero = key(5, "Stop after this many evaluations without a new best. 0: never.")
     batch_size: Count | None = key(None, "Sequences for each optimizer step, over all ranks.")
-    micro_batch_size: Count | None = key(None, "Sequences on a device at once. Gradients add up.")
+    micro_batch_size: Count | None = key(
+        None, "Sequences on a device at once. Gradients add up.", resumable=True
+    )
     optimizer: Literal["muon", "adamw"] | None = key(None, "`muon` (with AdamW for the rest), or `adamw`.")
     lr: Positive | None = key(None, "AdamW's peak rate.")
     muon_lr: Positive | None = key(None, "Muon's peak rate, for the blocks' matrices.")
@@ -171,22 +179,31 @@ class TrainConfig(OnDevice):
     engine: Literal["auto", "torch", "native"] = key(
         "auto",
         "What computes: `torch` is the module as written. `auto` is the native kernels where they apply.",
+        resumable=True,
     )
     precision: Literal["auto", "fp32", "bf16", "fp16", "int16"] = key(
-        "auto", "Number format of the matrix products."
+        "auto", "Number format of the matrix products.", resumable=True
     )
     quantize: Literal["int8"] | None = key(None, "With `lora`: hold and multiply frozen weights in 8 bits.")
-    compile: bool | Literal["auto"] = key("auto", "Use `torch.compile`. `auto`: on CUDA, in a long run.")
-    activation_checkpointing: bool = key(False, "Save memory by running each block again for its gradient.")
-    parallel: Literal["ddp", "fsdp"] | None = key(
-        None, "Each rank holds the whole model (`ddp`) or a part (`fsdp`). Unset: `ddp` if that fits."
+    compile: bool | Literal["auto"] = key(
+        "auto", "Use `torch.compile`. `auto`: on CUDA, in a long run.", resumable=True
     )
-    tensorboard: bool = key(False, "Also log to the run's `tensorboard` folder.")
+    activation_checkpointing: bool = key(
+        False, "Save memory by running each block again for its gradient.", resumable=True
+    )
+    parallel: Literal["ddp", "fsdp"] | None = key(
+        None,
+        "Each rank holds the whole model (`ddp`) or a part (`fsdp`). Unset: `ddp` if that fits.",
+        resumable=True,
+    )
+    tensorboard: bool = key(False, "Also log to the run's `tensorboard` folder.", resumable=True)
     eval_every: Count | None = key(None, "Steps between evaluations.")
     val_bytes: Count | None = key(
         None, "Score only this much of the validation text. Unset: all, or what fits in `time`."
     )
-    save_every: Count | None = key(None, "Steps between checkpoints. Unset: at every evaluation.")
+    save_every: Count | None = key(
+        None, "Steps between checkpoints. Unset: at every evaluation.", resumable=True
+    )
     seed: Seed = key(0, "Fixes the first weights, the order of the data and dropout.")
 
 
@@ -305,3 +322,4 @@ _PARTS = {name: _parts(field.annotation) + field.metadata for name, field in KEY
 PATH_KEYS = _keys_with(Names.PATH)
 MODEL_KEYS = _keys_with(Names.MODEL)
 LIST_KEYS = _keys_with(list, dict)  # a dict is written as a list of KEY=VALUE
+RESUMABLE_KEYS = tuple(name for name, field in KEYS.items() if field.json_schema_extra["resumable"])

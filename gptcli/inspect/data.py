@@ -220,12 +220,15 @@ class DataView:
     @cached_property
     def _limit(self) -> int:
         """The longest window that training may choose. Only a long example makes this import torch."""
-        arch, model, train = self._model.arch, self._config.model, self._config.train
+        arch, model = self._model.arch, self._config.model
         if model.context or arch is None:
             return model.context or LONGEST_NEW_CONTEXT
-        from gptcli.training.planning.planner import longest_window
+        from gptcli.training.distributed.ranks import Ranks
+        from gptcli.training.planning.execution import ExecutionPlanner
+        from gptcli.training.planning.sizing import Extras
 
-        return longest_window(arch, model, train, pairs=bool(self._corpus and self._corpus.has_pairs))
+        extras = Extras(rows=2 if self._corpus and self._corpus.has_pairs else 1)
+        return ExecutionPlanner(self._config, arch, extras, Ranks()).longest_window()
 
     def _longer_than(self, context: int) -> int:
         if self.are_examples:

@@ -9,12 +9,11 @@ from gptcli.checkpoint.locating import load_base
 from gptcli.checkpoint.runs import RunFolder
 from gptcli.errors import notes
 from gptcli.training.planning.plan import Plan
-from gptcli.training.planning.start import Start
 
 
-def merge_best(folder: RunFolder, plan: Plan, start: Start) -> None:
+def merge_best(folder: RunFolder, plan: Plan) -> None:
     """Give the best checkpoint of a LoRA run a merged copy of the model, so that it outlives its base."""
-    steps, best = folder.saved_steps(), start.progress.kept_step
+    steps, best = folder.saved_steps(), plan.start.progress.kept_step
     checkpoint = folder.checkpoint(best if best in steps else steps[-1])
     if not read_manifest(checkpoint).has_only_adapters:
         return
@@ -22,7 +21,7 @@ def merge_best(folder: RunFolder, plan: Plan, start: Start) -> None:
     runtime.release_freed_memory()
     adapters, name = load_checkpoint(checkpoint).adapters, plan.config.train.start_from
     assert adapters is not None and name is not None
-    base = start.kept_base or load_base(replace(adapters.base, name=name), str(folder.path)).weights
+    base = plan.start.kept_base or load_base(replace(adapters.base, name=name), str(folder.path)).weights
     add_merged_weights(checkpoint, adapters, base)
     del base
     runtime.release_freed_memory()

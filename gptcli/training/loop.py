@@ -1,52 +1,52 @@
-"""The one training loop. Every rank runs it, for every objective and on every backend."""
+"""The one training loop. Every rank runs it, for every method and on every backend."""
 
 from gptcli.storage.hashing import derive_seed
-from gptcli.training.backends.base import Backend
 from gptcli.training.logs.run_log import Log
 from gptcli.training.machine import seed_device
-from gptcli.training.planning.plan import Plan
-from gptcli.training.reference import record_reference
+from gptcli.training.methods.base import Method
+from gptcli.training.policy import Policy
 from gptcli.training.schedule import Budget
 from gptcli.training.signals import caught_signals
 from gptcli.training.state import TrainState
 
 
-def train(plan: Plan, state: TrainState, backend: Backend, budget: Budget, log: Log) -> int | None:
+def train(method: Method, state: TrainState, budget: Budget, log: Log) -> int | None:
     """Take steps until the budget is spent, or a signal comes to any rank. Returns that signal."""
-    settings, ranks, progress = plan.settings, plan.execution.ranks, state.progress
-    validation = plan.taught(plan.val.batch(range(plan.evaluation_sequences)))
+    plan, backend, ranks, progress = state.plan, state.backend, state.ranks, state.progress
+    config = plan.config.train
     progress.computed_with = plan.execution.engine, plan.execution.precision
 
     def evaluate() -> None:
         log.catch_up()
         with budget.timing("evaluate"), state.averaged():
-            loss = backend.validation_loss(validation)
-        progress.record_evaluation(loss)
-        if progress.evaluations_since_lowest >= settings.patience:
+            loss, figures = method.evaluate(state)
+        progress.record_evaluation(-figures[method.maximises] if method.maximises else loss)
+        if 0 < config.patience <= progress.evaluations_since_lowest:
             budget.stop_early()
-        log.evaluation(loss)
+        log.evaluation(loss, figures)
 
     def sample() -> None:
-        log.sample(state.model_to_sample())
+        with state.averaged():
+            log.sample(Policy(state, on_every_rank=False))
         ranks.barrier()
 
     def save() -> None:
         progress.seconds = budget.elapsed
         with budget.timing("save"):
-            log.checkpoint(state.checkpoint(), None if progress.stop_reason else state.save())
+            log.checkpoint(state.checkpoint(), state.norm(), None if progress.stop_reason else state.save())
             ranks.barrier()
 
-    if plan.config.train.start_from is not None and progress.best_step is None:
-        record_reference(plan, backend, progress.sequences)
+    method.prepare(state)
+    if config.start_from is not None and progress.best_step is None:
         evaluate()  # so that the result is never worse than the model that it started from
         save()
-    backend.warm_up(plan.batch(progress.sequences, progress.fraction))
+    backend.warm_up(method.next_batch(state))
 
     with caught_signals(wait=True) as signals:
         for step in budget.steps():
             # The batch and its dropout follow from the seed and the position, so a resume is exact.
-            batch = plan.batch(progress.sequences, progress.fraction)
-            seed = derive_seed(settings.seed, "dropout", progress.sequences + ranks.rank)
+            batch = method.next_batch(state)
+            seed = derive_seed(config.seed, "dropout", progress.sequences + ranks.rank)
             seed_device(plan.execution.device, seed)
 
             rate_scale = budget.rate_scale
@@ -55,7 +55,7 @@ def train(plan: Plan, state: TrainState, backend: Backend, budget: Budget, log: 
             state.update_average(step)
 
             budget.spend(batch.scored)
-            log.step(loss, norm, lr=rate_scale * settings.lr, seconds=budget.elapsed)
+            log.step(loss, norm, method.step_figures(), lr=rate_scale * plan.lr, seconds=budget.elapsed)
             if budget.is_time_to_evaluate():
                 evaluate()
             if budget.is_time_to_sample():

@@ -6,12 +6,13 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from gptcli.config.schema import TrainConfig
+from gptcli.storage.hashing import derive_seed
 
 if TYPE_CHECKING:
     import torch
 
     from gptcli.training.backends.base import Backend, Execution
-    from gptcli.training.objectives.base import Objective
+    from gptcli.training.objective import Objective
 
 
 class Machine:
@@ -44,7 +45,7 @@ def seed_device(device: "torch.device", seed: int) -> None:
 
 
 @contextmanager
-def borrowed(device: "torch.device") -> Iterator[None]:
+def current_device(device: "torch.device") -> Iterator[None]:
     """Make the device the current one, and leave the caller's random state as it was."""
     import torch
 
@@ -55,4 +56,14 @@ def borrowed(device: "torch.device") -> Iterator[None]:
             stack.enter_context(torch.random.fork_rng([]))
         else:
             stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
+        yield
+
+
+@contextmanager
+def seeded_layers(seed: int) -> Iterator[None]:
+    """Seed torch's global generator, from which any layer that an edit adds draws its first weights."""
+    import torch
+
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(derive_seed(seed, "added layers"))
         yield

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from gptcli.kernels import training as kernels
 from gptcli.training.distributed import sharding
-from gptcli.training.objectives import future_tokens
 
 # Each row (a, b, c) maps every singular value s to as + bs³ + cs⁵. Each is the closest fit to 1 over
 # what the row before leaves (Amsel et al., "The Polar Express", 2025), with a margin for rounding.
@@ -116,6 +115,7 @@ class Optimizer:
         muon_lr: float,
         embedding_lr: float,
         weight_decay: float,
+        muon_prefixes: tuple[str, ...] = ("blocks.",),
         native: bool = True,
         native_precision: str = "fp32",
         muon_momentum: float = 0.9,
@@ -133,7 +133,7 @@ class Optimizer:
                 slot.lr = embedding_lr
             elif parameter.ndim == 2 and not name.startswith("position_embedding."):
                 slot.weight_decay = weight_decay
-            if kind == "muon" and parameter.ndim == 2 and name.startswith(("blocks.", future_tokens.PREFIX)):
+            if kind == "muon" and parameter.ndim == 2 and name.startswith(muon_prefixes):
                 slot.lr = muon_lr
             else:
                 slot.square = self.state[f"{name}.square"] = torch.zeros_like(parameter)

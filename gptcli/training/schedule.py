@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from typing import Literal
 
 from gptcli.training.planning.plan import Plan
-from gptcli.training.progress import Progress
 
 _EARLY_COOLDOWN = 0.2  # of the steps so far; Hägele et al. find that more gains little
 _SAMPLES_IN_A_RUN = 5
@@ -29,10 +28,12 @@ def rate_scale(fraction: float, warmup: float, cooldown: float) -> float:
 class Budget:
     """Steps, seconds, or whichever runs out first. With steps alone, the clock decides nothing."""
 
-    def __init__(self, plan: Plan, progress: Progress, clock: Callable[[], float], started: float) -> None:
+    def __init__(self, plan: Plan, clock: Callable[[], float], started: float) -> None:
         """`started` is when the run's time began, on that clock."""
-        self._plan, self._settings, self._progress, self._clock = plan, plan.settings, progress, clock
-        self._started = started
+        config, progress = plan.config.train, plan.start.progress
+        self._plan, self._config, self._progress = plan, config, progress
+        self._clock, self._started = clock, started
+        self._most_steps, self._most_seconds = config.steps or math.inf, config.time or math.inf
         self._pace = 1 / plan.expected_steps  # the fraction that a step takes
         self._position = self._middle_of_next_step(progress.fraction)
         self._last_step_ended = self._step_began = clock()
@@ -47,8 +48,8 @@ class Budget:
     @property
     def rate_scale(self) -> float:
         """What every peak learning rate is multiplied by in the coming step."""
-        settings, progress = self._settings, self._progress
-        scale = settings.lr_scale * rate_scale(self._position, settings.warmup, settings.cooldown)
+        config, progress = self._config, self._progress
+        scale = config.lr_scale * rate_scale(self._position, config.warmup or 0, config.cooldown or 0)
         if progress.early_cooldown is None:
             return scale
         began, last = progress.early_cooldown
@@ -64,16 +65,16 @@ class Budget:
 
     def spend(self, tokens: int) -> None:
         """Count the step that is done, and spread the rest of the schedule over the steps and time left."""
-        progress, settings, now = self._progress, self._settings, self._clock()
-        progress.sequences += settings.batch_size
+        progress, now = self._progress, self._clock()
+        progress.sequences += self._plan.batch_size
         progress.tokens += tokens
         progress.step_seconds += now - self._step_began
         self._fastest_step = min(self._fastest_step, now - self._step_began)
 
-        share = 1 / (settings.steps - progress.step + 1)  # of what is left, taken by this step
-        if settings.seconds < math.inf:
+        share = 1 / (self._most_steps - progress.step + 1)  # of what is left, taken by this step
+        if self._most_seconds < math.inf:
             taken, self._last_step_ended = now - self._last_step_ended, now
-            left = self._started + settings.seconds - self.reserve - now
+            left = self._started + self._most_seconds - self.reserve - now
             share = max(share, taken / (taken + left) if left > taken / 2 else 1.0)
             self._pace = (1 - progress.fraction) * share
         fraction = 1.0 if share == 1 else progress.fraction + (1 - progress.fraction) * share
@@ -81,7 +82,7 @@ class Budget:
         ranks = self._plan.execution.ranks
         progress.fraction, self._position = ranks.of_rank_0(fraction, self._middle_of_next_step(fraction))
         if progress.fraction == 1:
-            progress.stop_reason = "steps" if progress.step == settings.steps else "time"
+            progress.stop_reason = "steps" if progress.step == self._most_steps else "time"
         elif progress.early_cooldown is not None and progress.step == progress.early_cooldown[1]:
             progress.stop_reason = "early_stop"
 
@@ -90,7 +91,7 @@ class Budget:
         progress = self._progress
         if progress.stop_reason is not None or progress.early_cooldown is not None:
             return
-        if self._settings.cooldown:
+        if self._config.cooldown:
             progress.early_cooldown = (
                 progress.step,
                 progress.step + math.ceil(_EARLY_COOLDOWN * progress.step),
@@ -99,20 +100,20 @@ class Budget:
             progress.stop_reason = "early_stop"
 
     def is_time_to_evaluate(self) -> bool:
-        return self._progress.stop_reason is not None or self._progress.step % self._settings.eval_every == 0
+        return self._progress.stop_reason is not None or self._progress.step % self._plan.eval_every == 0
 
     def is_time_to_sample(self) -> bool:
         """At the first evaluation and a few of the rest, if a sample is quick enough to draw."""
-        settings, step, weights = self._settings, self._progress.step, self._plan.arch.matrix_parameters
-        if self._progress.stop_reason or not self._plan.draws_samples:
+        plan, step, weights = self._plan, self._progress.step, self._plan.arch.matrix_parameters
+        if self._progress.stop_reason or not plan.draws_samples:
             return False
-        every = math.ceil(self._plan.expected_steps / settings.eval_every / _SAMPLES_IN_A_RUN)
-        is_quick = weights * _SECONDS_A_WEIGHT_TO_SAMPLE <= _TIME_FOR_A_SAMPLE * settings.seconds
-        return is_quick and (step - settings.eval_every) % (every * settings.eval_every) == 0
+        every = math.ceil(plan.expected_steps / plan.eval_every / _SAMPLES_IN_A_RUN)
+        is_quick = weights * _SECONDS_A_WEIGHT_TO_SAMPLE <= _TIME_FOR_A_SAMPLE * self._most_seconds
+        return is_quick and (step - plan.eval_every) % (every * plan.eval_every) == 0
 
     def is_time_to_save(self) -> bool:
         progress = self._progress
-        is_due = progress.step % self._settings.save_every == 0
+        is_due = progress.step % (self._config.save_every or self._plan.eval_every) == 0
         return is_due or progress.stop_reason is not None or progress.best_step == progress.step
 
     @contextmanager
@@ -125,21 +126,21 @@ class Budget:
     @property
     def reserve(self) -> float:
         """Seconds kept back for the last evaluation and save, the final score, and the final sample."""
-        plan, settings, execution = self._plan, self._settings, self._plan.execution
+        plan, execution = self._plan, self._plan.execution
         if self._seconds["evaluate"]:
             per_sequence = statistics.median(self._seconds["evaluate"]) / plan.evaluation_sequences
         elif self._progress.step > self._first_step:  # the first step is far slower than the rest
-            per_sequence = self._fastest_step / settings.batch_size / 3
+            per_sequence = self._fastest_step / plan.batch_size / 3
         else:
             return 0.0
         # Rank 0 takes the final score alone, and reads its text twice, as the windows overlap.
-        scored = plan.val.count * min(settings.val_bytes / plan.corpus.val_bytes, 1)
+        scored = plan.val.count * min((self._config.val_bytes or math.inf) / plan.corpus.val_bytes, 1)
         narrow = execution.quantize or execution.precision
         slower = _SLOWER_IN_FP32.get(narrow, 1.0) if execution.engine == "native" else 1.0
         scoring = per_sequence * (2 * scored * slower * execution.ranks.size + plan.evaluation_sequences)
         saving = 1.5 * statistics.median(self._seconds["save"] or [0.0])  # and loading what was saved
         sampling = 2 * plan.arch.matrix_parameters * _SECONDS_A_WEIGHT_TO_SAMPLE
-        return scoring + saving + min(sampling, _TIME_FOR_A_SAMPLE * settings.seconds) + _SECONDS_TO_FINISH
+        return scoring + saving + min(sampling, _TIME_FOR_A_SAMPLE * self._most_seconds) + _SECONDS_TO_FINISH
 
     def _middle_of_next_step(self, fraction: float) -> float:
         """Taking the rate there wastes neither the first step nor the last on a rate of zero."""

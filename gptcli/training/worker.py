@@ -9,95 +9,75 @@ from typing import Any
 
 from gptcli import runtime
 from gptcli.checkpoint.runs import RunFolder
-from gptcli.config.schema import Config
 from gptcli.data.corpus import find_corpus
 from gptcli.errors import GptcliError, InputError, notes
 from gptcli.tokenizer.storage import tokenizer_from_json
 from gptcli.training import loop
-from gptcli.training.backends.base import Execution
+from gptcli.training.building import build_objective
 from gptcli.training.distributed.ranks import RankLost, Ranks
 from gptcli.training.logs.events import Summary
 from gptcli.training.logs.run_log import Log
-from gptcli.training.machine import Machine, borrowed
+from gptcli.training.machine import Machine, current_device
+from gptcli.training.methods import choose_method
+from gptcli.training.methods.base import Method
 from gptcli.training.planning.memory import ADVICE
 from gptcli.training.planning.plan import Plan, dataset_of
-from gptcli.training.planning.start import Start, load_start
+from gptcli.training.planning.start import load_start
 from gptcli.training.progress import Progress
 from gptcli.training.schedule import Budget
-from gptcli.training.state import TrainState, build_objective
+from gptcli.training.state import TrainState
 
-# The fields of a plan that a worker takes as they are. It makes the others for itself.
-_DECIDED = (
-    "settings",
-    "arch",
-    "chat_template",
-    "imported",
-    "generate",
-    "is_legacy",
-    "expected_steps",
-    "evaluation_sequences",
-)
+_BUILT_BY_EACH_RANK = ("start", "threads", "tokenizer", "corpus", "dataset", "train", "val")
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """All that rank 0 has decided, in a form that can be sent."""
+    """Rank 0's plan, in a form that can be sent."""
 
-    config: Config
-    decided: dict[str, Any]
-    execution: Execution
+    decided: dict[str, Any]  # the fields of the plan that hold for every rank
     tokenizer: dict[str, Any]
     answer_end: int | None
     fingerprint: str  # of the data
     progress: Progress
     resumes: Path | None
+    is_legacy: bool
 
     @classmethod
-    def of(cls, plan: Plan, start: Start, folder: RunFolder) -> "Assignment":
-        config = plan.config
+    def of(cls, plan: Plan, folder: RunFolder) -> "Assignment":
+        decided = {name: value for name, value in vars(plan).items() if name not in _BUILT_BY_EACH_RANK}
+        decided["execution"] = replace(plan.execution, ranks=Ranks())
         if plan.corpus.piped:  # a pipe is read only once, and the run has a copy
-            config = config.model_copy(update={"data": folder.read_config().data})
+            decided["config"] = plan.config.updated(data=folder.read_config().data)
         return cls(
-            config,
-            {name: getattr(plan, name) for name in _DECIDED},
-            replace(plan.execution, ranks=Ranks()),
+            decided,
             plan.tokenizer.to_json(),
             plan.dataset.encoder.answer_end,
             plan.corpus.fingerprint,
-            start.progress,
-            start.resumes,
+            plan.start.progress,
+            plan.start.resumes,
+            plan.start.is_legacy,
         )
 
-    def plan_for(self, ranks: Ranks) -> Plan:
-        corpus = find_corpus(self.config.data, self.fingerprint)
+    def plan_for(self, ranks: Ranks) -> tuple[Plan, Method]:
+        config, execution, template = (self.decided[key] for key in ("config", "execution", "chat_template"))
+        corpus = find_corpus(config.data, self.fingerprint)
         if corpus.fingerprint != self.fingerprint:
             raise InputError(
                 f"{corpus.name} is not the text that rank 0 read. Every node needs the same files."
             )
-        settings, tokenizer = self.decided["settings"], tokenizer_from_json(self.tokenizer)
-        threads, reading_threads = ranks.threads(self.config.train.threads)
-        dataset = dataset_of(
-            corpus,
-            tokenizer,
-            self.decided["chat_template"] or None,
-            reading_threads,
-            answer_end=self.answer_end,
-            fine_tunes=bool(self.config.train.start_from),
-            is_legacy=self.decided["is_legacy"],
-        )
-        dataset.fit_context(settings.context, may_shrink=False)
-        train, val = dataset.sequences(settings.context, settings.seed, pairs=bool(settings.dpo_beta))
-        return Plan(
-            config=self.config,
-            execution=replace(self.execution, ranks=ranks, device=ranks.device(self.execution.device.type)),
-            threads=threads,
-            tokenizer=tokenizer,
-            corpus=corpus,
-            dataset=dataset,
-            train=train,
-            val=val,
-            **self.decided,
-        )
+        if self.resumes is not None and not self.resumes.is_dir():
+            raise InputError(
+                f"There is no {self.resumes} here. To resume, every node has to see the run's folder."
+            )
+        start = replace(load_start(config, self.resumes), progress=self.progress, is_legacy=self.is_legacy)
+        method, tokenizer = choose_method(config, corpus, start), tokenizer_from_json(self.tokenizer)
+        threads, reading_threads = ranks.threads(config.train.threads)
+        dataset = dataset_of(corpus, config, start, tokenizer, template, self.answer_end, reading_threads)
+        train, val = method.sequences(dataset, dataset.fit_context(config.model.context, may_shrink=False))
+        built = (start, threads, tokenizer, corpus, dataset, train, val)
+        own = dict[str, Any](zip(_BUILT_BY_EACH_RANK, built, strict=True))
+        own["execution"] = replace(execution, ranks=ranks, device=ranks.device(execution.device.type))
+        return Plan(**self.decided | own), method
 
 
 def work(ranks: Ranks) -> tuple[Summary, int | None]:
@@ -115,18 +95,14 @@ def work(ranks: Ranks) -> tuple[Summary, int | None]:
 
 
 def _train(assignment: Assignment, ranks: Ranks) -> None:
-    plan, resumes, machine = assignment.plan_for(ranks), assignment.resumes, Machine()
-    if resumes is not None and not resumes.is_dir():
-        raise InputError(f"There is no {resumes} here. To resume, every node has to see the run's folder.")
-    start = replace(load_start(plan.config, resumes), progress=assignment.progress)
+    (plan, method), machine = assignment.plan_for(ranks), Machine()
     with (
         runtime.torch_threads(plan.threads),
         runtime.out_of_memory_advice(ADVICE),
-        borrowed(plan.execution.device),
+        current_device(plan.execution.device),
     ):
-        backend = machine.backend(build_objective(plan, start), plan.execution)
-        state = TrainState(plan, start, backend)
-        loop.train(plan, state, backend, Budget(plan, start.progress, machine.now, machine.now()), Log())
+        state = TrainState(plan, machine.backend(build_objective(plan, method), plan.execution))
+        loop.train(method, state, Budget(plan, machine.now, machine.now()), Log())
 
 
 def main(rank: str, size: str, address: str) -> int:

@@ -63,7 +63,7 @@ def test_dpo_keeps_every_long_pair():
         {"question": f"{n}? {prose(70, n)}", "chosen": "The miller", "rejected": "A heron"} for n in range(3)
     ]
     rows, plan = one_epoch(pairs)
-    assert plan.dpo and plan.config.model.context > 512 and plan.counts["left_out"] == {}
+    assert plan.method == "dpo" and plan.config.model.context > 512 and plan.counts["left_out"] == {}
     assert sorted(scored for _, scored in rows) == ["A heron"] * 3 + ["The miller"] * 3
     assert all(any(pair["question"] in text for pair in pairs) for text, _ in rows)
 

@@ -12,13 +12,17 @@ from gptcli.checkpoint.locating import load_model
 from gptcli.checkpoint.runs import RunFolder
 from gptcli.config.loading import load_config
 from gptcli.config.yaml_file import dump_settings
+from gptcli.data.corpus import read_corpus
 from gptcli.export.huggingface import export_huggingface
 from gptcli.training import run as runs
 from gptcli.training.backends.base import Execution
 from gptcli.training.backends.pytorch import TorchBackend
 from gptcli.training.distributed.ranks import Ranks
 from gptcli.training.machine import Machine
+from gptcli.training.methods import choose_method
+from gptcli.training.planning.planner import Planner
 from gptcli.training.planning.request import make_request
+from gptcli.training.planning.start import load_start
 from tests.pretrained import hub_tokenizer
 from tests.support import prose, tiny_checkpoint
 
@@ -81,6 +85,13 @@ def run_on(machine, config=None, out=None, resume=None, on_event=None):
     """`gptcli.train`, on a machine of the test's own."""
     request = make_request(load_config(config), out and Path(out), resume and Path(resume), False)
     return runs.run(request, Ranks(), machine, machine.now(), on_event or (lambda event: None))
+
+
+def planned(keys, data, ranks=None):
+    """The plan and the method of a new run, for a test that takes the steps itself."""
+    config = load_config(keys | {"data": {"path": data}})
+    method = choose_method(config, read_corpus(config.data), load_start(config))
+    return Planner(method, ranks or Ranks()).plan(), method
 
 
 class Watched(Machine):

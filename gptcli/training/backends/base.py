@@ -14,9 +14,9 @@ from torch import Tensor
 from gptcli.data.batches import IGNORED, Batch, PairBatch
 from gptcli.errors import notes
 from gptcli.model.architecture import Architecture
+from gptcli.training.cross_entropy import SoftTargets
 from gptcli.training.distributed.ranks import Ranks
-from gptcli.training.objectives.base import Objective
-from gptcli.training.objectives.cross_entropy import SoftTargets
+from gptcli.training.objective import Objective
 from gptcli.training.precision import LossScale, Precision, autocast
 
 SHORT_SEQUENCE = 512  # tokens; up to here, sequences of any lengths may be padded to share a pass
@@ -46,6 +46,10 @@ class Execution:
     longest_kept: float = math.inf  # a longer sequence gets a pass of its own, with activation checkpointing
     parallel: Literal["ddp", "fsdp"] = "ddp"
     ranks: Ranks = field(default_factory=Ranks)
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.parallel == "fsdp" and self.ranks.size > 1
 
 
 class Backend(ABC):

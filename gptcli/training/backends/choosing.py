@@ -14,7 +14,7 @@ from gptcli.training.backends import native, timing
 from gptcli.training.backends.base import Backend, Engine, Execution
 from gptcli.training.backends.pytorch import TorchBackend
 from gptcli.training.backends.timing import Candidate
-from gptcli.training.objectives.base import Objective
+from gptcli.training.objective import Objective
 from gptcli.training.precision import Precision, choose_precision
 
 _NARROWEST_TIMED = 64  # below this width, PyTorch's overhead and converting to 16 bits outweigh the products
@@ -138,7 +138,7 @@ def _obstacle(execution: Execution, arch: Architecture, precision: Precision | L
         return "they have int16 only for CPUs with AVX2"
     if execution.compile:
         return "train.compile is for the torch engine"
-    if execution.parallel == "fsdp" and execution.ranks.size > 1:
+    if execution.is_sharded:
         return "they need whole weights, and FSDP shards them"
     if not native.NativeBackend.supports(arch):
         return f"they lack one of the model's mixers ({arch.mixers_other_than()})"

@@ -14,14 +14,13 @@ from gptcli.model.lora import adapter_specs
 from gptcli.model.transformer import Transformer
 from gptcli.training.backends.base import Backend, Distributed, Execution, micro_batches
 from gptcli.training.backends.native_model import Gradients, NativeModel, scored_lengths, suits_replicas
-from gptcli.training.objectives.base import Objective
-from gptcli.training.objectives.cross_entropy import (
+from gptcli.training.cross_entropy import (
     ChunkedCrossEntropy,
     SoftTargets,
     cross_entropy,
     scored_rows,
 )
-from gptcli.training.objectives.next_token import NextToken
+from gptcli.training.objective import Objective
 from gptcli.training.precision import autocast, choose_precision, exempt_from_autocast
 
 
@@ -41,7 +40,7 @@ class NativeBackend(Backend):
         own = set(self._native.trained)
         others = [weight for weight in objective.parameters() if weight.requires_grad and weight not in own]
         self._gradients = [self._native.gradients, Gradients(others)]
-        self._is_fused = type(objective) is NextToken
+        self._is_fused = type(objective) is Objective
         self._lengths: dict[Tensor, Tensor] = {}  # of the sequences in the current micro-batch
         objective.run_teacher_with(self._teacher_forward)
         # What an objective computes in PyTorch follows PyTorch's own rule for when bf16 pays.

@@ -17,14 +17,14 @@ from gptcli.errors import RunError, notes
 from gptcli.model import edits
 from gptcli.model.mixers.attention import QUERIES_AT_ONCE
 from gptcli.training.backends.base import Backend, Execution
-from gptcli.training.objectives.base import Objective
-from gptcli.training.objectives.cross_entropy import (
+from gptcli.training.cross_entropy import (
     ChunkedCrossEntropy,
     SoftTargets,
     cross_entropy,
     loss_and_gradient,
     scored_rows,
 )
+from gptcli.training.objective import Objective
 from gptcli.training.precision import exempt_from_autocast
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]

@@ -23,7 +23,7 @@ from gptcli.storage.cache import remembered
 from gptcli.training.backends.base import Engine, Execution
 from gptcli.training.backends.native import NativeBackend
 from gptcli.training.backends.pytorch import TorchBackend
-from gptcli.training.objectives.next_token import NextToken
+from gptcli.training.objective import Objective
 from gptcli.training.precision import Precision
 
 # The choice changes a run's rounding, so noise must not decide it. A later candidate has to be `MARGIN` times
@@ -87,6 +87,6 @@ def _trial(candidate: Candidate, width: int) -> Callable[[], object]:
     model = Transformer(Architecture(**FAMILIES["modern"] | sizes | heads))
     model.initialize(seed=0)
     execution = Execution(engine=candidate.engine, precision=candidate.precision, micro_batch_size=2)
-    backend = (NativeBackend if candidate.engine == "native" else TorchBackend)(NextToken(model), execution)
+    backend = (NativeBackend if candidate.engine == "native" else TorchBackend)(Objective(model), execution)
     tokens = np.arange(2 * 64).reshape(2, 64)
     return functools.partial(backend.loss_and_gradients, Batch(tokens, tokens))

@@ -1,13 +1,14 @@
 """What a run reports while it goes, and at its end."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from gptcli.config.schema import Config
 from gptcli.model.architecture import Architecture
 
 StopReason = Literal["steps", "time", "early_stop", "signal"]
+Figures = dict[str, float]  # a method's own measures, by name, such as a reward or an accuracy
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,9 @@ class Started:
     bare_prompts: bool = False  # its examples are prompts and completions, with no chat template
     needs_prompt: bool = False  # the model has no start token to begin from
     system: str | None = None  # the system prompt, if all examples have the same one
-    dpo: bool = False  # then the losses of `Stepped` and `Evaluated` are DPO's, for each pair
+    method: str = "next_token"  # the losses of `Stepped` and `Evaluated` are this method's
+    loss_name: str = "validation loss"
+    details: dict[str, str] = field(default_factory=dict)  # the method's lines in the printed plan, by label
     # What became of the examples or documents, as `inspect data` gives it too.
     counts: dict[str, Any] = field(default_factory=dict)
     answer_end: str | None = None  # the token that ends its answers, if not the chat template's
@@ -52,6 +55,7 @@ class Stepped:
     tokens: int
     tokens_per_second: float
     seconds: float
+    figures: Figures = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,7 @@ class Evaluated:
     step: int
     val_loss: float
     best: bool
+    figures: Figures = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -105,9 +110,11 @@ class Summary:
     # What computed the steps. None for a run that finished before these were recorded.
     engine: str | None = None
     precision: str | None = None
-    val_preference_accuracy: float | None = (
-        None  # if the data is pairs, as `eval --task preference` scores it
-    )
+    val_preference_accuracy: float | None = None  # if the data is preference pairs
+    figures: Figures = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "figures" or value}
 
 
 class Interrupted(KeyboardInterrupt):

@@ -4,22 +4,22 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.format import save_checkpoint
 from gptcli.checkpoint.runs import RunFolder
 from gptcli.errors import RunError, notes
-from gptcli.training.logs.events import Evaluated, Listener, Sampled, Stepped
+from gptcli.training.logs.events import Evaluated, Figures, Listener, Sampled, Stepped
 from gptcli.training.logs.tensorboard import TensorBoard
 from gptcli.training.planning.plan import Plan
-from gptcli.training.progress import Progress
+from gptcli.training.policy import Policy
+from gptcli.training.samples import draw_sample
 
 _STEPS_BETWEEN_GPU_READS = 10  # reading a loss makes the host wait for the device
 
@@ -27,38 +27,30 @@ _STEPS_BETWEEN_GPU_READS = 10  # reading a loss makes the host wait for the devi
 class Log:
     """What the loop reports. This one keeps none of it, as on every rank but the first."""
 
-    def step(self, loss: Tensor, norm: Tensor, *, lr: float, seconds: float) -> None: ...
+    def step(self, loss: Tensor, norm: Tensor, figures: Figures, *, lr: float, seconds: float) -> None: ...
 
     def catch_up(self) -> None:
         """Wait for the device, and report the steps whose losses have not been read yet."""
 
-    def evaluation(self, loss: float) -> None: ...
+    def evaluation(self, loss: float, figures: Figures) -> None: ...
 
-    def sample(self, model: Checkpoint) -> None: ...
+    def sample(self, policy: Policy) -> None: ...
 
-    def checkpoint(self, model: Checkpoint, trainer_state: dict[str, Tensor] | None) -> None: ...
+    def checkpoint(self, model: Checkpoint, norm: float, trainer_state: dict[str, Tensor] | None) -> None: ...
 
 
 class RunLog(Log):
     """Rank 0's log. A checkpoint that cannot be saved ends the run; a metric or a sample never does."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        folder: RunFolder,
-        progress: Progress,
-        listener: Listener,
-        draw_sample: Callable[[Checkpoint], str],
-    ) -> None:
-        self._folder, self._progress = folder, progress
-        self._listener, self._draw_sample = listener, draw_sample
+    def __init__(self, plan: Plan, folder: RunFolder, listener: Listener) -> None:
+        self._plan, self._folder, self._progress, self._listener = plan, folder, plan.start.progress, listener
         self._unread: list[tuple[Stepped, Tensor, Tensor]] = []
         self._failed: set[str] = set()
         self._metrics, self._samples = _JsonLines(folder.metrics), _JsonLines(folder.path / "samples.jsonl")
         self._tensorboard: TensorBoard | None = None
 
         # What was logged after the last checkpoint is dropped, as those steps will run again.
-        kept = progress.step if folder.saved_steps() else -1
+        kept = self._progress.step if folder.saved_steps() else -1
         for file in (self._metrics, self._samples):
             with self._optional(f"write {file.path}"):
                 file.rewind(kept)
@@ -71,7 +63,7 @@ class RunLog(Log):
             with self._optional("write for TensorBoard"):
                 self._tensorboard.close()
 
-    def step(self, loss: Tensor, norm: Tensor, *, lr: float, seconds: float) -> None:
+    def step(self, loss: Tensor, norm: Tensor, figures: Figures, *, lr: float, seconds: float) -> None:
         progress = self._progress
         event = Stepped(
             step=progress.step,
@@ -82,6 +74,7 @@ class RunLog(Log):
             tokens=progress.tokens,
             tokens_per_second=progress.tokens_per_second,
             seconds=seconds,
+            figures=figures,
         )
         self._unread.append((event, loss, norm))
         if loss.is_cpu or len(self._unread) >= _STEPS_BETWEEN_GPU_READS:
@@ -98,24 +91,23 @@ class RunLog(Log):
             self._progress.train_loss = event.train_loss
             self._report(event)
 
-    def evaluation(self, loss: float) -> None:
+    def evaluation(self, loss: float, figures: Figures) -> None:
         step = self._progress.step
-        self._require_finite(step, loss)
-        self._report(Evaluated(step, loss, best=self._progress.best_step == step))
+        self._require_finite(step, loss + sum(figures.values()))
+        self._report(Evaluated(step, loss, self._progress.best_step == step, figures))
 
-    def sample(self, model: Checkpoint) -> None:
+    def sample(self, policy: Policy) -> None:
         text = None
-        with self._optional("draw a sample"):
-            text = self._draw_sample(model)
+        with self._optional("draw a sample"), policy.engine() as engine:
+            text = draw_sample(engine, policy.checkpoint, self._plan)
         if text is not None:
             self._report(Sampled(self._progress.step, text))
 
-    def checkpoint(self, model: Checkpoint, trainer_state: dict[str, Tensor] | None) -> None:
+    def checkpoint(self, model: Checkpoint, norm: float, trainer_state: dict[str, Tensor] | None) -> None:
         folder, progress = self._folder, self._progress
         self.catch_up()
         self._flush()
-        weights = [*(model.adapters or model).weights.values(), *model.future.values()]
-        self._require_finite(progress.step, float(torch.stack(torch._foreach_norm(weights)).sum()))
+        self._require_finite(progress.step, norm)
         save_checkpoint(folder.checkpoint(progress.step), model, progress.model_dump(), trainer_state)
         folder.prune(keep={progress.step, progress.kept_step})
 
@@ -182,7 +174,9 @@ class _JsonLines:
             file.truncate(kept)
 
     def add(self, event: Stepped | Evaluated | Sampled) -> None:
-        self._lines.append(json.dumps(vars(event)).encode() + b"\n")
+        fields = dict(vars(event))
+        fields |= fields.pop("figures", {})
+        self._lines.append(json.dumps(fields).encode() + b"\n")
 
     def flush(self) -> None:
         """Append the lines that are waiting. If that fails, they wait for the next time."""

@@ -23,6 +23,8 @@ class TensorBoard:
         self.flush, self.close = self._writer.flush, self._writer.close
 
     def add(self, event: Stepped | Evaluated | Sampled) -> None:
+        for name, value in getattr(event, "figures", {}).items():
+            self._writer.add_scalar(f"method/{name}", value, event.step)
         match event:
             case Stepped():
                 self._writer.add_scalar("loss/train", event.train_loss, event.step)

@@ -19,6 +19,7 @@ from gptcli.training.backends.choosing import fastest_on_cpu
 from gptcli.training.backends.native import NativeBackend
 from gptcli.training.backends.native_model import suits_replicas
 from gptcli.training.distributed.ranks import Ranks
+from gptcli.training.planning.sizing import Extras
 from gptcli.training.precision import Precision
 
 ADVICE = (
@@ -39,15 +40,16 @@ class Footprint(NamedTuple):
     context: int
     kept: Callable[[int], int]  # the activations of a sequence, in an ordinary pass
     recomputed: Callable[[int], int]  # the same with activation checkpointing
+    rows: int  # sequences in one example, which are in memory together
 
     def at(self, sequences: int, device: torch.device) -> int:
         return self.fixed + sequences * self.kept(self.context) + _OVERHEAD_BYTES.get(device.type, 0)
 
-    def peak(self, execution: Execution, sequences: int, *, pairs: bool = False) -> int:
+    def peak(self, execution: Execution, sequences: int) -> int:
         """The most that a run takes, with this many sequences in an ordinary micro-batch."""
         longest_kept = int(min(execution.longest_kept, self.context))
         ordinary = sequences * self.kept(execution.derived_for_length or longest_kept)
-        longest = (1 + pairs) * max(self.kept(longest_kept), self.recomputed(self.context))
+        longest = self.rows * max(self.kept(longest_kept), self.recomputed(self.context))
         return self.fixed + max(ordinary, longest) + _OVERHEAD_BYTES.get(execution.device.type, 0)
 
     def room(self, device: torch.device, memory: int) -> float:
@@ -60,15 +62,14 @@ def footprint(
     model: ModelConfig,
     train: TrainConfig,
     ranks: int = 1,
-    teacher: Architecture | None = None,
+    extras: Extras = Extras(),  # noqa: B008 (it is frozen)
     whole_logits: bool = False,
     math_attention: bool = False,
     narrow_base: bool = False,
     narrow_activations: bool = False,
 ) -> Footprint:
-    future_tokens = model.future_tokens or 0
-    heads = future_tokens * arch.future_head_parameters
-    is_frozen = bool(train.lora or train.heads_only)
+    heads, teacher = extras.head_parameters, extras.teacher
+    is_frozen = bool(train.lora or extras.freezes_model)
     adapters = lora_parameters(arch, train.lora or 0, train.lora_targets)
     trained = heads + (adapters if is_frozen else arch.matrix_parameters)
     # A trained weight also has a gradient and up to two moments. A frozen one has a copy while it is saved.
@@ -90,8 +91,8 @@ def footprint(
     if narrow_activations:  # counted in 32 bits, which only the residual stream and the norms keep
         norms = (8 + 4 * arch.sandwich_norm) * arch.width + 2 * arch.qk_norm * sum(arch.qkv_widths)
         saved_per_layer = norms + (saved_per_layer - 8 * arch.width) // 2
-    at_head = 20 * future_tokens * arch.width + (0 if teacher is None else 2 * teacher.up_width)
-    at_head += 3 * arch.vocab_size * (1 + future_tokens) * whole_logits
+    at_head = 20 * extras.heads * arch.width + (0 if teacher is None else 2 * teacher.up_width)
+    at_head += 3 * arch.vocab_size * (1 + extras.heads) * whole_logits
 
     def per_layer(length: int) -> int:
         # Plain attention keeps the scores and their softmax, and a copy of the keys and values for each head.
@@ -103,25 +104,22 @@ def footprint(
     def recomputed(length: int) -> int:  # each block's input, and one block at a time
         return 4 * length * (arch.layers * arch.width + 2 * per_layer(length) + at_head)
 
-    always = train.activation_checkpointing or train.heads_only
-    return Footprint(4 * numbers, model.context or arch.context, recomputed if always else kept, recomputed)
+    ordinary = recomputed if train.activation_checkpointing or extras.freezes_model else kept
+    return Footprint(4 * numbers, model.context or arch.context, ordinary, recomputed, extras.rows)
 
 
 def native_footprint(
     arch: Architecture,
     model: ModelConfig,
     train: TrainConfig,
-    teacher: Architecture | None,
+    extras: Extras,
     precision: Precision,
 ) -> Footprint:
     """The footprint of a large model in the native kernels, whose threads share one copy of everything."""
-    narrow = 4 if precision == "fp32" else 2
-    future_tokens = model.future_tokens or 0
-    is_frozen = bool(train.lora or train.heads_only)
+    narrow, teacher = 4 if precision == "fp32" else 2, extras.teacher
+    is_frozen = bool(train.lora or extras.freezes_model)
     adapters = lora_parameters(arch, train.lora or 0, train.lora_targets)
-    trained = future_tokens * arch.future_head_parameters + (
-        adapters if is_frozen else arch.matrix_parameters
-    )
+    trained = extras.head_parameters + (adapters if is_frozen else arch.matrix_parameters)
     # Every matrix is packed twice, for the forward and the backward pass. int8 has a scale for each 64.
     packed = 2 * arch.matrix_parameters * (9 / 8 if train.quantize else narrow)
     # A LoRA run frees the blocks' own matrices as it packs them. Any other keeps its module whole.
@@ -131,7 +129,7 @@ def native_footprint(
 
     saved_per_layer = (2 + 2 * arch.sandwich_norm) * arch.width + arch.heads * arch.head_dim + arch.up_width
     saved_per_layer += (1 + arch.qk_norm) * sum(arch.qkv_widths)
-    at_head = 20 * future_tokens * arch.width + (0 if teacher is None else 4 * teacher.up_width)
+    at_head = 20 * extras.heads * arch.width + (0 if teacher is None else 4 * teacher.up_width)
 
     def kept(length: int) -> int:  # scratch takes about as much as two layers
         return 4 * length * ((arch.layers + 2) * saved_per_layer + at_head)
@@ -139,8 +137,8 @@ def native_footprint(
     def recomputed(length: int) -> int:
         return 4 * length * (arch.layers * arch.width + 3 * saved_per_layer + at_head)
 
-    always = train.activation_checkpointing or train.heads_only
-    return Footprint(fixed, model.context or arch.context, recomputed if always else kept, recomputed)
+    ordinary = recomputed if train.activation_checkpointing or extras.freezes_model else kept
+    return Footprint(fixed, model.context or arch.context, ordinary, recomputed, extras.rows)
 
 
 def footprint_on(
@@ -149,7 +147,7 @@ def footprint_on(
     model: ModelConfig,
     train: TrainConfig,
     ranks: int,
-    teacher: Architecture | None,
+    extras: Extras,
     whole_logits: bool,
 ) -> Footprint:
     """The footprint with the kernels that this device will use."""
@@ -159,12 +157,12 @@ def footprint_on(
     if is_native and kernels.extension() and not suits_replicas(arch, model.context or arch.context, 2):
         chosen, _ = fastest_on_cpu("native" if train.quantize else train.engine, train.precision, arch.width)
         if chosen.engine == "native":
-            return native_footprint(arch, model, train, teacher, chosen.precision)
+            return native_footprint(arch, model, train, extras, chosen.precision)
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
     math_attention = uses_math_attention(arch, train.precision, capability)
     narrow_base = has_narrow_base(device, train, ranks, as_written=whole_logits)
     mixed = device.type == "cuda" and train.precision != "fp32"
-    return footprint(arch, model, train, ranks, teacher, whole_logits, math_attention, narrow_base, mixed)
+    return footprint(arch, model, train, ranks, extras, whole_logits, math_attention, narrow_base, mixed)
 
 
 def has_narrow_base(device: torch.device, train: TrainConfig, ranks: int, *, as_written: bool) -> bool:
@@ -197,31 +195,29 @@ def longest_sequence(
     train: TrainConfig,
     device: torch.device,
     ranks: Ranks,
-    teacher: Architecture | None,
+    extras: Extras,
     as_written: bool,
-    *,
-    pairs: bool = False,
 ) -> int:
     """The most tokens of one example, or of each side of a pair, that fit with activation checkpointing.
 
     It follows from the device's total memory, and from `train.parallel`, which should be settled first.
     A model that cannot fit at all still gets a short window, so that `size_passes` names the true cause.
     """
-    unlimited = model.model_copy(update={"context": arch.context})
-    needs = footprint_on(device, arch, unlimited, train, ranks.size, teacher, as_written)
-    room = needs.room(device, device_memory(device, ranks)) / (1 + pairs)
+    unlimited = model.updated(context=arch.context)
+    needs = footprint_on(device, arch, unlimited, train, ranks.size, extras, as_written)
+    room = needs.room(device, device_memory(device, ranks)) / extras.rows
     return max(_longest(needs.recomputed, room, arch.context), min(SHORT_SEQUENCE, arch.context))
 
 
 def size_passes(
-    execution: Execution, needs: Footprint, train: TrainConfig, examples: int, length: float, *, pairs: bool
+    execution: Execution, needs: Footprint, train: TrainConfig, examples: int, length: float
 ) -> Execution:
     """Settle the micro-batch, and the length beyond which a pass recomputes its activations.
 
-    A rank takes this many `examples` a step, of this mean `length`. A pair is one example of two sequences.
+    A rank takes this many `examples` a step, of this mean `length`.
     Passes are sized for the usual example and not for the window, so a rare long one costs the rest nothing.
     """
-    device, rows = execution.device, 1 + pairs
+    device, rows = execution.device, needs.rows
     memory = device_memory(device, execution.ranks)
     usual = max(math.ceil(2 * length / rows), SHORT_SEQUENCE)
     longest_kept = _longest(needs.kept, needs.room(device, memory) / rows, needs.context)

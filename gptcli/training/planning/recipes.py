@@ -1,10 +1,9 @@
-"""Recipes: the defaults of a run that pretrains a model, fine-tunes one, runs DPO, or only adds heads."""
+"""Recipes: the defaults of a run that pretrains a model, and of one that fine-tunes it."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Protocol
 
-from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.schema import TrainConfig
 from gptcli.data.example_tokens import TEXT_WINDOW
 from gptcli.model.architecture import Architecture
@@ -27,36 +26,33 @@ class Workload:
     on_gpu: bool
 
 
-class Recipe(Protocol):
+class Recipe(ABC):
+    @abstractmethod
     def context(self, arch: Architecture) -> int:
         """The training window, for a model that exists already. Longer examples widen it."""
 
+    @abstractmethod
     def tokens(self, work: Workload) -> float:
-        """How many to train on, if the time allows."""
+        """The number of tokens to train on, if the time allows."""
 
+    @abstractmethod
     def batch_size(self, work: Workload) -> float: ...
 
-    def dropout(self, epochs: float) -> float: ...
-
+    @abstractmethod
     def hyperparameters(
         self, train: TrainConfig, arch: Architecture, steps: int, epochs: float
     ) -> TrainConfig:
         """Fill in the optimizer, its rates, the schedule and the augmentation."""
 
+    def step_limit(self, wanted: int, affordable: float) -> int | None:
+        """Under a time budget, steps are a limit only where the time might outlast the text's use."""
+        return wanted if wanted < 3 * affordable else None
 
-def choose_recipe(
-    train: TrainConfig, start: Checkpoint | None, has_examples: bool, dpo: bool = False
-) -> Recipe:
-    """A run fine-tunes if it adds little to what its model has learned. Otherwise it goes on pretraining."""
-    if dpo:
-        return Preferences()
-    began_trained = start is not None and bool(train.start_from or train.teacher_layers)
-    adds_little = start is not None and (start.imported or has_examples or bool(train.lora))
-    recipe: Recipe = FineTuning() if began_trained and adds_little else Pretraining()
-    return NewHeads(recipe) if train.heads_only else recipe
+    def dropout(self, epochs: float) -> float:
+        return 0.0
 
 
-class Pretraining:
+class Pretraining(Recipe):
     """Muon at high rates, with more regularisation the more often the text repeats."""
 
     def context(self, arch: Architecture) -> int:
@@ -100,7 +96,7 @@ class Pretraining:
         )
 
 
-class FineTuning:
+class FineTuning(Recipe):
     """AdamW in small steps for a few epochs, so that the model keeps what it knows."""
 
     rate_share = 1.0
@@ -113,13 +109,10 @@ class FineTuning:
 
     def batch_size(self, work: Workload) -> float:
         least = sizing.least_gpu_batch_tokens(min(self.tokens(work), work.affordable)) if work.on_gpu else 0
-        return max(self._small_batch_size(work), least / work.sequence)
+        return max(self.small_batch_size(work), least / work.sequence)
 
-    def _small_batch_size(self, work: Workload) -> float:
+    def small_batch_size(self, work: Workload) -> float:
         return min(1024 / work.sequence, 16)
-
-    def dropout(self, epochs: float) -> float:
-        return 0.0
 
     def hyperparameters(
         self, train: TrainConfig, arch: Architecture, steps: int, epochs: float
@@ -138,42 +131,6 @@ class FineTuning:
             token_splitting=0.0,
             token_noise=0.0,
         )
-
-
-class Preferences(FineTuning):
-    """DPO, at lower rates: its loss also falls if the model forgets how to write either answer."""
-
-    rate_share = 0.3
-
-    def _small_batch_size(self, work: Workload) -> float:
-        return 8  # pairs, each of which says only one thing however long it is
-
-
-class NewHeads:
-    """Future-token heads on a frozen model: as long a run as the model would get, at pretraining's rates."""
-
-    def __init__(self, of_model: Recipe) -> None:
-        self._of_model = of_model
-
-    def context(self, arch: Architecture) -> int:
-        return self._of_model.context(arch)
-
-    def tokens(self, work: Workload) -> float:
-        return self._of_model.tokens(work)
-
-    def batch_size(self, work: Workload) -> float:
-        return self._of_model.batch_size(work)
-
-    def dropout(self, epochs: float) -> float:
-        return 0.0
-
-    def hyperparameters(
-        self, train: TrainConfig, arch: Architecture, steps: int, epochs: float
-    ) -> TrainConfig:
-        unaugmented = train.fill(
-            token_splitting=0.0, token_noise=0.0
-        )  # they should see text as the model will
-        return Pretraining().hyperparameters(unaugmented, arch, steps, epochs)
 
 
 def _repetition(epochs: float) -> float:

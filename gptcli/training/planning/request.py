@@ -7,7 +7,7 @@ from typing import Any
 
 from gptcli.checkpoint.runs import RunFolder, RunRecord
 from gptcli.config.loading import load_config
-from gptcli.config.schema import Config
+from gptcli.config.schema import RESUMABLE_KEYS, Config
 from gptcli.config.urls import Url
 from gptcli.config.values import Setting
 from gptcli.data.corpus import Corpus, find_corpus
@@ -16,20 +16,6 @@ from gptcli.shell import quoted
 from gptcli.training.logs.events import Summary
 
 SECTIONS = ("data", "tokenizer", "model", "train")
-
-# These say how to carry a run out, not what it is, so they may change on a resume.
-_HOW = (
-    "train.device",
-    "train.threads",
-    "train.micro_batch_size",
-    "train.save_every",
-    "train.engine",
-    "train.precision",
-    "train.compile",
-    "train.activation_checkpointing",
-    "train.parallel",
-    "train.tensorboard",
-)
 
 
 @dataclass(frozen=True)
@@ -142,10 +128,6 @@ def _checked(config: Config) -> Config:
         raise InputError(
             "--quantize rounds frozen weights, so it needs --lora. To round a model: gptcli export"
         )
-    if train.heads_only and (train.start_from is None or train.lora or train.teacher):
-        raise InputError(
-            "train.heads_only freezes a trained model. It needs --from, and no --lora or --teacher."
-        )
     if train.teacher_layers and (train.teacher is None or train.start_from is not None):
         raise InputError(
             "--teacher-layers starts a student from its teacher. It needs --teacher, and no --from."
@@ -162,7 +144,7 @@ def _resuming(given: Config, folder: RunFolder) -> Request:
     changes, may_move_base = [], stored.train.lora is not None and record.summary is None
     for key, value in training_settings(given).items():
         # The data and the base of adapters may move, and are checked by their content.
-        if key in _HOW or key.startswith("data.") or (key == "train.from" and may_move_base):
+        if key in RESUMABLE_KEYS or key.startswith("data.") or (key == "train.from" and may_move_base):
             changes.append(Setting(key, value, "--resume"))
         elif value in (resolved[key], record.requested.get(key)):
             continue

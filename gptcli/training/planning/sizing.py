@@ -5,11 +5,11 @@ weight and token. docs/sizing.md gives the measurements behind the constants.
 """
 
 import math
+from dataclasses import dataclass, fields
 
 from gptcli.config.schema import ModelConfig, TrainConfig
 from gptcli.data.example_tokens import TEXT_WINDOW
 from gptcli.data.fitting import LONGEST_NEW_CONTEXT
-from gptcli.errors import notes
 from gptcli.model.architecture import FAMILIES, Architecture
 
 # Widths are multiples of 32, which the quantised formats need.
@@ -18,15 +18,34 @@ _SHAPES = (  # (layers, width)
     (5, 192), (6, 192), (5, 256), (6, 256), (6, 320), (6, 384), (8, 384), (8, 512), (10, 640), (12, 768),
     (16, 1024), (20, 1280), (24, 1536), (24, 2048),
 )  # fmt: skip
+ARCHITECTURE_KEYS = ModelConfig.model_fields.keys() & {field.name for field in fields(Architecture)}
 DEFAULT_TOKENIZER = "bpe"
-DPO_COST = 7 / 6  # beside two epochs of steps, the reference takes one forward pass
 MOST_EPOCHS = 60
-_STUDENT_SHARE = 1 / 3  # of its teacher's weights
-_LEAST_COMPUTE = 1e9
 _TERA = 1e12
 _BYTES_A_TOKEN = 3
 _SIZE_FOR_FRESH_TEXT = 0.55
 _COST_IN_INT8 = 0.65  # the frozen products take half the time, and the rest as long as before
+
+
+@dataclass(frozen=True)
+class Extras:
+    """How a method's work and memory differ from those of plain next-token training."""
+
+    heads: int = 0  # that each predict a further token at every position
+    head_parameters: int = 0  # trained beside the model, in all
+    freezes_model: bool = False  # so only the heads train
+    teacher: Architecture | None = None  # a second, frozen model that reads every batch
+    rows: int = 1  # sequences in one example
+    cost: float = 1.0  # the run's work, over that of its steps alone
+
+
+def compute_of(train: TrainConfig, corpus_bytes: int) -> float:
+    """The operations that a run's budget stands for, if its time allows."""
+    if train.steps is not None:
+        return compute_for_steps(train.steps, corpus_bytes)
+    if train.epochs is not None:
+        return compute_for_epochs(train.epochs, corpus_bytes)
+    return default_compute(corpus_bytes) if train.time is None else useful_compute(corpus_bytes)
 
 
 def default_compute(corpus_bytes: int) -> float:
@@ -103,26 +122,9 @@ def size_model(
 
 def architecture_of(model: ModelConfig, vocab_size: int) -> Architecture:
     """The architecture of a sized model: its family's switches, and its own shape."""
-    keys = model.model_dump(exclude={"family", "dropout", "future_tokens"})
+    keys = model.model_dump(include=ARCHITECTURE_KEYS)
     preset = FAMILIES[model.family or "modern"]
     return Architecture(**preset | keys, vocab_size=vocab_size, head_dim=keys["width"] // keys["heads"])
-
-
-def size_student(
-    model: ModelConfig, teacher: Architecture, compute: float, corpus_bytes: int, *, fixed_steps: bool = False
-) -> ModelConfig:
-    """Size a student as any model, but to at most a third of its teacher if the unset keys allow."""
-    while True:
-        sized = size_model(model, compute, corpus_bytes, fixed_steps=fixed_steps)
-        student = architecture_of(sized.fill(context=teacher.context), teacher.vocab_size)
-        share = student.matrix_parameters / teacher.matrix_parameters
-        if share <= _STUDENT_SHARE or compute < _LEAST_COMPUTE:
-            if share >= 1:
-                notes.warning(
-                    "The student is no smaller than its teacher. Lower model.width or model.layers."
-                )
-            return sized
-        compute /= 1.2
 
 
 def weight_count(arch: Architecture) -> int:
@@ -135,23 +137,21 @@ def flops_per_token(arch: Architecture, context: int) -> int:
     return 6 * (weight_count(arch) + arch.layers * arch.heads * arch.head_dim * context)
 
 
-def run_flops_per_token(
-    arch: Architecture, model: ModelConfig, train: TrainConfig, teacher: Architecture | None
-) -> float:
-    """The same with any teacher and future-token heads.
+def run_flops_per_token(arch: Architecture, context: int, train: TrainConfig, extras: Extras) -> float:
+    """`flops_per_token` for a run with these settings and extras.
 
     The forward pass, the activations' gradients and the weights' gradients cost a third each.
     """
-    context = model.context or arch.context
-    thirds = 1 if train.heads_only else 2 if train.lora else 3
+    thirds = 1 if extras.freezes_model else 2 if train.lora else 3
     own = flops_per_token(arch, context) * (thirds / 3) * (_COST_IN_INT8 if train.quantize else 1)
-    heads = 6 * (model.future_tokens or 0) * (arch.future_head_parameters + arch.width * arch.vocab_size)
-    return own + heads + (0 if teacher is None else flops_per_token(teacher, context) / 3)
+    heads = 6 * (extras.head_parameters + extras.heads * arch.width * arch.vocab_size)
+    teacher = 0 if extras.teacher is None else flops_per_token(extras.teacher, context) / 3
+    return (own + heads + teacher) * extras.cost
 
 
-def with_usual_context(model: ModelConfig, length: float) -> ModelConfig:
-    """The model as it costs on sequences of this mean length, which a rare long example does not change."""
-    return model.model_copy(update={"context": min(model.context or 0, max(round(2 * length), TEXT_WINDOW))})
+def usual_context(model: ModelConfig, length: float) -> int:
+    """The context that sequences of this mean length cost, which a rare long example does not change."""
+    return min(model.context or 0, max(round(2 * length), TEXT_WINDOW))
 
 
 def batch_tokens(training_tokens: float, *, on_gpu: bool = False) -> float:

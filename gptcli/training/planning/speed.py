@@ -12,7 +12,7 @@ from gptcli.data.batches import Batch
 from gptcli.model.transformer import Transformer
 from gptcli.training.backends.base import Execution
 from gptcli.training.backends.choosing import open_backend, with_engine
-from gptcli.training.objectives.next_token import NextToken
+from gptcli.training.objective import Objective
 from gptcli.training.planning import sizing
 
 _SHARE_FOR_PASSES = 0.8  # of a run; the optimizer and evaluation take the rest
@@ -31,7 +31,7 @@ def measure_flops(
     engine: Literal["torch", "auto"] = "torch" if train.engine == "torch" else "auto"
     execution = Execution(device=device, micro_batch_size=batch_size)
     execution = with_engine(execution, engine, train.precision, arch, quiet=True)
-    backend = open_backend(NextToken(model), execution)
+    backend = open_backend(Objective(model), execution)
     tokens = np.arange(batch_size * context).reshape(batch_size, context) % arch.vocab_size
     times = []
     for _ in range(3):  # the first also pays for warming up

@@ -12,12 +12,13 @@ from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.format import load_checkpoint, read_manifest
 from gptcli.checkpoint.locating import lasting_name, load_base, load_model, run_of
 from gptcli.checkpoint.runs import RunFolder
-from gptcli.config.schema import Config, ModelConfig
+from gptcli.config.schema import Config
 from gptcli.data.corpus import Corpus, find_corpus, read_corpus
 from gptcli.errors import InputError, notes
 from gptcli.model import edits
 from gptcli.shell import quoted
 from gptcli.training.planning.request import Request, read_resumed_corpus
+from gptcli.training.planning.sizing import ARCHITECTURE_KEYS
 from gptcli.training.progress import Progress
 
 
@@ -28,8 +29,9 @@ class Start:
     progress: Progress = field(default_factory=Progress)
     resumes: Path | None = None  # the folder of `checkpoint`, if that is the run's own
     is_legacy: bool = False  # the run to resume began under 0.1.0, whose run.json has format version 1
-    # In a LoRA run `checkpoint` has the weights of this base, also on a resume.
+    # In a LoRA run `checkpoint` has the weights of this base, also on a resume, until the model is built.
     base: Base | None = None
+    base_weights: Mapping[str, Tensor] = field(default_factory=dict)  # after that, if the run needs them
     kept_base: Mapping[str, Tensor] = field(default_factory=dict)  # if it may be gone by the time to merge
     # Format version 1 has no hash of the base. Its merged weights show whether that has changed.
     merged: Mapping[str, Tensor] = field(default_factory=dict)
@@ -54,8 +56,6 @@ def load_start(config: Config, resumes: Path | None = None) -> Start:
     if checkpoint.quantization:
         raise InputError(f"{name} is quantised, and cannot be trained. Name the model that it came from.")
     checkpoint.check()
-    if teacher is not None:
-        _check_can_teach(teacher, checkpoint)
     if not config.train.lora:
         return Start(checkpoint, teacher)
     run = run_of(name)
@@ -141,15 +141,6 @@ def load_teacher(config: Config) -> Checkpoint | None:
     return teacher
 
 
-def _check_can_teach(teacher: Checkpoint, student: Checkpoint) -> None:
-    same_ids = teacher.tokenizer.pieces == student.tokenizer.pieces
-    if not same_ids or teacher.arch.vocab_size != student.arch.vocab_size:
-        raise InputError(
-            f"{teacher.source} cannot teach {student.source}, as their vocabularies differ. "
-            "Leave out --from, and the student gets the teacher's."
-        )
-
-
 def with_only_layers(teacher: Checkpoint, layers: Sequence[int]) -> Checkpoint:
     """A shallower copy of a teacher, to start a student from (Sanh et al., "DistilBERT", 2019)."""
     if teacher.quantization:
@@ -186,10 +177,7 @@ def _progress_of(folder: Path) -> Progress:
 
 def _refuse_changes(config: Config, checkpoint: Checkpoint, sections: tuple[str, ...]) -> None:
     arch, tokenizer = checkpoint.arch, checkpoint.tokenizer
-    fixed = {
-        f"model.{name}": getattr(arch, name)
-        for name in ModelConfig.model_fields.keys() - {"context", "dropout", "future_tokens"}
-    }
+    fixed = {f"model.{name}": getattr(arch, name) for name in ARCHITECTURE_KEYS - {"context"} | {"family"}}
     fixed |= {"tokenizer.kind": tokenizer.kind, "tokenizer.vocab_size": tokenizer.vocab_size}
     settings = config.flat()
     for key, value in sorted(fixed.items()):

@@ -13,8 +13,8 @@ from gptcli.model import biases
 from gptcli.quantization.calibration import calibrate
 from gptcli.training.backends.base import Execution
 from gptcli.training.backends.choosing import open_backend
-from gptcli.training.objectives.distillation import Distillation
-from gptcli.training.objectives.next_token import NextToken
+from gptcli.training.methods.distillation import DistillationLoss
+from gptcli.training.objective import Objective
 from gptcli.training.precision import attention_in_fp32
 from tests.support import tiny_checkpoint, tiny_model
 from tests.training.backends.test_native import adapted, tamed
@@ -64,7 +64,7 @@ def test_sixteen_bits_give_the_loss_and_gradient_of_float32(engine, precision, l
 
     def found():
         return errors(
-            lambda: NextToken(adapted(with_biases()) if lora else with_biases()),
+            lambda: Objective(adapted(with_biases()) if lora else with_biases()),
             engine=engine,
             precision=precision,
         )
@@ -80,7 +80,7 @@ def test_int8_is_as_close_to_float32_as_it_is_without_them(precision):
     require("native", precision, "int8")
     how = {"engine": "native", "precision": precision, "quantize": "int8"}
     large, small = (
-        errors(lambda: NextToken(adapted(with_biases(lengths))), **how)  # noqa: B023
+        errors(lambda: Objective(adapted(with_biases(lengths))), **how)  # noqa: B023
         for lengths in ((140, 460), (1, 1))
     )
     assert large[0] < 0.03 and large[1] < 4 * small[1] < 0.02
@@ -88,7 +88,7 @@ def test_int8_is_as_close_to_float32_as_it_is_without_them(precision):
 
 def test_a_teacher_is_not_rounded_either(monkeypatch):
     def angle_error():
-        return errors(lambda: Distillation(with_biases((1, 1)), with_biases(), 1.0), precision="bf16")[1]
+        return errors(lambda: DistillationLoss(with_biases((1, 1)), with_biases(), 1.0), precision="bf16")[1]
 
     assert angle_error() < 0.001
     monkeypatch.setattr(biases, "is_large", lambda *_: False)

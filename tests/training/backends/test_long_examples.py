@@ -19,9 +19,10 @@ from gptcli.training.backends.choosing import open_backend
 from gptcli.training.backends.native_model import NativeModel
 from gptcli.training.backends.pytorch import TorchBackend
 from gptcli.training.distributed.ranks import Ranks
-from gptcli.training.objectives.dpo import Dpo
-from gptcli.training.objectives.next_token import NextToken
+from gptcli.training.methods.dpo import DpoLoss
+from gptcli.training.objective import Objective
 from gptcli.training.planning import memory
+from gptcli.training.planning.sizing import Extras
 from tests.support import tiny_model
 from tests.training.backends.test_native import tamed
 
@@ -45,14 +46,16 @@ def config_of(context, **train):
 def sized(context, length=60, pairs=False, device=CPU, **train):
     """The execution and the footprint of a run on SmolLM2 with 16 examples a step."""
     config = config_of(context, **train)
-    needs = memory.footprint_on(CPU, SMOLLM2, config.model, config.train, 1, None, whole_logits=False)
-    return memory.size_passes(Execution(device=device), needs, config.train, 16, length, pairs=pairs), needs
+    needs = memory.footprint_on(
+        CPU, SMOLLM2, config.model, config.train, 1, Extras(rows=1 + pairs), whole_logits=False
+    )
+    return memory.size_passes(Execution(device=device), needs, config.train, 16, length), needs
 
 
 def longest(pairs=False):
     config = config_of(None)
     return memory.longest_sequence(
-        SMOLLM2, config.model, config.train, CPU, Ranks(), None, False, pairs=pairs
+        SMOLLM2, config.model, config.train, CPU, Ranks(), Extras(rows=1 + pairs), False
     )
 
 
@@ -75,7 +78,7 @@ def test_a_large_window_leaves_the_passes_of_short_examples_as_they_are(pairs, w
     (small, _), (large, needs) = sized(512, pairs=pairs), sized(8000, pairs=pairs)
     assert (large.micro_batch_size, large.derived_for_length) == (small.micro_batch_size, 512)
     assert small.longest_kept == 512 <= large.longest_kept <= 1024
-    assert needs.peak(large, large.micro_batch_size, pairs=pairs) < 4e9
+    assert needs.peak(large, large.micro_batch_size) < 4e9
 
 
 def test_usual_sequences_are_recomputed_only_if_they_would_not_fit(with_memory):
@@ -112,7 +115,7 @@ def backend_for(engine, pairs=False, family="gemma3", **execution):
     if engine == "native" and kernels.extension() is None:
         pytest.skip("the training kernels are not built")
     module = tamed(tiny_model(family, context=2100, layers=3))  # so that one block lacks a partner
-    objective = Dpo(module, 1e-4, 3, CPU) if pairs else NextToken(module)
+    objective = DpoLoss(module, 1e-4, 3, CPU) if pairs else Objective(module)
     engines = {"engine": "torch", "as_written": True} if engine == "as written" else {"engine": engine}
     return open_backend(objective, Execution(micro_batch_size=8, **engines | execution))
 
@@ -160,7 +163,7 @@ def test_a_long_sequence_that_runs_out_of_memory_shrinks_no_micro_batch():
 
     module, shapes, runs = tiny_model(context=600), [], []
     module.blocks[0].register_forward_pre_hook(lambda _, inputs: runs.append(inputs[0].shape[1]))
-    backend = Cramped(NextToken(module), Execution(micro_batch_size=4, derived_for_length=20))
+    backend = Cramped(Objective(module), Execution(micro_batch_size=4, derived_for_length=20))
     backend.loss_and_gradients(batch_of([600] + [20] * 4))
     assert shapes == [(1, 600), (1, 600), (4, 20)] and runs == [600, 600, 20]
 

@@ -15,6 +15,7 @@ from gptcli.training.backends import choosing
 from gptcli.training.backends.base import Execution
 from gptcli.training.distributed.ranks import Ranks
 from gptcli.training.planning import memory
+from gptcli.training.planning.sizing import Extras
 from gptcli.training.precision import autocast
 from gptcli.training.scoring import scoring_device
 from tests.support import tiny_checkpoint, tiny_model
@@ -71,9 +72,11 @@ def test_what_fits_a_card_with_a_narrow_base(arch, gigabytes, monkeypatch):
 
     def peak(**keys):
         config = load_config({"model": {"context": 2048}, "train": {"from": "base", "lora": 8} | keys})
-        needs = memory.footprint_on(CUDA, arch, config.model, config.train, 1, None, whole_logits=False)
-        execution = memory.size_passes(Execution(device=CUDA), needs, config.train, 16, 300, pairs=False)
-        assert memory.longest_sequence(arch, config.model, config.train, CUDA, Ranks(), None, False) >= 1700
+        needs = memory.footprint_on(CUDA, arch, config.model, config.train, 1, Extras(), whole_logits=False)
+        execution = memory.size_passes(Execution(device=CUDA), needs, config.train, 16, 300)
+        assert (
+            memory.longest_sequence(arch, config.model, config.train, CUDA, Ranks(), Extras(), False) >= 1700
+        )
         return needs.peak(execution, execution.micro_batch_size)
 
     assert 2 * arch.matrix_parameters < peak() < gigabytes * 10**9

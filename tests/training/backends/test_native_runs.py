@@ -11,6 +11,7 @@ from gptcli.config.loading import load_config
 from gptcli.kernels import training as kernels
 from gptcli.model.architecture import FAMILIES, Architecture
 from gptcli.training.planning import memory
+from gptcli.training.planning.sizing import Extras
 from tests.support import tiny_checkpoint
 from tests.training.test_resuming import assert_resumed_equals_unbroken
 from tests.training.tiny_runs import metrics, records_file, train
@@ -77,7 +78,7 @@ def test_a_billion_weights_fit_8_gb_in_int8_and_not_in_fp32():
 
     def fitting(**changes):
         config = load_config({"train": {"from": "base", "lora": 8, "precision": "fp32"} | changes})
-        needs = memory.footprint_on(cpu, arch, config.model, config.train, 1, None, whole_logits=False)
+        needs = memory.footprint_on(cpu, arch, config.model, config.train, 1, Extras(), whole_logits=False)
         return memory.fitting_micro_batch(needs, config.train, cpu, 8 * 10**9)
 
     assert fitting(quantize="int8") >= 1

@@ -16,26 +16,26 @@ from gptcli import RunError
 from gptcli.checkpoint.locating import load_model
 from gptcli.config.loading import load_config
 from gptcli.data.batches import Batch
-from gptcli.data.corpus import read_corpus
 from gptcli.model.architecture import FAMILIES
 from gptcli.model.lora import add_lora
 from gptcli.model.transformer import Transformer
 from gptcli.training.backends.base import Execution
 from gptcli.training.backends.pytorch import TorchBackend
+from gptcli.training.building import build_objective
 from gptcli.training.distributed.ranks import Ranks
 from gptcli.training.machine import Machine
-from gptcli.training.objectives.next_token import NextToken
+from gptcli.training.objective import Objective
 from gptcli.training.planning import memory
-from gptcli.training.planning.planner import Planner, should_compile
-from gptcli.training.planning.start import Start
+from gptcli.training.planning.execution import should_compile
 from gptcli.training.precision import LossScale, autocast
-from gptcli.training.state import TrainState, build_objective
+from gptcli.training.state import TrainState
 from tests.devices import on_cpu_and_cuda, on_cuda
 from tests.support import tiny_model
 from tests.training.tiny_runs import (
     interrupted,
     last_weights,
     loss_function,
+    planned,
     run_on,
     same_weights,
     settings,
@@ -58,7 +58,7 @@ class WithTorch(Machine):
 
 def training_loss(module, compiler=None, checkpointed=False):
     how = {"compile": bool(compiler), "activation_checkpointing": checkpointed}
-    return loss_function(NextToken(module), compiler=compiler, device=module.frequencies.device, **how)
+    return loss_function(Objective(module), compiler=compiler, device=module.frequencies.device, **how)
 
 
 def gradients_of(module, summed_loss):
@@ -169,7 +169,7 @@ def test_a_compiler_that_fails_on_one_of_several_ranks_says_what_to_set():
             pass
 
     compiler = functools.partial(torch.compile, backend=backend)
-    running = TorchBackend(NextToken(tiny_model()), Execution(compile=True, ranks=OneOfTwo(size=2)), compiler)
+    running = TorchBackend(Objective(tiny_model()), Execution(compile=True, ranks=OneOfTwo(size=2)), compiler)
     with pytest.raises(gptcli.RunError, match=r"no C compiler.*train\.compile=false"):
         running.loss_and_gradients(Batch(TOKENS[:, :-1].numpy(), TOKENS[:, 1:].numpy()))
 
@@ -281,11 +281,12 @@ def test_narrow_products_train_like_float32_and_resume(device, precision):
 def step_on(device, precision, family):
     """A function that takes one step, and returns its loss and the norm of its gradient."""
     keys = settings(model={"family": family}, optimizer="muon", average=0.5)
-    config, start = load_config(keys | {"data": {"path": text_file()}}), Start()
-    plan = Planner(config, read_corpus(config.data), start, Ranks()).plan()
+    plan, method = planned(keys, text_file())
     execution = Execution(device=torch.device(device), precision=precision, micro_batch_size=2)
-    backend = TorchBackend(build_objective(plan, start), execution)
-    state, batch = TrainState(plan, start, backend), plan.batch(0, 0.0)
+    backend = TorchBackend(build_objective(plan, method), execution)
+    state = TrainState(plan, backend)
+    method.prepare(state)
+    batch = method.next_batch(state)
 
     def step():
         results = backend.loss_and_gradients(batch), state.clip_and_step(1, 1.0)

@@ -15,7 +15,7 @@ from gptcli.model.mixers.attention import attend
 from gptcli.training.backends.base import Execution
 from gptcli.training.backends.pytorch import TorchBackend
 from gptcli.training.machine import Machine
-from gptcli.training.objectives.next_token import NextToken
+from gptcli.training.objective import Objective
 from tests.support import tiny_model
 from tests.training.tiny_runs import chat, make_base, train, tune
 
@@ -46,7 +46,7 @@ def test_each_kind_of_attention_takes_two_graphs_and_the_loss_one(family, checkp
         model = tiny_model(family, context=4096)
         add_lora(model, 2, seed=0)
         how = {"compile": compiled, "activation_checkpointing": checkpointed, "micro_batch_size": 8}
-        backends.append(TorchBackend(NextToken(model), Execution(uneven=True, **how), counting(graphs)))
+        backends.append(TorchBackend(Objective(model), Execution(uneven=True, **how), counting(graphs)))
     for shape in SHAPES:
         batch = Batch(*np.random.default_rng(0).integers(320, size=(2, *shape)))
         found, expected = (

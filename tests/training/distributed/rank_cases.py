@@ -7,16 +7,14 @@ import sys
 
 import torch
 
-from gptcli.config.loading import load_config
-from gptcli.data.corpus import read_corpus
+from gptcli.engines.base import Feed
 from gptcli.training.backends.choosing import open_backend
+from gptcli.training.building import build_objective
 from gptcli.training.distributed import sharding
 from gptcli.training.distributed.ranks import Ranks
-from gptcli.training.planning.planner import Planner
-from gptcli.training.planning.start import load_start
-from gptcli.training.reference import record_reference
-from gptcli.training.state import TrainState, build_objective
-from tests.training.tiny_runs import settings
+from gptcli.training.policy import Policy
+from gptcli.training.state import TrainState
+from tests.training.tiny_runs import planned, settings
 
 # Five sequences in micro-batches of two: one rank has two passes to make, and the other only one.
 COMMON = {"batch_size": 5, "micro_batch_size": 2, "optimizer": "muon", "precision": "fp32", "steps": 15}
@@ -48,18 +46,16 @@ def measure(case, ranks, parallel=None, device="cpu"):
         "future_tokens": keys.pop("future_tokens", None),
     }
     model |= {"family": keys.pop("family")} if "family" in keys else {}
-    config = load_config(settings(model=model, **keys) | {"data": {"path": data}})
-    start = load_start(config)
-    plan = Planner(config, read_corpus(config.data), start, ranks).plan()
-    objective = build_objective(plan, start)
+    plan, method = planned(settings(model=model, **keys), data, ranks)
+    objective = build_objective(plan, method)
     unallocated = all(weight.is_meta for weight in objective.model.parameters())
     assert unallocated == (
         parallel == "fsdp" and not keys.get("lora") and not ("from" in keys and model["future_tokens"])
     )
     backend = open_backend(objective, plan.execution)
-    state = TrainState(plan, start, backend)
-
-    record_reference(plan, backend, 5)
+    state = TrainState(plan, backend)
+    state.progress.sequences = 5
+    method.prepare(state)
 
     def validation_loss():
         with state.averaged():
@@ -67,8 +63,8 @@ def measure(case, ranks, parallel=None, device="cpu"):
 
     found = {"validation": validation_loss()}
     for step in (1, 2, 3):
-        state.progress.step = step
-        loss = backend.loss_and_gradients(plan.batch(5 * step, 0.0))
+        state.progress.step, state.progress.sequences = step, 5 * step
+        loss = backend.loss_and_gradients(method.next_batch(state))
         if step < 3:  # LoRA's first gradient is zero in part
             gradients = {name: weight.grad.clone() for name, weight in state.trained.items()}
             found[f"gradients {step}"] = sharding.gathered(gradients, keep=True)
@@ -76,7 +72,11 @@ def measure(case, ranks, parallel=None, device="cpu"):
         state.update_average(step)
         if step == 2:  # a round trip through what a checkpoint stores
             state.restore(ranks.broadcast(state.save()))
-    return found | {"last validation": validation_loss(), "weights": state.model_to_sample().weights}
+    with Policy(state).engine() as engine:
+        logits = torch.tensor(engine.forward(engine.new_cache(1, 3), [Feed(0, 0, [5, 6, 7])]))
+    found["policy"] = ranks.sum(logits.to(plan.execution.device)).cpu() / ranks.size  # every rank's counts
+    saved = state.checkpoint()
+    return found | {"last validation": validation_loss(), "weights": (saved.adapters or saved).weights}
 
 
 if __name__ == "__main__":

@@ -13,8 +13,9 @@ from gptcli.checkpoint.format import save_checkpoint
 from gptcli.checkpoint.locating import load_model
 from gptcli.config.schema import ModelConfig, TrainConfig
 from gptcli.export.huggingface import export_huggingface
+from gptcli.training.methods.dpo import DpoRecipe
 from gptcli.training.planning import sizing
-from gptcli.training.planning.recipes import FineTuning, Preferences, Pretraining, Workload
+from gptcli.training.planning.recipes import FineTuning, Pretraining, Workload
 from tests.pretrained import hub_tokenizer
 from tests.support import tiny_checkpoint, tiny_model
 from tests.training.tiny_runs import text_file
@@ -141,7 +142,7 @@ def test_a_student_goes_on_pretraining_although_its_tokenizer_is_from_elsewhere(
     assert optimizer_of("adapted", start_from="student", lora=2) == "adamw"
 
 
-@pytest.mark.parametrize(("recipe", "small"), [(FineTuning(), 4), (Preferences(), 8)])
+@pytest.mark.parametrize(("recipe", "small"), [(FineTuning(), 4), (DpoRecipe(), 8)])
 def test_a_fine_tune_takes_larger_steps_on_a_gpu_if_enough_of_them_remain(recipe, small):
     def batch_size(examples, on_gpu=True, affordable=math.inf):
         return recipe.batch_size(Workload(256 * examples, 256, math.inf, affordable, False, on_gpu))

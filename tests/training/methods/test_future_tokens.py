@@ -11,8 +11,8 @@ import gptcli
 from gptcli.checkpoint.format import save_checkpoint
 from gptcli.checkpoint.locating import load_model
 from gptcli.model.future import FutureHeads
-from gptcli.training.objectives.future_tokens import FutureTokens
-from gptcli.training.objectives.next_token import NextToken
+from gptcli.training.methods.future_tokens import FutureTokensLoss
+from gptcli.training.objective import Objective
 from tests.support import prose, tiny_checkpoint, tiny_model
 from tests.training.tiny_runs import interrupted, loss_function, same_weights, text_file, train
 
@@ -61,7 +61,7 @@ def test_the_objective_adds_each_heads_loss_on_the_right_token():
     heads = random_heads(model.arch)
     tokens = torch.randint(320, (9,), generator=torch.Generator().manual_seed(0))
     own, first, second = (slow_losses(model, heads, tokens, ahead).sum() for ahead in range(3))
-    objective = FutureTokens(NextToken(model), heads)
+    objective = FutureTokensLoss(Objective(model), heads)
     totals = loss_function(objective)(tokens[None, :-1], tokens[None, 1:]), own + 0.3 * (first + second) / 2
     found, expected = ([total, *torch.autograd.grad(total, list(objective.parameters()))] for total in totals)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)

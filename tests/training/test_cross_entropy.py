@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from gptcli.data.batches import IGNORED
-from gptcli.training.objectives.cross_entropy import (
+from gptcli.training.cross_entropy import (
     ChunkedCrossEntropy,
     SoftTargets,
     cross_entropy,

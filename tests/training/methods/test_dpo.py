@@ -20,7 +20,7 @@ from gptcli.training.backends.choosing import open_backend
 from gptcli.training.backends.pytorch import TorchBackend
 from gptcli.training.distributed.ranks import Ranks
 from gptcli.training.machine import Machine
-from gptcli.training.objectives.dpo import Dpo
+from gptcli.training.methods.dpo import DpoLoss
 from tests.pretrained import hub_tokenizer
 from tests.rigged import with_heads
 from tests.support import prose, tiny_checkpoint, tiny_model
@@ -105,10 +105,11 @@ def test_loss_and_gradients_match_trl(engine):
     expected.backward()
     theirs = {name: weight.grad for name, weight in trainer.model.named_parameters()}
 
-    objective, batch = Dpo(reference.build_module(), 0.3, 3, torch.device("cpu")), as_batch(examples)
+    objective, batch = DpoLoss(reference.build_module(), 0.3, 3, torch.device("cpu")), as_batch(examples)
     backend = open_backend(objective, Execution(engine=engine, micro_batch_size=4))
-    with objective.recording_reference():
-        backend.validation_loss(batch)
+    objective.is_recording = True
+    backend.validation_loss(batch)
+    objective.is_recording = False
     objective.model.load_state_dict(policy.weights)
     loss = backend.loss_and_gradients(batch)
     assert loss.item() == pytest.approx(expected.item(), abs=1e-4) != pytest.approx(math.log(2), abs=0.02)
@@ -119,7 +120,7 @@ def test_loss_and_gradients_match_trl(engine):
 def test_a_step_reads_no_value_back():
     """The meta device holds no values, so reading one fails, and so does selecting by a mask."""
     meta, ids = torch.device("meta"), np.arange(4 * 9).reshape(4, 9)
-    backend = TorchBackend(Dpo(tiny_model(), 0.1, 2, meta), Execution(device=meta, micro_batch_size=2))
+    backend = TorchBackend(DpoLoss(tiny_model(), 0.1, 2, meta), Execution(device=meta, micro_batch_size=2))
     assert backend.loss_and_gradients(PairBatch(ids, np.where(ids % 3, ids, IGNORED), np.arange(4))).is_meta
 
 
@@ -128,7 +129,7 @@ def test_token_losses_in_several_chunks_are_those_of_the_whole_logits(as_on_a_gp
     if as_on_a_gpu:  # where the ignored rows are not dropped
         monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     model = tiny_model(vocab_size=2**18, width=4, layers=1, tied_head=True)  # 32 rows at once
-    backend = TorchBackend(Dpo(model, 0.1, 1, torch.device("cpu")), Execution())
+    backend = TorchBackend(DpoLoss(model, 0.1, 1, torch.device("cpu")), Execution())
     ids = torch.arange(2 * 25).view(2, 25)
     targets, weights = ids.where(ids % 5 > 0, IGNORED), torch.linspace(-1, 1, 50).view(2, 25)
     whole = torch.nn.functional.cross_entropy(model(ids).transpose(1, 2), targets, reduction="none")

@@ -12,7 +12,7 @@ from gptcli.checkpoint.format import save_checkpoint
 from gptcli.checkpoint.locating import load_model
 from gptcli.data.batches import IGNORED
 from gptcli.quantization.quantize import quantize_checkpoint
-from gptcli.training.objectives.distillation import Distillation
+from gptcli.training.methods.distillation import DistillationLoss
 from gptcli.training.planning.start import with_only_layers
 from tests.support import tiny_checkpoint, tiny_model
 from tests.training.tiny_runs import (
@@ -48,7 +48,7 @@ def test_the_loss_is_cross_entropy_against_the_mix(share, as_written):
     counted = targets != IGNORED
     wanted = share * master(inputs)[counted].softmax(-1) + (1 - share) * F.one_hot(targets[counted], 320)
     totals = (
-        loss_function(Distillation(student, master, share), as_written=as_written)(inputs, targets),
+        loss_function(DistillationLoss(student, master, share), as_written=as_written)(inputs, targets),
         F.cross_entropy(student(inputs)[counted], wanted, reduction="sum"),
     )
     found, expected = ([total, *torch.autograd.grad(total, list(student.parameters()))] for total in totals)

@@ -1,0 +1,48 @@
+"""Building what a run trains: the model, with any LoRA adapters, inside its method's loss."""
+
+import torch
+
+from gptcli.model.lora import add_lora
+from gptcli.model.transformer import Transformer
+from gptcli.training.machine import seeded_layers
+from gptcli.training.methods.base import Method
+from gptcli.training.objective import Objective
+from gptcli.training.planning.plan import Plan
+from gptcli.training.policy import copies_weights
+from gptcli.training.precision import narrow_frozen_matrices
+
+
+def build_objective(plan: Plan, method: Method) -> Objective:
+    """Every rank builds the same, from the seed or from the same files."""
+    with seeded_layers(plan.config.train.seed):
+        objective = method.objective(_build_model(plan, method), plan)
+    if plan.execution.narrow_base:
+        narrow_frozen_matrices(objective.model, plan.execution.precision)
+    return objective
+
+
+def _build_model(plan: Plan, method: Method) -> Transformer:
+    start, execution, train = plan.start, plan.execution, plan.config.train
+    dropout = plan.config.model.dropout or 0.0
+    # Under FSDP no rank holds the whole model, unless that has to be adapted or run first, or is edited.
+    if execution.is_sharded and not (train.lora or method.needs_whole_model or execution.as_written):
+        with torch.device("meta"):
+            model = Transformer(plan.arch, dropout)
+    elif start.checkpoint is None:
+        model = Transformer(plan.arch, dropout)
+        model.initialize(train.seed)
+    elif train.lora:
+        # The kernels read frozen matrices in bf16 too. A teacher's targets and extra heads go through torch.
+        in_kernels = execution.engine == "native" and plan.extras.teacher is None
+        keep_bf16 = (in_kernels or execution.narrow_base) and not plan.extras.heads
+        model = start.checkpoint.build_module(dropout, keep_bf16=keep_bf16)
+        if start.merged or (plan.draws_samples and copies_weights(execution)):
+            start.base_weights = start.checkpoint.weights
+        start.checkpoint.weights = {}  # so that a backend can free what it has packed
+        alpha, targets = train.lora_alpha, train.lora_targets
+        add_lora(model, train.lora, train.seed, alpha=alpha, targets=targets, dropout=train.lora_dropout)
+    else:
+        model = start.checkpoint.build_module(dropout)
+        for weight in model.parameters():  # they map a file that may be pruned, at any alignment
+            weight.data = weight.data.clone()
+    return model

@@ -1,0 +1,26 @@
+"""Training methods: what a run learns from, and by which loss. Each is one file, and a line in `METHODS`."""
+
+from gptcli.config.schema import Config
+from gptcli.data.corpus import Corpus
+from gptcli.training.methods.base import Method
+from gptcli.training.methods.distillation import Distillation
+from gptcli.training.methods.dpo import Dpo
+from gptcli.training.methods.future_tokens import DistilledFutureTokens, FutureTokens, HeadsOnly
+from gptcli.training.methods.next_token import NextTokenPrediction
+from gptcli.training.planning.start import Start
+
+# A run takes the first that applies to it.
+METHODS: list[type[Method]] = [
+    Dpo,
+    HeadsOnly,
+    DistilledFutureTokens,
+    FutureTokens,
+    Distillation,
+    NextTokenPrediction,
+]
+
+
+def choose_method(config: Config, corpus: Corpus, start: Start) -> Method:
+    for settle in dict.fromkeys(method.settle for method in METHODS):  # once each, though subclasses share it
+        config = settle(config, corpus, start)
+    return next(method for kind in METHODS if (method := kind(config, corpus, start)).applies())

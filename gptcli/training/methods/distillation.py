@@ -1,0 +1,115 @@
+"""Distillation (Hinton et al., 2015): a student learns a teacher's whole distribution at each position.
+
+A true token says one thing about what could come next. A teacher says how likely every token was.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from gptcli.checkpoint.contents import Checkpoint
+from gptcli.config.schema import Config, ModelConfig, TrainConfig
+from gptcli.data.corpus import Corpus
+from gptcli.data.example_tokens import TEXT_WINDOW
+from gptcli.errors import InputError, notes
+from gptcli.model.architecture import Architecture
+from gptcli.model.transformer import Transformer
+from gptcli.training.cross_entropy import SoftTargets
+from gptcli.training.methods.next_token import NextTokenPrediction
+from gptcli.training.objective import ForwardPass, Objective, TeacherRunner
+from gptcli.training.planning.plan import Plan
+from gptcli.training.planning.sizing import Extras, architecture_of
+from gptcli.training.planning.start import Start
+
+_STUDENT_SHARE = 1 / 3  # of its teacher's weights
+_LEAST_COMPUTE = 1e9
+
+
+class DistillationLoss(Objective):
+    def __init__(self, student: Transformer, teacher: Transformer, teacher_share: float) -> None:
+        super().__init__(student)
+        self._teacher_share = teacher_share
+        # In a tuple it is no submodule, so it is not sharded or saved, and stays in eval mode.
+        self._teacher = (teacher.requires_grad_(False),)
+        self._teacher_hidden: Callable[[Tensor], Tensor] = teacher.hidden
+
+    def forward(self, run: ForwardPass, inputs: Tensor, targets: Tensor, *more: Tensor) -> Tensor:
+        if not self.training:  # the true tokens alone pick the best checkpoint
+            return run.loss(inputs, targets)
+        return run.head_loss(run.hidden(inputs), targets, self.soft_targets(inputs))
+
+    @torch.no_grad()
+    def soft_targets(self, inputs: Tensor) -> SoftTargets:
+        (teacher,) = self._teacher
+        return SoftTargets(self._teacher_hidden(inputs), teacher.logits, self._teacher_share)
+
+    def run_teacher_with(self, runner: TeacherRunner) -> None:
+        self._teacher_hidden = runner(*self._teacher)
+
+    def checksums(self) -> dict[str, Tensor]:
+        (teacher,) = self._teacher
+        sizes = [weight.cpu().double().abs().mean() for weight in teacher.state_dict().values()]
+        return {"teacher": torch.stack(sizes).sum()}
+
+
+class Distillation(NextTokenPrediction):
+    name = "distillation"
+
+    @staticmethod
+    def settle(config: Config, corpus: Corpus, start: Start) -> Config:
+        teacher, student = start.teacher, start.checkpoint
+        if teacher is None:
+            if config.train.teacher_share != TrainConfig().teacher_share:
+                notes.warning("train.teacher_share is ignored, as there is no --teacher.")
+            return config
+        if student is not None and start.resumes is None and _vocabulary(student) != _vocabulary(teacher):
+            raise InputError(
+                f"{teacher.source} cannot teach {student.source}, as their vocabularies differ. "
+                "Leave out --from, and the student gets the teacher's."
+            )
+        if (config.model.context or 0) > teacher.arch.context:
+            raise InputError(f"model.context can be at most {teacher.arch.context}, as in {teacher.source}.")
+        return config
+
+    def applies(self) -> bool:
+        return self.start.teacher is not None
+
+    @property
+    def teacher(self) -> Checkpoint:
+        assert self.start.teacher is not None
+        return self.start.teacher
+
+    def size_model(self, compute: float) -> ModelConfig:
+        """Size a student as any model, but to at most a third of its teacher if the unset keys allow."""
+        teacher = self.teacher.arch
+        while True:
+            sized = super().size_model(compute)
+            student = architecture_of(sized.fill(context=teacher.context), teacher.vocab_size)
+            share = student.matrix_parameters / teacher.matrix_parameters
+            if share <= _STUDENT_SHARE or compute < _LEAST_COMPUTE:
+                break
+            compute /= 1.2
+        if share >= 1:
+            notes.warning("The student is no smaller than its teacher. Lower model.width or model.layers.")
+        return sized
+
+    def window(self, derived: int) -> int:
+        """A new student gets the teacher's context, within reason, so that it can draft for it anywhere."""
+        wanted = max(derived, TEXT_WINDOW) if self.start.checkpoint is None else derived
+        return min(wanted, self.teacher.arch.context)
+
+    def extras(self, arch: Architecture) -> Extras:
+        return Extras(teacher=self.teacher.arch)
+
+    def describe(self) -> dict[str, str]:
+        return {"teacher": str(self.config.train.teacher)}
+
+    def objective(self, model: Transformer, plan: Plan) -> Objective:
+        if not (share := self.config.train.teacher_share):
+            return Objective(model)
+        return DistillationLoss(model, self.teacher.build_module().to(plan.execution.device), share)
+
+
+def _vocabulary(model: Checkpoint) -> object:
+    return model.arch.vocab_size, model.tokenizer.pieces

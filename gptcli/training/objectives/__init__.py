@@ -1,1 +1,0 @@
-"""What a run minimises, with a file for each objective."""

@@ -1,0 +1,80 @@
+"""The policy: an inference engine on the weights that are being trained, for samples and rollouts."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from gptcli import runtime
+from gptcli.checkpoint.contents import Checkpoint
+from gptcli.checkpoint.locating import load_base
+from gptcli.engines.base import Engine
+from gptcli.engines.edited_engine import EditedEngine
+from gptcli.engines.select import EngineChoice, open_engine
+from gptcli.engines.torch_engine import TorchEngine
+from gptcli.model.architecture import Architecture
+from gptcli.training.backends.base import Execution
+from gptcli.training.planning.plan import Plan
+from gptcli.training.precision import autocast
+from gptcli.training.state import TrainState
+
+_MOST_WEIGHTS_TO_COPY = 400_000_000  # the other ranks wait while a sample is drawn on the CPU
+_MOST_WEIGHTS_TO_MERGE = 25_000_000  # a merged copy of more would undo what LoRA saves in memory
+
+
+def copies_weights(execution: Execution) -> bool:
+    """Whether the policy needs a float32 copy of the model, on the CPU. Otherwise it runs the module itself.
+
+    The native engine reads matrices in a layout of its own, and under FSDP no rank has whole ones.
+    """
+    return execution.engine == "native" or execution.is_sharded
+
+
+def is_cheap_to_sample(execution: Execution, arch: Architecture, has_adapters: bool) -> bool:
+    """A policy works at any size, but samples that only show progress must not set a run's peak memory."""
+    most = _MOST_WEIGHTS_TO_MERGE if has_adapters else _MOST_WEIGHTS_TO_COPY
+    return not copies_weights(execution) or arch.matrix_parameters <= most
+
+
+class Policy:
+    """The model as it is now. Make a new policy after each update. Nothing is written to disk."""
+
+    def __init__(self, state: TrainState, *, on_every_rank: bool = True) -> None:
+        """Every rank has to call this, as FSDP gathers the weights here. `engine` waits for no other rank."""
+        self._plan, self._module = state.plan, state.objective.model
+        # It also holds the tokenizer and the chat template, which a `Decoder` needs.
+        self.checkpoint = state.plan.checkpoint()
+        if copies_weights(state.plan.execution):
+            self.checkpoint = state.checkpoint(averaged=False, on_every_rank=on_every_rank)
+
+    @contextmanager
+    def engine(self) -> Iterator[Engine]:
+        execution, module = self._plan.execution, self._module
+        if copies_weights(execution):
+            with engine_for(self._merged(), self._plan, "cpu") as engine:
+                yield engine
+            return
+        module.eval()
+        try:  # LoRA's frozen matrices may be in 16 bits, which only autocast multiplies with the rest
+            with autocast(execution.device, execution.precision if execution.narrow_base else "fp32"):
+                yield EditedEngine(module) if execution.as_written else TorchEngine(module)
+        finally:
+            module.train()
+
+    def _merged(self) -> Checkpoint:
+        """The checkpoint with any adapters merged into their base, one matrix at a time as it is read."""
+        adapters, start = self.checkpoint.adapters, self._plan.start
+        if adapters is None:
+            return self.checkpoint
+        if not start.base_weights:  # the native backend keeps the base only in its own packed form
+            start.base_weights = start.kept_base or load_base(adapters.base, self.checkpoint.source).weights
+        return replace(self.checkpoint, weights=adapters.merged_later(start.base_weights))
+
+
+@contextmanager
+def engine_for(checkpoint: Checkpoint, plan: Plan, device: str) -> Iterator[Engine]:
+    """The fastest engine for a checkpoint of this run, on the run's threads."""
+    choice: EngineChoice = "torch" if plan.execution.as_written else "auto"
+    engine = open_engine(checkpoint, engine=choice, device=device, threads=plan.threads)
+    # Beside the native engine's threads, torch's would only spin on the same cores.
+    with runtime.torch_threads(1 if engine.name == "native" else plan.threads):
+        yield engine
