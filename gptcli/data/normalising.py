@@ -293,7 +293,7 @@ def _complete_conversation(fields: Fields, shape: Shape, place: str) -> None:
             name == shape.prompt or _repeats_prompt(turns)
         ):
             continue
-        first = next((turn for turn in turns if role_of(turn) == "user"), {})
+        first: Fields = next((turn for turn in turns if role_of(turn) == "user"), {})
         if key := first_of(first, "content", "value", "text"):
             shown = " ".join(str(turn.get(key)) for turn in turns if role_of(turn) in ("system", "user"))
             joined = contexts | {"question": first[key]}
