@@ -110,6 +110,9 @@ class TokenizerConfig(Section):
 class ModelConfig(Section):
     family: Literal["modern", "llama", "gpt2", "classic"] | None = key(None, "The block. Unset: `modern`.")
     layers: Count | None = key(None, "Blocks.")
+    mixers: Annotated[list[Text], BeforeValidator(_listed)] | None = key(
+        None, "Names from `gptcli/model/mixers/`, repeated over the blocks. Unset: `attention`."
+    )
     heads: Count | None = key(None, "Attention heads. They divide the width.")
     kv_heads: Count | None = key(None, "Key and value heads, shared among the heads. Unset: one each.")
     width: Count | None = key(None, "Numbers for each token.")

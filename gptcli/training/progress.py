@@ -4,7 +4,7 @@ import math
 
 import pydantic
 
-from gptcli.training.backends.base import Engine
+from gptcli.training.backends.base import EngineName
 from gptcli.training.logs.events import StopReason
 from gptcli.training.precision import Precision
 
@@ -24,7 +24,9 @@ class Progress(pydantic.BaseModel, extra="forbid"):
     evaluations_since_lowest: int = 0
     early_cooldown: tuple[int, int] | None = None  # once patience has run out: that step, and the last one
     stop_reason: StopReason | None = None  # set once there is nothing left to train
-    computed_with: tuple[Engine, Precision] | None = None  # so that a resume on another CPU can keep to it
+    computed_with: tuple[EngineName, Precision] | None = (
+        None  # so that a resume on another CPU can keep to it
+    )
 
     @property
     def tokens_per_second(self) -> float:

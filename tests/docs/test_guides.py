@@ -2,7 +2,7 @@
 
 In a `console` block, `$ ` starts a command, and the lines after it are its output. `...` stands for any text.
 A command must succeed, unless `echo $?` follows and shows its status. A `diff` block is applied to a copy of
-the package, which then runs the later commands.
+the package, which then runs the later commands. So is a `python` block that starts with its file's path.
 
 To be quick, the files and the Hub model that a guide names are stand-ins, and `--steps` is cut to a tenth.
 So numbers may differ from the page's, and a sample is only checked for how it was prompted.
@@ -18,9 +18,10 @@ from pathlib import Path
 
 import pytest
 
+from gptcli.checkpoint.format import save_checkpoint
 from gptcli.export.huggingface import export_huggingface
 from tests.conftest import Finished
-from tests.support import ROOT, RUN_THE_COPY, prose, tiny_checkpoint
+from tests.support import FIND_THE_COPY, ROOT, RUN_THE_COPY, prose, tiny_checkpoint
 
 GUIDES = sorted((ROOT / "docs" / "guides").glob("*.md"))
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -60,12 +61,24 @@ def not_printed(shown, printed):
     return [line for line, pattern in patterns.items() if not any(re.fullmatch(pattern, s) for s in shapes)]
 
 
-def apply_diff(diff):
-    header, *lines = diff.splitlines()
-    file = Path(header.removeprefix("--- "))
+def edit_the_copy(kind, text):
+    """Apply a block to the copy of the package, if it is an edit. Returns whether it is."""
+    if kind != "diff" and not text.startswith("# gptcli/"):
+        return False
+    if not Path("gptcli").exists():
+        shutil.copytree(ROOT / "gptcli", "gptcli")
+    header, *lines = text.splitlines()
+    file = Path(header.split()[1])
+    if kind == "diff":
+        apply_diff(file, lines)
+    else:
+        file.write_text(text, encoding="utf-8")
+    return True
+
+
+def apply_diff(file, lines):
     before = "\n".join(line[1:] for line in lines if not line.startswith("+"))
     after = "\n".join(line[1:] for line in lines if not line.startswith("-"))
-    shutil.copytree(ROOT / "gptcli", "gptcli")
     source = file.read_text(encoding="utf-8")
     assert source.count(before) == 1, f"{file} no longer has the lines that the guide edits"
     file.write_text(source.replace(before, after), encoding="utf-8")
@@ -120,11 +133,63 @@ def test_a_guide_runs_as_shown(guide, cli):
     make_stand_ins(page)
     gptcli = cli
     for kind, text in blocks(page):
-        if kind == "diff":
-            apply_diff(text)
+        if edit_the_copy(kind, text):
             gptcli = run_the_copy
         elif kind == "console":
             check_block(text, gptcli)
+
+
+WITH_THE_MIXER = """
+import logging, signal, gptcli
+from pathlib import Path
+from gptcli.checkpoint.format import load_checkpoint
+
+warnings = []
+logging.getLogger("gptcli").addFilter(lambda record: warnings.append(record.getMessage()))
+assert gptcli.load("stock", device="cpu").generate("The", max_tokens=2)[0].engine == "native"
+assert "torch" not in sys.modules and not warnings
+import torch
+
+def train(out, mixers=None, **options):
+    config = {"model": {"mixers": mixers}} if mixers else {}
+    return gptcli.train("shakespeare.txt", config=config, steps=30, device="cpu", out=out, **options)
+
+assert train("attention").engine == "native" and not any("slower" in text for text in warnings)
+
+def interrupt(event):
+    if isinstance(event, gptcli.Stepped) and event.step == 13:
+        signal.raise_signal(signal.SIGINT)
+
+train("unbroken", ["conv", "attention"])
+try:
+    train("resumed", ["conv", "attention"], on_event=interrupt)
+    sys.exit("The run was not interrupted.")
+except gptcli.Interrupted:
+    gptcli.train(resume="resumed")
+ends = [load_checkpoint(max(Path(run, "checkpoints").glob("step-*"))) for run in ("unbroken", "resumed")]
+torch.testing.assert_close(dict(ends[0].weights), dict(ends[1].weights), rtol=0, atol=0)
+assert ends[0].weights["blocks.0.conv.out.weight"].any() and list(ends[0].edits) == ["mixers/conv.py"]
+
+model = gptcli.load("resumed", device="cpu")
+for options in ({}, {"draft": "lookup"}, {"beams": 2}):
+    (sample,) = model.generate("The miller", temperature=0, max_tokens=12, heal=False, **options)
+    ids = torch.tensor(model.tokenizer.encode_prompt("The miller") + sample.token_ids)
+    uncached = model.module(ids[None, :-1])[0].log_softmax(-1).gather(1, ids[1:, None])[-12:, 0]
+    torch.testing.assert_close(torch.tensor(sample.logprobs), uncached, rtol=0, atol=1e-4)
+assert any("slower" in text for text in warnings)
+assert not any("reads the whole text again" in text for text in warnings)  # so the cache was in use
+"""
+
+
+def test_the_guides_mixer_resumes_exactly_and_caches_rightly_and_slows_no_other_model():
+    pytest.importorskip("gptcli.kernels._inference", reason="the native engine is not built")
+    page = (ROOT / "docs/guides/change-the-architecture.md").read_text(encoding="utf-8")
+    assert sum(edit_the_copy(*block) for block in blocks(page)) == 2
+    make_stand_ins(page)
+    save_checkpoint(Path("stock"), tiny_checkpoint())
+    script = [sys.executable, "-c", FIND_THE_COPY + WITH_THE_MIXER]
+    done = subprocess.run(script, capture_output=True, encoding="utf-8")
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_line_may_differ_in_its_numbers_but_not_in_its_words():

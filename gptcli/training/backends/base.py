@@ -21,7 +21,7 @@ from gptcli.training.precision import LossScale, Precision, autocast
 
 SHORT_SEQUENCE = 512  # tokens; up to here, sequences of any lengths may be padded to share a pass
 
-Engine = Literal["torch", "native"]
+EngineName = Literal["torch", "native"]
 Distributed = tuple[Callable[..., Tensor], Callable[[], AbstractContextManager[object]]]
 
 
@@ -29,7 +29,7 @@ Distributed = tuple[Callable[..., Tensor], Callable[[], AbstractContextManager[o
 class Execution:
     """The settings for how a run is computed. They change what it learns only by rounding."""
 
-    engine: Engine = "torch"
+    engine: EngineName = "torch"
     as_written: bool = False  # call only the module's own methods, with no shortcut in place of any
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     precision: Precision = "fp32"

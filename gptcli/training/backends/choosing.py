@@ -11,7 +11,7 @@ from gptcli.kernels import training as kernels
 from gptcli.model import edits
 from gptcli.model.architecture import Architecture
 from gptcli.training.backends import native, timing
-from gptcli.training.backends.base import Backend, Engine, Execution
+from gptcli.training.backends.base import Backend, EngineName, Execution
 from gptcli.training.backends.pytorch import TorchBackend
 from gptcli.training.backends.timing import Candidate
 from gptcli.training.objective import Objective
@@ -27,11 +27,11 @@ def open_backend(objective: Objective, execution: Execution) -> Backend:
 
 def with_engine(
     execution: Execution,
-    wanted: Engine | Literal["auto"],
+    wanted: EngineName | Literal["auto"],
     precision: Precision | Literal["auto"],
     arch: Architecture,
     *,
-    began_with: tuple[Engine, Precision] | None = None,
+    began_with: tuple[EngineName, Precision] | None = None,
     quiet: bool = False,
 ) -> Execution:
     """Settle the engine and its precision. `began_with` is what a resumed run has used so far."""
@@ -51,7 +51,7 @@ def with_engine(
 
 
 def fastest_on_cpu(
-    wanted: Engine | Literal["auto"],
+    wanted: EngineName | Literal["auto"],
     precision: Precision | Literal["auto"],
     width: int,
     former: Candidate | None = None,
@@ -94,7 +94,7 @@ def _cpu_has(candidate: Candidate) -> bool:
 
 def _choose(
     execution: Execution,
-    wanted: Engine | Literal["auto"],
+    wanted: EngineName | Literal["auto"],
     precision: Precision | Literal["auto"],
     arch: Architecture,
     former: Candidate | None,

@@ -20,7 +20,7 @@ from gptcli.kernels import training as kernels
 from gptcli.model.architecture import FAMILIES, Architecture
 from gptcli.model.transformer import Transformer
 from gptcli.storage.cache import remembered
-from gptcli.training.backends.base import Engine, Execution
+from gptcli.training.backends.base import EngineName, Execution
 from gptcli.training.backends.native import NativeBackend
 from gptcli.training.backends.pytorch import TorchBackend
 from gptcli.training.objective import Objective
@@ -36,7 +36,7 @@ _clock = time.perf_counter if os.name == "nt" else time.thread_time
 
 
 class Candidate(NamedTuple):
-    engine: Engine
+    engine: EngineName
     precision: Precision
 
     def __str__(self) -> str:

@@ -72,7 +72,7 @@ class Plan:
             self.chat_template,
             self.corpus.documents,
             imported=self.start.checkpoint is not None and self.start.checkpoint.imported,
-            edits=current_edits(),
+            edits=current_edits(self.arch),
             generate=self.generate,
             answer_end=self.dataset.encoder.answer_end,
         )

@@ -100,7 +100,8 @@ def size_model(
 ) -> ModelConfig:
     """Fill in the unset keys. Every family gets the same shape, and as many weights in its MLP."""
     wanted = _block_parameters(compute, corpus_bytes, fixed_steps=fixed_steps)
-    shapes = [(model.layers or layers, model.width or width) for layers, width in _SHAPES]
+    fewest_layers = len(model.mixers or ())
+    shapes = [(model.layers or max(layers, fewest_layers), model.width or width) for layers, width in _SHAPES]
     layers, width = min(shapes, key=lambda shape: abs(math.log(10 * shape[0] * shape[1] ** 2 / wanted)))
     if model.width is None:  # room for the heads that were asked for
         multiple = math.lcm(32, 2 * (model.heads or model.kv_heads or 1))
@@ -122,7 +123,7 @@ def size_model(
 
 def architecture_of(model: ModelConfig, vocab_size: int) -> Architecture:
     """The architecture of a sized model: its family's switches, and its own shape."""
-    keys = model.model_dump(include=ARCHITECTURE_KEYS)
+    keys = model.model_dump(include=ARCHITECTURE_KEYS) | {"mixers": tuple(model.mixers or ["attention"])}
     preset = FAMILIES[model.family or "modern"]
     return Architecture(**preset | keys, vocab_size=vocab_size, head_dim=keys["width"] // keys["heads"])
 
@@ -133,8 +134,8 @@ def weight_count(arch: Architecture) -> int:
 
 
 def flops_per_token(arch: Architecture, context: int) -> int:
-    """Operations to train on one token, forward and backward. A token attends to half of the context."""
-    return 6 * (weight_count(arch) + arch.layers * arch.heads * arch.head_dim * context)
+    """Operations to train on one token, forward and backward."""
+    return 6 * (weight_count(arch) + arch.mixing_work(context))
 
 
 def run_flops_per_token(arch: Architecture, context: int, train: TrainConfig, extras: Extras) -> float:

@@ -157,7 +157,7 @@ def with_only_layers(teacher: Checkpoint, layers: Sequence[int]) -> Checkpoint:
             for name, weight in teacher.weights.items()
             if name.startswith(f"blocks.{old}.")
         }
-    arch = dataclasses.replace(teacher.arch, layers=len(layers))
+    arch = teacher.arch.with_only_layers(layers)
     source = f"The student cut from {teacher.source}"
     return dataclasses.replace(teacher, source=source, arch=arch, weights=weights, future={})
 
@@ -178,6 +178,7 @@ def _progress_of(folder: Path) -> Progress:
 def _refuse_changes(config: Config, checkpoint: Checkpoint, sections: tuple[str, ...]) -> None:
     arch, tokenizer = checkpoint.arch, checkpoint.tokenizer
     fixed = {f"model.{name}": getattr(arch, name) for name in ARCHITECTURE_KEYS - {"context"} | {"family"}}
+    fixed["model.mixers"] = list(arch.mixers)
     fixed |= {"tokenizer.kind": tokenizer.kind, "tokenizer.vocab_size": tokenizer.vocab_size}
     settings = config.flat()
     for key, value in sorted(fixed.items()):
