@@ -1,7 +1,7 @@
 """The sizing rule: from the size of the corpus and the budget to the vocabulary, the model and the batch.
 
 Everything follows from the compute, in floating-point operations. Training costs about six of them for each
-weight and token. docs/sizing.md gives the measurements behind the constants.
+weight and token. docs/internals.md gives the measurements behind the constants.
 """
 
 import math
