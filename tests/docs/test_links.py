@@ -48,7 +48,9 @@ def test_links_resolve(page):
 @each_page
 def test_named_scripts_and_source_files_exist(page):
     pattern = r"(?<![\w/.-])(?:scripts|gptcli|tests|configs|\.ci)/[\w/.*-]*[\w/*]"
-    paths = re.findall(pattern, page.read_text(encoding="utf-8"))
+    text = page.read_text(encoding="utf-8")
+    created = re.findall(r"(?m)^```python\n# (\S+)$", text)  # files that a guide has its reader write
+    paths = [path for path in re.findall(pattern, text) if path not in created]
     assert [path for path in paths if not any(ROOT.glob(path))] == []
 
 
