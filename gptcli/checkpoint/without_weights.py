@@ -18,7 +18,7 @@ from gptcli.tokenizer.base import Tokenizer
 _MOST_STACKED = 8  # adapters on adapters; more of them must name one another in a circle
 
 
-class TextSide(NamedTuple):
+class ModelWithoutWeights(NamedTuple):
     """The parts of a model that decide how it reads a text. Without `arch`, there is only a tokenizer."""
 
     tokenizer: Tokenizer
@@ -30,7 +30,7 @@ class TextSide(NamedTuple):
         return self.arch.context if self.arch else None
 
 
-def load_text_side(name: str, *, adapters_above: int = 0) -> TextSide:
+def load_without_weights(name: str, *, adapters_above: int = 0) -> ModelWithoutWeights:
     """Find a model by its name, as `load_model` does."""
     if is_own_format(name):
         folder = Path(name)
@@ -39,19 +39,21 @@ def load_text_side(name: str, *, adapters_above: int = 0) -> TextSide:
                 raise InputError(run.why_no_checkpoint())
             folder = run.checkpoint(steps[-1])
         manifest = read_manifest(folder)
-        return TextSide(load_tokenizer(folder, manifest), manifest.chat_template, manifest.architecture)
+        return ModelWithoutWeights(
+            load_tokenizer(folder, manifest), manifest.chat_template, manifest.architecture
+        )
     location = hugging_face_location(name)
     folder = location if isinstance(location, Path) else files.hub_model_folder(location, with_weights=False)
     if (folder / files.CONFIG).is_file() or not (folder / files.ADAPTER_CONFIG).is_file():
         config = read_json(folder / files.CONFIG)
         arch = architecture_from_config(config, name)
-        return TextSide(read_tokenizer(folder, config, name), read_chat_template(folder)[0], arch)
+        return ModelWithoutWeights(read_tokenizer(folder, config, name), read_chat_template(folder)[0], arch)
     adapter = PeftAdapter(folder, name)
     if not (base_name := adapter.base.name) or adapters_above > _MOST_STACKED:
         raise InputError(f"{name} is an adapter that names no base model. Name that model instead.")
     if adapter.base.sha256 and not is_hub_id(base_name):  # it may have moved, and only its weights can tell
         base_name = load_base(adapter.base, name).source
-    base = load_text_side(base_name, adapters_above=adapters_above + 1)
+    base = load_without_weights(base_name, adapters_above=adapters_above + 1)
     assert base.arch is not None
     arch, template = adapter.architecture(base.arch), read_chat_template(folder)[0] or base.chat_template
-    return TextSide(adapter.tokenizer(base.tokenizer, arch), template, arch)
+    return ModelWithoutWeights(adapter.tokenizer(base.tokenizer, arch), template, arch)

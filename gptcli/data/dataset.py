@@ -37,7 +37,7 @@ class TextDataset:
         return 0  # a text can be cut anywhere
 
     def fit_context(self, wanted: int, *, may_shrink: bool) -> int:
-        """A window takes one token more than the context: the last one's target."""
+        """The context to use. A window takes one token more than that: the last one's target."""
         split, length = min(self._lengths.items(), key=lambda item: item[1])
         needed = min(wanted, _SHORTEST_CONTEXT) if may_shrink else wanted
         if length <= needed:
@@ -86,7 +86,7 @@ class ExampleDataset:
         return self.counts["validation"].tokens
 
     def first_example(self) -> tuple[tuple[str, bool], ...]:
-        """Its stretches of text, each with whether it is scored, spelled from the stored tokens."""
+        """The first example's stretches of text, each with whether it is scored, from its stored tokens."""
         examples, spell = self._examples["training"], self.encoder.text.spell
         (tokens, scored), starts = examples.marked, examples.rows[:2, 0]
         end = starts[1] if len(starts) > 1 else len(tokens)
@@ -109,7 +109,7 @@ class ExampleDataset:
         return wanted
 
     def sequences(self, context: int, seed: int, *, pairs: bool = False) -> tuple[Sequences, Sequences]:
-        """For training and for validation. Of preference pairs, the chosen sides, or with `pairs` both."""
+        """The training and validation sequences. A pair gives its chosen side, or with `pairs` both."""
         found: list[Sequences] = []
         for part, examples in self._examples.items():
             rows, order = self.rows_of(examples, context, pairs), seed if part == "training" else 0

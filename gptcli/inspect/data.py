@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gptcli.checkpoint.without_weights import TextSide
+from gptcli.checkpoint.without_weights import ModelWithoutWeights
 from gptcli.config.schema import Config
 from gptcli.data.corpus.reading import Corpus, load_corpus, open_readers
 from gptcli.data.example_tokens import TEXT_WINDOW, Encoded, ExampleEncoder, Stretches
@@ -58,7 +58,7 @@ class Seen:
 class DataView:
     """Go through `items` once. The counts are then complete."""
 
-    def __init__(self, config: Config, model: TextSide, model_name: str | None) -> None:
+    def __init__(self, config: Config, model: ModelWithoutWeights, model_name: str | None) -> None:
         """The corpus, the encoder and the fitting are those of `train`, with `model` as its `--from`."""
         self.model_name = model_name
         self._model, self._config, options = model, config, config.data

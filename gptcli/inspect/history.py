@@ -149,12 +149,12 @@ class History:
 
 def _tokens_per_byte(folder: RunFolder) -> float:
     """The scored tokens of the validation text over their bytes, as the final score will count them."""
-    from gptcli.checkpoint.without_weights import load_text_side
+    from gptcli.checkpoint.without_weights import load_without_weights
     from gptcli.data.documents import DocumentReader
     from gptcli.data.example_tokens import ExampleEncoder
     from gptcli.data.examples import Example
 
-    model = load_text_side(str(folder.path))
+    model = load_without_weights(str(folder.path))
     control_tokens = (folder.read_record().resolved or {}).get("data.control_tokens", False)
     examples = ExampleEncoder(model.tokenizer, model.chat_template, control_tokens)
     texts, sizes = examples.text, np.array(model.tokenizer.byte_counts)

@@ -88,7 +88,7 @@ def passes_probe(check: str, arch: Architecture, compare: Callable[[Architecture
     """
     if _find_edited_files().isdisjoint(_STOCK):
         return True
-    from gptcli.storage.remembering import remembered
+    from gptcli.storage.cache import remembered
 
     probe = _probe_architecture(arch)
     builds = [(path.name, path.stat().st_mtime_ns) for path in sorted(_FOLDER.parent.glob("kernels/**/*.so"))]

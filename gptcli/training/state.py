@@ -19,12 +19,6 @@ from gptcli.training.machine import seeded_layers
 from gptcli.training.optimizers import Optimizer
 from gptcli.training.planning.plan import Plan
 
-_RESUMABLE = ("optimizer.", "trained.", "average.")
-_FORMER_NAMES = {
-    "reduce": "adapters.0.a",
-    "expand": "adapters.0.b",
-}  # of LoRA's matrices, in format version 1
-
 
 class TrainState:
     """With several ranks, all of them have to make the same calls."""
@@ -128,12 +122,9 @@ class TrainState:
     def restore(self, saved: dict[str, Tensor]) -> None:
         """The inverse of `save`."""
         own, checksums = self._resumable(), self.objective.checksums()
-        saved = {name if name in own else _renamed(name): tensor for name, tensor in saved.items()}
         scale = saved.pop("loss_scale", None)
         if self._loss_scale is not None and scale is not None:  # the precision may have changed
             self._loss_scale.value.copy_(scale)
-        if self.progress.step == 0:  # format version 1 saved them even before the first step
-            saved = {name: tensor for name, tensor in saved.items() if not name.startswith(_RESUMABLE)}
         if {name: t.shape for name, t in saved.items()} != {n: t.shape for n, t in (own | checksums).items()}:
             raise InputError("The saved trainer state does not fit the run's config.yaml. Was that edited?")
         for key, checksum in checksums.items():
@@ -156,7 +147,3 @@ class TrainState:
             return
         if not all(torch.allclose(w.float(), merged[name], atol=1e-4) for name, w in adapters.merged(base)):
             raise InputError(f"{self._config.start_from} has changed since this run began to adapt it.")
-
-
-def _renamed(name: str) -> str:
-    return ".".join(_FORMER_NAMES.get(part, part) for part in name.split("."))

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from gptcli.checkpoint.format import load_checkpoint, save_checkpoint
 from gptcli.checkpoint.huggingface import load_huggingface
-from gptcli.checkpoint.without_weights import load_text_side
+from gptcli.checkpoint.without_weights import load_without_weights
 from gptcli.errors import InputError, RunError
 from gptcli.export.huggingface import export_huggingface
 from gptcli.tokenizer.chat_sandbox import render
@@ -219,7 +219,7 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub):
     assert hub.requests == []
 
 
-@pytest.mark.parametrize("load", [load_huggingface, load_text_side])
+@pytest.mark.parametrize("load", [load_huggingface, load_without_weights])
 def test_the_template_for_tools_is_downloaded(hub, load):
     (hub.folder / "chat_template.jinja").write_text("plain")
     (hub.folder / "additional_chat_templates").mkdir()

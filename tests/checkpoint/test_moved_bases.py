@@ -10,7 +10,7 @@ import torch
 import gptcli
 from gptcli import InputError
 from gptcli.checkpoint.locating import load_model
-from gptcli.checkpoint.without_weights import load_text_side
+from gptcli.checkpoint.without_weights import load_without_weights
 from gptcli.export.huggingface import export_huggingface
 from gptcli.export.peft import export_peft
 from tests.pretrained import our_logits, some_ids
@@ -88,7 +88,7 @@ def test_an_export_follows_a_base_that_moved_and_loads_from_anywhere(monkeypatch
     monkeypatch.chdir(tmp_path)
     shutil.move("new", "third")
     torch.testing.assert_close(logits("third/shared/adapter"), before, atol=1e-4, rtol=0)
-    assert load_text_side("third/shared/adapter").context == 32
+    assert load_without_weights("third/shared/adapter").context == 32
 
 
 def test_a_base_far_away_is_named_by_its_folder_alone_and_still_found(monkeypatch, tmp_path):

@@ -12,7 +12,7 @@ import gptcli
 from gptcli import InputError
 from gptcli.checkpoint.huggingface import files
 from gptcli.checkpoint.locating import load_model
-from gptcli.checkpoint.without_weights import load_text_side
+from gptcli.checkpoint.without_weights import load_without_weights
 from gptcli.export.huggingface import export_huggingface
 from gptcli.export.peft import export_peft
 from tests.checkpoint.peft_adapters import (
@@ -114,7 +114,7 @@ def test_a_resized_adapter_brings_its_tokens():
     tokenizer.add_tokens(["<crate>"])
     their_adapter(rows=ROWS + 1)
     tokenizer.save_pretrained("adapter")
-    for model in (load_model("adapter"), load_text_side("adapter")):
+    for model in (load_model("adapter"), load_without_weights("adapter")):
         assert (model.tokenizer.encode("<crate>"), model.arch.vocab_size) == ([ROWS], ROWS + 1)
 
 
@@ -134,7 +134,7 @@ def test_a_control_token_without_a_row_is_left_out_as_for_gemma():
     tokenizer.add_tokens(["<image_soft_token>"], special_tokens=True)
     tokenizer.save_pretrained("adapter")
     assert_same_logits(load_model("adapter"), theirs)
-    assert load_text_side("adapter").tokenizer.vocab_size == ROWS
+    assert load_without_weights("adapter").tokenizer.vocab_size == ROWS
 
 
 def test_training_goes_on_from_such_an_adapter_and_only_a_peft_export_is_refused(cli):

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from gptcli import InputError
-from gptcli.checkpoint.without_weights import load_text_side
+from gptcli.checkpoint.without_weights import load_without_weights
 from gptcli.config.schema import DataConfig
 from gptcli.data.batches import IGNORED
 from gptcli.data.corpus import read_corpus
@@ -109,7 +109,7 @@ def test_a_system_prompt_is_known_only_if_all_examples_share_it():
 def test_a_published_template_gives_the_text_and_tokens_of_transformers(name):
     folder = str(hub_folder("HuggingFaceTB/SmolLM2-135M-Instruct"))
     theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder)
-    ours = load_text_side(folder)
+    ours = load_without_weights(folder)
     for example in read(str(INPUTS / name)):
         marked, stretches, _ = ExampleEncoder(ours.tokenizer, ours.chat_template).single(example)
         render = partial(

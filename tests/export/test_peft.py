@@ -11,7 +11,7 @@ import torch
 import gptcli
 from gptcli import InputError
 from gptcli.checkpoint.locating import load_model
-from gptcli.checkpoint.without_weights import load_text_side
+from gptcli.checkpoint.without_weights import load_without_weights
 from gptcli.export.huggingface import export_huggingface
 from gptcli.export.peft import export_peft
 from gptcli.tokenizer.chat import DEFAULT_TEMPLATE
@@ -149,7 +149,7 @@ def test_the_chat_template_and_tokenizer_beside_an_adapter_are_used():
     export_peft(load_model("run"), Path("adapter"))
     assert load_model("adapter").chat_template == DEFAULT_TEMPLATE
 
-    assert load_text_side("adapter").chat_template == DEFAULT_TEMPLATE
+    assert load_without_weights("adapter").chat_template == DEFAULT_TEMPLATE
 
     tokenizer = transformers.AutoTokenizer.from_pretrained("base", eos_token="<|end|>")
     tokenizer.chat_template = CHAT_TEMPLATE

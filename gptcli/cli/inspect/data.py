@@ -55,7 +55,7 @@ def data(
         raise InputError(f"--out {out}: the name must end in .html.")
     destination = shared.checked(out)
 
-    from gptcli.checkpoint.without_weights import TextSide, load_text_side
+    from gptcli.checkpoint.without_weights import ModelWithoutWeights, load_without_weights
     from gptcli.inspect.data import DataView
     from gptcli.inspect.destination import is_training_text, save
     from gptcli.tokenizer.learning import byte_tokenizer
@@ -63,11 +63,11 @@ def data(
     if destination and is_training_text(destination, config.data):
         raise InputError(f"{out} is part of the data. Give --out another name.")
     if name := model or config.train.start_from:
-        side = load_text_side(name)
+        loaded = load_without_weights(name)
     else:
         notes.info("No model is named, so a token is a byte here. For a model's own tokens, add -m MODEL.")
-        side = TextSide(byte_tokenizer(), None, None)
-    found = DataView(config, side, name)
+        loaded = ModelWithoutWeights(byte_tokenizer(), None, None)
+    found = DataView(config, loaded, name)
 
     to_keep = _ON_A_PAGE if limit is None else limit
     for index, seen in enumerate(found.items(whole=limit if flags.as_json else 0)):

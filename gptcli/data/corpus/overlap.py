@@ -10,7 +10,7 @@ from collections import Counter
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from gptcli.data.corpus.parts import BREAK, Part, contents
+from gptcli.data.corpus.parts import BREAK, CorpusPart, contents
 from gptcli.data.corpus.stores import Buffer
 
 _WINDOW = 96  # bytes; longer than the phrases that texts share by chance
@@ -23,7 +23,7 @@ _FILTER_BITS = 20
 _MIXERS = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB], dtype=np.uint64)
 
 
-def shared_share(training: Part, validation: Part, *, whole_documents: bool) -> float:
+def shared_share(training: CorpusPart, validation: CorpusPart, *, whole_documents: bool) -> float:
     """The share of the validation text's bytes that the training text has too, from 0 to 1.
 
     Texts shorter than a passage are looked for as documents, if `whole_documents`. So are examples, as

@@ -22,7 +22,7 @@ Segmenter = Callable[[Iterable[str]], Iterator[str]]
 
 
 @dataclass(frozen=True)
-class Part:
+class CorpusPart:
     texts: Buffer
     examples: Buffer
     size: int  # the bytes of text in the whole part
@@ -62,7 +62,7 @@ class Part:
                     bundle += ((segment, not index) for index, segment in enumerate(segmenter([text])))
             yield bundle
 
-    def subsample(self, size: int) -> "Part":
+    def subsample(self, size: int) -> "CorpusPart":
         """A subsample of about `size` bytes, from evenly spaced places."""
         share = size / max(self.size, 1)
         if share > 2 / 3:
@@ -78,7 +78,7 @@ class Part:
             self.examples[_next_break(self.examples, start) : _next_break(self.examples, start + length)]
             for start in _sample_offsets(self.examples, share, length)
         )
-        return Part(texts, examples, self.size, self.count)
+        return CorpusPart(texts, examples, self.size, self.count)
 
     def _examples(self) -> Iterator[Example]:
         return (Example.from_json(json.loads(content)) for content in contents(self.examples))

@@ -1,11 +1,11 @@
-"""The one pass over the user's files: their documents, shuffled and split, become the files of a store."""
+"""Building the text store: one pass that reads, shuffles and splits the user's documents."""
 
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
 
 from gptcli.data.corpus.builtin import language_reference
-from gptcli.data.corpus.parts import BREAK, Part
+from gptcli.data.corpus.parts import BREAK, CorpusPart
 from gptcli.data.corpus.sorting import Entry, SortedDocuments
 from gptcli.data.corpus.splitting import are_formatted_records, split, split_examples
 from gptcli.data.corpus.stores import Facts, Store, Workspace, mapped
@@ -19,14 +19,14 @@ _KINDS = ("texts", "examples")
 
 
 def prepare(workspace: Workspace, data: FileReader, val: FileReader, name: str, *, by_line: bool) -> Facts:
-    """A reader without a name stands for the built-in text, or for a part of `data` held out."""
+    """Write both parts. A nameless `data` means the built-in text, and a nameless `val` a held-out part."""
     remarks: list[Note] = []
     documents: Iterable[StreamedDocument]
     if data.name:
         documents = data.read(by_line=by_line, tell=remarks.append)
     else:
         documents = ([text] for text in language_reference())
-    survey = _Survey()
+    survey = _ExampleSurvey()
     kinds = _sorted(documents, workspace, survey, by_prompt=not data.is_legacy)
     doubt, left_out = data.report.doubt, data.report.left_out
 
@@ -70,14 +70,18 @@ def prepare(workspace: Workspace, data: FileReader, val: FileReader, name: str, 
     }
 
 
-def parts_of(store: Store) -> Iterator[Part]:
+def parts_of(store: Store) -> Iterator[CorpusPart]:
     for part in PARTS:
         texts, examples = (store.files[f"{part}-{kind}"] for kind in _KINDS)
-        yield Part(texts, examples, **store.facts[part])
+        yield CorpusPart(texts, examples, **store.facts[part])
 
 
 def _sorted(
-    documents: Iterable[StreamedDocument], workspace: Workspace, survey: "_Survey", *, by_prompt: bool
+    documents: Iterable[StreamedDocument],
+    workspace: Workspace,
+    survey: "_ExampleSurvey",
+    *,
+    by_prompt: bool,
 ) -> dict[str, SortedDocuments]:
     texts, examples = SortedDocuments(workspace.scratch()), SortedDocuments(workspace.scratch())
     for document in documents:
@@ -92,8 +96,8 @@ def _sorted(
     return dict(zip(_KINDS, (texts, examples), strict=True))
 
 
-class _Survey:
-    """What the examples have in common."""
+class _ExampleSurvey:
+    """Counts the preference pairs, and finds the system prompt that all examples share."""
 
     def __init__(self) -> None:
         self.pairs = 0

@@ -1,4 +1,4 @@
-"""The documents of a run, split into a part to train on and a part to validate on."""
+"""`Corpus`: a run's documents, read through the cache and split into training and validation parts."""
 
 import json
 import logging
@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from gptcli.config.schema import ControlTokens, DataConfig
 from gptcli.data.corpus.overlap import shared_share
-from gptcli.data.corpus.parts import Part
+from gptcli.data.corpus.parts import CorpusPart
 from gptcli.data.corpus.preparing import parts_of, prepare
 from gptcli.data.corpus.stores import Facts, Workspace, stored
 from gptcli.data.documents import DocumentReader
@@ -36,19 +36,19 @@ _MEAN_RECORD_BYTES = 1 << 15  # longer texts are documents, whatever marks their
 @dataclass
 class Corpus:
     name: str  # for messages
-    training: Part
-    validation: Part
+    training: CorpusPart
+    validation: CorpusPart
     fingerprint: str  # changes if the text or the split does, whatever the files are called
     documents: Literal["file", "line"]
     piped: list[Source]  # cannot be read again, so the run keeps a copy
     has_pairs: bool = False  # then every document is a preference pair
     system: str | None = None  # the system prompt, if all examples have the same one
     control_tokens: ControlTokens | None = None  # as `data.control_tokens`
-    doubt: str | None = None  # why the texts may be more than that, such as a column that may hold labels
+    label_warning: str | None = None  # says that a field beside the texts may hold labels
     left_out: dict[str, int] = field(default_factory=dict)  # records that were not read, by reason
     validation_is_given: bool = False  # by the user or by a split, and not held out by us
     overlap: float = 0.0  # the share of the validation text that also occurs in the training text
-    remarks: list[Note] = field(default_factory=list)  # what there is to say about the reading
+    remarks: list[Note] = field(default_factory=list)  # notes for the user on how the files were read
 
     @property
     def train_bytes(self) -> int:
@@ -78,7 +78,7 @@ class Corpus:
         return bool(settle_control_tokens(None, self.training.beginnings(), tokenizer))
 
     def counts(self, fitted: Mapping[str, Counts] | None) -> dict[str, Any]:
-        """What becomes of the data, for `train` and `inspect data`. `fitted` has each part's examples."""
+        """The numbers of examples kept, cut and left out. `fitted` has those of each part's examples."""
         if fitted is None:
             fitted = {"training": Counts(self.training.count), "validation": Counts(self.validation.count)}
         total = sum(fitted.values(), Counts(left_out=self.left_out))
@@ -86,10 +86,10 @@ class Corpus:
         return sizes | {"cut": total.cut, "left_out": total.left_out}
 
     def check_is_not_labelled(self) -> None:
-        """For a fine-tune, whose user may mean the model to write the labels."""
-        if self.doubt:
+        """Refuse to fine-tune on texts beside labels, since the user may want the labels learned."""
+        if self.label_warning:
             raise InputError(
-                f"{self.name} {self.doubt} To learn the text alone, add --set data.text_field=text."
+                f"{self.name} {self.label_warning} To learn the text alone, add --set data.text_field=text."
             )
 
     def training_texts(self) -> Iterator[str]:
@@ -102,7 +102,7 @@ class Corpus:
 
 
 def read_corpus(options: DataConfig) -> Corpus:
-    """The files are parsed only if the cache has nothing for their content."""
+    """Load the corpus and show its remarks. Files are parsed only if the cache lacks their content."""
     return _with_remarks_shown(load_corpus(options, *open_readers(options)))
 
 
@@ -133,13 +133,13 @@ def find_corpus(options: DataConfig, fingerprint: str) -> Corpus:
 
 
 def open_readers(options: DataConfig) -> tuple[DocumentReader, DocumentReader]:
-    """Of `data.path` and of `data.val`."""
+    """The readers of the training documents and of the validation documents."""
     use: Use = "train only" if options.val else "train"
     return DocumentReader(options.path, options, use), DocumentReader(options.val, options, "validation")
 
 
 def load_corpus(options: DataConfig, data: FileReader, val: FileReader) -> Corpus:
-    """As `read_corpus`, but it keeps its remarks to itself."""
+    """The corpus of these readers, from the cache if possible. Its remarks are not shown."""
     if options.val:
         data.leave_out(val, "given as validation text")
     name = data.name or "the Python language reference"
@@ -178,7 +178,7 @@ def load_corpus(options: DataConfig, data: FileReader, val: FileReader) -> Corpu
     for level, remark in facts["remarks"]:  # the store may have been built from files of other names
         old = max((old for old in renamed if old in remark), key=len, default="")
         remarks.append((level, remark.replace(old, renamed[old], 1) if old else remark))
-    remarks += _notes(facts["overlap"], training, validation)
+    remarks += _remarks_on_parts(facts["overlap"], training, validation)
     return Corpus(
         name,
         training,
@@ -191,7 +191,7 @@ def load_corpus(options: DataConfig, data: FileReader, val: FileReader) -> Corpu
         control_tokens=options.control_tokens,
         left_out=facts["left_out"],
         validation_is_given=facts["validation_is_given"],
-        doubt=None if "text_field" in options.model_fields_set else facts["doubt"],
+        label_warning=None if "text_field" in options.model_fields_set else facts["doubt"],
         overlap=facts["overlap"],
         remarks=remarks,
     )
@@ -210,7 +210,7 @@ def _with_remarks_shown(corpus: Corpus) -> Corpus:
     return corpus
 
 
-def _notes(overlap: float, *parts: Part) -> Iterator[Note]:
+def _remarks_on_parts(overlap: float, *parts: CorpusPart) -> Iterator[Note]:
     if any(len(part.texts) for part in parts) and any(len(part.examples) for part in parts):
         yield logging.INFO, "The data mixes plain text with examples. Every token of a text is scored."
     if overlap >= _NOTABLE_OVERLAP:

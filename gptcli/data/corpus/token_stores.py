@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from gptcli.data.corpus.parts import Part, Segment
+from gptcli.data.corpus.parts import CorpusPart, Segment
 from gptcli.data.corpus.reading import Corpus
 from gptcli.data.corpus.stores import Build, Facts, Store, Workspace, stored
 from gptcli.data.example_tokens import ExampleEncoder
@@ -112,7 +112,7 @@ class TokenStores:
         return store
 
     def _write_examples(
-        self, workspace: Workspace, name: str, part: Part, encoder: ExampleEncoder, limit: int | None
+        self, workspace: Workspace, name: str, part: CorpusPart, encoder: ExampleEncoder, limit: int | None
     ) -> Facts:
         def encode(documents: list[Document]) -> list[tuple[Document, Fitted]]:
             return [(document, fit(document, encoder, limit)) for document in documents]
