@@ -36,9 +36,7 @@ def weigh_splits(prompt: Prompt, engine: Engine, tokenizer: Tokenizer) -> Prompt
     for split in prompt.splits:
         start = shared - 1 if scores else 0  # the first pass leaves the shared tokens in the cache
         own = split.tokens[shared:]
-        logprobs = log_softmax(
-            np.asarray(engine.forward(cache, [Feed(0, start, split.tokens[start:], len(own) + 1)]))
-        )
+        logprobs = log_softmax(engine.forward(cache, [Feed(0, start, split.tokens[start:], len(own) + 1)]))
         endings = tokenizer.index.beginning_with(split.unfinished)
         scores.append(logprobs[range(len(own)), own].sum() + logprobs[-1, endings])
     return prompt._replace(split_scores=tuple(scores))

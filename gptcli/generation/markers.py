@@ -18,7 +18,9 @@ class Spelling:
         self._checkpoint = checkpoint
 
     def piece(self, token: int) -> bytes:
-        return self.tokenizer.pieces[token] or self.visible.get(token, "").encode()
+        """A token's bytes. They are empty for a marker, and for an id that is only padding."""
+        pieces = self.tokenizer.pieces
+        return (pieces[token] if token < len(pieces) else None) or self.visible.get(token, "").encode()
 
     @cached_property
     def visible(self) -> dict[int, str]:

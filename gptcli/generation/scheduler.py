@@ -125,7 +125,7 @@ class Scheduler:
             draws = [self._chooser.next_draw(sequence) for sequence in self._active]
             logits = self.slots.extend(tokens, partial(self._narrowing.draw, draws=draws))
         else:
-            logits = np.asarray(self.slots.extend(tokens, self.slots.engine.forward))
+            logits = self.slots.extend(tokens, self.slots.engine.forward)
         events: list[Event] = []
         for row, sequence in enumerate(tuple(self._active)):
             sequence.passes += 1
@@ -179,9 +179,7 @@ class Scheduler:
             return []
         by_slot = {self._active[sequence]: given for sequence, given in inputs.items()}
         states = self.slots.hidden(by_slot) if self._speculation and self._speculation.needs_states else None
-        logits = (
-            self.slots.forward(by_slot) if states is None else np.asarray(self.slots.engine.logits(states))
-        )
+        logits = self.slots.forward(by_slot) if states is None else self.slots.engine.logits(states)
 
         events: list[Event] = []
         drawn: dict[Sequence, list[int]] = {}

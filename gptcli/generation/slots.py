@@ -48,7 +48,7 @@ class Slots:
 
         Only what a slot lacks is fed: one token while decoding, the new turn in a chat.
         """
-        return np.asarray(self._run(self.engine.forward, inputs))
+        return self._run(self.engine.forward, inputs)
 
     def lacks_one(self, slot: int, tokens: list[int]) -> bool:
         """For `tokens` that begin with all that the slot holds: whether they are just one longer."""

@@ -190,7 +190,7 @@ def choice_after_prompt(
     sequence = next(model.decoder.sequences([prompt], options))
     engine, window = model.engine, sequence.window
     with model.computing("Give a shorter prompt."):
-        logits = np.asarray(engine.forward(engine.new_cache(1, len(window)), [Feed(0, 0, window)]))
+        logits = engine.forward(engine.new_cache(1, len(window)), [Feed(0, 0, window)])
         found = _likeliest(model, prompt, options, rows)
 
     if options.presence_penalty or options.frequency_penalty:

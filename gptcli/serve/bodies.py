@@ -116,6 +116,10 @@ class ResponseFormat(Body):
             return loosened(named.definition, {}) if named.strict is False else named.definition
         return {"type": "object"} if self.type == "json_object" else None
 
+    def applied_to(self, options: SamplingConfig) -> SamplingConfig:
+        """The options with this format in the place of any constraint that the server was started with."""
+        return options.model_copy(update={"json_schema": self.definition, "regex": None, "choice": []})
+
 
 class ChoicesBody(GenerationBody):
     """What a completion and a chat have in common."""

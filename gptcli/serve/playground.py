@@ -120,11 +120,11 @@ class NextToken:
         with _NOTES.caught() as said:
             if body.messages is not None:
                 given = body.model_dump(exclude_unset=True, by_alias=True)
-                return service.for_chat(validated(given | {"max_tokens": 1}, ChatBody))[0], said
-            changes: dict[str, Any] = {"max_tokens": 0}
+                (sequence,), _ = service.for_chat(validated(given | {"max_tokens": 1}, ChatBody))
+                return sequence, said
+            options = body.options(service.defaults).model_copy(update={"max_tokens": 0})
             if body.response_format:
-                changes |= {"json_schema": body.response_format.definition, "regex": None, "choice": []}
-            options = body.options(service.defaults).model_copy(update=changes)
+                options = body.response_format.applied_to(options)
             prompt = service.prompt(body.prompt, options)
             with blaming("response_format"):
                 return next(service.model.decoder.sequences([prompt], options)), said

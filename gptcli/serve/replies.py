@@ -152,7 +152,7 @@ class ChatReply(Reply):
     id_prefix, whole_kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, service: Service, body: ChatBody) -> None:
-        sequences, form = service.chat(body)
+        sequences, form = service.for_chat(body)
         super().__init__(service, body, sequences)
         self._with_logprobs = body.logprobs
         self._tags = form.tags

@@ -2,15 +2,16 @@
 
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import partial
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gptcli import runtime
 from gptcli.api.loaded import LoadedModel
 from gptcli.config.schema import ControlTokens, SamplingConfig
 from gptcli.errors import InputError
+from gptcli.generation.markers import Spelling
 from gptcli.generation.prompts import Prompt, text_prompt
 from gptcli.generation.sequence import Sequence, capacity_for, is_open_ended
 from gptcli.sampling.processors import check_bias
@@ -20,7 +21,6 @@ from gptcli.serve.errors import ApiError, blaming
 from gptcli.serve.grammar import AnswerForm
 from gptcli.serve.limits import Limits
 from gptcli.serve.worker import Worker
-from gptcli.tokenizer.base import Tokenizer
 
 if TYPE_CHECKING:
     from gptcli.generation.constraints import Grammar
@@ -31,15 +31,9 @@ _MOST_DEFAULT_SLOTS = 16
 class TokenNames:
     """What each token is called in JSON, which cannot hold raw bytes."""
 
-    def __init__(self, tokenizer: Tokenizer, visible: Mapping[int, str] | None = None) -> None:
-        self._pieces = tokenizer.pieces
-        self._visible = visible or {}
-        self.controls = tokenizer.control_names
-
-    def piece(self, token: int) -> bytes:
-        """A token's bytes. They are empty for a marker, and for an id that is only padding."""
-        piece = self._pieces[token] if token < len(self._pieces) else None
-        return piece or self._visible.get(token, "").encode()
+    def __init__(self, spelling: Spelling) -> None:
+        self.piece = spelling.piece
+        self.controls = spelling.tokenizer.control_names
 
     def name(self, token: int) -> str:
         if not (piece := self.piece(token)):
@@ -74,10 +68,9 @@ class Service:
         self.defaults = defaults.model_copy(update={"chat": False, "system": None})
         self.created = int(time.time())
         self.capacity = min(model.engine.arch.context, limits.context)
-        visible = model.decoder.spelling.visible
-        self.names = TokenNames(model.tokenizer, visible)
+        self.names = TokenNames(model.decoder.spelling)
         self.system = defaults.system
-        self._chats = Chats(model.checkpoint, self.system, visible)
+        self._chats = Chats(model.checkpoint, self.system, model.decoder.spelling.visible)
         # Bad defaults should stop the start, not fail each request.
         check_bias(defaults.logit_bias, model.engine.arch.vocab_size)
         model.decoder.grammar(defaults)
@@ -107,10 +100,7 @@ class Service:
             grammar = self.model.decoder.grammar(options)
         return self._sequences(prompts, "prompt", options, grammar, body.logprobs or 0, score_prompt)
 
-    def for_chat(self, body: ChatBody) -> list[Sequence]:
-        return self.chat(body)[0]
-
-    def chat(self, body: ChatBody) -> tuple[list[Sequence], AnswerForm]:
+    def for_chat(self, body: ChatBody) -> tuple[list[Sequence], AnswerForm]:
         options = self._options(body, 1)
         if self.model.checkpoint.chat_template is None:
             message = f"{self.name} has no chat template, so it only continues text: /v1/completions."
@@ -144,10 +134,9 @@ class Service:
         if prompts * body.n > self.limits.choices:
             message = f"A request may ask for at most {self.limits.choices} choices: its prompts times n."
             raise ApiError(400, message, param="n" if body.n > 1 else "prompt")
-        changes: dict[str, Any] = {"num_samples": body.n}
-        if body.response_format:  # in the place of any constraint that the server was started with
-            changes |= {"json_schema": body.response_format.definition, "regex": None, "choice": []}
-        options = body.options(self.defaults).model_copy(update=changes)
+        options = body.options(self.defaults).model_copy(update={"num_samples": body.n})
+        if body.response_format:
+            options = body.response_format.applied_to(options)
         with blaming("logit_bias"):
             check_bias(options.logit_bias, self.model.engine.arch.vocab_size)
         return options
