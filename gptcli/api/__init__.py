@@ -1,1 +1,1 @@
-"""What the commands offer, for Python programs. The commands themselves call this."""
+"""The Python API: loading, generating, scoring, training and exporting. The commands call it too."""

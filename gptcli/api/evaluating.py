@@ -1,4 +1,4 @@
-"""What `gptcli eval` and `Model.evaluate` do: read the data once, score each model on it, and compare."""
+"""`gptcli eval` and `Model.evaluate`: read the data once, score each model on it, and compare."""
 
 import json
 import os
@@ -46,7 +46,7 @@ def evaluate(
     on_progress: ProgressListener,
     baseline: LoadedModel | None = None,
 ) -> Score:
-    """Without `paths`, both models get the validation text of the first."""
+    """Score a model and any baseline on `paths`, or by default on the model's validation text."""
     if baseline is None and options.baseline is not None:
         # As it is stored, so that a model can be compared with itself rounded or adapted.
         placement = {"device": model.device, "threads": model.threads, "engine": model.engine_choice}

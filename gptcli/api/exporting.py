@@ -28,7 +28,7 @@ def export(
     sampling: SamplingConfig | None = None,
     calibration: str | None = None,
 ) -> None:
-    """`sampling` is for the Modelfile of the ollama format, and `calibration` for int4."""
+    """Write a checkpoint in a format. `sampling` is for Ollama's Modelfile, and `calibration` for int4."""
     check_destination(out)
     if kind == "hf":
         from gptcli.export.huggingface import export_huggingface

@@ -79,7 +79,7 @@ class LoadedModel:
         return self.while_computing(self.decode(encoded, options) if encoded else iter(()), options)
 
     def decode(self, prompts: list[Prompt], options: SamplingConfig) -> Iterator[Piece | Sample]:
-        """`generate` for encoded prompts. The caller sees to `computing`."""
+        """Generate from encoded prompts. The caller must enter `computing`."""
         if not options.novel:
             yield from self.decoder.run(prompts, options)
             return

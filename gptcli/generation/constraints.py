@@ -46,7 +46,7 @@ class Vocabulary:
         self.tokens.append(b"\xff<end of the grammar>")
 
     def __call__(self, text: bytes) -> list[int]:
-        """Forced text in the tokens that the model knows it by, if those give exactly this text."""
+        """Encode forced text as the model's tokenizer does, or by characters if that would change it."""
         try:
             tokens = self._tokenizer.encode_segment(text.decode(), first=False)
             if b"".join([self.tokens[token] for token in tokens]) == text:
@@ -60,7 +60,7 @@ class Vocabulary:
         return tokens
 
     def spell(self, text: bytes) -> list[int]:
-        """A token for each byte."""
+        """Encode text with one token for each byte."""
         return [self._byte_ids[byte] for byte in text]
 
     def missing(self, tokens: list[int]) -> str | None:
@@ -70,7 +70,7 @@ class Vocabulary:
 
 
 class Constraint:
-    """One sample's place in a grammar."""
+    """One sample's parser state in a grammar."""
 
     def __init__(self, matcher: LLMatcher, vocabulary: Vocabulary, end_ids: Collection[int]) -> None:
         self._matcher = matcher
@@ -105,12 +105,14 @@ class Constraint:
                 wanted = (
                     self._matcher.compute_ff_tokens() or bits[: vocabulary.eos_token_id].nonzero()[0].tolist()
                 )
-                raise ConstraintError(_no_token(vocabulary.missing(wanted) or "the end of a text"))
+                raise ConstraintError(
+                    _missing_token_message(vocabulary.missing(wanted) or "the end of a text")
+                )
             self._allowed = bits[: vocabulary.size]
         return self._allowed
 
     def allows(self, token: int) -> bool:
-        """`allowed()[token]`. For a token of plain text, the mask is not needed."""
+        """Whether one token may come next. A token of plain text is checked without the mask."""
         is_text = self._vocabulary.tokens[token][:1] not in (b"", b"\xff") and token not in self._end_ids
         return self.permits([token]) if is_text else bool(self.allowed()[token])
 
@@ -119,7 +121,7 @@ class Constraint:
         return self._matcher.validate_tokens(guesses) == len(guesses)
 
     def after_healing(self, tokens: Iterable[int], unfinished: bytes) -> list[int]:
-        """Those of the tokens that may be drawn while `unfinished`, which is the prompt's, is drawn again."""
+        """The healing tokens whose bytes beyond the prompt's `unfinished` end fit the grammar."""
         vocabulary = self._vocabulary
         permits = lru_cache(maxsize=None)(lambda text: self.permits(vocabulary.spell(text)))
         # Most fail at their first byte, and so share one look at the grammar.
@@ -134,7 +136,7 @@ class Constraint:
         self._consume([token], self._forced[1:] if self._forced else None)
 
     def advance_by_bytes(self, text: bytes) -> None:
-        """For the part of a token that reaches beyond the prompt."""
+        """Consume the part of a healing token that reaches beyond the prompt."""
         self._consume(self._vocabulary.spell(text), None)
 
     def _consume(self, tokens: list[int], still_forced: list[int] | None) -> None:
@@ -166,7 +168,7 @@ class Grammar:
         if problems := [trial.get_error()] if trial.is_error() else trial.get_grammar_warnings():
             raise InputError(f"{where} cannot be enforced: {explain(problems[0])}.")
         if character := vocabulary.missing(forced):
-            raise InputError(_no_token(character))
+            raise InputError(_missing_token_message(character))
 
     def start(self, end_ids: Collection[int] = ()) -> Constraint:
         return Constraint(self._matcher.deep_copy(), self._vocabulary, end_ids)
@@ -183,7 +185,7 @@ class Compiler:
         self._compile = lru_cache(maxsize=_GRAMMARS_KEPT)(for_model)
 
     def compile(self, lark: str, where: str) -> Grammar:
-        """`where` names the grammar in an `InputError`.
+        """Compile a Lark grammar. `where` names it in an `InputError`.
 
         In `lark`, embed a schema with `grammars.json_rule`, and write a marker as `<[ID]>`. Leave
         out the tokens that end a sample: they are allowed wherever the grammar may end.
@@ -192,10 +194,10 @@ class Compiler:
 
     def check_spelling(self, text: str) -> None:
         if character := self._vocabulary.missing(self._vocabulary(text.encode())):
-            raise InputError(_no_token(character))
+            raise InputError(_missing_token_message(character))
 
 
-def _no_token(wanted: str) -> str:
+def _missing_token_message(wanted: str) -> str:
     return (
         f"The constraint needs {wanted}, and this model has no token for that. "
         "Change the constraint, or train with tokenizer.kind bpe or byte, which spell any text."

@@ -10,7 +10,7 @@ from gptcli.generation.prompts import chat_prompt, fitted_chat, prompt_room
 from gptcli.generation.sequence import Sample, capacity_for
 from gptcli.storage.hashing import derive_seed
 
-_PROBE = [{"role": "user", "content": "a"}]
+_PROBE_CHAT = [{"role": "user", "content": "a"}]
 
 
 class Conversation:
@@ -26,24 +26,24 @@ class Conversation:
                 "--novel is for samples, not for a conversation. Leave it out, or give a prompt."
             )
         # A model that cannot chat should say so before anyone types.
-        probe = chat_prompt(_PROBE, decoder.checkpoint, options)
-        next(decoder.sequences([probe], options))  # and so should a constraint that cannot be enforced
+        probe = chat_prompt(_PROBE_CHAT, decoder.checkpoint, options)
+        next(decoder.sequences([probe], options))  # refuses a constraint that cannot be enforced
         self.messages: list[dict[str, str]] = []
         self._asked: list[dict[str, str]] = []  # the conversation up to the last message, for `retry`
         self._retries = 0
         self._decoder = decoder
         self._options = options
         self._control_tokens = control_tokens
-        self._stepper = decoder.stepper(options, 1, 1)  # and so should options that do not fit
+        self._stepper = decoder.stepper(options, 1, 1)  # refuses options that do not fit together
 
     @property
     def system(self) -> str | None:
         return self._options.system
 
     def set_system(self, text: str | None) -> None:
-        """Change the system message and keep the turns. One that the model cannot take changes nothing."""
+        """Change the system message and keep the turns. If it is refused, nothing changes."""
         options = self._options.model_copy(update={"system": text})
-        chat_prompt(_PROBE, self._decoder.checkpoint, options)
+        chat_prompt(_PROBE_CHAT, self._decoder.checkpoint, options)
         self._options = options
 
     def clear(self) -> None:

@@ -13,7 +13,7 @@ from gptcli.config.values import SEED_LIMIT
 from gptcli.engines.base import Engine, Future
 from gptcli.errors import InputError, notes
 from gptcli.generation.drafters import Drafter, Heads, Lookup, SmallerModel
-from gptcli.generation.events import Event, Failed, Finished, Token
+from gptcli.generation.events import Event, Failed, Finished, TokenDrawn
 from gptcli.generation.grammars import grammar_for
 from gptcli.generation.healing import constrain_splits, draw_split, weigh_splits
 from gptcli.generation.markers import Spelling
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from gptcli.generation.constraints import Compiler, Grammar
 
 _LARGEST_DEFAULT_BATCH = 32
-_CACHE_NUMBERS = 1 << 28
+_CACHE_NUMBERS = 1 << 28  # the default size of the KV cache, in keys and values
 _LONG_ANSWER = 2048  # tokens
 
 
@@ -43,6 +43,8 @@ class Piece(NamedTuple):
 
 
 class Decoder:
+    """Generates samples on one engine: it makes the sequences, and runs a scheduler or search on them."""
+
     def __init__(
         self,
         engine: Engine,
@@ -50,7 +52,7 @@ class Decoder:
         open_draft: Callable[[str], Engine] | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        """`open_draft` loads a draft model by its name, and returns its engine. `clock` times drafts."""
+        """`open_draft` returns the engine of a draft model, given its name. `clock` times drafts."""
         self.engine = engine
         self.checkpoint = checkpoint
         self.spelling = Spelling(checkpoint)
@@ -69,10 +71,10 @@ class Decoder:
         count, cut_short = len(prompts) * options.num_samples, Counter[str]()
         spare = _LONG_ANSWER if any(is_open_ended(prompt, options) for prompt in prompts) else 0
         stepper = stepper or self.stepper(options, count, capacity, spare)
-        stepper.clear()  # of an answer that was cut short
+        stepper.clear()  # the last answer may have been interrupted
         waiting = self.sequences([self.weigh(prompt) for prompt in prompts], options)
         for event in self._decode(stepper, waiting, options):
-            if isinstance(event, Token) and event.text:
+            if isinstance(event, TokenDrawn) and event.text:
                 yield Piece(event.sequence.index, event.text)
             elif isinstance(event, Finished):
                 if cause := _unwanted_end(event.sequence, context):
@@ -90,7 +92,7 @@ class Decoder:
     ) -> Iterator[Event]:
         """The events of all the sequences.
 
-        Those that outgrow their slots are read again into a cache with fewer and longer ones (preemption:
+        A sequence that outgrows its slot is read again into a cache with fewer, longer slots (preemption:
         Kwon et al., "PagedAttention", 2023). So one long answer costs the others no memory and no slots.
         """
         capacity, waited = stepper.slots.cache.capacity, 0
@@ -118,8 +120,10 @@ class Decoder:
         """A scheduler for `count` sequences of `capacity` tokens. Only the draft `options` are used."""
         slots = Slots(self.engine, count, capacity)
         drafter = self._drafter(options, slots)
-        on_off = partial(_note_slow_draft, self._slow_drafts, options.draft)
-        speculation = Speculation(drafter, options.draft_tokens, self._clock, on_off) if drafter else None
+        on_switch_off = partial(_note_slow_draft, self._slow_drafts, options.draft)
+        speculation = (
+            Speculation(drafter, options.draft_tokens, self._clock, on_switch_off) if drafter else None
+        )
         return Scheduler(slots, self.checkpoint, prompt_tokens_per_step, speculation)
 
     def weigh(self, prompt: Prompt) -> Prompt:

@@ -18,7 +18,7 @@ from gptcli.sampling.processors import process
 
 class DraftToken(NamedTuple):
     token: int
-    confidence: float  # the drafter's own idea of its chance
+    confidence: float  # the drafter's own estimate that it is right
 
 
 @dataclass(eq=False)
@@ -27,7 +27,7 @@ class Draft:
 
     sequence: Sequence
     slot: int
-    state: np.ndarray | None = None  # for heads: what predicted the last token or guess, (1, width)
+    state: np.ndarray | None = None  # for heads: the hidden state behind the last token, (1, width)
     guesses: list[DraftToken] = field(default_factory=list)
 
     @property
@@ -39,7 +39,7 @@ class Draft:
 class Drafter(Protocol):
     is_free: bool  # whether a guess takes next to no time
     longest: int  # the most guesses that it can make in a row
-    needs_states: bool  # the model's own, as `Draft.state`
+    needs_states: bool  # whether it needs the model's hidden states, as `Draft.state`
 
     def guess(self, drafts: list[Draft]) -> list[DraftToken | None]:
         """One more token for each draft. All have the same options, and as many guesses so far."""
@@ -90,7 +90,7 @@ class Heads:
         states = self._future(len(drafts[0].guesses), states, [draft.tokens[-1] for draft in drafts])
         for row, draft in enumerate(drafts):
             draft.state = states[row : row + 1]
-        return _guesses(self._engine, states, drafts, self._chooser)
+        return _sample_guesses(self._engine, states, drafts, self._chooser)
 
 
 class SmallerModel:
@@ -105,10 +105,10 @@ class SmallerModel:
         self._chooser = TokenChooser(checkpoint.tokenizer, engine.arch.vocab_size)
 
     def guess(self, drafts: list[Draft]) -> list[DraftToken | None]:
-        states = self._slots.hidden({draft.slot: SlotInput(self._fitting(draft.tokens)) for draft in drafts})
-        return _guesses(self._slots.engine, states, drafts, self._chooser)
+        states = self._slots.hidden({draft.slot: SlotInput(self._window(draft.tokens)) for draft in drafts})
+        return _sample_guesses(self._slots.engine, states, drafts, self._chooser)
 
-    def _fitting(self, tokens: list[int]) -> list[int]:
+    def _window(self, tokens: list[int]) -> list[int]:
         """The last tokens that fit the draft model's context. The window slides by half of it at a time."""
         capacity = self._slots.cache.capacity
         half = max(capacity // 2, 1)
@@ -116,7 +116,7 @@ class SmallerModel:
         return last_tokens(tokens, len(tokens) - forgotten, self._tokenizer)
 
 
-def _guesses(
+def _sample_guesses(
     engine: Engine, states: np.ndarray, drafts: list[Draft], chooser: TokenChooser
 ) -> list[DraftToken | None]:
     """Sample with the random number that the target will use, so that similar logits give the same token."""
@@ -134,7 +134,7 @@ def _guesses(
 
 
 def _confidence(logits: np.ndarray, token: int) -> float:
-    """The root of the token's probability, as two models agree more often than either expects the token."""
+    """The square root of the token's probability, since models agree more often than that says."""
     own = logits.item(token)
     rivals = logits[logits >= own - 6]  # the rest count for little
     return float(np.exp(np.minimum(rivals - own, 50)).sum()) ** -0.5

@@ -1,4 +1,4 @@
-"""What a step of the scheduler reports. Every sequence ends with one `Finished` or one `Failed`."""
+"""The events of a scheduler's step. Every sequence ends with one `Finished` or one `Failed`."""
 
 from typing import NamedTuple
 
@@ -17,18 +17,18 @@ class Scored(NamedTuple):
 
 
 class PromptScores(NamedTuple):
-    """The log-probabilities of a prompt's tokens. With `score_prompt`, it comes before the first `Token`."""
+    """The log-probabilities of a prompt's tokens. With `score_prompt`, they come before any token."""
 
     sequence: Sequence
     tokens: list[Scored]  # all but the prompt's first, which nothing predicts
 
 
-class Token(NamedTuple):
+class TokenDrawn(NamedTuple):
     sequence: Sequence
     id: int
     logprob: float
     top: Alternatives
-    text: str  # what is now certain: not half a character, nor what may yet become a stop string
+    text: str  # the new text, less any half character or possible start of a stop string
 
 
 class Finished(NamedTuple):
@@ -41,4 +41,4 @@ class Failed(NamedTuple):
     error: RunError
 
 
-Event = PromptScores | Token | Finished | Failed
+Event = PromptScores | TokenDrawn | Finished | Failed

@@ -8,13 +8,13 @@ from gptcli.config.schema import SamplingConfig
 from gptcli.errors import InputError, RunError
 from gptcli.generation.schemas import LARGEST_TEXT, MOST_VALUES, CheckedSchema, read_schema
 
-# The only whitespace is a space, if the model likes, after a comma or a colon. So a weak model cannot run on
+# The only whitespace is an optional space after a comma or a colon. So a weak model cannot run on
 # in it, and a model that learned either of the usual one-line spellings can keep to that.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
 class ConstraintError(RunError):
-    """A constraint that fails only in mid-sample. The fault is the constraint's, and not the model's."""
+    """A constraint failed in mid-sample. The fault is the constraint's, and not the model's."""
 
 
 def grammar_for(options: SamplingConfig) -> tuple[str, str]:
@@ -38,7 +38,7 @@ def grammar_for(options: SamplingConfig) -> tuple[str, str]:
 def json_rule(schema: Any, where: str) -> str:
     """The body of a Lark rule that matches the JSON of a schema: `arguments: {json_rule(...)}`.
 
-    It raises an `InputError` that begins with `where` if the schema cannot be enforced.
+    Raises an `InputError` that begins with `where` if the schema cannot be enforced.
     """
     from llguidance import LLMatcher
 
@@ -46,7 +46,7 @@ def json_rule(schema: Any, where: str) -> str:
         return "%json " + json.dumps(checked.schema | {"x-guidance": _JSON_OPTIONS})
 
     checked = CheckedSchema(schema, where)
-    # While its objects are still open: closed, the branches of a `oneOf` could seem not to overlap.
+    # Validate before closing the objects, which could hide an overlap between the branches of a `oneOf`.
     failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {rule()}")
     if failed or messages:
         raise InputError(f"{where} cannot be enforced: {explain(messages[0])}.")

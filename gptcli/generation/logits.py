@@ -17,16 +17,18 @@ from gptcli.tokenizer.base import Tokenizer
 
 
 class TokenChooser:
+    """Runs a sequence's processors and its sampler on a row of logits."""
+
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         pieces = tokenizer.pieces
         gaps = [token for token, piece in enumerate(pieces) if piece is None]
         undecodable = [*gaps, *range(len(pieces), vocab_size)]
         self._bans = [ban(np.array(undecodable))] if undecodable else []
         self._vocab_size = vocab_size
-        self._healing = functools.lru_cache(maxsize=16)(functools.partial(_healing, pieces))
+        self._healing_tokens = functools.lru_cache(maxsize=16)(functools.partial(_healing_tokens, pieces))
 
     def next_draw(self, sequence: Sequence) -> NextDraw:
-        """What a device needs to draw the next token of a sequence that `can_narrow`."""
+        """The next draw of a sequence that `can_narrow`, for a device to make."""
         corrections = bias_and_penalties(sequence.options, sequence.seen, sequence.counts)
         return NextDraw(self._bans + corrections, sequence.sampler, sequence.uniform())
 
@@ -57,17 +59,17 @@ class TokenChooser:
         corrections = bias_and_penalties(sequence.options, sequence.seen, sequence.counts)
         constraint = sequence.constraint if constrained else None
         if unfinished := sequence.unfinished:
-            healing = self._healing(unfinished, sequence.prompt.steps(unfinished))
-            processors: list[Processor] = [self._only("allowed", healing), *corrections]
+            healing = self._healing_tokens(unfinished, sequence.prompt.steps(unfinished))
+            processors: list[Processor] = [self._mask_of("allowed", healing), *corrections]
             if constraint:
-                processors.append(self._only("constraint", constraint.after_healing(healing, unfinished)))
+                processors.append(self._mask_of("constraint", constraint.after_healing(healing, unfinished)))
         else:
             processors = [*self._bans, *corrections]
             if constraint:
                 processors.append(Mask("constraint", constraint.allowed()))
         return processors
 
-    def _only(self, name: str, ids: list[int]) -> Mask:
+    def _mask_of(self, name: str, ids: list[int]) -> Mask:
         allowed = np.zeros(self._vocab_size, np.bool_)
         allowed[ids] = True
         return Mask(name, allowed)
@@ -78,7 +80,7 @@ def can_narrow(sequence: Sequence) -> bool:
     return not (sequence.unfinished or sequence.constraint or sequence.alternatives)
 
 
-def _healing(pieces: list[bytes | None], unfinished: bytes, steps: tuple[bytes, ...]) -> list[int]:
+def _healing_tokens(pieces: list[bytes | None], unfinished: bytes, steps: tuple[bytes, ...]) -> list[int]:
     """For token healing: the tokens that begin with `unfinished`, or are in `steps`."""
     return [
         token for token, piece in enumerate(pieces) if (piece or b"").startswith(unfinished) or piece in steps

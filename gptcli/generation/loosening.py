@@ -1,4 +1,4 @@
-"""A schema that is not strict, without the parts that no grammar can enforce."""
+"""Loosening a JSON schema that is not strict: dropping the parts that no grammar can enforce."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Control tokens in a sample's text. Markers are hidden, and any other, such as a label, is spelled out."""
+"""How control tokens show in a sample's text: a template's markers are hidden, and labels are not."""
 
 from contextlib import suppress
 from functools import cached_property
@@ -7,7 +7,7 @@ from gptcli.checkpoint.contents import Checkpoint
 from gptcli.errors import InputError
 
 PYTHON_TAG = "<|python_tag|>"  # Llama 3 often puts it before a tool call, though its template does not
-_PROBES = (("user", "assistant", "user"), ("system", "user"), ("user", "assistant", "tool"))
+_PROBE_ROLES = (("user", "assistant", "user"), ("system", "user"), ("user", "assistant", "tool"))
 
 
 class Spelling:
@@ -35,7 +35,7 @@ class Spelling:
         if names and template:
             from gptcli.tokenizer.chat import ChatFormat  # jinja2 is slow to import
 
-            for roles in _PROBES:  # a template may also put a marker together, as in '<|' + role + '|>'
+            for roles in _PROBE_ROLES:  # a template may also put a marker together, as in '<|' + role + '|>'
                 with suppress(InputError):
                     messages = [{"role": role, "content": "a"} for role in roles]
                     for token in ChatFormat(tokenizer, template).prompt(messages):

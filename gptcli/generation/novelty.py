@@ -29,12 +29,12 @@ class TrainingData:
         self._corpus = _corpus_of(model)
 
     def copies(self, samples: list[Sample], *, chat: bool) -> set[int]:
-        """The indices of the samples that it holds."""
-        copies = {sample.index for sample in samples if _folded(sample.text) in self._answers}
+        """The indices of the samples that are copies of the data."""
+        copies = {sample.index for sample in samples if _normalised(sample.text) in self._answers}
         if self._corpus.documents == "line":
-            return copies | {s.index for s in samples if _folded(_whole(s, chat)) in self._lines}
+            return copies | {s.index for s in samples if _normalised(_full_text(s, chat)) in self._lines}
         quotes = {
-            s.index: (s.text if len(s.text.split()) >= _QUOTE_WORDS else _whole(s, chat)).strip()
+            s.index: (s.text if len(s.text.split()) >= _QUOTE_WORDS else _full_text(s, chat)).strip()
             for s in samples
         }
         found = self._occurring(set(quotes.values()))
@@ -45,15 +45,15 @@ class TrainingData:
         parts = [part for part in (self._corpus.training, self._corpus.validation) if len(part.examples)]
         examples = (each for part in parts for each in part.documents() if isinstance(each, Example))
         turns = (turn for example in examples for turn in example.messages)
-        return {_folded(turn["content"]) for turn in turns if turn["role"] == "assistant"} - {""}
+        return {_normalised(turn["content"]) for turn in turns if turn["role"] == "assistant"} - {""}
 
     @cached_property
     def _lines(self) -> set[str]:
         parts = (self._corpus.training, self._corpus.validation)
-        return {_folded(line.decode()) for part in parts for line in contents(part.texts)}
+        return {_normalised(line.decode()) for part in parts for line in contents(part.texts)}
 
     def _occurring(self, quotes: set[str]) -> set[str]:
-        """Those that stand verbatim in the running text, which streams past as it may not fit in memory."""
+        """The quotes that occur verbatim in the text, which is streamed since it may not fit in memory."""
         found: set[str] = set()
         window, longest = "", max(map(len, quotes))
         parts = [part for part in (self._corpus.training, self._corpus.validation) if len(part.texts)]
@@ -88,7 +88,7 @@ def novel_samples(
         drawn = _in_order(decoder.run([prompts[number] for number in short], this_round))
         copies = data.copies(drawn, chat=options.chat)
         for sample in drawn:
-            samples, key = kept[short[sample.index // count]], _folded(_whole(sample, options.chat))
+            samples, key = kept[short[sample.index // count]], _normalised(_full_text(sample, options.chat))
             if not key:
                 rejected["blank"] += 1
             elif sample.index in copies:
@@ -129,10 +129,10 @@ def _in_order(events: Iterator[object]) -> list[Sample]:
     return sorted((event for event in events if isinstance(event, Sample)), key=lambda sample: sample.index)
 
 
-def _whole(sample: Sample, chat: bool) -> str:
+def _full_text(sample: Sample, chat: bool) -> str:
     return sample.text if chat else sample.prompt + sample.text
 
 
-def _folded(text: str) -> str:
-    """Other capitals or spaces do not make a name new."""
+def _normalised(text: str) -> str:
+    """The text with its case and spaces normalised, since those do not make a sample new."""
     return " ".join(text.split()).casefold()

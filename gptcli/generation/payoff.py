@@ -15,7 +15,7 @@ _OUTLIERS = 2  # the slowest passes, such as the one in which a draft model read
 
 @dataclass
 class Payoff:
-    """The trials of a draft at one batch size. A verdict that repeats holds for twice as long."""
+    """The timing trials of a draft at one batch size. A verdict that repeats holds for twice as long."""
 
     needed: float  # the speed-up at which the draft stays on
     speedup: float = 1.0  # in the last trial
@@ -39,7 +39,7 @@ class Payoff:
         return seconds / self._shortest
 
     def add(self, guessing: float, seconds: float, tokens: float) -> None:
-        """Count a pass that did as `drafts` said: the seconds of its guesses, its own, and its tokens."""
+        """Record a pass: the seconds spent guessing, the seconds of the pass, and the tokens drawn."""
         self._shortest = min(self._shortest, seconds or math.inf)
         if self._waiting:
             self._waiting -= 1

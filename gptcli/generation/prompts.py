@@ -1,4 +1,4 @@
-"""From a prompt's text to the tokens that the model is given."""
+"""Encoding prompts: plain text, with token healing, and chats that are fitted into the context."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -48,7 +48,7 @@ class Prompt(NamedTuple):
 
 
 def last_tokens(tokens: list[int], count: int, tokenizer: Tokenizer) -> list[int]:
-    """A window of at most `count` tokens. One that is cut begins with BOS too, if the tokenizer adds it."""
+    """A window of at most `count` tokens. A cut window keeps the BOS, if the tokenizer adds one."""
     if len(tokens) <= count:
         return tokens.copy()
     opening = tokenizer.prompt_prefix[: count - 1]
@@ -119,7 +119,7 @@ def _line_prompt(text: str, tokenizer: Tokenizer, context: int) -> Prompt:
         rest = text[place:].encode(errors="replace")
         if rest not in splits and tokenizer.index.beginning_with(rest):
             splits[rest] = split(tokenizer.encode(text[:place]), rest)
-    if len(splits) == len(tokenizer.index.beginning_with(last)) == 1:  # as with characters: nothing to heal
+    if len(splits) == len(tokenizer.index.beginning_with(last)) == 1:  # nothing to heal, as with characters
         return split(tokens, b"")
     fitting = tuple(each for each in splits.values() if len(each.tokens) <= context)
     return splits[last]._replace(splits=fitting if len(fitting) == len(splits) > 1 else ())

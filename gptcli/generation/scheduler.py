@@ -1,4 +1,4 @@
-"""The body of the one decode loop: feed, sample, check for the end, for many sequences at once.
+"""The scheduler: one step of the decode loop, which feeds, samples and ends many sequences at once.
 
 Sequences come and go between steps, each with its own options ("continuous batching": Yu et al.,
 "Orca", 2022). `Decoder.run` drives it for a list of prompts, and the server for its clients.
@@ -14,7 +14,7 @@ import numpy as np
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.engines.base import CANDIDATES, Drawn, Narrowing
 from gptcli.errors import InputError, RunError
-from gptcli.generation.events import Event, Failed, Finished, PromptScores, Scored, Token
+from gptcli.generation.events import Event, Failed, Finished, PromptScores, Scored, TokenDrawn
 from gptcli.generation.logits import TokenChooser, can_narrow, scored
 from gptcli.generation.sequence import Sequence
 from gptcli.generation.slots import SlotInput, Slots
@@ -43,12 +43,12 @@ class Scheduler:
         self._prompt_tokens_per_step = prompt_tokens_per_step
         self._speculation = speculation
         self._free = list(range(slots.cache.slots))  # the longest unused first
-        self._active: dict[Sequence, int] = {}  # and their slots
-        self._prompt_scores: dict[Sequence, list[Scored]] = {}  # those under way
+        self._active: dict[Sequence, int] = {}  # with their slots
+        self._prompt_scores: dict[Sequence, list[Scored]] = {}  # of the prompts being scored
 
     @property
     def free(self) -> int:
-        """How many more sequences fit."""
+        """The number of free slots."""
         return len(self._free)
 
     @property
@@ -87,7 +87,7 @@ class Scheduler:
         return outgrown
 
     def cancel(self, sequence: Sequence) -> None:
-        """Free the sequence's slot, if it has one. It gives no more events."""
+        """Free the sequence's slot, if it has one. The sequence gives no more events."""
         if sequence in self._active:
             self._free.append(self._active.pop(sequence))
             self._prompt_scores.pop(sequence, None)
@@ -119,7 +119,7 @@ class Scheduler:
         return tokens
 
     def _decode(self, tokens: list[tuple[int, int]]) -> list[Event]:
-        """The usual step. It skips the plan, which takes nearly as long as a small model's pass."""
+        """A step of one token for each sequence. It skips `_plan`, which would slow a small model."""
         logits: np.ndarray | list[Drawn]
         if self._narrowing and all(map(can_narrow, self._active)):
             draws = [self._chooser.next_draw(sequence) for sequence in self._active]
@@ -135,7 +135,7 @@ class Scheduler:
     def _plan(self) -> dict[Sequence, SlotInput]:
         """Each sequence's input for this step. Long prompts are prefilled in chunks, to stall no other."""
         inputs: dict[Sequence, SlotInput] = {}
-        behind: dict[Sequence, int] = {}  # and how far they have got
+        behind: dict[Sequence, int] = {}  # those still in their prompts, with the tokens read
         for sequence, slot in self._active.items():
             if sequence in self._prompt_scores:
                 behind[sequence] = len(self._prompt_scores[sequence])
@@ -228,10 +228,10 @@ class Scheduler:
                 break
         return drawn
 
-    def _draw_one(self, sequence: Sequence, logits: Drawn) -> Token | Failed:
+    def _draw_one(self, sequence: Sequence, logits: Drawn) -> TokenDrawn | Failed:
         try:
             token, logprob, top = self._chooser.choose(logits, sequence)
-            return Token(sequence, token, logprob, top, sequence.append(token, logprob))
+            return TokenDrawn(sequence, token, logprob, top, sequence.append(token, logprob))
         except RunError as error:
             self.cancel(sequence)
             return Failed(sequence, error)

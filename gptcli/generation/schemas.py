@@ -14,36 +14,47 @@ MOST_VALUES = 20_000
 MOST_SUBSCHEMAS = 2000
 LONGEST_LITERAL = 10_000  # llguidance has no limit of its own here, and takes 400 bytes for each character
 
-_EXACT = 2**53  # the grammar holds numbers as doubles
+_LARGEST_EXACT = 2**53  # the grammar holds numbers as doubles
 ONE_SCHEMA = {"items", "additionalItems", "additionalProperties"}
 SCHEMA_LISTS = {"anyOf", "oneOf", "allOf", "prefixItems"}
 SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions"}
 _LOWER_BOUNDS = {"minimum", "exclusiveMinimum"}
 _UPPER_BOUNDS = {"maximum", "exclusiveMaximum"}
-_COUNTS = {"minLength", "minItems", "minProperties", "maxLength", "maxItems", "maxProperties"}
-_OTHERS = {"type", "enum", "const", "required", "pattern", "format", "multipleOf", "$ref", "$id", "$anchor"}
-_PLAIN = _LOWER_BOUNDS | _UPPER_BOUNDS | _COUNTS | _OTHERS
-# These rule out no value, so there is nothing to enforce.
+_COUNT_KEYWORDS = {"minLength", "minItems", "minProperties", "maxLength", "maxItems", "maxProperties"}
+_OTHER_KEYWORDS = {
+    "type",
+    "enum",
+    "const",
+    "required",
+    "pattern",
+    "format",
+    "multipleOf",
+    "$ref",
+    "$id",
+    "$anchor",
+}
+_LEAF_KEYWORDS = _LOWER_BOUNDS | _UPPER_BOUNDS | _COUNT_KEYWORDS | _OTHER_KEYWORDS
+# Annotations rule out no value, so there is nothing to enforce.
 _ANNOTATIONS = {
     *("title", "description", "default", "examples", "example", "deprecated", "readOnly", "writeOnly"),
     *("$schema", "$comment", "id", "nullable", "discriminator", "contentMediaType", "propertyOrdering"),
 }
 _WITHOUT_EFFECT = (("uniqueItems", False), ("propertyNames", {"type": "string"}))
-_LITERAL = {"enum", "const", "properties", "required", "pattern", "patternProperties"}
+_TEXT_KEYWORDS = {"enum", "const", "properties", "required", "pattern", "patternProperties"}
 _COMBINING = {"anyOf", "oneOf", "allOf", "$ref"}
 _STRUCTURAL = ONE_SCHEMA | {"properties", "patternProperties", "prefixItems", "required", "enum", "const"}
 
 # llguidance's formats allow February 29 in any year, the year 0, and a leap second in any minute.
-_FOURTH = "(0[48]|[2468][048]|[13579][26])"
+_MULTIPLE_OF_4 = "(0[48]|[2468][048]|[13579][26])"
 _YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
-_DATE = rf"({_YEAR}-((0[13-9]|1\d)-\d\d|02-([01]\d|2[0-8]))|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
+_DATE = rf"({_YEAR}-((0[13-9]|1\d)-\d\d|02-([01]\d|2[0-8]))|(\d\d{_MULTIPLE_OF_4}|{_MULTIPLE_OF_4}00)-02-29)"
 _TIME = r"\d\d:\d\d:[0-5]"
 _FORMAT_PATTERNS = {"date": f"^{_DATE}", "time": f"^{_TIME}", "date-time": f"^{_DATE}.{_TIME}"}
 # Formats of OpenAPI's and pydantic's that llguidance lacks, each as a schema that says the same.
 _OTHER_FORMATS: dict[str, dict[str, Any]] = {
     **{name: {} for name in ("float", "double", "password", "binary", "path")},
     "int32": {"minimum": -(2**31), "maximum": 2**31 - 1},
-    "int64": {"minimum": -_EXACT, "maximum": _EXACT},
+    "int64": {"minimum": -_LARGEST_EXACT, "maximum": _LARGEST_EXACT},
     **{f"uuid{n}": {"format": "uuid", "pattern": f"^.{{14}}{n}.{{4}}[89abAB]"} for n in range(1, 9)},
 }
 
@@ -59,7 +70,7 @@ def read_schema(path: str) -> Any:
 
 
 class CheckedSchema:
-    """Its `schema` is a copy with only what the grammar enforces. `where` names it in errors."""
+    """A validated copy of a JSON schema, with only the enforced keywords. `where` names it in errors."""
 
     def __init__(self, schema: Any, where: str) -> None:
         self._where = where
@@ -73,10 +84,10 @@ class CheckedSchema:
         self._tags: list[tuple[dict[str, Any], str]] = []  # objects of a union, and the key that tells which
         if not any("$id" in each for each in self._subschemas if each is not self.schema):  # it moves a $ref
             for each in self._subschemas:
-                self._untangle_union(each)
+                self._relax_tagged_union(each)
 
     def require_tags(self) -> None:
-        """An object that left out its tag, as pydantic's default allows, would fit the other branches too."""
+        """Require each union's tag, since an object without it would fit the other branches too."""
         for branch, tag in self._tags:
             if tag not in (required := branch.get("required", ())):
                 branch["required"] = [*required, tag]
@@ -112,7 +123,7 @@ class CheckedSchema:
             if pattern := _FORMAT_PATTERNS.get(str(each.get("format"))):
                 each["allOf"] = [*each.get("allOf", ()), {"pattern": pattern}]
 
-    def _untangle_union(self, union: dict[str, Any]) -> None:
+    def _relax_tagged_union(self, union: dict[str, Any]) -> None:
         """Make a `oneOf` an `anyOf` if one key tells its objects apart. llguidance looks behind no `$ref`."""
         if "oneOf" not in union or "anyOf" in union:
             return
@@ -153,7 +164,7 @@ class CheckedSchema:
         return self._subschemas
 
     def _narrow_whole_bounds(self) -> None:
-        """llguidance allows 0 in the range (0, 0.5]: it misses a whole bound within 1 of the other one."""
+        """Move exclusive whole-number bounds inwards, since llguidance allows 0 in the range (0, 0.5]."""
         for closed, side, whole in (("minimum", 1, math.floor), ("maximum", -1, math.ceil)):
             exclusive = f"exclusive{closed.title()}"
             others = _UPPER_BOUNDS if side > 0 else _LOWER_BOUNDS  # of any subschema, as they may be merged
@@ -192,7 +203,7 @@ class CheckedSchema:
         copy: dict[str, Any] = {}
         for keyword, value in schema.items():
             inside = f"{place}/{keyword}"
-            if keyword in _LITERAL and _longest_text(value, keyword) > LONGEST_LITERAL:
+            if keyword in _TEXT_KEYWORDS and _longest_text(value, keyword) > LONGEST_LITERAL:
                 self._refuse(place, f"a text in {keyword} may have at most {LONGEST_LITERAL:,} characters")
             if keyword in SCHEMA_MAPS:
                 if not isinstance(value, dict):
@@ -204,12 +215,12 @@ class CheckedSchema:
                 copy[keyword] = [self._copy(each, f"{inside}/{index}") for index, each in enumerate(value)]
             elif keyword in ONE_SCHEMA:
                 copy[keyword] = self._copy(value, inside)
-            elif keyword in _PLAIN:
-                copy[keyword] = self._plain(keyword, value, place)
+            elif keyword in _LEAF_KEYWORDS:
+                copy[keyword] = self._checked_leaf(keyword, value, place)
             elif not _is_annotation(keyword, value):
                 self._refuse(place, f"the keyword {keyword} cannot be enforced. Take it out")
         self._spell_out_format(copy)
-        self._check_together(copy, place)
+        self._check_combinations(copy, place)
         self._subschemas.append(copy)
         if len(self._subschemas) + self._required > MOST_SUBSCHEMAS:
             raise InputError(
@@ -217,7 +228,7 @@ class CheckedSchema:
             )
         return copy
 
-    def _plain(self, keyword: str, value: Any, place: str) -> Any:
+    def _checked_leaf(self, keyword: str, value: Any, place: str) -> Any:
         is_number = isinstance(value, int | float) and not isinstance(value, bool)
         if keyword == "$ref" and not (isinstance(value, str) and value.startswith("#")):
             self._refuse(place, f"the $ref {value!r:.80} is not fetched. Copy that schema into $defs")
@@ -227,11 +238,11 @@ class CheckedSchema:
             self._required += len(value)
         elif keyword in ("enum", "const") and _has_huge_number(value):
             self._refuse(place, f"{keyword} cannot be enforced for a number beyond 2^53")
-        elif keyword in _LOWER_BOUNDS | _UPPER_BOUNDS and is_number and abs(value) > _EXACT:
+        elif keyword in _LOWER_BOUNDS | _UPPER_BOUNDS and is_number and abs(value) > _LARGEST_EXACT:
             if (value > 0) == (keyword in _LOWER_BOUNDS):
                 self._refuse(place, f"{keyword} cannot be enforced beyond 2^53")
-            # Such as the range of an int64. A narrower one keeps to it.
-            return _EXACT if value > 0 else -_EXACT
+            # A range as wide as an int64's is narrowed, which keeps every value valid.
+            return _LARGEST_EXACT if value > 0 else -_LARGEST_EXACT
         return value
 
     def _spell_out_format(self, schema: dict[str, Any]) -> None:
@@ -240,7 +251,7 @@ class CheckedSchema:
             if meaning:
                 schema["allOf"] = [*schema.get("allOf", ()), dict(meaning)]
 
-    def _check_together(self, schema: dict[str, Any], place: str) -> None:
+    def _check_combinations(self, schema: dict[str, Any], place: str) -> None:
         types = schema.get("type", "string")
         if "format" in schema and "string" not in (types if isinstance(types, list | tuple) else [types]):
             self._refuse(place, f"the format {schema['format']} cannot be enforced. Take it out")
@@ -266,4 +277,4 @@ def _longest_text(value: Any, keyword: str) -> int:
 def _has_huge_number(value: Any) -> bool:
     if isinstance(value, dict | list | tuple):
         return any(map(_has_huge_number, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int | float) and abs(value) > _EXACT
+    return isinstance(value, int | float) and abs(value) > _LARGEST_EXACT

@@ -8,7 +8,7 @@ import numpy as np
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.schema import SamplingConfig
 from gptcli.errors import InputError, RunError
-from gptcli.generation.events import Event, Finished, Token
+from gptcli.generation.events import Event, Finished, TokenDrawn
 from gptcli.generation.logits import TokenChooser
 from gptcli.generation.sequence import Sequence
 from gptcli.generation.slots import Slots
@@ -84,7 +84,7 @@ class Continuations:
 
 
 class Search:
-    """Takes the `Scheduler`'s place in the decode loop. All its slots hold the branches of one sample."""
+    """A beam search or joint sampler, in the `Scheduler`'s place. Its slots hold one sample's branches."""
 
     def __init__(self, slots: Slots, checkpoint: Checkpoint) -> None:
         self.slots = slots
@@ -109,14 +109,14 @@ class Search:
         self._branches = []
 
     def preempt(self) -> list[Sequence]:
-        """A search keeps its sample, and takes a larger cache itself when the branches outgrow theirs."""
+        """Take a larger cache if the branches have outgrown this one. No sequence is handed back."""
         engine, cache = self.slots.engine, self.slots.cache
         if any(len(each.window) > cache.capacity for each, _ in self._branches if not each.finish_reason):
             self.slots = Slots(engine, cache.slots, min(2 * cache.capacity, engine.arch.context))
         return []
 
     def step(self) -> list[Event]:
-        """One pass makes every branch a token longer."""
+        """Make every branch a token longer, in one pass."""
         sequence = self._sequence
         events = [] if sequence.finish_reason else self._grow(sequence)
         if sequence.finish_reason:
@@ -159,5 +159,5 @@ class Search:
             token, logprob = best.token_ids[place], best.logprobs[place]
             if any(each.token_ids[place : place + 1] != [token] for each, _ in self._branches):
                 break
-            events.append(Token(sequence, token, logprob, [], sequence.append(token, logprob)))
+            events.append(TokenDrawn(sequence, token, logprob, [], sequence.append(token, logprob)))
         return events

@@ -43,14 +43,14 @@ def is_open_ended(prompt: Prompt, options: SamplingConfig) -> bool:
 
 
 def capacity_for(prompt: Prompt, options: SamplingConfig, context: int) -> int:
-    """The most tokens that a sample's slot of the cache must hold. An open-ended one may outgrow that."""
+    """The most tokens that a sample's slot of the cache must hold. An open-ended sample may outgrow it."""
     splits = prompt.splits or [prompt]
     longest = max(len(each.tokens) + (len(each.unfinished) if each.removed else 0) for each in splits)
     return min(longest + options.max_tokens, context)
 
 
 class StopMatcher:
-    """Finds stop strings in streamed text. It holds back an ending that may yet become one."""
+    """Finds stop strings in streamed text, and holds back an ending that may yet become one."""
 
     def __init__(self, stops: Collection[str]) -> None:
         self._stops = stops
@@ -78,6 +78,8 @@ class StopMatcher:
 
 
 class Sequence:
+    """The state of one sample in the decode loop."""
+
     def __init__(
         self,
         index: int,
@@ -101,12 +103,12 @@ class Sequence:
         self.unfinished = prompt.unfinished  # the bytes of the prompt that are still to be drawn again
         self.is_open_ended = is_open_ended(prompt, options)
         self.remaining = max(context - len(prompt.tokens), 1) if self.is_open_ended else options.max_tokens
-        self.window = last_tokens(prompt.tokens, context, spelling.tokenizer)  # what the model sees next
+        self.window = last_tokens(prompt.tokens, context, spelling.tokenizer)  # the model's next input
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
         self.seen = set(prompt.tokens)  # for the penalty, which must not slow down as the sample grows
         self.counts: dict[int, int] = {}  # of the tokens drawn
-        self.passes = 0  # of the model, from the one that gave its first token on
+        self.passes = 0  # the forward passes that have given it tokens
         self.finish_reason: FinishReason | None = None if options.max_tokens else "length"
         self.started = self.prefilled = time.perf_counter()
         self._random = random.Random(seed)
@@ -121,7 +123,7 @@ class Sequence:
 
     @property
     def room(self) -> int:
-        """How many draft tokens could follow the window, before the context is full or the sample ends."""
+        """The most draft tokens that could follow before the context is full or the sample ends."""
         return min(self.capacity - len(self.window), self.remaining - 1)
 
     @property

@@ -18,14 +18,16 @@ class SlotInput(NamedTuple):
 
 
 class Slots:
+    """An engine's cache, and the tokens that each of its slots holds."""
+
     def __init__(self, engine: Engine, count: int, capacity: int) -> None:
         self.engine = engine
         self.cache = engine.new_cache(count, capacity)
-        self._held: list[list[int]] = [[] for _ in range(count)]
+        self._tokens: list[list[int]] = [[] for _ in range(count)]
 
     def cached(self, slot: int, tokens: list[int]) -> int:
         """The length of the prefix of `tokens` that the slot has cached."""
-        held = self._held[slot]
+        held = self._tokens[slot]
         count = min(len(held), len(tokens))
         if held[:count] == tokens[:count]:
             return count
@@ -38,9 +40,9 @@ class Slots:
         return max(candidates, key=lambda slot: self.cached(slot, tokens))
 
     def claim(self, candidates: Iterable[int], tokens: list[int]) -> int:
-        """The closest slot, which keeps only what it has of `tokens`."""
+        """Take the closest slot, and cut its tokens to the prefix that it shares with `tokens`."""
         slot = self.closest(candidates, tokens)
-        del self._held[slot][self.cached(slot, tokens) :]
+        del self._tokens[slot][self.cached(slot, tokens) :]
         return slot
 
     def forward(self, inputs: Mapping[int, SlotInput]) -> np.ndarray:
@@ -51,14 +53,14 @@ class Slots:
         return self._run(self.engine.forward, inputs)
 
     def lacks_one(self, slot: int, tokens: list[int]) -> bool:
-        """For `tokens` that begin with all that the slot holds: whether they are just one longer."""
-        return len(tokens) == len(self._held[slot]) + 1
+        """Whether `tokens`, which must begin with the slot's own, are just one longer than those."""
+        return len(tokens) == len(self._tokens[slot]) + 1
 
     def extend(
         self, tokens: list[tuple[int, int]], forward: Callable[[Cache, list[Feed]], ResultT]
     ) -> ResultT:
         """A pass for slots that each gain one token. It compares nothing, so it is quicker."""
-        held, feeds = self._held, []
+        held, feeds = self._tokens, []
         for slot, token in tokens:
             feeds.append(Feed(slot, len(held[slot]), [token]))
         results = forward(self.cache, feeds)
@@ -67,13 +69,15 @@ class Slots:
         return results
 
     def hidden(self, inputs: Mapping[int, SlotInput]) -> np.ndarray:
-        """As `forward`, but it returns the hidden states before the head."""
+        """One forward pass that returns the hidden states before the head."""
         return self._run(self.engine.hidden, inputs)
 
     def fork(self, windows: list[list[int]]) -> np.ndarray:
         """The logits after each window, (windows, vocab). Each copies the longest cached prefix."""
         slots = range(self.cache.slots)
-        holders = {tuple(held): slot for slot, held in enumerate(self._held)}  # saves comparing each with all
+        holders = {
+            tuple(held): slot for slot, held in enumerate(self._tokens)
+        }  # saves comparing each with all
         stems = [tuple(window[:-1]) for window in windows]
         sources = [holders[stem] if stem in holders else self.closest(slots, list(stem)) for stem in stems]
         # The first window to extend a slot keeps it. The others get copies, in slots that none extends.
@@ -83,9 +87,9 @@ class Slots:
             slot = next(spare) if source in inputs else source
             start, length = self.cached(slot, window), self.cached(source, window[:-1])
             if start < length:
-                del self._held[slot][start:]
+                del self._tokens[slot][start:]
                 self.cache.copy(source, slot, length, start)
-                self._held[slot] = window[:length]
+                self._tokens[slot] = window[:length]
             inputs[slot] = SlotInput(window)
         return self.forward(inputs)
 
@@ -99,7 +103,7 @@ class Slots:
         fed_rows = 0
         for slot, (tokens, outputs) in inputs.items():
             start = min(self.cached(slot, tokens), len(tokens) - outputs)
-            del self._held[slot][start:]  # still true if the engine is interrupted
+            del self._tokens[slot][start:]  # still true if the engine is interrupted
             source, first_row = slot, fed_rows
             if not start or len(tokens) - start > outputs:  # samples of one prompt share its prefill
                 source, first_row = prefills.setdefault((outputs, *tokens), (slot, fed_rows))
@@ -114,5 +118,5 @@ class Slots:
         for source, target, length in copies:
             self.cache.copy(source, target, length)
         for slot, given in inputs.items():
-            self._held[slot] = given.tokens.copy()
+            self._tokens[slot] = given.tokens.copy()
         return results[rows] if copies else results

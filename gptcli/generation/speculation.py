@@ -38,10 +38,14 @@ class _AcceptanceRate:
 
 class Speculation:
     def __init__(
-        self, drafter: Drafter, most: int | None, clock: Callable[[], float], on_off: Callable[[float], None]
+        self,
+        drafter: Drafter,
+        most: int | None,
+        clock: Callable[[], float],
+        on_switch_off: Callable[[float], None],
     ) -> None:
-        """`on_off` is told the measured speed-up each time that it is too low."""
-        self._clock, self._on_off = clock, on_off
+        """`on_switch_off` is called with the measured speed-up whenever the draft is switched off."""
+        self._clock, self._on_switch_off = clock, on_switch_off
         # Lookup costs next to nothing where it finds nothing, and the next line may be one that it can copy.
         needed = 0.93 if drafter.is_free else 1.02
         self._payoffs: dict[int, Payoff] = defaultdict(lambda: Payoff(needed))  # by batch size
@@ -80,7 +84,7 @@ class Speculation:
             was_off = payoff.is_off
             payoff.add(drafted - started, self._clock() - drafted, sum(map(len, drawn.values())) / len(drawn))
             if payoff.is_off and not was_off:
-                self._on_off(payoff.speedup)
+                self._on_switch_off(payoff.speedup)
 
     def accepts(self, draft: list[int], drawn: list[int]) -> bool:
         """Whether the draft has been right so far. Only an exact match keeps the model's distribution."""

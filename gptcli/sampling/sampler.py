@@ -13,9 +13,9 @@ import numpy as np
 
 from gptcli.errors import InputError, RunError
 
-_BLOCK = 512
-_SUBSET = 2048
-_ROUNDING = 1e-5  # far more than two float32 versions of exp differ by
+_BLOCK_SIZE = 512
+_SUBSET_SIZE = 2048
+_REST_ERROR = 1e-5  # far more than two float32 versions of exp differ by
 _WEIGHT_ERROR = 1e-6  # more than `exp` and the sums of `inverse_cdf` add up to, relative to a weight
 _SMALLEST_TEMPERATURE = 1e-20  # below it, only rounding could tell the result from the argmax
 BROKEN_LOGITS = "The logits hold NaN or infinity, so no token can be chosen. The weights are broken."
@@ -49,9 +49,9 @@ class Sampler:
         return result
 
     def choose_among(self, logits: np.ndarray, rest: float, uniform: float) -> int | None:
-        """`choose` from only the largest logits of a row, in the row's order. The others weigh `rest`.
+        """Sample from only the largest logits of a row, in the row's order. The other tokens weigh `rest`.
 
-        It gives the place of the token that the whole row would give, or None if they do not settle that.
+        Returns the index of the token that the whole row would give, or None if these do not settle that.
         """
         lowest = logits.min()  # tokens that were left out may tie with it
         if not math.isfinite(logits.max()) or np.count_nonzero(logits > lowest) < self._top_k:
@@ -60,7 +60,7 @@ class Sampler:
             ids, shares = self.filter(logits)
         elif math.isfinite(rest):
             # Another device summed `rest`, so the nucleus must be the same however that was rounded.
-            doubt = _ROUNDING * (rest + _ROUNDING)
+            doubt = _REST_ERROR * (rest + _REST_ERROR)
             ids, shares = self.filter(logits, rest + doubt)
             if len(ids) != len(self.filter(logits, rest - doubt)[0]):
                 return None
@@ -124,17 +124,17 @@ def _nucleus(logits: np.ndarray, weights: np.ndarray, top_p: float, rest: float)
     rising = heavy.copy()
     rising.sort()
     count = bisect_left(_cumulative_sum(rising[:0:-1]), top_p * total) + 1  # with the one that crosses
-    places = places[(heavy >= rising[-count]).nonzero()]  # which is quicker than by the mask itself
+    places = places[(heavy >= rising[-count]).nonzero()]  # indices are quicker than the mask itself
     # Different logits can round to the same weight.
     return places if len(places) == count else places[top_ids(logits[places], count)]
 
 
 def top_ids(values: np.ndarray, count: int) -> np.ndarray:
     """The indices of the `count` largest values. Ties go to the lower index."""
-    if len(values) > _SUBSET * 4 and count < _SUBSET // 4:
-        # What misses the top of a subset misses the top of all. The common tokens have the low ids.
-        (places,) = (values >= np.partition(values[:_SUBSET], -count)[-count]).nonzero()
-        if count <= len(places) <= _SUBSET * 4:
+    if len(values) > _SUBSET_SIZE * 4 and count < _SUBSET_SIZE // 4:
+        # A value below a subset's top `count` is below the whole top too. Common tokens have low ids.
+        (places,) = (values >= np.partition(values[:_SUBSET_SIZE], -count)[-count]).nonzero()
+        if count <= len(places) <= _SUBSET_SIZE * 4:
             return places[top_ids(values[places], count)]
     last = np.partition(values, -count)[-count]
     (places,) = (values >= last).nonzero()
@@ -148,19 +148,19 @@ def inverse_cdf(shares: np.ndarray, uniform: float) -> int:
     """Inverse transform sampling: the index at which the cumulative probability reaches a random point."""
     # Aiming at (0, total] from the left can never land on a token of probability 0.
     start, fraction = 0, 1 - uniform
-    if len(shares) > 4 * _BLOCK:  # sums are far quicker than running totals, so first find the block
-        totals = _cumulative_sum(np.add.reduceat(shares, np.arange(0, len(shares), _BLOCK)))
+    if len(shares) > 4 * _BLOCK_SIZE:  # sums are far quicker than running totals, so first find the block
+        totals = _cumulative_sum(np.add.reduceat(shares, np.arange(0, len(shares), _BLOCK_SIZE)))
         aim = fraction * totals[-1]
         block = bisect_left(totals, aim)
         before = totals[block - 1] if block else 0.0
-        start, fraction = block * _BLOCK, (aim - before) / (totals[block] - before)
-        shares = shares[start : start + _BLOCK]
+        start, fraction = block * _BLOCK_SIZE, (aim - before) / (totals[block] - before)
+        shares = shares[start : start + _BLOCK_SIZE]
     totals = _cumulative_sum(shares)
     return start + bisect_left(totals, fraction * totals[-1])
 
 
 def _cumulative_sum(values: np.ndarray) -> Sequence[float]:
-    """As a memoryview, in which one search or look-up is quicker than in an array."""
+    """The running totals as a memoryview, in which one search is quicker than in an array."""
     return np.add.accumulate(values.astype(np.float64)).data
 
 

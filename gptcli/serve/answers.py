@@ -11,16 +11,16 @@ _NAME = re.compile(r'"name"\s*:\s*"([^"]*)"')
 
 class Delta(NamedTuple):
     kind: Literal["reasoning", "content", "call", "arguments"]
-    text: str  # of a call: the function's name. The arguments that follow are its own.
+    text: str  # for a call, the function's name; the arguments that follow belong to it
 
 
-_State = Callable[[], Delta | None]  # reads what is held, and may pass on to another state
+_State = Callable[[], Delta | None]  # parses the held text, and may switch to another state
 
 
 class AnswerParser:
-    """However the text is cut up, the deltas add up to the same answer.
+    """A streaming parser of answers. However the text is cut up, the deltas add up to the same.
 
-    It trusts the grammar that the answer is written under, so a call that has begun is well formed.
+    The parser trusts the grammar that the answer is written under, so a call that has begun is well formed.
     """
 
     def __init__(self, *, thinking: Thinking = "allowed", tag: str = "", heads: Sequence[str] = ()) -> None:
@@ -44,7 +44,7 @@ class AnswerParser:
         return self._state == self._after_call
 
     def push(self, text: str, *, last: bool = False) -> list[Delta]:
-        """What is now certain. Text that may yet become a tag is held back, until the `last` push."""
+        """Parse more text. Text that may yet become a tag is held back, until the `last` push."""
         self._held += text
         self._is_last = last
         deltas: list[Delta] = []

@@ -1,4 +1,4 @@
-"""The routes, behind their guards."""
+"""The FastAPI app: the routes of OpenAI's API, with their guards and error handlers."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ def create_app(service: Service, *, local_name: str | None, api_key: str | None)
         limits=service.limits,
     )
     for kind in (ApiError, HTTPException, RunError, Exception):
-        app.add_exception_handler(kind, _refuse)
+        app.add_exception_handler(kind, _error_response)
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
@@ -51,12 +51,12 @@ def create_app(service: Service, *, local_name: str | None, api_key: str | None)
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [_card(service)]})
+        return json_response({"object": "list", "data": [_model_card(service)]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         service.check_name(name)
-        return json_response(_card(service))
+        return json_response(_model_card(service))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -67,11 +67,11 @@ def create_app(service: Service, *, local_name: str | None, api_key: str | None)
     return app
 
 
-def _card(service: Service) -> dict[str, Any]:
+def _model_card(service: Service) -> dict[str, Any]:
     return {"id": service.name, "object": "model", "created": service.created, "owned_by": "gptcli"}
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, ApiError):
         return error.response()
     if isinstance(error, HTTPException):

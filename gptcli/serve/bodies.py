@@ -1,4 +1,4 @@
-"""The bodies of requests. A parameter is honoured, or asks for nothing, or is refused by name."""
+"""The request bodies of completions and chats. A parameter that cannot be honoured is refused by name."""
 
 import json
 import re
@@ -122,7 +122,7 @@ class ResponseFormat(Body):
 
 
 class ChoicesBody(GenerationBody):
-    """What a completion and a chat have in common."""
+    """The fields that a completion and a chat have in common."""
 
     max_tokens: Tokens | None = None
     n: Annotated[int, Field(ge=1)] = 1
@@ -192,7 +192,7 @@ class ChatMessage(Body):
 
 
 class ConversationBody(GenerationBody):
-    """What a chat and a response have in common."""
+    """The fields that a chat and a response have in common."""
 
     neutral = {"store": [False]}
     # Hints about cost, speed and style, which OpenAI's own models are free to pass over too.
@@ -212,7 +212,7 @@ class ConversationBody(GenerationBody):
 
     @field_validator("chat_template_kwargs")
     @classmethod
-    def _leaves_ours_alone(cls, variables: dict[str, Any]) -> dict[str, Any]:
+    def _no_reserved_variables(cls, variables: dict[str, Any]) -> dict[str, Any]:
         for name in ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token"):
             if name in variables:
                 raise ValueError(f"should not hold {name}, which the server sets")
@@ -266,7 +266,7 @@ class ChatBody(ConversationBody, ChoicesBody):
         return messages
 
     def template_variables(self) -> dict[str, Any]:
-        """Most templates know no effort, only whether to think, so an effort says that too."""
+        """The template's variables. An effort also sets `enable_thinking`, which more templates know."""
         effort = self.reasoning_effort
         implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
         return implied | without_nulls({"enable_thinking": self.enable_thinking}) | self.chat_template_kwargs

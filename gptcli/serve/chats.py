@@ -1,4 +1,4 @@
-"""From a chat request to its prompt, and to the form of its answer."""
+"""Turning a chat request into its prompt, and into the form that its answer must take."""
 
 from collections.abc import Container
 from dataclasses import replace
@@ -23,6 +23,8 @@ _NO_PARAMETERS = {"additionalProperties": False}
 
 
 class Chats:
+    """Prepares chat requests for one model."""
+
     def __init__(self, checkpoint: Checkpoint, system: str | None, visible: Container[int]) -> None:
         """The `visible` control tokens are text to the grammar and to the parser."""
         self._checkpoint = checkpoint
@@ -35,9 +37,9 @@ class Chats:
         choice = tool_choice(body.tool_choice, body.tools, body.parallel_tool_calls)
         messages, variables = body.conversation(), body.template_variables()
         tools = [tool.for_template() for tool in body.tools]
-        calls = self._calls if tools else None
+        calls = self._call_format if tools else None
         checkpoint = self._checkpoint
-        if Example(tuple(messages), tools=tuple(tools)).has_tools and self._calls is None:
+        if Example(tuple(messages), tools=tuple(tools)).has_tools and self._call_format is None:
             # Such a model cannot judge when to call a tool, but the grammar can make it call one.
             calls = TAGGED if choice.mode == "required" else None
             checkpoint = replace(checkpoint, chat_template=with_tools_as_text(checkpoint.chat_template or ""))
@@ -66,11 +68,11 @@ class Chats:
             calls=calls,
             tools=allowed,
             required=choice.mode == "required",
-            parallel=choice.parallel and bool(tools and self._calls),  # others would repeat their call
+            parallel=choice.parallel and bool(tools and self._call_format),  # others would repeat their call
         )
 
     @cached_property
-    def _calls(self) -> CallFormat | None:
+    def _call_format(self) -> CallFormat | None:
         checkpoint = self._checkpoint
         calls = call_format(ChatFormat(checkpoint.tokenizer, checkpoint.chat_template or ""))
         if calls is None:
@@ -92,10 +94,14 @@ class Chats:
         if ending.endswith((THINK, END_THINK)):
             return "begun" if ending.endswith(THINK) else "off"
         # A constraint must not leave a way out into free text for a model that does not think.
-        return "allowed" if not is_constrained or variables.get("enable_thinking", self._thinks) else "off"
+        return (
+            "allowed"
+            if not is_constrained or variables.get("enable_thinking", self._is_thinking_model)
+            else "off"
+        )
 
     @cached_property
-    def _thinks(self) -> bool:
+    def _is_thinking_model(self) -> bool:
         has_token = THINK in self._controls or THINK.encode() in self._checkpoint.tokenizer.pieces
         return has_token and THINK in (self._checkpoint.chat_template or "")
 

@@ -1,4 +1,4 @@
-"""A reply on its way to the client, whole or as a stream. The job ends when the client goes."""
+"""Sending a reply to the client, whole or as a stream. A disconnect cancels the job."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""Refusals and failures, in OpenAI's shape."""
+"""The server's error responses, in the JSON that OpenAI's API uses."""
 
 import json
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""What the bodies of all requests are made of: strict objects, text, and JSON of any shape."""
+"""The field types of request bodies: strict objects, valid text, and JSON of any shape."""
 
 import json
 from typing import Annotated, Any, ClassVar
@@ -58,9 +58,9 @@ JsonObject = Annotated[dict[str, Any], AfterValidator(plain_json)]
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
-    # OpenAI's parameters for what this server does not do, each with the values that ask for nothing.
+    # OpenAI's parameters that this server lacks, each with the values that are accepted as no-ops.
     neutral: ClassVar[dict[str, list[Any]]] = {}
-    # Hints, and what clients add to an answer for their own use and then send back with it.
+    # Fields that are dropped: hints, and those that clients add to an answer and send back.
     ignored: ClassVar[tuple[str, ...]] = ()
 
     @model_validator(mode="before")

@@ -20,12 +20,12 @@ class Signature(NamedTuple):
 
     name: str
     parameters: Schema
-    param: str  # where they stand in the request
+    param: str  # the parameters' path in the request
 
 
 @dataclass(frozen=True)
 class AnswerForm:
-    """Perhaps reasoning, and then text, JSON or tool calls."""
+    """The form of an answer: optional reasoning, and then text, JSON or tool calls."""
 
     controls: Mapping[str, int]  # the control tokens that a sample's text hides
     thinking: Thinking
@@ -41,7 +41,7 @@ class AnswerForm:
 
     @property
     def tags(self) -> dict[int, str]:
-        """Markers have no text, so the parser must be told of those that it looks for."""
+        """The markers that the parser looks for, by id, since a sample's text hides them."""
         tags = (THINK, END_THINK, self.calls.tag if self.calls and self.tools else "")
         return {self.controls[tag]: tag for tag in tags if tag in self.controls}
 
@@ -81,7 +81,7 @@ class AnswerForm:
         return self.schema is not None and not self.required and not (self.calls and self.calls.tag)
 
     def _content_rules(self) -> list[str]:
-        """JSON, or else any text that cannot be taken for a call."""
+        """The rules for content: JSON, or else any text that cannot be taken for a call."""
         if self.schema is not None:
             with blaming("response_format"):
                 return [f"content: {json_rule(self.schema, 'The JSON schema')}"]
@@ -123,7 +123,7 @@ class AnswerForm:
         return f" | {before} <[{self.controls[tag]}]>" if tag in self.controls else ""
 
     def _literal(self, text: str) -> str:
-        """A template's own text, in which control tokens stand for themselves."""
+        """The Lark for a template's own text, in which control tokens are matched by id."""
         spelled = sorted((each for each in self.controls if each in text), key=len, reverse=True)
         parts = re.split(f"({'|'.join(map(re.escape, spelled))})", text) if spelled else [text]
         return " ".join(f"<[{self.controls[p]}]>" if p in spelled else json.dumps(p) for p in parts if p)

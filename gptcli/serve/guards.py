@@ -1,4 +1,4 @@
-"""Who may ask, and how much: checked before a request reaches any route."""
+"""Middleware that checks a request's host, origin, API key and size before it reaches any route."""
 
 import asyncio
 import hashlib
@@ -18,7 +18,7 @@ from gptcli.serve.limits import Limits
 
 
 class Guards:
-    """`local_name` is the name under which the server was bound to loopback, if it was."""
+    """The checks as ASGI middleware. `local_name` is the host name, if that is a loopback address."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Guards:
         self._open += 1
         try:
             with suppress(ClientDisconnect):
-                await self._app(scope, self._bounded(receive), self._impatient(send))
+                await self._app(scope, self._bounded(receive), self._with_timeout(send))
         finally:
             self._open -= 1
 
@@ -103,17 +103,17 @@ class Guards:
 
         return bounded
 
-    def _impatient(self, send: Send) -> Send:
+    def _with_timeout(self, send: Send) -> Send:
         """Time out sends, so that a client that has stopped reading counts as disconnected."""
 
-        async def impatient(message: Message) -> None:
+        async def send_in_time(message: Message) -> None:
             try:
                 async with asyncio.timeout(self._limits.patience_seconds):
                     await send(message)
             except TimeoutError:
                 raise ClientDisconnect from None
 
-        return impatient
+        return send_in_time
 
 
 def _check_origin(headers: Headers) -> None:

@@ -1,4 +1,4 @@
-"""What one client may ask of the server. Together these bound its memory."""
+"""The server's limits on requests and on time. Together they bound its memory."""
 
 from dataclasses import dataclass
 

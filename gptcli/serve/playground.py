@@ -1,4 +1,4 @@
-"""The playground's files, and the numbers behind its bars."""
+"""The playground's routes: its static files, its settings, and the next token's probabilities."""
 
 import asyncio
 import logging
@@ -38,7 +38,7 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
-_SHOWN = 10
+_MOST_SHOWN = 10
 
 
 class NextBody(SamplerBody):
@@ -55,10 +55,10 @@ class NextBody(SamplerBody):
 
 def routes(service: Service) -> APIRouter:
     router = APIRouter()
-    next_token = NextToken(service)
+    next_token = CandidateLister(service)
     instance = secrets.token_hex(8)  # tells the page that the server was started again
     for url, path in FILES.items():
-        router.add_api_route(url, _serving(path), methods=["GET", "HEAD"])
+        router.add_api_route(url, _file_handler(path), methods=["GET", "HEAD"])
 
     @router.get("/playground/settings")
     async def settings() -> Response:
@@ -85,7 +85,7 @@ def routes(service: Service) -> APIRouter:
     return router
 
 
-def _serving(path: Path) -> Callable[[], Awaitable[Response]]:
+def _file_handler(path: Path) -> Callable[[], Awaitable[Response]]:
     content = path.read_bytes()
 
     async def serve() -> Response:
@@ -94,42 +94,44 @@ def _serving(path: Path) -> Callable[[], Awaitable[Response]]:
     return serve
 
 
-class NextToken:
-    """The next token's candidates. The prompt and logits are cached, so a slider needs no forward pass."""
+class CandidateLister:
+    """Lists the next token's candidates. The logits are cached, so a slider needs no forward pass."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
         self._chooser = TokenChooser(service.model.tokenizer, service.model.engine.arch.vocab_size)
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._slots: Slots | None = None
         self._tokens: list[int] = []
         self._logits = np.empty(0)
 
     async def describe(self, body: NextBody) -> dict[str, Any]:
         worker = self._service.worker
-        sequence, said = await worker.in_thread(self._prepare, body)
+        sequence, caught_notes = await worker.in_thread(self._prepare, body)
         tokens = sequence.prompt.tokens
-        async with self._turn:
+        async with self._lock:
             while self._tokens != tokens:
-                await worker.call(lambda: self._read_towards(tokens))
-            return await worker.call(lambda: self._candidates(self._logits, sequence)) | {"notes": said}
+                await worker.call(lambda: self._prefill_chunk(tokens))
+            return await worker.call(lambda: self._candidates(self._logits, sequence)) | {
+                "notes": caught_notes
+            }
 
     def _prepare(self, body: NextBody) -> tuple[Sequence, list[str]]:
-        """The sequence that the request would begin, and what the command line would say of its prompt."""
+        """The sequence that the request would begin, and the notes about its prompt."""
         service = self._service
-        with _NOTES.caught() as said:
+        with _NOTES.caught() as caught_notes:
             if body.messages is not None:
                 given = body.model_dump(exclude_unset=True, by_alias=True)
                 (sequence,), _ = service.for_chat(validated(given | {"max_tokens": 1}, ChatBody))
-                return sequence, said
+                return sequence, caught_notes
             options = body.options(service.defaults).model_copy(update={"max_tokens": 0})
             if body.response_format:
                 options = body.response_format.applied_to(options)
             prompt = service.prompt(body.prompt, options)
             with blaming("response_format"):
-                return next(service.model.decoder.sequences([prompt], options)), said
+                return next(service.model.decoder.sequences([prompt], options)), caught_notes
 
-    def _read_towards(self, tokens: list[int]) -> None:
+    def _prefill_chunk(self, tokens: list[int]) -> None:
         """Prefill one chunk of the prompt, so that a long one does not stall the replies under way."""
         self._slots = self._slots or Slots(self._service.model.engine, 1, self._service.capacity)
         part = tokens[: self._slots.cached(0, tokens) + PROMPT_TOKENS_PER_STEP]
@@ -145,7 +147,7 @@ class NextToken:
         own = Sampler().distribution(logits).astype(np.float64)
         final = sequence.sampler.distribution(allowed).astype(np.float64)
         # Where a constraint allows only a few tokens, the likeliest that it rules out fill the list.
-        shown = list(dict.fromkeys(_likeliest(allowed) + _likeliest(free)))[:_SHOWN]
+        shown = list(dict.fromkeys(_likeliest(allowed) + _likeliest(free)))[:_MOST_SHOWN]
         kept = final[final > 0]
         name = self._service.names.name
         return {
@@ -161,12 +163,12 @@ class NextToken:
 
 
 def _likeliest(logits: np.ndarray) -> list[int]:
-    ids = top_ids(logits, min(_SHOWN, int(np.isfinite(logits).sum())))
+    ids = top_ids(logits, min(_MOST_SHOWN, int(np.isfinite(logits).sum())))
     return sorted(ids.tolist(), key=lambda token: -logits[token])
 
 
 class _NoteCatcher(threading.local):
-    """Takes one thread's notes for the page. The terminal would get them again at every key press."""
+    """A log filter that diverts one thread's notes to the page. They would flood the terminal."""
 
     _caught: list[str] | None = None
 

@@ -1,4 +1,4 @@
-"""The scheduler's events in OpenAI's shapes. A whole reply is the sum of the chunks that would stream."""
+"""Completion and chat replies, built from the scheduler's events. A whole reply is its chunks, joined."""
 
 import math
 import secrets
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gptcli.errors import RunError
-from gptcli.generation.events import Event, Finished, PromptScores, Scored, Token
+from gptcli.generation.events import Event, Finished, PromptScores, Scored, TokenDrawn
 from gptcli.generation.prompts import Prompt
 from gptcli.generation.sequence import Sequence
 from gptcli.serve.answers import Delta
@@ -19,11 +19,11 @@ from gptcli.serve.service import Service, TokenNames
 from gptcli.tokenizer.base import StreamDecoder
 
 Json = dict[str, Any]
-_IMPOSSIBLE = -9999.0  # what OpenAI writes for -inf, which JSON lacks
+_LOWEST_LOGPROB = -9999.0  # what OpenAI writes for -inf, which JSON lacks
 
 
 @dataclass
-class Part:
+class ChoicePart:
     """A part of one choice, as one chunk of a stream carries it."""
 
     index: int
@@ -52,7 +52,7 @@ class Reply(ABC):
         }
 
     def whole(self, events: list[Event]) -> Json:
-        wholes = [Part(sequence.index) for sequence in self.sequences]
+        wholes = [ChoicePart(sequence.index) for sequence in self.sequences]
         for part in self._parts(events):
             whole = wholes[part.index]
             whole.deltas += part.deltas
@@ -82,10 +82,10 @@ class Reply(ABC):
             yield head | {"choices": [], "usage": self._usage()}
 
     @abstractmethod
-    def _parts(self, events: list[Event]) -> Iterator[Part]: ...
+    def _parts(self, events: list[Event]) -> Iterator[ChoicePart]: ...
 
     @abstractmethod
-    def _choice(self, part: Part) -> Json: ...
+    def _choice(self, part: ChoicePart) -> Json: ...
 
     def _usage(self) -> Json:
         """Token counts. A prompt counts once whatever n is, and includes the tokens that only heal it."""
@@ -106,38 +106,38 @@ class CompletionReply(Reply):
         self._with_logprobs = body.logprobs is not None
         self._to_echo = set(self.sequences if body.echo else ())
         scored = self.sequences if self._with_logprobs else []
-        self._offsets = [_Offsets(each.prompt, self._names, body.echo) for each in scored]
+        self._offsets = [_TextOffsets(each.prompt, self._names, body.echo) for each in scored]
 
-    def _parts(self, events: list[Event]) -> Iterator[Part]:
+    def _parts(self, events: list[Event]) -> Iterator[ChoicePart]:
         for event in events:
             index, prompt = event.sequence.index, event.sequence.prompt
             if isinstance(event, PromptScores):
                 self._to_echo.remove(event.sequence)
                 first = prompt.tokens[0]  # nothing predicts it
                 entries = [(self._names.name(first), None, None, self._offsets[index].advance(first))]
-                yield Part(
+                yield ChoicePart(
                     index,
                     _content(prompt.text),
                     entries + [self._entry(index, each) for each in event.tokens],
                 )
             elif event.sequence in self._to_echo:
                 self._to_echo.remove(event.sequence)
-                yield Part(index, _content(prompt.text))
-            if isinstance(event, Token):
-                yield Part(
+                yield ChoicePart(index, _content(prompt.text))
+            if isinstance(event, TokenDrawn):
+                yield ChoicePart(
                     index, _content(event.text), [self._entry(index, event)] if self._with_logprobs else []
                 )
             elif isinstance(event, Finished):
                 yield _ending(event)
 
-    def _entry(self, index: int, token: Token | Scored) -> tuple[Any, ...]:
+    def _entry(self, index: int, token: TokenDrawn | Scored) -> tuple[Any, ...]:
         """One token's `logprobs` entry. The token itself is always among its alternatives."""
         logprobs = dict([*token.top, (token.id, token.logprob)])
         names = self._names.distinct([token.id, *logprobs])
         top = {names[other]: _finite(logprob) for other, logprob in logprobs.items()}
         return names[token.id], _finite(token.logprob), top, self._offsets[index].advance(token.id)
 
-    def _choice(self, part: Part) -> Json:
+    def _choice(self, part: ChoicePart) -> Json:
         keys = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
         columns = {key: [entry[place] for entry in part.logprobs] for place, key in enumerate(keys)}
         return {
@@ -160,12 +160,14 @@ class ChatReply(Reply):
         self._reasoning_tokens = 0
         self._calls: dict[int, int] = {}  # how many have been sent, in each choice that has begun
 
-    def _parts(self, events: list[Event]) -> Iterator[Part]:
+    def _parts(self, events: list[Event]) -> Iterator[ChoicePart]:
         for event in events:
             parser = self._parsers[event.sequence.index]
-            if isinstance(event, Token):
+            if isinstance(event, TokenDrawn):
                 was_reasoning = parser.is_reasoning
-                part = Part(event.sequence.index, parser.push(event.text + self._tags.get(event.id, "")))
+                part = ChoicePart(
+                    event.sequence.index, parser.push(event.text + self._tags.get(event.id, ""))
+                )
                 self._reasoning_tokens += was_reasoning or parser.is_reasoning
                 if self._with_logprobs and event.id not in event.sequence.prompt.end_ids:
                     top = [self._entry(*other) for other in event.top]
@@ -182,7 +184,7 @@ class ChatReply(Reply):
         piece = list(self._names.piece(token)) or None
         return {"token": self._names.name(token), "logprob": _finite(logprob), "bytes": piece}
 
-    def _choice(self, part: Part) -> Json:
+    def _choice(self, part: ChoicePart) -> Json:
         message: Json = {} if part.index in self._calls else {"role": "assistant", "refusal": None}
         if reasoning := part.text("reasoning"):
             message["reasoning_content"] = reasoning
@@ -196,8 +198,8 @@ class ChatReply(Reply):
             "finish_reason": part.finish_reason,
         }
 
-    def _tool_calls(self, part: Part) -> list[Json]:
-        """In a stream, a call's id and name come once, and its index with each piece of its arguments."""
+    def _tool_calls(self, part: ChoicePart) -> list[Json]:
+        """The part's tool calls. A stream sends a call's id and name once, and its index each time."""
         calls: dict[int, Json] = {}
         count = self._calls.get(part.index, 0)
         for kind, text in part.deltas:
@@ -222,8 +224,8 @@ def call_id() -> str:
     return f"call_{secrets.token_hex(12)}"
 
 
-class _Offsets:
-    """Where each token starts in the prompt and its continuation, counted in characters."""
+class _TextOffsets:
+    """The character offset of each token in the prompt and its continuation."""
 
     def __init__(self, prompt: Prompt, names: TokenNames, echo: bool) -> None:
         self._names = names
@@ -246,7 +248,7 @@ class _Offsets:
         return start
 
     def _as_written(self, token: int) -> bytes:
-        """A prompt may spell out a marker, which a sample's text would hide."""
+        """A prompt token's bytes. A prompt may spell out a marker, which a sample's text would hide."""
         return self._written.get(token, "").encode() or self._names.piece(token)
 
 
@@ -254,12 +256,12 @@ def _content(text: str) -> list[Delta]:
     return [Delta("content", text)] if text else []
 
 
-def _ending(event: Finished) -> Part:
+def _ending(event: Finished) -> ChoicePart:
     reason = "length" if event.sample.finish_reason == "length" else "stop"
-    return Part(event.sequence.index, finish_reason=reason)
+    return ChoicePart(event.sequence.index, finish_reason=reason)
 
 
 def _finite(logprob: float) -> float:
     if math.isnan(logprob):
         raise RunError("The logits hold NaN. The weights are broken.")
-    return max(logprob, _IMPOSSIBLE)
+    return max(logprob, _LOWEST_LOGPROB)

@@ -12,20 +12,24 @@ from gptcli.generation.events import Event
 from gptcli.serve.answers import Delta
 from gptcli.serve.bodies import ChatBody, validated
 from gptcli.serve.errors import ApiError, to_json
-from gptcli.serve.replies import ChatReply, Json, Part, call_id
+from gptcli.serve.replies import ChatReply, ChoicePart, Json, call_id
 from gptcli.serve.responses_body import ResponsesBody
 from gptcli.serve.service import Service
 
-_PARAMS = {r"messages.*": "input", r"response_format.*": "text.format", r"(tools\[\d+\])\.function": r"\1"}
+_PARAM_NAMES = {
+    r"messages.*": "input",
+    r"response_format.*": "text.format",
+    r"(tools\[\d+\])\.function": r"\1",
+}
 
 
 class ResponseReply(ChatReply):
-    """A whole response is the one that the last event of its stream would hold."""
+    """A reply of the Responses API. The whole response is the one in the last event of its stream."""
 
     id_prefix = "resp_"
 
     def __init__(self, service: Service, body: ResponsesBody) -> None:
-        with _in_its_own_terms():
+        with _renaming_params():
             super().__init__(service, validated(body.as_chat(), ChatBody))
         self._numbers = itertools.count()
         self._items: list[Json] = []
@@ -74,7 +78,7 @@ class ResponseReply(ChatReply):
         return f"event: {name}\ndata: {to_json(event)}\n\n"
 
     def _events(self, events: list[Event]) -> Iterator[tuple[str, Json]]:
-        """Each event holds items as they then are, so it must be written before the next is taken."""
+        """The stream's events. They share items that change, so write each before taking the next."""
         for part in self._parts(events):
             self._logprobs += part.logprobs
             for delta in part.deltas:
@@ -133,7 +137,7 @@ class ResponseReply(ChatReply):
             yield "response.content_part.done", self._place() | {"part": content}
         yield "response.output_item.done", {"output_index": len(self._items) - 1, "item": item}
 
-    def _finish(self, part: Part) -> Iterator[tuple[str, Json]]:
+    def _finish(self, part: ChoicePart) -> Iterator[tuple[str, Json]]:
         status = "incomplete" if part.finish_reason == "length" else "completed"
         if not self._items and status == "completed":  # an empty answer is still a message
             yield from self._open("message")
@@ -164,15 +168,15 @@ class ResponseReply(ChatReply):
 
 
 @contextmanager
-def _in_its_own_terms() -> Iterator[None]:
-    """Name the response's parameter in a refusal of the chat that it stands for."""
+def _renaming_params() -> Iterator[None]:
+    """Rename the parameter in an error from the chat API's name to the Responses API's."""
     try:
         yield
     except ApiError as error:
         param = theirs = error.details["param"]
         if param is None:
             raise
-        for pattern, own in _PARAMS.items():
+        for pattern, own in _PARAM_NAMES.items():
             param = re.sub(f"^{pattern}", own, param)
         message = re.sub(rf"^{re.escape(theirs or '')}(?= )", lambda _: param, str(error))
         raise ApiError(error.status, message, param=param, code=error.details["code"]) from error

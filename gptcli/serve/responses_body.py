@@ -11,14 +11,14 @@ from gptcli.serve.fields import Body, JsonObject, Text, Tokens, joined
 from gptcli.serve.tools import MOST_TOOLS, Name
 
 LOGPROBS = "message.output_text.logprobs"
-_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
-_NEEDED = {
+_TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
+_REQUIRED_FIELDS = {
     "message": ("role", "content"),
     "reasoning": (),
     "function_call": ("call_id", "name"),
     "function_call_output": ("call_id", "output"),
 }
-Content = Annotated[Text, BeforeValidator(partial(joined, kinds=_PARTS))]
+Content = Annotated[Text, BeforeValidator(partial(joined, kinds=_TEXT_PARTS))]
 
 
 def stateless(param: str | None, status: int = 400) -> ApiError:
@@ -29,7 +29,7 @@ def stateless(param: str | None, status: int = 400) -> ApiError:
     return ApiError(status, message, param=param, code="unsupported_parameter")
 
 
-class Item(Body):
+class InputItem(Body):
     """An item of the input: a message, reasoning, a function call, or a call's output."""
 
     ignored = ("id", "status", "phase", "parsed_arguments")
@@ -52,13 +52,13 @@ class Item(Body):
 
     @model_validator(mode="after")
     def _fits_type(self) -> Self:
-        for name in _NEEDED[self.type]:
+        for name in _REQUIRED_FIELDS[self.type]:
             if getattr(self, name) is None:
                 raise ValueError(f"should have its {name}")
         return self
 
 
-class Format(Body):
+class TextFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
     description: str | None = None
@@ -75,7 +75,7 @@ class Format(Body):
 class TextOptions(Body):
     ignored = ("verbosity",)
 
-    format: Format | None = None
+    format: TextFormat | None = None
 
 
 class Reasoning(Body):
@@ -87,7 +87,7 @@ class Reasoning(Body):
 class ResponsesBody(ConversationBody):
     neutral = ConversationBody.neutral | {"background": [False], "truncation": ["disabled"]}
 
-    input: Annotated[list[Item], Field(min_length=1, fail_fast=True)]
+    input: Annotated[list[InputItem], Field(min_length=1, fail_fast=True)]
     instructions: Text | None = None
     tools: Annotated[list[JsonObject], Field(max_length=MOST_TOOLS, fail_fast=True)] = []
     text: TextOptions = TextOptions()
@@ -129,7 +129,7 @@ class ResponsesBody(ConversationBody):
         }
 
     def _messages(self) -> list[dict[str, Any]]:
-        """Reasoning, a message and function calls, in that order, are one turn of the assistant's."""
+        """The input as chat messages. Reasoning, a message and calls, in that order, make one turn."""
         messages: list[dict[str, Any]] = []
         called: set[str | None] = set()
 

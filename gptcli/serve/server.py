@@ -1,4 +1,4 @@
-"""The app on uvicorn, with the worker beside it."""
+"""The uvicorn server, which starts, watches and stops the worker along with the app."""
 
 import asyncio
 import socket
@@ -54,7 +54,7 @@ class Server(uvicorn.Server):
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """uvicorn would wait for every reply to end, and for every client to take it."""
+        """Stop at once. uvicorn would wait for every reply to end, and for every client to take it."""
         for server in self.servers:
             server.close()
         self._worker.stop()

@@ -1,4 +1,4 @@
-"""The served model: its name, its room, and the sequences that a request asks of it."""
+"""The served model, and how a request becomes sequences that fit its limits."""
 
 import math
 import time
@@ -29,7 +29,7 @@ _MOST_DEFAULT_SLOTS = 16
 
 
 class TokenNames:
-    """What each token is called in JSON, which cannot hold raw bytes."""
+    """Each token's name in JSON, which cannot hold raw bytes."""
 
     def __init__(self, spelling: Spelling) -> None:
         self.piece = spelling.piece
@@ -60,7 +60,7 @@ class Service:
         limits: Limits,
         control_tokens: ControlTokens | None = None,
     ) -> None:
-        """`control_tokens` is for raw prompts alone. What a client spells out in a message stays text."""
+        """`control_tokens` is for raw prompts alone. In a message, their names stay text."""
         defaults = model.defaults.under(defaults.model_copy(update={"chat": True}))
         self.model = model
         self._control_tokens = control_tokens
@@ -81,7 +81,7 @@ class Service:
 
     @property
     def name(self) -> str:
-        """With an adapter it is the adapter's, since it is not the base model that answers."""
+        """The model's name or, with an adapter, the adapter's."""
         return self.model.trained_as
 
     def check_name(self, name: str | None) -> None:
@@ -147,7 +147,7 @@ class Service:
             raise ApiError(400, message, param=param, code="context_length_exceeded")
 
     def _bounded(self, prompts: list[Prompt], options: SamplingConfig, param: str) -> SamplingConfig:
-        """`max_tokens` is an upper bound, and clients send a large one to mean "as many as fit"."""
+        """Cut `max_tokens` to what fits, since clients send a large one to mean "as many as fit"."""
         context = self.model.engine.arch.context
         bare = options.model_copy(update={"max_tokens": 0})
         room = self.capacity - max(capacity_for(prompt, bare, context) for prompt in prompts)

@@ -45,13 +45,13 @@ class Tool(Body):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _remember(cls, given: Any, validate: Any) -> Any:
+    def _keep_given(cls, given: Any, validate: Any) -> Any:
         tool = validate(given)
         tool._given = plain_json(given)
         return tool
 
     def for_template(self) -> dict[str, Any]:
-        """With its keys in the client's order, which is what a model was fine-tuned on."""
+        """The tool for the template, with its keys in the client's order, as in fine-tuning."""
         return self._given | {"function": without_nulls(self._given["function"])}
 
 
@@ -70,7 +70,7 @@ class CalledFunction(Body):
     @field_validator("arguments", mode="before")
     @classmethod
     def _parsed(cls, arguments: Any) -> Any:
-        """Templates expect an object. Arguments that were cut short stay text."""
+        """The arguments as an object, which templates expect. Arguments that were cut short stay text."""
         with suppress(ValueError, TypeError, RecursionError):
             return json.loads(arguments)
         return arguments
@@ -89,7 +89,7 @@ class ToolCall(Body):
 
 
 def tool_choice(given: Any, tools: list[Tool], parallel: bool) -> ToolChoice:
-    """What a request's `tool_choice` and `parallel_tool_calls` leave the model free to do."""
+    """The calls that a request's `tool_choice` and `parallel_tool_calls` allow."""
     offered = [tool.function.name for tool in tools]
     if len(set(offered)) < len(offered):
         raise ApiError(400, f"Two tools are named {max(offered, key=offered.count)!r}.", param="tools")
@@ -105,7 +105,7 @@ def tool_choice(given: Any, tools: list[Tool], parallel: bool) -> ToolChoice:
 
 
 def _read_tool_choice(given: Any, offered: list[str]) -> ToolChoice:
-    """A chat nests the details under the name of their type, and a response does not."""
+    """Parse `tool_choice`. A chat nests the details under their type's name, and a response does not."""
 
     def details(typed: Any) -> Any:
         return typed.get(typed["type"], typed)

@@ -25,7 +25,7 @@ from gptcli.serve.limits import Limits
 T = TypeVar("T")
 # Sending takes a core from the engine, so streams get their tokens only about as often as an eye can tell.
 _HANDOVER_SECONDS = 0.04
-_ADVICE = "Start the server with a lower generate.batch_size, or with --quantize int8."
+_MEMORY_ADVICE = "Start the server with a lower generate.batch_size, or with --quantize int8."
 _STUCK = "The server is stuck on work that does not end. If that lasts, start it again."
 
 
@@ -42,7 +42,7 @@ class Job:
 
 
 class Worker:
-    """The public methods are for the event loop. Only the worker's thread touches the scheduler."""
+    """Runs the scheduler on a thread of its own. The public methods are for the event loop."""
 
     def __init__(
         self, scheduler: Scheduler, computing: Callable[[str], AbstractContextManager[None]], limits: Limits
@@ -54,7 +54,7 @@ class Worker:
         # Not the event loop's own pool, since the loop waits for that one when it closes.
         self._pool = ThreadPoolExecutor(thread_name_prefix="gptcli-text")
         self._was_stuck = False
-        self._with_news: set[Job] = set()
+        self._jobs_to_wake: set[Job] = set()
         self._next_handover = 0.0
         self._lock = threading.Condition()  # over all that follows, and over the jobs
         self._waiting: dict[Sequence, Job] = {}
@@ -62,12 +62,12 @@ class Worker:
         self._dropped: list[Sequence] = []
         self._calls: deque[tuple[Callable[[], Any], Future]] = deque()
         self._deadlines: dict[int, float] = {}  # of each thread that is at work
-        self._ended: str | None = None  # and why
+        self._ended: str | None = None  # the reason, once it has stopped
         self._thread = threading.Thread(target=self._work, name="gptcli-worker", daemon=True)
 
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._trouble: asyncio.Future[str] = self._loop.create_future()
+        self._failure: asyncio.Future[str] = self._loop.create_future()
         self._thread.start()
 
     def stop(self, reason: str = "The server is shutting down.") -> None:
@@ -81,13 +81,13 @@ class Worker:
             self._lock.notify()
 
     def watch(self) -> None:
-        """Called many times a second. Once the server is stuck or ended, no request is left waiting."""
+        """Fail all requests if the server is stuck or has ended. It is called many times a second."""
         with self._lock:
             stuck = self._is_stuck()
             if reason := self._ended or (_STUCK if stuck else None):
                 self._fail({*self._running.values(), *self._waiting.values()}, ApiError(503, reason))
-                self._trouble.set_result(reason)
-                self._trouble = self._loop.create_future()
+                self._failure.set_result(reason)
+                self._failure = self._loop.create_future()
         if stuck and not self._was_stuck:
             notes.warning(_STUCK)
         self._was_stuck = stuck
@@ -133,7 +133,7 @@ class Worker:
         return await self._result(self.submit_call(function))
 
     def submit_call(self, function: Callable[[], T]) -> Future[T]:
-        """As `call`, from any thread."""
+        """Queue a function that needs the engine. Unlike `call`, any thread may use it."""
         future: Future[T] = Future()
         with self._lock:
             self._check_alive()
@@ -153,12 +153,12 @@ class Worker:
         return await self._result(self._pool.submit(run))
 
     async def _result(self, future: Future[T]) -> T:
-        result, trouble = asyncio.wrap_future(future), self._trouble
+        result, failure = asyncio.wrap_future(future), self._failure
         try:
-            await asyncio.wait(list[asyncio.Future]([result, trouble]), return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(list[asyncio.Future]([result, failure]), return_when=asyncio.FIRST_COMPLETED)
             if result.done():
                 return result.result()
-            raise ApiError(503, trouble.result())
+            raise ApiError(503, failure.result())
         finally:
             result.cancel()
 
@@ -181,7 +181,7 @@ class Worker:
 
     def _work(self) -> None:
         try:
-            with self._computing(_ADVICE):
+            with self._computing(_MEMORY_ADVICE):
                 while self._admit():
                     with self._deadline(self._limits.step_seconds):
                         self._answer_call()
@@ -210,14 +210,14 @@ class Worker:
             function, future = self._calls.popleft()
         if future.set_running_or_notify_cancel():
             try:
-                with out_of_memory_advice(_ADVICE):
+                with out_of_memory_advice(_MEMORY_ADVICE):
                     future.set_result(function())
             except Exception as error:
                 future.set_exception(error)
 
     def _step(self) -> None:
         try:
-            with out_of_memory_advice(_ADVICE):
+            with out_of_memory_advice(_MEMORY_ADVICE):
                 events = self._scheduler.step()
         except RunError as error:
             notes.warning(str(error))
@@ -237,10 +237,10 @@ class Worker:
                     del self._running[event.sequence]
                     job.unfinished -= 1
                 if job.streaming or not job.unfinished:
-                    self._with_news.add(job)
+                    self._jobs_to_wake.add(job)
         now = time.monotonic()
-        if now >= self._next_handover or not all(job.unfinished for job in self._with_news):
-            jobs, self._with_news = self._with_news, set()
+        if now >= self._next_handover or not all(job.unfinished for job in self._jobs_to_wake):
+            jobs, self._jobs_to_wake = self._jobs_to_wake, set()
             self._next_handover = now + _HANDOVER_SECONDS * bool(jobs)
             self._wake(jobs)
 
@@ -251,7 +251,7 @@ class Worker:
         self._wake(jobs)
 
     def _wake(self, jobs: set[Job]) -> None:
-        """Once for all of them: each call takes the interpreter's lock from this thread."""
+        """Wake the jobs' requests in one call, since each call takes the GIL from this thread."""
 
         def wake() -> None:
             for job in jobs:

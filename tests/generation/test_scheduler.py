@@ -5,7 +5,7 @@ import torch
 
 from gptcli import InputError
 from gptcli.config.schema import SamplingConfig
-from gptcli.generation.events import Failed, Finished, PromptScores, Token
+from gptcli.generation.events import Failed, Finished, PromptScores, TokenDrawn
 from gptcli.generation.prompts import Prompt
 from gptcli.generation.scheduler import Scheduler
 from gptcli.generation.slots import Slots
@@ -60,7 +60,7 @@ def test_sequences_with_their_own_options_come_and_go_and_each_is_as_if_alone(mo
     assert len(finished) == scheduler.free == 3
     for sequence, sample in finished:
         (alone,) = model.generate(sample.prompt, seed=1, ignore_eos=True, **requests[sample.prompt])
-        tokens = [event for event in events if isinstance(event, Token) and event.sequence is sequence]
+        tokens = [event for event in events if isinstance(event, TokenDrawn) and event.sequence is sequence]
         assert [token.id for token in tokens] == sample.token_ids == alone.token_ids
         assert "".join(token.text for token in tokens) == alone.text
 

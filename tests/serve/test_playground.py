@@ -19,7 +19,9 @@ def test_the_bars_are_the_samplers_own(served, settings):
     expected, likeliest = sampling.probabilities(logprobs, **settings), logprobs.topk(10).indices
     answer = served.complete(NEXT, prompt="The miller", **settings)
     tokens, own, final = zip(*(each.values() for each in answer["candidates"]), strict=True)
-    assert list(tokens) == list(map(TokenNames(served.model.tokenizer).name, likeliest.tolist()))
+    assert list(tokens) == list(
+        map(TokenNames(served.model._loaded.decoder.spelling).name, likeliest.tolist())
+    )
     assert own == pytest.approx(logprobs[likeliest].exp().tolist(), abs=1e-4)
     assert final == pytest.approx(expected[likeliest].tolist(), abs=1e-4)
     assert sum(final) + answer["rest"]["sampler"] == pytest.approx(1, abs=1e-5)
