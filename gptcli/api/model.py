@@ -99,7 +99,7 @@ class Model:
 
 def _current(model: Model) -> LoadedModel:
     """The loaded model, switched to `Model.module` if the caller has taken that and may have changed it."""
-    loaded = model._loaded
+    loaded = model._loaded  # noqa: SLF001
     if "module" in vars(model):
         loaded.run_on(model.module)  # each time, since a new hook needs a new check of the cache
     return loaded

@@ -133,10 +133,8 @@ def test_padding_and_gaps_are_never_drawn(temperature, placement):
     gap, padding = tokenizer.pieces.index(None), tokenizer.vocab_size + 2
     (a,), (b,) = tokenizer.encode("a"), tokenizer.encode("b")
     model = loaded(reciting([a, gap, b, padding], tokenizer, vocab_size=padding + 1), **placement)
-    assert [model.module(torch.tensor([[t]], device=placement["device"])).argmax() for t in (a, b)] == [
-        gap,
-        padding,
-    ]
+    module = model._loaded.checkpoint.build_module()
+    assert [module(torch.tensor([[token]])).argmax() for token in (a, b)] == [gap, padding]
     for sample in model.generate(["a", "b"], temperature=temperature, max_tokens=1, num_samples=3, seed=0):
         assert tokenizer.pieces[sample.token_ids[0]] is not None
 
