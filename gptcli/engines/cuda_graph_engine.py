@@ -4,7 +4,7 @@ A step is hundreds of tiny kernels, and launching them one by one takes longer t
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gptcli import runtime
 from gptcli.checkpoint.contents import Checkpoint
+from gptcli.checkpoint.weights import as_tensor, entries, type_name
 from gptcli.engines import narrowing
 from gptcli.engines.base import Drawn, Feed, Future, NextDraw, Scores
 from gptcli.engines.torch_engine import TorchEngine, to_array
@@ -112,8 +113,19 @@ class GraphCache:
             self.storage.cache.copy(source, target, length, start)
 
 
+def fits(arch: Architecture, device: "str | torch.device", bytes_a_weight: int) -> bool:
+    """Whether the weights leave room on the card for the driver, the cache and the logits."""
+    return bytes_a_weight * arch.matrix_parameters <= 0.75 * runtime.total_memory(device)
+
+
+def may_use_bfloat16(checkpoint: Checkpoint, device: torch.device) -> bool:
+    if checkpoint.quantization is not None or not runtime.has_bf16(device):
+        return False
+    return not layers_with_large_biases(checkpoint.weights, checkpoint.arch)
+
+
 class CudaGraphEngine:
-    """The GPU engine. It scores in float32, and generates in bfloat16 where that is safe."""
+    """The GPU engine. It scores in float32 if that fits, and generates in bfloat16 where that is safe."""
 
     name = "cuda"
 
@@ -125,7 +137,12 @@ class CudaGraphEngine:
     ) -> None:
         self.arch = checkpoint.arch
         self._checkpoint, self._device, self._capture = checkpoint, device, capture
-        self._generating = self._bfloat16() or self._float32
+        is_bf16 = all(type_name(entry) == "bfloat16" for entry in entries(checkpoint.weights).values())
+        # A model that is stored in bfloat16 generates in that type, and has a second copy for scoring.
+        self._fits_float32 = fits(self.arch, device, 6 if is_bf16 else 4)
+        is_narrow = (is_bf16 or not self._fits_float32) and may_use_bfloat16(checkpoint, device)
+        self._narrow = self._in_bfloat16() if is_narrow else None
+        self._generating = self._narrow or self._scoring
         self._can_capture = True
 
     @staticmethod
@@ -153,35 +170,34 @@ class CudaGraphEngine:
 
     @torch.inference_mode()
     def hidden(self, cache: GraphCache, feeds: Sequence[Feed]) -> np.ndarray:
-        stored = cache.storage or self._allocate(cache, self._float32)
+        stored = cache.storage or self._allocate(cache, self._scoring)
         return stored.engine.hidden(stored.cache, feeds)
 
     def logits(self, hidden: np.ndarray) -> np.ndarray:
-        return self._float32.logits(hidden)
+        return self._scoring.logits(hidden)
 
     def rough_logits(self, hidden: np.ndarray, context: list[int]) -> np.ndarray:
         return self.logits(hidden)
 
     def score(self, hidden: np.ndarray, targets: np.ndarray, *, greedy: bool) -> Scores:
-        return self._float32.score(hidden, targets, greedy=greedy)
+        return self._scoring.score(hidden, targets, greedy=greedy)
 
     def future(self, checkpoint: Checkpoint, *, exact: bool = False) -> Future:
-        return self._float32.future(checkpoint)
+        return self._scoring.future(checkpoint)
 
     @cached_property
-    def _float32(self) -> TorchEngine:
+    def _scoring(self) -> TorchEngine:
+        if self._narrow and not self._fits_float32:
+            notes.info("Scores are computed in bfloat16, as the model does not fit the GPU in float32.")
+            return self._narrow
         return TorchEngine(unpacked(self._checkpoint.build_module().to(self._device)))
 
-    def _bfloat16(self) -> TorchEngine | None:
-        """An engine on the stored bfloat16 weights, if the model and the GPU allow it."""
-        is_bf16 = all(weight.dtype == torch.bfloat16 for weight in self._checkpoint.weights.values())
-        if not (is_bf16 and runtime.has_bf16(self._device)):
-            return None
-        if layers_with_large_biases(self._checkpoint.weights, self.arch):
-            return None
-        module = self._checkpoint.build_module()
+    def _in_bfloat16(self) -> TorchEngine:
+        stored = entries(self._checkpoint.weights)  # one at a time, so that the host holds no float32 copy
+        weights = {name: as_tensor(entry).bfloat16() for name, entry in stored.items()}
+        module = replace(self._checkpoint, weights=weights).build_module(keep_bf16=True)
         # Not `module.bfloat16()`, which would round the rotary frequencies too.
-        module.load_state_dict(dict(self._checkpoint.weights), assign=True)
+        module.load_state_dict(weights, assign=True)
         return TorchEngine(module.to(self._device))
 
     def _allocate(self, cache: GraphCache, engine: TorchEngine) -> _AllocatedCache:

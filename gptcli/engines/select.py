@@ -4,7 +4,6 @@ import functools
 import importlib
 from typing import TYPE_CHECKING, Any, Literal
 
-from gptcli import runtime
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.engines.base import Engine, Feed
 from gptcli.errors import InputError, notes
@@ -87,8 +86,10 @@ def _why_module_must_run(fast: Any, arch: Architecture) -> str | None:
 
 def _fits_unpacked(checkpoint: Checkpoint, device: str) -> bool:
     """Whether a quantised model fits the GPU in float32, with room for its cache. It tells the user."""
+    from gptcli.engines.cuda_graph_engine import fits
+
     kind = checkpoint.quantization
-    if 4 * checkpoint.arch.matrix_parameters > 0.75 * runtime.total_memory(device):
+    if not fits(checkpoint.arch, device, bytes_a_weight=4):
         notes.warning(
             f"{checkpoint.source} fits this GPU only as {kind}, so its weights are unpacked for every "
             "token, which is slow."

@@ -39,7 +39,7 @@ class TorchFuture:
     @torch.inference_mode()
     def __call__(self, index: int, states: np.ndarray, tokens: list[int]) -> np.ndarray:
         device = self._heads.center.device
-        embedded = self._embedding(torch.tensor(tokens, device=device))
+        embedded = self._embedding(torch.tensor(tokens, device=device)).float()
         return to_array(self._heads(index, torch.as_tensor(states, device=device), embedded))
 
 

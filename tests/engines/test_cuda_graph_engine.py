@@ -95,6 +95,22 @@ def test_bf16_weights_generate_in_bf16_and_score_in_float32(device, captures, mo
 
 
 @on_cpu_and_cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_too_large_for_float32_scores_in_bf16(dtype, device, captures, monkeypatch, caplog):
+    checkpoint = tiny_checkpoint()
+    checkpoint.weights = {name: weight.to(dtype) for name, weight in checkpoint.weights.items()}
+    monkeypatch.setattr(runtime, "has_bf16", lambda device: True)
+    monkeypatch.setattr(runtime, "total_memory", lambda device: 4 * checkpoint.arch.matrix_parameters)
+    with caplog.at_level("INFO"):
+        ours, exact = (
+            score_text(engine, checkpoint, [[prose(10)]], ScoringConfig()).loss
+            for engine in engines(checkpoint, device, captures)
+        )
+    assert ours == pytest.approx(exact, rel=0.01) and ours != pytest.approx(exact, rel=1e-6)
+    assert "in bfloat16" in caplog.text
+
+
+@on_cpu_and_cuda
 def test_large_query_and_key_biases_generate_in_float32(device, captures, monkeypatch):
     monkeypatch.setattr(runtime, "has_bf16", lambda device: True)
     checkpoint = tiny_checkpoint("qwen2")

@@ -24,12 +24,21 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tenso
 
     Several query heads may share one key and value head (Ainslie et al., "GQA", 2023).
     """
+    if mask is not None and q.shape[1] != k.shape[1] and not k.is_cpu:
+        return attend_by_group(q, k, v, mask)
     # `sdpa_kernel` sets flags for the whole process, so a CPU, which has no cuDNN, leaves them alone.
     any_kernel = k.is_cpu or _is_compiled_for_one_length(k)
     with nullcontext() if any_kernel else sdpa_kernel(_KERNELS_FOR_ANY_SHAPE):
         return F.scaled_dot_product_attention(
             q, k, v, attn_mask=mask, is_causal=mask is None, enable_gqa=q.shape[1] != k.shape[1]
         )
+
+
+def attend_by_group(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """Treat a group's heads as more queries of one head, since no fast GPU kernel masks grouped heads."""
+    group = q.shape[1] // k.shape[1]
+    queries = q.unflatten(1, (-1, group)).flatten(2, 3)  # (batch, kv_heads, group * time, head_dim)
+    return attend(queries, k, v, mask.repeat(1, 1, group, 1)).unflatten(2, (group, -1)).flatten(1, 2)
 
 
 def _is_compiled_for_one_length(keys: Tensor) -> bool:
