@@ -41,9 +41,7 @@ class Model:
         Options that are left out take the model's own settings, if it has any.
         """
         prompts = [prompt] if isinstance(prompt, str) else prompt
-        events = _current(self).generate(
-            prompts, self._sampling(options), _checked_control_tokens(control_tokens)
-        )
+        events = _current(self).generate(prompts, self._sampling(options), _validated(control_tokens))
         return sorted(
             (event for event in events if isinstance(event, Sample)), key=lambda sample: sample.index
         )
@@ -55,9 +53,7 @@ class Model:
         sampling = self._sampling(options)
         if sampling.num_samples != 1:
             raise InputError("stream() writes one sample. For several, use generate().")
-        encoded = text_prompt(
-            prompt, self._loaded.checkpoint, sampling, _checked_control_tokens(control_tokens)
-        )
+        encoded = text_prompt(prompt, self._loaded.checkpoint, sampling, _validated(control_tokens))
         return self._pieces(_current(self).decode([encoded], sampling))
 
     def evaluate(
@@ -105,7 +101,7 @@ def _current(model: Model) -> LoadedModel:
     return loaded
 
 
-def _checked_control_tokens(control_tokens: object) -> ControlTokens | None:
+def _validated(control_tokens: object) -> ControlTokens | None:
     if control_tokens is None:  # the checks of a section take a while to build
         return None
     return load_section(DataConfig, "data", {"control_tokens": control_tokens}).control_tokens

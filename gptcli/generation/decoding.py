@@ -120,10 +120,8 @@ class Decoder:
         """A scheduler for `count` sequences of `capacity` tokens. Only the draft `options` are used."""
         slots = Slots(self.engine, count, capacity)
         drafter = self._drafter(options, slots)
-        on_switch_off = partial(_note_slow_draft, self._slow_drafts, options.draft)
-        speculation = (
-            Speculation(drafter, options.draft_tokens, self._clock, on_switch_off) if drafter else None
-        )
+        warn = partial(_note_slow_draft, self._slow_drafts, options.draft)
+        speculation = Speculation(drafter, options.draft_tokens, self._clock, warn) if drafter else None
         return Scheduler(slots, self.checkpoint, prompt_tokens_per_step, speculation)
 
     def weigh(self, prompt: Prompt) -> Prompt:

@@ -21,19 +21,8 @@ SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions"}
 _LOWER_BOUNDS = {"minimum", "exclusiveMinimum"}
 _UPPER_BOUNDS = {"maximum", "exclusiveMaximum"}
 _COUNT_KEYWORDS = {"minLength", "minItems", "minProperties", "maxLength", "maxItems", "maxProperties"}
-_OTHER_KEYWORDS = {
-    "type",
-    "enum",
-    "const",
-    "required",
-    "pattern",
-    "format",
-    "multipleOf",
-    "$ref",
-    "$id",
-    "$anchor",
-}
-_LEAF_KEYWORDS = _LOWER_BOUNDS | _UPPER_BOUNDS | _COUNT_KEYWORDS | _OTHER_KEYWORDS
+_GENERAL = {"type", "enum", "const", "required", "pattern", "format", "multipleOf", "$ref", "$id", "$anchor"}
+_LEAF_KEYWORDS = _LOWER_BOUNDS | _UPPER_BOUNDS | _COUNT_KEYWORDS | _GENERAL
 # Annotations rule out no value, so there is nothing to enforce.
 _ANNOTATIONS = {
     *("title", "description", "default", "examples", "example", "deprecated", "readOnly", "writeOnly"),

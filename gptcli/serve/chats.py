@@ -94,14 +94,10 @@ class Chats:
         if ending.endswith((THINK, END_THINK)):
             return "begun" if ending.endswith(THINK) else "off"
         # A constraint must not leave a way out into free text for a model that does not think.
-        return (
-            "allowed"
-            if not is_constrained or variables.get("enable_thinking", self._is_thinking_model)
-            else "off"
-        )
+        return "allowed" if not is_constrained or variables.get("enable_thinking", self._thinks) else "off"
 
     @cached_property
-    def _is_thinking_model(self) -> bool:
+    def _thinks(self) -> bool:
         has_token = THINK in self._controls or THINK.encode() in self._checkpoint.tokenizer.pieces
         return has_token and THINK in (self._checkpoint.chat_template or "")
 

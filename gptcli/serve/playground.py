@@ -107,29 +107,27 @@ class CandidateLister:
 
     async def describe(self, body: NextBody) -> dict[str, Any]:
         worker = self._service.worker
-        sequence, caught_notes = await worker.in_thread(self._prepare, body)
+        sequence, logged = await worker.in_thread(self._prepare, body)
         tokens = sequence.prompt.tokens
         async with self._lock:
             while self._tokens != tokens:
                 await worker.call(lambda: self._prefill_chunk(tokens))
-            return await worker.call(lambda: self._candidates(self._logits, sequence)) | {
-                "notes": caught_notes
-            }
+            return await worker.call(lambda: self._candidates(self._logits, sequence)) | {"notes": logged}
 
     def _prepare(self, body: NextBody) -> tuple[Sequence, list[str]]:
         """The sequence that the request would begin, and the notes about its prompt."""
         service = self._service
-        with _NOTES.caught() as caught_notes:
+        with _NOTES.caught() as logged:
             if body.messages is not None:
                 given = body.model_dump(exclude_unset=True, by_alias=True)
                 (sequence,), _ = service.for_chat(validated(given | {"max_tokens": 1}, ChatBody))
-                return sequence, caught_notes
+                return sequence, logged
             options = body.options(service.defaults).model_copy(update={"max_tokens": 0})
             if body.response_format:
                 options = body.response_format.applied_to(options)
             prompt = service.prompt(body.prompt, options)
             with blaming("response_format"):
-                return next(service.model.decoder.sequences([prompt], options)), caught_notes
+                return next(service.model.decoder.sequences([prompt], options)), logged
 
     def _prefill_chunk(self, tokens: list[int]) -> None:
         """Prefill one chunk of the prompt, so that a long one does not stall the replies under way."""
