@@ -9,12 +9,13 @@ import math
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from gptcli import __version__, runtime
+from gptcli import runtime
 from gptcli.data.batches import Batch
 from gptcli.kernels import training as kernels
 from gptcli.model.architecture import FAMILIES, Architecture
@@ -64,7 +65,8 @@ def pass_seconds(candidates: tuple[Candidate, ...], width: int) -> dict[Candidat
             return json.dumps(best_times([_trial(candidate, width) for candidate in candidates])).encode()
 
     machine = sorted(torch.cpu.get_capabilities().items()), kernels.instruction_sets()
-    key = repr((machine, torch.__version__, __version__, candidates, width))
+    builds = torch.__version__, Path(kernels.extension().__file__).stat().st_size
+    key = repr((machine, builds, candidates, width))
     return dict(zip(candidates, json.loads(remembered("timings", key, measure)), strict=True))
 
 
@@ -82,9 +84,9 @@ def best_times(trials: Sequence[Callable[[], object]], clock: Callable[[], float
 
 
 def _trial(candidate: Candidate, width: int) -> Callable[[], object]:
-    sizes = {"vocab_size": width, "context": 64, "layers": 1, "width": width, "mlp_width": 3 * width}
-    heads = {"heads": width // 64, "kv_heads": width // 64, "head_dim": 64}
-    model = Transformer(Architecture(**FAMILIES["modern"] | sizes | heads))
+    sizes: dict[str, Any] = {"vocab_size": width, "context": 64, "layers": 1, "width": width}
+    sizes |= {"mlp_width": 3 * width, "heads": width // 64, "kv_heads": width // 64, "head_dim": 64}
+    model = Transformer(Architecture(**FAMILIES["modern"] | sizes))
     model.initialize(seed=0)
     execution = Execution(engine=candidate.engine, precision=candidate.precision, micro_batch_size=2)
     backend = (NativeBackend if candidate.engine == "native" else TorchBackend)(Objective(model), execution)
