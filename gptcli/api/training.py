@@ -1,4 +1,4 @@
-"""`gptcli.train`."""
+"""Training from Python: `gptcli.train`, and the estimate that `--dry-run` prints."""
 
 import time as clock
 from collections.abc import Sequence
@@ -66,7 +66,7 @@ def train(
 def estimate(
     config: Config, out: str | None, resume: str | None, resume_if_exists: bool, nproc: int | None
 ) -> Estimate:
-    """What `train` would do. The ranks need not exist, so a laptop can plan for a cluster."""
+    """Estimate what `train` would do. The ranks need not exist, so a laptop can plan for a cluster."""
     ranks = _ranks(nproc)
     imagined = ranks if ranks.by_torchrun else Ranks(size=ranks.size)
     return run.dry_run(_request(config, out, resume, resume_if_exists), imagined, Machine())

@@ -1,4 +1,4 @@
-"""`gptcli train`."""
+"""The `gptcli train` command."""
 
 import signal
 from contextlib import suppress

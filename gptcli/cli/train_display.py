@@ -1,4 +1,4 @@
-"""How a run looks in the terminal."""
+"""The terminal's display of a run: its plan, its progress and its summary."""
 
 from gptcli.cli import terminal
 from gptcli.cli.meter import Meter, byte_size, duration

@@ -6,7 +6,7 @@ from gptcli.errors import InputError
 
 
 def read_small_file(path: str | Path, kind: str, largest: int) -> bytes:
-    """Reads no more than `largest` bytes and one, so that a wrong file is refused at once."""
+    """The file's content. No more than `largest` bytes are read, so a wrong file is refused at once."""
     try:
         with Path(path).open("rb") as file:
             content = file.read(largest + 1)

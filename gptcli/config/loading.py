@@ -1,4 +1,4 @@
-"""Layers of settings become one checked `Config`. A later layer wins."""
+"""Loading a `Config`: layers of settings are merged and checked. A later layer wins."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence

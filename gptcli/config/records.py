@@ -7,8 +7,8 @@ from datetime import date
 from typing import Any, Self
 
 
-def _plain(value: Any) -> Any:
-    """What a table's rows hold beyond JSON: arrays, their numbers, and dates."""
+def _to_json_value(value: Any) -> Any:
+    """Convert the values of a table's rows that JSON lacks: arrays, their numbers, and dates."""
     return value.isoformat() if isinstance(value, date) else value.tolist()
 
 
@@ -22,7 +22,7 @@ class Records(str):
         lines = []
         for number, record in enumerate(records, 1):
             try:
-                lines.append(json.dumps(dict(record), default=_plain) + "\n")
+                lines.append(json.dumps(dict(record), default=_to_json_value) + "\n")
             except (TypeError, ValueError, AttributeError, RecursionError):
                 raise ValueError(f"should be dicts that JSON can hold (see item {number:,})") from None
         content = "".join(lines).encode()

@@ -1,4 +1,4 @@
-"""Every setting, with its meaning. None means unset: the value is then derived, or the feature is off."""
+"""The config's schema: every setting, with its meaning. None means unset, so derived or switched off."""
 
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
@@ -41,7 +41,7 @@ def key(default: Any, description: str, *, resumable: bool = False, **options: A
     return Field(default, description=description, json_schema_extra={"resumable": resumable}, **options)
 
 
-def _listed(value: Any) -> Any:
+def _comma_list(value: Any) -> Any:
     """A flag gives 0,3,5 where a file gives [0, 3, 5]."""
     return value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value
 
@@ -110,7 +110,7 @@ class TokenizerConfig(Section):
 class ModelConfig(Section):
     family: Literal["modern", "llama", "gpt2", "classic"] | None = key(None, "The block. Unset: `modern`.")
     layers: Count | None = key(None, "Blocks.")
-    mixers: Annotated[list[Text], BeforeValidator(_listed)] | None = key(
+    mixers: Annotated[list[Text], BeforeValidator(_comma_list)] | None = key(
         None, "Names from `gptcli/model/mixers/`, repeated over the blocks. Unset: `attention`."
     )
     heads: Count | None = key(None, "Attention heads. They divide the width.")
@@ -146,14 +146,14 @@ class TrainConfig(OnDevice):
     start_from: ModelName | None = key(None, "A run or a pretrained model to train further.", alias="from")
     lora: Count | None = key(None, "Train only adapters of this rank. Needs `from`.")
     lora_alpha: Positive | None = key(None, "An adapter is scaled by alpha / rank. Unset: by √(8 / rank).")
-    lora_targets: Annotated[list[Text], BeforeValidator(_listed)] = key(
+    lora_targets: Annotated[list[Text], BeforeValidator(_comma_list)] = key(
         [], "The projections to adapt, such as `q_proj,v_proj`. Unset: every matrix of the blocks."
     )
     lora_dropout: Probability = key(0.0, "Share of each adapter's inputs dropped in training.")
     dpo_beta: Positive = key(0.1, "For preference pairs: higher keeps the model closer to where it began.")
     teacher: ModelName | None = key(None, "A model to distil: its predictions are the targets.")
     teacher_share: Share = key(0.9, "How much of each target is the teacher's. The rest is the true token.")
-    teacher_layers: Annotated[list[CountOrZero], BeforeValidator(_listed)] = key(
+    teacher_layers: Annotated[list[CountOrZero], BeforeValidator(_comma_list)] = key(
         [], "Start as a copy of the teacher with only these layers, counted from 0."
     )
     heads_only: bool | None = key(
@@ -255,7 +255,7 @@ class SamplingConfig(Section):
 
     @property
     def constraints(self) -> list[str]:
-        """The keys of those that are set."""
+        """The keys of the constraints that are set."""
         return [name for name in ("json_schema", "regex", "choice") if getattr(self, name) not in (None, [])]
 
     @model_validator(mode="after")
@@ -298,7 +298,7 @@ class Config(Section):
     eval: EvalConfig = Field(default_factory=lambda: EvalConfig.model_construct())
 
     def flat(self, *, only_set: bool = False) -> dict[str, Any]:
-        """{"train.lr": 0.004, ...}"""
+        """The settings by dotted key: {"train.lr": 0.004, ...}"""
         return flatten(self.model_dump(exclude_unset=only_set))
 
 
@@ -312,16 +312,16 @@ KEYS = flatten(
 )
 
 
-def _parts(kind: Any) -> list[Any]:
-    """All that a type is made of: its containers, the types in them, and their marks."""
-    return [get_origin(kind) or kind, *(part for inner in get_args(kind) for part in _parts(inner))]
+def _type_parts(kind: Any) -> list[Any]:
+    """The parts of a type annotation: its containers, the types in them, and their marks."""
+    return [get_origin(kind) or kind, *(part for inner in get_args(kind) for part in _type_parts(inner))]
 
 
 def _keys_with(*wanted: Any) -> tuple[str, ...]:
-    return tuple(name for name, parts in _PARTS.items() if any(part in wanted for part in parts))
+    return tuple(name for name, parts in _TYPE_PARTS.items() if any(part in wanted for part in parts))
 
 
-_PARTS = {name: _parts(field.annotation) + field.metadata for name, field in KEYS.items()}
+_TYPE_PARTS = {name: _type_parts(field.annotation) + field.metadata for name, field in KEYS.items()}
 PATH_KEYS = _keys_with(Names.PATH)
 MODEL_KEYS = _keys_with(Names.MODEL)
 LIST_KEYS = _keys_with(list, dict)  # a dict is written as a list of KEY=VALUE

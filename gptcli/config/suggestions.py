@@ -4,7 +4,7 @@ import difflib
 
 from gptcli.config.schema import KEYS, SECTIONS
 
-# What nanoGPT, litgpt and transformers call our keys.
+# Our keys' names in nanoGPT, litgpt and transformers.
 _OTHER_NAMES = {
     "model.layers": ("n_layer", "n_layers", "num_layers", "num_hidden_layers", "depth"),
     "model.heads": ("n_head", "n_heads", "num_heads", "num_attention_heads"),

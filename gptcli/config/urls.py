@@ -32,7 +32,9 @@ class Url(str):
         if parts := _WEB_URL.fullmatch(given):
             login, pin = parts["login"] or "", parts["pin"] or ""
             address = given.removesuffix(parts["fragment"] or "")
-            name = parts["scheme"] + f"{HIDDEN}@" * bool(login) + parts["place"] + _shown(parts["query"])
+            name = (
+                parts["scheme"] + f"{HIDDEN}@" * bool(login) + parts["place"] + _public_query(parts["query"])
+            )
         else:
             address, pin = _HUB_URL.findall(given)[0]
             name, login = address, ""
@@ -46,7 +48,7 @@ class Url(str):
 
     @property
     def has_lost_its_secret(self) -> bool:
-        """Whether it was read back from a file that gptcli wrote."""
+        """Whether only `***` is left of its secrets, as in a file that gptcli wrote."""
         return self.is_private and self.address == self.name
 
     def pinned(self) -> str:
@@ -64,16 +66,16 @@ def concealed(location: str) -> str:
 
 
 def without_secrets(message: str, arguments: Iterable[str]) -> str:
-    """For a URL that was given where a path belongs, and that an error quotes."""
+    """The message without the secrets of any URL that was given where a path belongs."""
     for parts in filter(None, map(_WEB_URL.search, arguments)):
         if parts["login"]:
             message = message.replace(parts["login"] + "@", HIDDEN + "@")
         if parts["query"]:
-            message = message.replace("?" + parts["query"], _shown(parts["query"]))
+            message = message.replace("?" + parts["query"], _public_query(parts["query"]))
     return message
 
 
-def _shown(query: str | None) -> str:
+def _public_query(query: str | None) -> str:
     if query is None:
         return ""
     parameters = [parameter for parameter in query.split("&") if parameter]

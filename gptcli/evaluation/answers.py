@@ -16,7 +16,7 @@ from gptcli.data.fitting import without_oldest_turns
 from gptcli.errors import InputError, notes
 from gptcli.evaluation.matching import END_THINK, THINK, is_same_answer, without_reasoning
 from gptcli.evaluation.scoring import encoder_of
-from gptcli.evaluation.tasks import Graded, TaskScore, share
+from gptcli.evaluation.tasks import Graded, TaskScore, accuracy_and_error
 from gptcli.tokenizer.messages import as_context
 
 _SPARE_TOKENS = 16
@@ -30,7 +30,7 @@ class AnswerScore(TaskScore):
 
 
 class Request(NamedTuple):
-    """What the model is asked for one example."""
+    """The prompt that the model gets for one example."""
 
     text: str  # a plain prompt, or a conversation's last message
     tokens: list[int]
@@ -69,7 +69,7 @@ def score_answers(
     replies: dict[int, Reply] = {}
 
     def answer(limits: Mapping[int, int]) -> Iterator[int]:
-        """Examples with the same limit share batches."""
+        """Generate replies and yield their indexes. Examples with the same limit share batches."""
         groups: dict[int, list[int]] = defaultdict(list)
         for index, limit in limits.items():
             groups[limit].append(index)
@@ -102,13 +102,15 @@ def score_answers(
             }
         )
     cut_short = sum(not reply.ended for reply in replies.values())
-    return Graded(AnswerScore(checkpoint.source, *share(right), len(right), cut_short), right, records)
+    return Graded(
+        AnswerScore(checkpoint.source, *accuracy_and_error(right), len(right), cut_short), right, records
+    )
 
 
 def _cases(
     checkpoint: Checkpoint, examples: Mapping[int, Example], encoder: ExampleEncoder
 ) -> Iterator[_Case]:
-    """Each prompt has the tokens that it would have in training."""
+    """Each example's prompt and true answer. A prompt has the tokens that it would have in training."""
     tokenizer, chat, spell = checkpoint.tokenizer, encoder.chat, encoder.text.spell
     endings = [spell([token]) for token in chat.stop_ids]
     if checkpoint.chat_template is None and any(example.templated for example in examples.values()):
@@ -126,7 +128,7 @@ def _cases(
                 marked = encoder.whole(Example(blank, templated=False)).marked
                 stops = chat.stop_ids if encoder.control_tokens else tokenizer.stop_ids
                 request = Request(text, marked.tokens[~marked.scored].tolist(), stops, False)
-            expected = _as_written(example, encoder) if turn.get("tool_calls") else turn["content"]
+            expected = _rendered_answer(example, encoder) if turn.get("tool_calls") else turn["content"]
             if encoder.control_tokens or "tool_calls" in turn:
                 expected = _without_ending(expected.rstrip(), endings)
             length = len(tokenizer.encode(without_reasoning(expected)))
@@ -154,7 +156,7 @@ def _prompt_that_fits(example: Example, encoder: ExampleEncoder, context: int) -
     return prompt(shorter) if shorter else tokens
 
 
-def _as_written(example: Example, encoder: ExampleEncoder) -> str:
+def _rendered_answer(example: Example, encoder: ExampleEncoder) -> str:
     """The last answer as the template writes it, which has a syntax of its own for tool calls."""
     *before, last = example.messages
     last = {key: value for key, value in last.items() if key != "train_detail"}

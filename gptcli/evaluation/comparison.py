@@ -41,14 +41,6 @@ class ChoiceComparison(Comparison, ChoiceScore): ...
 class AnswerComparison(Comparison, AnswerScore): ...
 
 
-_COMPARISONS: dict[type, type] = {
-    TextScore: TextComparison,
-    LastWordScore: LastWordComparison,
-    ChoiceScore: ChoiceComparison,
-    AnswerScore: AnswerComparison,
-}
-
-
 def compare_texts(score: TextScore, cells: LossCells, baseline: TextScore, baseline_cells: LossCells) -> Any:
     difference = score.bits_per_byte - baseline.bits_per_byte
     return _compared(score, baseline, difference, loss_difference_interval(cells, baseline_cells), gain=-1)
@@ -68,6 +60,7 @@ def _compared(
     if interval is not None:
         is_noise = interval[0] <= 0 <= interval[1]
         verdict = "within noise" if is_noise else "better" if difference * gain > 0 else "worse"
-    return _COMPARISONS[type(score)](
+    kind = next(kind for kind in Comparison.__subclasses__() if issubclass(kind, type(score)))
+    return kind(
         **vars(score), baseline=baseline, difference=difference, difference_ci95=interval, verdict=verdict
     )

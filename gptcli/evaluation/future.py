@@ -21,7 +21,7 @@ class FutureTally:
         return self._engine.future(self._checkpoint, exact=True)
 
     def add(self, window: Marked, states: np.ndarray) -> None:
-        """`states` are those that predict the window's last tokens."""
+        """`states` are the hidden states that predict the window's last tokens."""
         if states.shape[1] != self._engine.arch.width:  # an edited `forward` gives no hidden states
             return
         for index in range(min(self.heads, len(states) - 1)):
@@ -34,7 +34,7 @@ class FutureTally:
                 self._tokens[index] += rows.size
 
     def losses(self) -> list[float | None]:
-        """None for a head that looks further than the text or the context reaches."""
+        """Each head's mean loss. None for a head that looks further than the text or the context reaches."""
         return [
             float(nats / count) if count else None
             for nats, count in zip(self._nats, self._tokens, strict=True)

@@ -1,4 +1,4 @@
-"""When a generated answer counts as the true one. Only what cannot change the meaning is ignored."""
+"""Comparing a generated answer with the true one. Only what cannot change the meaning is ignored."""
 
 import json
 import re
@@ -13,12 +13,12 @@ _JSON_START = re.compile(r"[{\[]")
 
 def is_same_answer(generated: str, expected: str, *, has_tool_calls: bool = False) -> bool:
     """Case, punctuation and inner white space all count, as they do in code, labels and identifiers."""
-    generated, expected = _tidy(generated), _tidy(expected)
+    generated, expected = _normalised(generated), _normalised(expected)
     if generated == expected:
         return True
-    parts = _parts(expected)
+    parts = _json_and_text(expected)
     is_json = len(parts) == 1 and not isinstance(parts[0], str)
-    return (is_json or has_tool_calls) and _parts(generated) == parts
+    return (is_json or has_tool_calls) and _json_and_text(generated) == parts
 
 
 def without_reasoning(text: str) -> str:
@@ -28,11 +28,11 @@ def without_reasoning(text: str) -> str:
     return text
 
 
-def _tidy(text: str) -> str:
+def _normalised(text: str) -> str:
     return unicodedata.normalize("NFC", without_reasoning(text)).replace("\r\n", "\n").strip()
 
 
-def _parts(text: str) -> list[Any]:
+def _json_and_text(text: str) -> list[Any]:
     """The JSON objects and arrays in a text, and the stripped stretches of text between them."""
     decoder = json.JSONDecoder(
         object_pairs_hook=_object, parse_float=_number, parse_int=_number, parse_constant=_refuse
@@ -57,7 +57,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _number(digits: str) -> tuple[Decimal]:
-    """Exact, and in a tuple because Python holds that 1 equals True."""
+    """An exact number, in a tuple because Python holds that 1 equals True."""
     return (Decimal(digits),)
 
 

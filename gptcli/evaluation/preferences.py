@@ -11,16 +11,16 @@ from gptcli.data.example_tokens import ExampleEncoder
 from gptcli.data.examples import Example
 from gptcli.data.fitting import fit
 from gptcli.data.tokens import Marked
-from gptcli.engines.base import Engine, Feed
+from gptcli.engines.base import Engine
 from gptcli.errors import InputError
 from gptcli.evaluation.scoring import (
     encoder_of,
     example_windows,
     longest_window,
-    score_targets,
+    score_windows,
     windows_at_once,
 )
-from gptcli.evaluation.tasks import ChoiceScore, Graded, share
+from gptcli.evaluation.tasks import ChoiceScore, Graded, accuracy_and_error
 
 _PAIRS_AT_ONCE = 64  # enough to batch windows of like length, and few enough to show progress
 
@@ -66,14 +66,16 @@ def score_preferences(
                 }
             )
         on_progress(len(batch))
-    score = ChoiceScore(checkpoint.source, *share(right), len(right), *share(right_per_character))
+    score = ChoiceScore(
+        checkpoint.source, *accuracy_and_error(right), len(right), *accuracy_and_error(right_per_character)
+    )
     return Graded(score, right, records)
 
 
 def _logprobs(
     engine: Engine, sequences: list[Marked], encoder: ExampleEncoder, options: ScoringConfig
 ) -> np.ndarray:
-    """The sum over each sequence's scored tokens. A sequence longer than the context is read in windows."""
+    """The log-probability of each sequence's scored tokens. One beyond the context is read in windows."""
     bos = encoder.text.bos
     windows = [
         (n, w) for n, each in enumerate(sequences) for w in example_windows(each, engine, options, bos)
@@ -83,14 +85,7 @@ def _logprobs(
     while windows:  # the longest first
         length = len(windows[-1][1].tokens) - 1
         batch = [windows.pop() for _ in range(min(windows_at_once(engine, options, length), len(windows)))]
-        tails = [window.scored[window.scored.argmax() :] for _, window in batch]
-        feeds = [
-            Feed(slot, 0, window.tokens[:-1].tolist(), outputs=len(tails[slot]))
-            for slot, (_, window) in enumerate(batch)
-        ]
-        hidden = engine.hidden(engine.new_cache(len(batch), length), feeds)
-        targets = encoder.targets(np.concatenate([window.tokens[window.scored] for _, window in batch]))
-        scores = score_targets(engine, hidden[np.flatnonzero(np.concatenate(tails))], targets)
-        owners = np.repeat([owner for owner, _ in batch], [tail.sum() for tail in tails])
-        np.add.at(totals, owners, scores.logprobs)
+        owners, marked = zip(*batch, strict=True)
+        _, logprobs, _ = score_windows(engine, engine.new_cache(len(batch), length), marked, encoder)
+        np.add.at(totals, np.repeat(owners, [window.scored.sum() for window in marked]), logprobs)
     return totals

@@ -8,7 +8,7 @@ from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.schema import ControlTokens, ScoringConfig
 from gptcli.data.example_tokens import ExampleEncoder
 from gptcli.data.tokens import Marked
-from gptcli.engines.base import Engine, Scores
+from gptcli.engines.base import Cache, Engine, Feed, Scores
 from gptcli.errors import InputError, RunError
 
 _LONGEST_DEFAULT_CONTEXT = 2048
@@ -40,22 +40,32 @@ def score_targets(
     return scores
 
 
+def score_windows(
+    engine: Engine, cache: Cache, windows: Sequence[Marked], encoder: ExampleEncoder, lead: int = 0
+) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+    """The windows' scored tokens in a row, their log-probabilities, and each window's hidden states.
+
+    The states begin `lead` places before the one that predicts the window's first scored token.
+    """
+    tails = [window.scored[max(int(window.scored.argmax()) - lead, 1) :] for window in windows]
+    feeds = [Feed(slot, 0, each.tokens[:-1].tolist(), len(tails[slot])) for slot, each in enumerate(windows)]
+    targets = encoder.targets(np.concatenate([window.tokens[window.scored] for window in windows]))
+    hidden, wanted = engine.hidden(cache, feeds), np.concatenate(tails)
+    scores = score_targets(engine, hidden if wanted.all() else hidden[np.flatnonzero(wanted)], targets)
+    return targets, scores.logprobs, np.split(hidden, np.cumsum([len(tail) for tail in tails])[:-1])
+
+
 def longest_window(engine: Engine, options: ScoringConfig) -> int:
-    """For an example or a question, which must not lose its beginning."""
-    window_length(engine, options)
-    return options.context or engine.arch.context
-
-
-def window_length(engine: Engine, options: ScoringConfig) -> int:
-    """For a text, of which the far past matters too little to pay for."""
+    """The window for an example or a question, which must not lose its beginning."""
     longest = engine.arch.context
     if options.context is not None and options.context > longest:
         raise InputError(f"--context {options.context} is more than this model's context of {longest}.")
-    return options.context or min(longest, _LONGEST_DEFAULT_CONTEXT)
+    return options.context or longest
 
 
 def window_and_stride(engine: Engine, options: ScoringConfig) -> tuple[int, int]:
-    context = window_length(engine, options)
+    """The window for a text, whose far past matters too little to pay for, and the stride."""
+    context = min(longest_window(engine, options), options.context or _LONGEST_DEFAULT_CONTEXT)
     stride = options.stride or max(context // 2, 1)
     if stride > context:
         raise InputError(f"--stride {stride} is more than the context of {context}, so it would skip tokens.")
@@ -83,11 +93,11 @@ def sliding_windows(
         scored[:1] = False  # nothing comes before it
         while len(tokens) > context:
             if scored[: context + 1].any():
-                yield _opened(tokens[: context + 1], scored[: context + 1].copy(), opening)
+                yield _with_opening(tokens[: context + 1], scored[: context + 1].copy(), opening)
             scored[: context + 1] = False
             tokens, scored, opening = tokens[stride:], scored[stride:], bos[-1:]
     if scored.any():
-        yield _opened(tokens, scored, opening)
+        yield _with_opening(tokens, scored, opening)
 
 
 def example_windows(
@@ -98,7 +108,7 @@ def example_windows(
     return sliding_windows([sequence], context, options.stride or max(context // 2, 1), bos)
 
 
-def _opened(tokens: np.ndarray, scored: np.ndarray, opening: Sequence[int]) -> Marked:
+def _with_opening(tokens: np.ndarray, scored: np.ndarray, opening: Sequence[int]) -> Marked:
     if not opening:
         return Marked(tokens, scored)
     if tokens[1] == opening[0] and not scored[1]:  # a document begins there

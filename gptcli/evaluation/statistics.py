@@ -47,7 +47,7 @@ class LossTally:
         return self.nats / math.log(2) / self.bytes
 
     def interval(self) -> tuple[float, float] | None:
-        """95% for bits per byte, from the standard error of a ratio of two sums."""
+        """The 95% interval of bits per byte, from the standard error of a ratio of two sums."""
         count = len(self._blocks)
         if count < _FEWEST_BLOCKS:
             return None
@@ -66,7 +66,7 @@ class LossCells:
         self._sequence, self._offset = 0, 0
 
     def add(self, sequence: int, nats: np.ndarray, sizes: np.ndarray) -> None:
-        """The next tokens of a sequence, which is an example or a run of texts."""
+        """Add the next tokens of a sequence, which is an example or a run of texts."""
         if sequence != self._sequence:
             self._sequence, self._offset = sequence, 0
         ends = self._offset + np.cumsum(sizes)
@@ -76,7 +76,7 @@ class LossCells:
 
 
 def loss_difference_interval(first: LossCells, second: LossCells) -> tuple[float, float] | None:
-    """95% for the first model's bits per byte minus the second's, from the same blocks of text."""
+    """The 95% interval of the first model's bits per byte minus the second's, on the same blocks."""
     places = sorted(first.sums.keys() | second.sums.keys())
     count = min(len(places), _MOST_PAIRED_BLOCKS)
     if count < _FEWEST_BLOCKS:
@@ -93,7 +93,7 @@ def loss_difference_interval(first: LossCells, second: LossCells) -> tuple[float
 
 
 def accuracy_difference_interval(first: Sequence[bool], second: Sequence[bool]) -> tuple[float, float]:
-    """95% for the first model's accuracy minus the second's, on the same examples.
+    """The 95% interval of the first model's accuracy minus the second's, on the same examples.
 
     It is Wald's interval after one win and one loss are added (Bonett and Price's adjustment). Without
     them, a few examples that all go one way would give an interval of no width.

@@ -38,20 +38,19 @@ class ChoiceScore(TaskScore):
 
 
 class Graded(NamedTuple):
-    """A task's score, and how it came about."""
+    """A task's score, with the result of each example."""
 
     score: Any  # a `TaskScore`
     right: list[bool]  # for each example
     records: list[dict[str, Any]]  # for each example, what `--mistakes` would write of it
 
 
-def share(right: Sequence[bool]) -> tuple[float, float | None]:
-    """The accuracy and its standard error."""
+def accuracy_and_error(right: Sequence[bool]) -> tuple[float, float | None]:
     accuracy = sum(right) / len(right)
     return accuracy, standard_error(accuracy, len(right))
 
 
-class _Encoded(NamedTuple):
+class _EncodedQuestion(NamedTuple):
     context: list[int]
     endings: list[list[int]]
 
@@ -83,7 +82,7 @@ def score_task(
     if options.task == "last-word":
         loss = -math.fsum(word.logprobs.sum() for (word,) in answers) / len(questions)
         right = [bool(word.is_likeliest.all()) for (word,) in answers]
-        score = LastWordScore(checkpoint.source, *share(right), len(questions), perplexity(loss))
+        score = LastWordScore(checkpoint.source, *accuracy_and_error(right), len(questions), perplexity(loss))
         return Graded(score, right, records)
 
     right, right_per_character = [], []
@@ -93,11 +92,16 @@ def score_task(
         right.append(int(totals.argmax()) == question.gold)
         right_per_character.append(int(per_character.argmax()) == question.gold)
         record["picked"] = question.choices[totals.argmax()]
-    choice = ChoiceScore(checkpoint.source, *share(right), len(questions), *share(right_per_character))
+    choice = ChoiceScore(
+        checkpoint.source,
+        *accuracy_and_error(right),
+        len(questions),
+        *accuracy_and_error(right_per_character),
+    )
     return Graded(choice, right, records)
 
 
-def _encode_all(questions: Sequence[Question], tokenizer: Tokenizer, window: int) -> list[_Encoded]:
+def _encode_all(questions: Sequence[Question], tokenizer: Tokenizer, window: int) -> list[_EncodedQuestion]:
     encoded = []
     shortened, bos = 0, tokenizer.prompt_prefix
     for question in questions:
@@ -109,7 +113,7 @@ def _encode_all(questions: Sequence[Question], tokenizer: Tokenizer, window: int
         while tokenizer.spans_words and any(whole[: len(context)] != context for whole in wholes):
             context.pop()
         endings = [whole[len(context) :] for whole in wholes]
-        item = _Encoded(context or tokenizer.encode_prompt(""), endings)
+        item = _EncodedQuestion(context or tokenizer.encode_prompt(""), endings)
         if not item.context:
             raise InputError(f"{question.place}: this model has no start token, so it needs a query.")
         excess = max(item.length - window, 0)
@@ -118,13 +122,13 @@ def _encode_all(questions: Sequence[Question], tokenizer: Tokenizer, window: int
                 f"{question.place}: an answer needs 1 to {window} tokens, the context of this model."
             )
         shortened += excess > 0
-        encoded.append(_Encoded(bos + item.context[len(bos) + excess :], endings))
+        encoded.append(_EncodedQuestion(bos + item.context[len(bos) + excess :], endings))
     if shortened:
         notes.warning(f"{shortened} examples are longer than the context of {window}, and lose their start.")
     return encoded
 
 
-def _batches(engine: Engine, encoded: list[_Encoded], options: ScoringConfig) -> Iterator[list[int]]:
+def _batches(engine: Engine, encoded: list[_EncodedQuestion], options: ScoringConfig) -> Iterator[list[int]]:
     """Longest first, so that a batch has little padding and running out of memory shows at once."""
     order = iter(sorted(range(len(encoded)), key=lambda index: -encoded[index].length))
     for first in order:
@@ -133,7 +137,7 @@ def _batches(engine: Engine, encoded: list[_Encoded], options: ScoringConfig) ->
         yield [first, *itertools.islice(order, more)]
 
 
-def _score_endings(engine: Engine, batch: list[_Encoded]) -> list[list[Scores]]:
+def _score_endings(engine: Engine, batch: list[_EncodedQuestion]) -> list[list[Scores]]:
     """Read each context once, then give every ending a copy of its cache."""
     endings = [(number, ending) for number, item in enumerate(batch) for ending in item.endings]
     cache = engine.new_cache(len(endings), max(item.length for item in batch))

@@ -18,14 +18,14 @@ from gptcli.data.examples import Example
 from gptcli.data.files import StreamedDocument
 from gptcli.data.fitting import TOO_LONG, fit
 from gptcli.data.tokens import Marked, TextEncoder
-from gptcli.engines.base import Engine, Feed
+from gptcli.engines.base import Engine
 from gptcli.errors import InputError, notes
 from gptcli.evaluation.future import FutureTally
 from gptcli.evaluation.scoring import (
     encoder_of,
     example_windows,
     longest_window,
-    score_targets,
+    score_windows,
     sliding_windows,
     window_and_stride,
     windows_at_once,
@@ -64,7 +64,7 @@ class Compressors:
             self._sizes[name] += len(stream.compress(data))
 
     def finish(self) -> tuple[str, int]:
-        """The better one's name, and its output in bits."""
+        """The better compressor's name, and its output in bits."""
         sizes = {name: self._sizes[name] + len(stream.flush()) for name, stream in self._streams.items()}
         best = min(sizes, key=sizes.__getitem__)
         return best, 8 * sizes[best]
@@ -97,24 +97,14 @@ def score_text(
         batch = [window for _, window in numbered]
         if cache is None or cache.slots < len(batch) or cache.capacity < capacity:
             cache = engine.new_cache(len(batch), capacity)
-        # Each window asks for results from its first scored token on. Future-token heads start earlier.
-        tails = [slice(max(int(window.scored.argmax()) - future.heads, 1), None) for window in batch]
-        feeds = [
-            Feed(slot, 0, window.tokens[:-1].tolist(), outputs=len(window.tokens[tail]))
-            for slot, (window, tail) in enumerate(zip(batch, tails, strict=True))
-        ]
-        wanted = np.concatenate([window.scored[tail] for window, tail in zip(batch, tails, strict=True)])
-        targets = encoder.targets(np.concatenate([window.tokens[window.scored] for window in batch]))
-        longest = max(longest, *(len(feed.tokens) for feed in feeds))
-        hidden = engine.hidden(cache, feeds)
-        scores = score_targets(engine, hidden if wanted.all() else hidden[np.flatnonzero(wanted)], targets)
-        tally.add(-scores.logprobs, sizes[targets])
+        targets, logprobs, hidden = score_windows(engine, cache, batch, encoder, lead=future.heads)
+        longest = max(longest, *(len(window.tokens) - 1 for window in batch))
+        tally.add(-logprobs, sizes[targets])
         if cells is not None:
-            nats = np.split(-scores.logprobs, np.cumsum([window.scored.sum() for window in batch])[:-1])
+            nats = np.split(-logprobs, np.cumsum([window.scored.sum() for window in batch])[:-1])
             for (number, window), own in zip(numbered, nats, strict=True):
                 cells.add(number, own, sizes[window.tokens[window.scored]])
-        cuts = np.cumsum([feed.outputs for feed in feeds])[:-1]
-        for window, states in zip(batch, np.split(hidden, cuts), strict=True):
+        for window, states in zip(batch, hidden, strict=True):
             future.add(window, states)
         compressors.add(b"".join(map(pieces.__getitem__, targets.tolist())))
         on_progress(int(sizes[targets].sum()))
@@ -142,7 +132,7 @@ def score_text(
 def _batches(
     windows: Iterable[tuple[int, Marked]], engine: Engine, options: ScoringConfig, context: int
 ) -> Iterator[tuple[list[tuple[int, Marked]], int]]:
-    """Numbered windows in order, with the room that the longest needs. Short ones come more at a time."""
+    """Batches of numbered windows in order, each with the cache capacity that its longest needs."""
     batch: list[tuple[int, Marked]] = []
     capacity = 0
     for number, window in windows:
@@ -170,7 +160,7 @@ def bytes_to_score(documents: Iterable[StreamedDocument], options: ScoringConfig
 def _windows(
     documents: Iterable[StreamedDocument], encoder: ExampleEncoder, engine: Engine, options: ScoringConfig
 ) -> Iterator[tuple[int, Marked]]:
-    """Each with the number of its example or its run of texts. Texts run on as they do in training."""
+    """Windows, each with the number of its example or its run of texts. Texts run on as in training."""
     numbers, bos, too_long = itertools.count(), encoder.text.bos, 0
     limit = longest_window(engine, options)
     for are_examples, group in itertools.groupby(documents, lambda document: isinstance(document, Example)):

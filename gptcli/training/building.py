@@ -5,7 +5,7 @@ import torch
 from gptcli.model.lora import add_lora
 from gptcli.model.transformer import Transformer
 from gptcli.training.machine import seeded_layers
-from gptcli.training.methods.base import Method
+from gptcli.training.methods.next_token import Method
 from gptcli.training.objective import Objective
 from gptcli.training.planning.plan import Plan
 from gptcli.training.policy import copies_weights

@@ -28,7 +28,7 @@ class SoftTargets:
         return replace(self, states=self.states[index])
 
     def probabilities(self, targets: Tensor) -> Tensor:
-        """(rows, vocab), with zeros in the rows that are ignored."""
+        """The target distributions, (rows, vocab), with zeros in the rows that are ignored."""
         counted = (targets != IGNORED)[:, None]
         columns = targets[:, None].where(counted, 0)
         mix = self.logits(self.states).softmax(-1, dtype=torch.float32).mul_(self.share)
@@ -68,7 +68,7 @@ def loss_and_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _soft_loss_and_gradient(logits: Tensor, targets: Tensor, soft: SoftTargets) -> tuple[Tensor, Tensor]:
-    """The same for soft targets: the gradient is the model's probabilities less the wanted ones."""
+    """`loss_and_gradient` for soft targets: the gradient is the model's probabilities less theirs."""
     wanted = soft.probabilities(targets)
     vocab = wanted.shape[1]  # the logits may be padded
     log_probs = logits.log_softmax(-1, dtype=torch.float32)
@@ -94,10 +94,10 @@ class ChunkedCrossEntropy:
     def __call__(
         self, hidden: Tensor, weight: Tensor, targets: Tensor, soft: SoftTargets | None = None
     ) -> Tensor:
-        return _Chunks.apply(hidden, weight, targets, soft, self, torch.is_grad_enabled())
+        return _ChunkedLoss.apply(hidden, weight, targets, soft, self, torch.is_grad_enabled())
 
 
-class _Chunks(torch.autograd.Function):
+class _ChunkedLoss(torch.autograd.Function):
     """Finds each chunk's gradients in the forward pass, so that its logits can be dropped at once."""
 
     @staticmethod
@@ -107,7 +107,7 @@ class _Chunks(torch.autograd.Function):
         weight: Tensor,
         targets: Tensor,
         soft: SoftTargets | None,
-        how: ChunkedCrossEntropy,
+        chunking: ChunkedCrossEntropy,
         with_grad: bool,
     ) -> Tensor:
         device = hidden.device.type
@@ -117,18 +117,18 @@ class _Chunks(torch.autograd.Function):
         d_hidden = torch.empty_like(hidden, dtype=wide) if with_grad and hidden.requires_grad else None
         d_weight = torch.zeros_like(weight, dtype=wide) if with_grad and weight.requires_grad else None
         hidden, weight, vocab = hidden.to(narrow), weight.to(narrow), len(weight)
-        if padding := -vocab % how.vocab_multiple:
+        if padding := -vocab % chunking.vocab_multiple:
             weight = F.pad(weight, (0, 0, 0, padding))
 
         total = hidden.new_zeros((), dtype=wide)
-        rows = max(1, how.logits_at_once // len(weight))
+        rows = max(1, chunking.logits_at_once // len(weight))
         rows = 1 << rows.bit_length() - 1  # a power of two suits the matrix kernels
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
             logits = hidden[chunk] @ weight.T
             logits[:, vocab:] = -torch.inf
             if soft is None:
-                loss, d_logits = how.of_chunk(logits, targets[chunk])
+                loss, d_logits = chunking.of_chunk(logits, targets[chunk])
             else:
                 loss, d_logits = _soft_loss_and_gradient(logits, targets[chunk], soft.select(chunk))
             total += loss

@@ -3,7 +3,7 @@
 from gptcli.storage.hashing import derive_seed
 from gptcli.training.logs.run_log import Log
 from gptcli.training.machine import seed_device
-from gptcli.training.methods.base import Method
+from gptcli.training.methods.next_token import Method
 from gptcli.training.policy import Policy
 from gptcli.training.schedule import Budget
 from gptcli.training.signals import caught_signals
@@ -17,7 +17,7 @@ def train(method: Method, state: TrainState, budget: Budget, log: Log) -> int | 
     progress.computed_with = plan.execution.engine, plan.execution.precision
 
     def evaluate() -> None:
-        log.catch_up()
+        log.report_pending()
         with budget.timing("evaluate"), state.averaged():
             loss, figures = method.evaluate(state)
         progress.record_evaluation(-figures[method.maximises] if method.maximises else loss)

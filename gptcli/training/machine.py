@@ -1,4 +1,4 @@
-"""What a run takes from the machine that it is on. Importing this does not import torch."""
+"""The machine under a run: its clock, speed, backend and random state. torch is imported only on use."""
 
 import time
 from collections.abc import Iterator

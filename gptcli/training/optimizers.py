@@ -1,4 +1,4 @@
-"""Muon for the matrices in the blocks and AdamW for the rest, or AdamW alone.
+"""The optimizer: Muon for the matrices in the blocks and AdamW for the rest, or AdamW alone.
 
 Building a `torch.optim` optimizer imports the compiler, which takes longer than a short run can spare.
 """
@@ -22,7 +22,7 @@ NEWTON_SCHULZ = (
     (3.7048, -2.7172, 0.5195),
     (2.8089, -2.0614, 0.4481),
 )
-_ADAMW_EPS = 1e-8
+_MUON_MOMENTUM, _ADAMW_BETAS, _ADAMW_EPS = 0.9, (0.9, 0.95), 1e-8
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ def _own_rows(slots: list[_Slot]) -> tuple[list[Tensor], list[Tensor], list[Tens
     )
 
 
-def _muon_step(slots: list[_Slot], rate_scale: float, momentum: float) -> None:
+def _muon_step(slots: list[_Slot], rate_scale: float) -> None:
     """Muon: momentum, then a step of equal size in each of its directions (Jordan et al., 2024).
 
     The slots have one shape and the same settings.
@@ -69,8 +69,8 @@ def _muon_step(slots: list[_Slot], rate_scale: float, momentum: float) -> None:
     parameters, gradients, means = _own_rows(slots)
     first = slots[0].parameter
     rate, (rows, columns) = slots[0].lr * rate_scale, first.shape
-    torch._foreach_lerp_(means, gradients, 1 - momentum)
-    ahead = torch._foreach_lerp(gradients, means, momentum)  # Nesterov's look ahead
+    torch._foreach_lerp_(means, gradients, 1 - _MUON_MOMENTUM)
+    ahead = torch._foreach_lerp(gradients, means, _MUON_MOMENTUM)  # Nesterov's look ahead
     # Singular vectors belong to a whole matrix, so under FSDP its rows have to meet.
     matrices = torch.stack([sharding.whole(sharding.like(part, first)) for part in ahead])
     updates = [sharding.own_rows(update, first) for update in orthogonalize(matrices).contiguous()]
@@ -78,7 +78,7 @@ def _muon_step(slots: list[_Slot], rate_scale: float, momentum: float) -> None:
     torch._foreach_add_(parameters, updates, alpha=-rate * max(1, rows / columns) ** 0.5)
 
 
-def _adamw_step(slots: list[_Slot], rate_scale: float, betas: tuple[float, float], steps: int) -> None:
+def _adamw_step(slots: list[_Slot], rate_scale: float, steps: int) -> None:
     """AdamW: each weight moves by its mean gradient over its root mean square (Loshchilov, 2019).
 
     The slots have the same settings.
@@ -93,8 +93,8 @@ def _adamw_step(slots: list[_Slot], rate_scale: float, betas: tuple[float, float
         [],
         [count] * len(slots),
         lr=slots[0].lr * rate_scale,
-        beta1=betas[0],
-        beta2=betas[1],
+        beta1=_ADAMW_BETAS[0],
+        beta2=_ADAMW_BETAS[1],
         weight_decay=slots[0].weight_decay,
         eps=_ADAMW_EPS,
         amsgrad=False,
@@ -118,12 +118,9 @@ class Optimizer:
         muon_prefixes: tuple[str, ...] = ("blocks.",),
         native: bool = True,
         native_precision: str = "fp32",
-        muon_momentum: float = 0.9,
-        betas: tuple[float, float] = (0.9, 0.95),
     ) -> None:
-        self._momentum, self._betas = muon_momentum, betas
         self._steps = torch.zeros((), dtype=torch.int64, device="cpu")
-        self.state = {"steps": self._steps}  # what a checkpoint saves of it
+        self.state = {"steps": self._steps}  # the tensors that the trainer state saves
         self._slots: list[_Slot] = []
         for name, parameter in parameters.items():
             slot = _Slot(parameter, lr, 0.0, torch.zeros_like(parameter), None)
@@ -142,7 +139,7 @@ class Optimizer:
         self._native = None
         if native and all(not sharding.is_sharded(w) and kernels.can_use(w) for w in parameters.values()):
             self._native = kernels.Optimizer(
-                NEWTON_SCHULZ, muon_momentum, betas, _ADAMW_EPS, native_precision
+                NEWTON_SCHULZ, _MUON_MOMENTUM, _ADAMW_BETAS, _ADAMW_EPS, native_precision
             )
 
     @torch.no_grad()
@@ -173,14 +170,14 @@ class Optimizer:
         else:
             for batch in self._batches():
                 if batch[0].square is None:
-                    _muon_step(batch, rate_scale, self._momentum)
+                    _muon_step(batch, rate_scale)
                 else:
-                    _adamw_step(batch, rate_scale, self._betas, steps)
+                    _adamw_step(batch, rate_scale, steps)
         for slot in self._slots:
             slot.parameter.grad = None
 
     def _batches(self) -> list[list[_Slot]]:
-        """The slots that one call can update together."""
+        """Groups of slots that one call can update together."""
         alike = defaultdict(list)
         for slot in self._slots:
             # Whole copies of many matrices at once would undo what FSDP saves.

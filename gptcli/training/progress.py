@@ -1,4 +1,4 @@
-"""How far a run has come. With the weights and the optimizer, this is all that resuming needs."""
+"""A run's progress. With the weights and the optimizer's state, this is all that resuming needs."""
 
 import math
 
@@ -38,6 +38,7 @@ class Progress(pydantic.BaseModel, extra="forbid"):
         return self.step if self.best_step is None else self.best_step
 
     def record_evaluation(self, loss: float) -> None:
+        """Lower is better, so a method that maximises a figure gives its negative."""
         if self.best_loss is None or loss < self.best_loss:
             self.best_step, self.best_loss = self.step, loss
         if self.step:

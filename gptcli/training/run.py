@@ -8,25 +8,22 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gptcli import runtime
 from gptcli.checkpoint.runs import RunFolder, RunRecord, new_run_folder
 from gptcli.data.corpus import read_corpus
-from gptcli.errors import InputError, notes
+from gptcli.errors import InputError
 from gptcli.training.distributed.launching import launched
 from gptcli.training.distributed.ranks import Ranks
 from gptcli.training.logs.events import Estimate, Interrupted, Listener, Summary
 from gptcli.training.machine import Machine, current_device
 from gptcli.training.planning.request import Request, default_name, finished_summary
 from gptcli.training.planning.vocabulary import Vocabulary
-from gptcli.training.signals import caught_signals
 
 if TYPE_CHECKING:
-    from gptcli.training.methods.base import Method
+    from gptcli.training.methods.next_token import Method
     from gptcli.training.planning.plan import Plan
-
-_NOTABLY_OFF_BUDGET = 0.1
 
 
 def run(request: Request, ranks: Ranks, machine: Machine, started: float, listener: Listener) -> Summary:
@@ -42,6 +39,8 @@ def run(request: Request, ranks: Ranks, machine: Machine, started: float, listen
         if folder is not None and record is not None:
             stack.enter_context(folder.locked())
         plan, method = stack.enter_context(_planned(request, ranks, machine, started))
+        from gptcli.training.finishing import explain_time, finish
+
         if folder is None or record is None:
             folder, record = stack.enter_context(_new_run(request, plan))
         if ranks.size > 1:
@@ -54,11 +53,10 @@ def run(request: Request, ranks: Ranks, machine: Machine, started: float, listen
         signal = None
         if plan.start.progress.stop_reason is None:  # otherwise it stopped while taking its final score
             signal = _train(plan, method, folder, machine, started, listener)
-        summary, signal = _summarise(plan, method, folder, machine, started, signal)
+        summary, signal = finish(plan, method, folder, machine, started, signal)
         if signal is None:
-            _explain_time(
-                summary, plan, asked_for_steps=bool({"train.steps", "train.epochs"} & record.requested.keys())
-            )
+            asked_for_steps = "train.steps" in record.requested or "train.epochs" in record.requested
+            explain_time(summary, plan, asked_for_steps=asked_for_steps)
             finished = {"summary": summary.to_json(), "updated": time.time()}
             folder.write_record(record.model_copy(update=finished))
         with suppress(RuntimeError):  # all is saved, so a worker that has gone is no failure
@@ -69,7 +67,7 @@ def run(request: Request, ranks: Ranks, machine: Machine, started: float, listen
 
 
 def dry_run(request: Request, ranks: Ranks, machine: Machine) -> Estimate:
-    """What `run` would do. Only the cache is written, which the real run then finds filled."""
+    """Estimate what `run` would do. Only the cache is written, which the real run then finds filled."""
     if request.folder is not None and request.resumes is not None and request.resumes.summary is not None:
         raise InputError(f"{request.folder.path} has finished already, so there is nothing to plan.")
     with _planned(request, ranks, machine, machine.now()) as (plan, method):
@@ -146,66 +144,3 @@ def _train(
         listener(describe(plan, method, str(folder.path)))
         with closing(RunLog(plan, folder, listener)) as log:
             return loop.train(method, state, budget, log)
-
-
-def _summarise(
-    plan: "Plan", method: "Method", folder: RunFolder, machine: Machine, started: float, signal: int | None
-) -> tuple[Summary, int | None]:
-    """Score the best checkpoint, unless a signal has come or comes meanwhile. Also returns that signal."""
-    from gptcli.training.finishing import merge_best, remove_trainer_states
-    from gptcli.training.planning.describing import parameter_count
-    from gptcli.training.scoring import score_and_sample
-
-    progress, deadline = plan.start.progress, started + (plan.config.train.time or math.inf)
-    scores: dict[str, Any] = {
-        "val_loss": None,
-        "val_bits_per_byte": None,
-        "val_future_losses": [],
-        "sample": None,
-    }
-    folder.prune(keep={progress.step, progress.kept_step})  # a kill may have cut the last pruning short
-    if signal is None:
-        with caught_signals(wait=False) as signals, suppress(KeyboardInterrupt):  # all is saved by now
-            merge_best(folder, plan)
-            scores |= score_and_sample(folder, plan, method, lambda: deadline - machine.now())
-        signal = signals[0] if signals else None
-    if signal is None:
-        remove_trainer_states(folder)
-    return Summary(
-        run=str(folder.path),
-        steps=progress.step,
-        best_step=progress.kept_step,
-        tokens=progress.tokens,
-        parameters=parameter_count(plan),
-        seconds=machine.now() - started,
-        tokens_per_second=progress.tokens_per_second,
-        train_loss=progress.train_loss,
-        stop_reason="signal" if signal else progress.stop_reason or "steps",
-        engine=plan.execution.engine,
-        precision=plan.execution.precision,
-        **scores,
-    ), signal
-
-
-def _explain_time(summary: Summary, plan: "Plan", *, asked_for_steps: bool) -> None:
-    """Say why a run with a time budget ended well before or after it."""
-    budget = plan.config.train.time
-    if budget is None or abs(summary.seconds - budget) <= _NOTABLY_OFF_BUDGET * budget:
-        return
-    took = f"The run took {summary.seconds:,.1f} s of its {budget:,g} s"
-    epochs = summary.steps * plan.batch_size / plan.train.count
-    if summary.seconds > budget:
-        notes.warning(f"{took}: loading, a step, saving and scoring cannot be cut short. Give more --time.")
-    elif summary.stop_reason == "early_stop":
-        notes.info(
-            f"{took}, as the validation loss no longer fell. To go on regardless: --set train.patience=0"
-        )
-    elif summary.stop_reason == "time":
-        notes.info(f"{took}: a further step did not seem to fit beside the final score.")
-    elif asked_for_steps:
-        notes.info(f"{took}, as its {summary.steps:,} steps came first.")
-    else:
-        notes.info(
-            f"{took}: it has read the data {epochs:,.0f} times, and more would only memorise it. "
-            "Add data, or ask for more with --steps."
-        )

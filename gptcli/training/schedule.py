@@ -26,7 +26,7 @@ def rate_scale(fraction: float, warmup: float, cooldown: float) -> float:
 
 
 class Budget:
-    """Steps, seconds, or whichever runs out first. With steps alone, the clock decides nothing."""
+    """A run's limit in steps, seconds or both. With steps alone, the clock decides nothing."""
 
     def __init__(self, plan: Plan, clock: Callable[[], float], started: float) -> None:
         """`started` is when the run's time began, on that clock."""
@@ -47,7 +47,7 @@ class Budget:
 
     @property
     def rate_scale(self) -> float:
-        """What every peak learning rate is multiplied by in the coming step."""
+        """The factor on every peak learning rate in the coming step."""
         config, progress = self._config, self._progress
         scale = config.lr_scale * rate_scale(self._position, config.warmup or 0, config.cooldown or 0)
         if progress.early_cooldown is None:
@@ -103,7 +103,7 @@ class Budget:
         return self._progress.stop_reason is not None or self._progress.step % self._plan.eval_every == 0
 
     def is_time_to_sample(self) -> bool:
-        """At the first evaluation and a few of the rest, if a sample is quick enough to draw."""
+        """Samples come at the first evaluation and a few of the rest, if they are quick enough to draw."""
         plan, step, weights = self._plan, self._progress.step, self._plan.arch.matrix_parameters
         if self._progress.stop_reason or not plan.draws_samples:
             return False
@@ -143,5 +143,5 @@ class Budget:
         return scoring + saving + min(sampling, _TIME_FOR_A_SAMPLE * self._most_seconds) + _SECONDS_TO_FINISH
 
     def _middle_of_next_step(self, fraction: float) -> float:
-        """Taking the rate there wastes neither the first step nor the last on a rate of zero."""
+        """The schedule is read mid-step, so that neither the first step nor the last has a rate of zero."""
         return fraction + min(self._pace, 1 - fraction) / 2

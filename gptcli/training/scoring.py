@@ -15,7 +15,7 @@ from gptcli.checkpoint.runs import RunFolder
 from gptcli.checkpoint.weights import Deferred, Weights, entries, load_tensors
 from gptcli.errors import notes
 from gptcli.model.architecture import Architecture
-from gptcli.training.methods.base import Method
+from gptcli.training.methods.next_token import Method
 from gptcli.training.planning.plan import Plan
 from gptcli.training.policy import engine_for
 from gptcli.training.samples import SAMPLE_TOKENS, draw_sample
@@ -53,7 +53,7 @@ def score_and_sample(
 
 
 def scoring_device(arch: Architecture, trained_on: torch.device) -> torch.device:
-    """Scoring takes the whole model in fp32, which may not fit a card that held it in 16 bits or in part."""
+    """The device for the final score, whose fp32 model may not fit a card that trained it in 16 bits."""
     if trained_on.type != "cuda":
         return trained_on
     if 4 * arch.matrix_parameters <= _MOST_MEMORY_FOR_WEIGHTS * runtime.total_memory(trained_on):
@@ -63,7 +63,7 @@ def scoring_device(arch: Architecture, trained_on: torch.device) -> torch.device
 
 
 def _mapped_one_at_a_time(path: Path, loaded: MutableMapping[str, Tensor]) -> MutableMapping[str, Tensor]:
-    """The engine copies the weights. Beside the whole mapped file, that copy would be a LoRA run's peak."""
+    """Weights that map one matrix at a time. The whole file beside the engine's copy would be LoRA's peak."""
     if not path.exists():  # the run has lost its best checkpoint, and its last was loaded
         return loaded
 

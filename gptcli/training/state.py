@@ -21,17 +21,14 @@ from gptcli.training.planning.plan import Plan
 
 
 class TrainState:
-    """With several ranks, all of them have to make the same calls."""
+    """Updates, saves and restores the weights. With several ranks, all have to make the same calls."""
 
     def __init__(self, plan: Plan, backend: Backend) -> None:
         """The state at the plan's start, for the model that `backend` has put on its devices."""
         start, execution, config = plan.start, plan.execution, plan.config.train
         self.plan, self.backend, self.ranks, self._config = plan, backend, execution.ranks, config
-        self.objective, self.progress, self._loss_scale = (
-            backend.objective,
-            start.progress,
-            backend.loss_scale,
-        )
+        self.objective, self.progress = backend.objective, start.progress
+        self._loss_scale = backend.loss_scale
         if backend.model.embedding.weight.is_meta:
             weights = start.checkpoint.weights if start.checkpoint else None
             with seeded_layers(config.seed):
@@ -76,7 +73,7 @@ class TrainState:
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
-        """Inside, the model has its EMA weights, if the run keeps any."""
+        """Swap the EMA weights into the model for a while, if the run keeps any."""
 
         def swap() -> None:
             for name, average in self._average.items():
@@ -112,11 +109,10 @@ class TrainState:
         return replace(self.plan.checkpoint(), adapters=adapters, **heads)
 
     def save(self) -> dict[str, Tensor]:
-        """What resuming needs beyond `checkpoint` and `progress`. It is the same at any number of ranks."""
+        """The tensors that a resume needs beyond `checkpoint`. They are the same at any number of ranks."""
         scale = {} if self._loss_scale is None else {"loss_scale": self._loss_scale.value}
-        return sharding.gathered(
-            self._resumable() | scale | self.objective.checksums(), keep=self.ranks.is_main
-        )
+        tensors = self._resumable() | scale | self.objective.checksums()
+        return sharding.gathered(tensors, keep=self.ranks.is_main)
 
     @torch.no_grad()
     def restore(self, saved: dict[str, Tensor]) -> None:

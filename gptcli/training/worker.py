@@ -1,10 +1,9 @@
-"""A rank other than 0: it is sent the plan, reads the same data, and takes the same steps."""
+"""A worker, which is any rank but 0: it is sent the plan, reads the same data, and takes the same steps."""
 
 import os
 import sys
 import threading
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from gptcli import runtime
@@ -19,11 +18,10 @@ from gptcli.training.logs.events import Summary
 from gptcli.training.logs.run_log import Log
 from gptcli.training.machine import Machine, current_device
 from gptcli.training.methods import choose_method
-from gptcli.training.methods.base import Method
+from gptcli.training.methods.next_token import Method
 from gptcli.training.planning.memory import ADVICE
 from gptcli.training.planning.plan import Plan, dataset_of
-from gptcli.training.planning.start import load_start
-from gptcli.training.progress import Progress
+from gptcli.training.planning.start import Start, load_start
 from gptcli.training.schedule import Budget
 from gptcli.training.state import TrainState
 
@@ -38,9 +36,7 @@ class Assignment:
     tokenizer: dict[str, Any]
     answer_end: int | None
     fingerprint: str  # of the data
-    progress: Progress
-    resumes: Path | None
-    is_legacy: bool
+    start: Start  # without its models
 
     @classmethod
     def of(cls, plan: Plan, folder: RunFolder) -> "Assignment":
@@ -48,15 +44,11 @@ class Assignment:
         decided["execution"] = replace(plan.execution, ranks=Ranks())
         if plan.corpus.piped:  # a pipe is read only once, and the run has a copy
             decided["config"] = plan.config.updated(data=folder.read_config().data)
-        return cls(
-            decided,
-            plan.tokenizer.to_json(),
-            plan.dataset.encoder.answer_end,
-            plan.corpus.fingerprint,
-            plan.start.progress,
-            plan.start.resumes,
-            plan.start.is_legacy,
+        start = Start(
+            progress=plan.start.progress, resumes=plan.start.resumes, is_legacy=plan.start.is_legacy
         )
+        answer_end = plan.dataset.encoder.answer_end
+        return cls(decided, plan.tokenizer.to_json(), answer_end, plan.corpus.fingerprint, start)
 
     def plan_for(self, ranks: Ranks) -> tuple[Plan, Method]:
         config, execution, template = (self.decided[key] for key in ("config", "execution", "chat_template"))
@@ -65,11 +57,11 @@ class Assignment:
             raise InputError(
                 f"{corpus.name} is not the text that rank 0 read. Every node needs the same files."
             )
-        if self.resumes is not None and not self.resumes.is_dir():
-            raise InputError(
-                f"There is no {self.resumes} here. To resume, every node has to see the run's folder."
-            )
-        start = replace(load_start(config, self.resumes), progress=self.progress, is_legacy=self.is_legacy)
+        if (last := self.start.resumes) is not None and not last.is_dir():
+            raise InputError(f"There is no {last} here. To resume, every node has to see the run's folder.")
+        start = replace(
+            load_start(config, last), progress=self.start.progress, is_legacy=self.start.is_legacy
+        )
         method, tokenizer = choose_method(config, corpus, start), tokenizer_from_json(self.tokenizer)
         threads, reading_threads = ranks.threads(config.train.threads)
         dataset = dataset_of(corpus, config, start, tokenizer, template, self.answer_end, reading_threads)
@@ -85,7 +77,7 @@ def work(ranks: Ranks) -> tuple[Summary, int | None]:
     was_quiet, notes.disabled = notes.disabled, True  # rank 0 has said it all
     try:
         while isinstance(message := ranks.broadcast(), Assignment):
-            if message.progress.stop_reason is None:
+            if message.start.progress.stop_reason is None:
                 _train(message, ranks)
     except GptcliError as error:
         raise type(error)(f"Rank {ranks.rank}: {error}") from error
@@ -106,7 +98,7 @@ def _train(assignment: Assignment, ranks: Ranks) -> None:
 
 
 def main(rank: str, size: str, address: str) -> int:
-    """The whole of a process that `--nproc` started."""
+    """The entry point of a process that `--nproc` started."""
 
     def exit_with_rank_0() -> None:
         os.read(sys.stdin.fileno(), 1)  # the pipe closes however rank 0 ends

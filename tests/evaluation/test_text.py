@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 from gptcli import InputError, RunError
+from gptcli.api.evaluating import evaluate
+from gptcli.api.model import _current
 from gptcli.config.schema import DataConfig, ScoringConfig
 from gptcli.evaluation.statistics import LossTally
 from gptcli.tokenizer.chat import DEFAULT_TEMPLATE, ChatFormat
@@ -171,5 +173,7 @@ def test_progress_adds_up_to_its_total_however_the_text_is_stored(limit):
     Path("a.jsonl.gz").write_bytes(gzip.compress(records.encode()))
     heard = []
     options = ScoringConfig(limit=limit)
-    loaded()._score(["a.jsonl.gz"], DataConfig(), options, lambda *progress: heard.append(progress))
+    evaluate(
+        _current(loaded()), ["a.jsonl.gz"], DataConfig(), options, lambda *progress: heard.append(progress)
+    )
     assert {total for _, total in heard} == {sum(more for more, _ in heard)}

@@ -49,6 +49,7 @@ class Corpus:
     validation_is_given: bool = False  # by the user or by a split, and not held out by us
     overlap: float = 0.0  # the share of the validation text that also occurs in the training text
     remarks: list[Note] = field(default_factory=list)  # notes for the user on how the files were read
+    _votes: dict[tuple[str, ...], ControlTokens] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def train_bytes(self) -> int:
@@ -68,14 +69,20 @@ class Corpus:
 
     def controls_for(self, tokenizer: Tokenizer) -> ControlTokens:
         """Which of the control tokens that the text spells out are read as tokens."""
-        return settle_control_tokens(self.control_tokens, self.training.beginnings(), tokenizer)
+        return self._vote(tokenizer) if self.control_tokens is None else self.control_tokens
 
     def has_formatted_records(self, tokenizer: Tokenizer) -> bool:
         """Whether the texts are examples that are written out already, in a published model's format."""
         is_short = self.train_bytes <= _MEAN_RECORD_BYTES * self.training.count
         if tokenizer.kind != "huggingface" or self.control_tokens is False or not is_short:
             return False
-        return bool(settle_control_tokens(None, self.training.beginnings(), tokenizer))
+        return bool(self._vote(tokenizer))
+
+    def _vote(self, tokenizer: Tokenizer) -> ControlTokens:
+        """The documents' vote on reading control tokens. It is taken once for each set of those."""
+        if (names := tuple(tokenizer.control_names.values())) not in self._votes:
+            self._votes[names] = settle_control_tokens(None, self.training.beginnings(), tokenizer)
+        return self._votes[names]
 
     def counts(self, fitted: Mapping[str, Counts] | None) -> dict[str, Any]:
         """The numbers of examples kept, cut and left out. `fitted` has those of each part's examples."""

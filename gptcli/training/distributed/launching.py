@@ -1,4 +1,4 @@
-"""`--nproc`: this process is rank 0, and starts the other ranks on this machine.
+"""Launching the ranks of `--nproc`: this process is rank 0, and starts the others on this machine.
 
 torchrun would do too, but it hides a rank's exit status and its message behind a traceback of its own.
 """
@@ -35,7 +35,7 @@ def launched(ranks: Ranks) -> Iterator[None]:
             assert worker.stdout is not None
             if not worker.stdout.readline():  # or else we would wait for it for hours
                 raise RankLost(f"Rank {rank} could not start: it ended with status {worker.wait()}.")
-            threading.Thread(target=_watch, args=(worker, ranks), daemon=True).start()
+            threading.Thread(target=_abort_if_it_fails, args=(worker, ranks), daemon=True).start()
         with ranks.joined(address):
             try:
                 yield
@@ -69,14 +69,14 @@ def _worker(rank: int, size: int, address: str) -> Iterator["subprocess.Popen[by
                 worker.kill()
 
 
-def _watch(worker: "subprocess.Popen[bytes]", ranks: Ranks) -> None:
+def _abort_if_it_fails(worker: "subprocess.Popen[bytes]", ranks: Ranks) -> None:
     if worker.wait():
         ranks.abort()
 
 
 @contextmanager
 def _on_loopback() -> Iterator[None]:
-    """Ranks on one machine have no reason to listen to the network."""
+    """Bind to the loopback interface, as ranks on one machine have no reason to listen to the network."""
     interface = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
     names = [name for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if name not in os.environ]
     if interface is not None:

@@ -45,7 +45,7 @@ def own_rows(full: Tensor, weight: Tensor) -> Tensor:
 
 
 def norm(tensors: list[Tensor]) -> Tensor:
-    """The Euclidean norm of all their numbers together. Every rank has to call this."""
+    """The Euclidean norm of all the tensors together. Every rank has to call this."""
     own = torch.stack(torch._foreach_norm([local(tensor) for tensor in tensors])).norm()
     if not is_sharded(tensors[0]):
         return own

@@ -1,1 +1,1 @@
-"""What a run reports and writes as it goes."""
+"""A run's events, logs and record."""

@@ -1,4 +1,4 @@
-"""What a run reports while it goes, and at its end."""
+"""The events that a run sends while it goes, and the summary at its end."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -17,7 +17,6 @@ class Started:
     config: Config  # with every derived value filled in
     arch: Architecture
     tokenizer: str
-    chat: bool  # whether it has a chat template
     parameters: int
     trainable_parameters: int
     device: str
@@ -29,18 +28,16 @@ class Started:
     planned_steps: int  # an estimate, under a time budget
     epochs: float
     step: int  # above 0 when resuming
-    fraction: float
-    engine: str = "torch"  # what computes the steps: "torch" or "native"
+    engine: str = "torch"  # or "native"
     precision: str = "fp32"
     # One training example as the model sees it: stretches of text, each with whether it is scored.
     example: tuple[tuple[str, bool], ...] = ()
     bare_prompts: bool = False  # its examples are prompts and completions, with no chat template
     needs_prompt: bool = False  # the model has no start token to begin from
-    system: str | None = None  # the system prompt, if all examples have the same one
     method: str = "next_token"  # the losses of `Stepped` and `Evaluated` are this method's
     loss_name: str = "validation loss"
     details: dict[str, str] = field(default_factory=dict)  # the method's lines in the printed plan, by label
-    # What became of the examples or documents, as `inspect data` gives it too.
+    # Counts of the examples or documents that are learned, held out, cut and left out, as in `inspect data`.
     counts: dict[str, Any] = field(default_factory=dict)
     answer_end: str | None = None  # the token that ends its answers, if not the chat template's
 
@@ -70,7 +67,7 @@ class Evaluated:
 
 @dataclass(frozen=True)
 class Sampled:
-    """What the model writes by now, from the same seed each time."""
+    """A sample of the model's text at this step, from the same seed each time."""
 
     step: int
     text: str
@@ -101,13 +98,13 @@ class Summary:
     seconds: float
     tokens_per_second: float  # of the training steps alone
     train_loss: float | None
-    # Of the best checkpoint, on the run's validation text. None after a signal, which must not wait.
+    # The best checkpoint's scores on the run's validation text. None after a signal, which must not wait.
     val_loss: float | None
     val_bits_per_byte: float | None
     val_future_losses: list[float | None]  # one for each future-token head
     stop_reason: StopReason
     sample: str | None
-    # What computed the steps. None for a run that finished before these were recorded.
+    # The engine and precision of the steps. None for a run that finished before these were recorded.
     engine: str | None = None
     precision: str | None = None
     val_preference_accuracy: float | None = None  # if the data is preference pairs

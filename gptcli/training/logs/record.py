@@ -9,7 +9,7 @@ from stat import S_IRWXG, S_IRWXO
 from typing import Any
 
 from gptcli.checkpoint.runs import RunFolder, RunRecord
-from gptcli.config.schema import Config
+from gptcli.config.schema import MODEL_KEYS, Config
 from gptcli.config.urls import Url, is_url
 from gptcli.config.yaml_file import dump_settings
 from gptcli.data.corpus import Corpus, write_documents
@@ -39,8 +39,8 @@ def record_new_run(folder: RunFolder, given: Config, plan: Plan) -> RunRecord:
     locations = [*plan.config.data.path, *plan.config.data.val]
     piped = {STDIN, *(source.name for source in corpus.piped)}
     on_disk = [location for location in locations if not is_url(location) and location not in piped]
-    if shut_out := _who_may_not_read(on_disk, plan.config.data.exclude):
-        _close(folder.path, shut_out)
+    if denied := _denied_mode_bits(on_disk, plan.config.data.exclude):
+        _restrict_folder(folder.path, denied)
     # Nothing says who else may read what came from a pipe, or from a URL with a secret.
     is_private = corpus.piped or any(Url(location).is_private for location in filter(is_url, locations))
 
@@ -52,28 +52,28 @@ def record_new_run(folder: RunFolder, given: Config, plan: Plan) -> RunRecord:
             partial.touch(PRIVATE)
             shutil.copyfile(source.path, partial)
     with atomically(folder.validation) as partial:
-        partial.touch(PRIVATE if is_private else 0o666 & ~shut_out)
+        partial.touch(PRIVATE if is_private else 0o666 & ~denied)
         write_documents(partial, plan.validation_documents())
-    write_text(folder.config, _HEADER + dump_settings(_portable(plan.config, corpus, copies)))
+    write_text(folder.config, _HEADER + dump_settings(_portable_settings(plan.config, corpus, copies)))
     return folder.seal(record)
 
 
-def _who_may_not_read(named: list[str], exclude: list[str]) -> int:
+def _denied_mode_bits(named: list[str], exclude: list[str]) -> int:
     """The mode bits of the group, the others or both, if one of these files or folders is closed to them."""
     files = [source.path for source in find_sources(named, exclude, Report())]
     modes = {path.stat().st_mode for path in (*map(Path, named), *files)}
     return sum(who for who in (S_IRWXG, S_IRWXO) if any(not mode & who & _READ for mode in modes))
 
 
-def _close(folder: Path, shut_out: int) -> None:
+def _restrict_folder(folder: Path, denied: int) -> None:
     """The whole folder is closed, since the samples, the summary and the model can quote the data."""
-    if (mode := folder.stat().st_mode) & shut_out:
+    if (mode := folder.stat().st_mode) & denied:
         with suppress(OSError):  # a file system without modes
-            folder.chmod(mode & ~shut_out)
+            folder.chmod(mode & ~denied)
             notes.info(f"{folder} is closed to the users who may not read its data.")
 
 
-def _portable(config: Config, corpus: Corpus, copies: dict[str, str]) -> dict[str, dict[str, Any]]:
+def _portable_settings(config: Config, corpus: Corpus, copies: dict[str, str]) -> dict[str, dict[str, Any]]:
     """The settings, with paths that hold from any working directory, and URLs pinned to what was read."""
     sections = config.model_dump(include=set(SECTIONS), exclude_none=True)
     data, train = sections["data"], sections["train"]
@@ -83,9 +83,9 @@ def _portable(config: Config, corpus: Corpus, copies: dict[str, str]) -> dict[st
             copies.get(path) or (Url(path).pinned() if is_url(path) else os.path.abspath(path))  # noqa: PTH100
             for path in getattr(config.data, key)
         ]
-    for key in ("from", "teacher"):
-        if os.path.exists(train.get(key, "")):  # noqa: PTH110 (otherwise it is a Hub id)
-            train[key] = os.path.abspath(train[key])  # noqa: PTH100
+    for key, name in train.items():
+        if f"train.{key}" in MODEL_KEYS and os.path.exists(name):  # noqa: PTH110 (otherwise it is a Hub id)
+            train[key] = os.path.abspath(name)  # noqa: PTH100
     return {
         name: {key: value for key, value in keys.items() if value != []} for name, keys in sections.items()
     }

@@ -1,4 +1,4 @@
-"""What rank 0 writes as a run goes: its metrics, samples and checkpoints."""
+"""The run's log: the metrics, samples and checkpoints that rank 0 writes as the run goes."""
 
 import json
 import math
@@ -25,11 +25,11 @@ _STEPS_BETWEEN_GPU_READS = 10  # reading a loss makes the host wait for the devi
 
 
 class Log:
-    """What the loop reports. This one keeps none of it, as on every rank but the first."""
+    """The log that the loop reports to. This base class drops everything, as on every rank but the first."""
 
     def step(self, loss: Tensor, norm: Tensor, figures: Figures, *, lr: float, seconds: float) -> None: ...
 
-    def catch_up(self) -> None:
+    def report_pending(self) -> None:
         """Wait for the device, and report the steps whose losses have not been read yet."""
 
     def evaluation(self, loss: float, figures: Figures) -> None: ...
@@ -44,12 +44,12 @@ class RunLog(Log):
 
     def __init__(self, plan: Plan, folder: RunFolder, listener: Listener) -> None:
         self._plan, self._folder, self._progress, self._listener = plan, folder, plan.start.progress, listener
-        self._unread: list[tuple[Stepped, Tensor, Tensor]] = []
+        self._pending: list[tuple[Stepped, Tensor, Tensor]] = []
         self._failed: set[str] = set()
         self._metrics, self._samples = _JsonLines(folder.metrics), _JsonLines(folder.path / "samples.jsonl")
         self._tensorboard: TensorBoard | None = None
 
-        # What was logged after the last checkpoint is dropped, as those steps will run again.
+        # Lines after the last checkpoint are dropped, as those steps will run again.
         kept = self._progress.step if folder.saved_steps() else -1
         for file in (self._metrics, self._samples):
             with self._optional(f"write {file.path}"):
@@ -76,14 +76,14 @@ class RunLog(Log):
             seconds=seconds,
             figures=figures,
         )
-        self._unread.append((event, loss, norm))
-        if loss.is_cpu or len(self._unread) >= _STEPS_BETWEEN_GPU_READS:
-            self.catch_up()
+        self._pending.append((event, loss, norm))
+        if loss.is_cpu or len(self._pending) >= _STEPS_BETWEEN_GPU_READS:
+            self.report_pending()
 
-    def catch_up(self) -> None:
-        unread, self._unread, began = self._unread, [], time.perf_counter()
+    def report_pending(self) -> None:
+        pending, self._pending, began = self._pending, [], time.perf_counter()
         events = [
-            replace(event, train_loss=loss.item(), grad_norm=norm.item()) for event, loss, norm in unread
+            replace(event, train_loss=loss.item(), grad_norm=norm.item()) for event, loss, norm in pending
         ]
         self._progress.step_seconds += time.perf_counter() - began  # a GPU was still working on them
         for event in events:
@@ -105,7 +105,7 @@ class RunLog(Log):
 
     def checkpoint(self, model: Checkpoint, norm: float, trainer_state: dict[str, Tensor] | None) -> None:
         folder, progress = self._folder, self._progress
-        self.catch_up()
+        self.report_pending()
         self._flush()
         self._require_finite(progress.step, norm)
         save_checkpoint(folder.checkpoint(progress.step), model, progress.model_dump(), trainer_state)
@@ -130,7 +130,7 @@ class RunLog(Log):
 
     @contextmanager
     def _optional(self, task: str) -> Iterator[None]:
-        """Work that the run can do without: a failure of any kind costs one warning."""
+        """Wrap work that the run can do without: a failure of any kind costs one warning."""
         try:
             yield
         except Exception as error:

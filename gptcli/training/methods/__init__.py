@@ -2,11 +2,10 @@
 
 from gptcli.config.schema import Config
 from gptcli.data.corpus import Corpus
-from gptcli.training.methods.base import Method
 from gptcli.training.methods.distillation import Distillation
 from gptcli.training.methods.dpo import Dpo
 from gptcli.training.methods.future_tokens import DistilledFutureTokens, FutureTokens, HeadsOnly
-from gptcli.training.methods.next_token import NextTokenPrediction
+from gptcli.training.methods.next_token import Method
 from gptcli.training.planning.start import Start
 
 # A run takes the first that applies to it.
@@ -16,7 +15,7 @@ METHODS: list[type[Method]] = [
     DistilledFutureTokens,
     FutureTokens,
     Distillation,
-    NextTokenPrediction,
+    Method,  # next-token prediction
 ]
 
 

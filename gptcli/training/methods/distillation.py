@@ -16,7 +16,7 @@ from gptcli.errors import InputError, notes
 from gptcli.model.architecture import Architecture
 from gptcli.model.transformer import Transformer
 from gptcli.training.cross_entropy import SoftTargets
-from gptcli.training.methods.next_token import NextTokenPrediction
+from gptcli.training.methods.next_token import Method
 from gptcli.training.objective import ForwardPass, Objective, TeacherRunner
 from gptcli.training.planning.plan import Plan
 from gptcli.training.planning.sizing import Extras, architecture_of
@@ -53,7 +53,7 @@ class DistillationLoss(Objective):
         return {"teacher": torch.stack(sizes).sum()}
 
 
-class Distillation(NextTokenPrediction):
+class Distillation(Method):
     name = "distillation"
 
     @staticmethod

@@ -18,7 +18,7 @@ from gptcli.data.dataset import Dataset
 from gptcli.errors import InputError, notes
 from gptcli.model.architecture import Architecture
 from gptcli.model.transformer import Transformer
-from gptcli.training.methods.next_token import NextTokenPrediction
+from gptcli.training.methods.next_token import Method
 from gptcli.training.objective import ForwardPass, Objective
 from gptcli.training.planning.plan import Plan
 from gptcli.training.planning.recipes import FineTuning, Recipe, Workload
@@ -66,7 +66,7 @@ class DpoRecipe(FineTuning):
         return math.ceil(min(wanted, 1.5 * affordable))
 
 
-class Dpo(NextTokenPrediction):
+class Dpo(Method):
     name, loss_name = "dpo", "DPO validation loss"
 
     @staticmethod

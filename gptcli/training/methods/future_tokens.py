@@ -15,7 +15,7 @@ from gptcli.model.future import FutureHeads
 from gptcli.model.transformer import Transformer
 from gptcli.training.cross_entropy import SoftTargets
 from gptcli.training.methods.distillation import Distillation
-from gptcli.training.methods.next_token import NextTokenPrediction
+from gptcli.training.methods.next_token import Method
 from gptcli.training.objective import ForwardPass, Objective, TeacherRunner
 from gptcli.training.planning.plan import Plan
 from gptcli.training.planning.recipes import Pretraining, Recipe, Workload
@@ -91,7 +91,7 @@ class HeadsOnlyRecipe(Recipe):
         return Pretraining().hyperparameters(plain, arch, steps, epochs)
 
 
-class FutureTokens(NextTokenPrediction):
+class FutureTokens(Method):
     name = "future_tokens"
 
     @staticmethod

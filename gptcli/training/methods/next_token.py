@@ -1,34 +1,64 @@
 """Next-token prediction: the cross-entropy of each true token, given those before it.
 
-This is pretraining and supervised fine-tuning alike. The other methods subclass it, and change what differs.
+This is pretraining and supervised fine-tuning alike. It is also the base class of every other method.
 """
 
 from typing import Any
 
 from gptcli.checkpoint.contents import Checkpoint
-from gptcli.config.schema import ScoringConfig
+from gptcli.config.schema import Config, ModelConfig, ScoringConfig
 from gptcli.data.augmentation import Augmentation
 from gptcli.data.batches import Batch, Sequences
+from gptcli.data.corpus import Corpus
 from gptcli.data.dataset import Dataset
 from gptcli.data.examples import Example
 from gptcli.engines.base import Engine
 from gptcli.evaluation.preferences import score_preferences
 from gptcli.evaluation.text import score_text
+from gptcli.model.architecture import Architecture
 from gptcli.model.transformer import Transformer
 from gptcli.storage.hashing import derive_seed
 from gptcli.training.logs.events import Figures
-from gptcli.training.methods.base import Method
 from gptcli.training.objective import Objective
+from gptcli.training.planning import sizing
 from gptcli.training.planning.plan import Plan
 from gptcli.training.planning.recipes import FineTuning, Pretraining, Recipe
+from gptcli.training.planning.start import Start
 from gptcli.training.state import TrainState
 
 
-class NextTokenPrediction(Method):
-    name = "next_token"
+class Method:
+    """A training method. The members stand in the order in which a run uses them, on every rank.
+
+    As it is, this class predicts the next token. Another method overrides only what differs.
+    """
+
+    name, loss_name = "next_token", "validation loss"
+    maximises: str | None = None  # the figure of `evaluate` that picks the best step. None: the lowest loss.
+    writes_text = True  # otherwise the run draws no samples
+    needs_whole_model = False  # `objective` runs the model, so FSDP cannot build that in shards
+
+    def __init__(self, config: Config, corpus: Corpus, start: Start) -> None:
+        """`config` has every method's own keys settled. The planner derives the rest, in `Plan.config`."""
+        self.config, self.corpus, self.start = config, corpus, start
+
+    @staticmethod
+    def settle(config: Config, corpus: Corpus, start: Start) -> Config:
+        """Refuse, warn of or fill in this method's own keys. Every run calls it, whichever method it has."""
+        return config
 
     def applies(self) -> bool:
+        """Whether this is the run's method. A resume asks again, with the config that the run stored."""
         return True
+
+    def size_model(self, compute: float) -> ModelConfig:
+        """The shape of a new model, for a budget of this many operations."""
+        fixed = bool(self.config.train.steps or self.config.train.epochs)
+        return sizing.size_model(self.config.model, compute, self.corpus.train_bytes, fixed_steps=fixed)
+
+    def window(self, derived: int) -> int:
+        """The training window, where `model.context` is unset and the planner has derived this one."""
+        return derived
 
     def recipe(self, dataset: Dataset) -> Recipe:
         """A run fine-tunes if it adds little to what its model has learned. Otherwise it pretrains."""
@@ -38,27 +68,46 @@ class NextTokenPrediction(Method):
         return FineTuning() if base.imported or dataset.has_examples or train.lora else Pretraining()
 
     def sequences(self, dataset: Dataset, context: int) -> tuple[Sequences, Sequences]:
+        """The training and the validation data, which become `Plan.train` and `Plan.val`."""
         return dataset.sequences(context, self.config.train.seed)
+
+    def extras(self, arch: Architecture) -> sizing.Extras:
+        return sizing.Extras()
+
+    def describe(self) -> dict[str, str]:
+        """Lines for the printed plan, by label. The text for "model" goes after the parameter count."""
+        return {}
 
     def objective(self, model: Transformer, plan: Plan) -> Objective:
         return Objective(model)
 
     def prepare(self, state: TrainState) -> None:
+        """Do the work that comes before the first evaluation or step, in a new run and in a resumed one."""
         plan, train = state.plan, state.plan.config.train
         self._augmentation = Augmentation(plan.tokenizer, train.token_splitting or 0, train.token_noise or 0)
         self._validation = plan.with_answer_end(plan.val.batch(range(plan.evaluation_sequences)))
 
     def next_batch(self, state: TrainState) -> Batch:
+        """The whole batch of the coming step, the same on every rank.
+
+        For a resume to be exact, it may depend only on the seed, `state.progress` and the weights,
+        which `Policy(state)` runs. The first one is asked for twice, as the backend warms up on it.
+        """
         plan, first = state.plan, state.progress.sequences
         plain = plan.train.batch(range(first, first + plan.batch_size))
         seed = derive_seed(self.config.train.seed, "variation", first)  # stored runs depend on this label
         return plan.with_answer_end(self._augmentation.apply(plain, seed, state.progress.fraction))
 
+    def step_figures(self) -> Figures:
+        """Figures of the last batch, to log and show beside its loss."""
+        return {}
+
     def evaluate(self, state: TrainState) -> tuple[float, Figures]:
+        """A quick validation loss, and any further figures to log. Every rank must find the same."""
         return state.backend.validation_loss(self._validation), {}
 
     def score(self, engine: Engine, checkpoint: Checkpoint, plan: Plan) -> dict[str, Any]:
-        """The scores that `gptcli eval` gives the validation data."""
+        """The best checkpoint's final scores, as fields of the `Summary`. These are `gptcli eval`'s."""
         options, encoder = ScoringConfig(), plan.dataset.encoder
         documents = ([item] if isinstance(item, str) else item for item in plan.validation_documents())
         text = score_text(engine, checkpoint, documents, options, encoder=encoder)

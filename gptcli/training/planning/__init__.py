@@ -1,1 +1,1 @@
-"""From what the user asked for to a plan in which every setting is resolved."""
+"""Planning: turning the user's request into a plan in which every setting is resolved."""

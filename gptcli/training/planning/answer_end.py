@@ -1,4 +1,4 @@
-"""Which token a fine-tune teaches as the end of an answer.
+"""Choosing the token that a fine-tune teaches as the end of an answer.
 
 A base model may come with a chat template whose end token it never saw, as Qwen's do. That token's row of the
 head is then nearly the same as every other unused token's, so no hidden state can single it out, and LoRA
@@ -18,7 +18,7 @@ _SAMPLED_ROWS = 1024
 
 
 def find_answer_end(base: Checkpoint) -> int | None:
-    """None if the chat template's own end token will do."""
+    """The token to end answers with, or None if the chat template's own end token will do."""
     tokenizer = base.tokenizer
     if base.answer_end is not None or not isinstance(tokenizer, HubTokenizer) or tokenizer.end_id is None:
         return base.answer_end
@@ -41,7 +41,10 @@ def stopping_at(tokenizer: HubTokenizer, token: int) -> HubTokenizer:
 
 
 def _distances_to_unused(base: Checkpoint, tokenizer: HubTokenizer, tokens: list[int]) -> list[float]:
-    """The rows that may be unused are those of added tokens and of no token. A new row may be the mean."""
+    """For each token, the distance from its row of the head to the nearest row that may be unused.
+
+    Such rows are those of added tokens and of no token, and the mean, at which a new row may start.
+    """
     head = base.weights["embedding.weight" if base.arch.tied_head else "head.weight"]
     sample = head[:: max(len(head) // _SAMPLED_ROWS, 1)].float()
     mean = sample.mean(0)

@@ -5,11 +5,10 @@ import math
 import torch
 
 from gptcli import runtime
-from gptcli.model.lora import lora_parameters
 from gptcli.model.transformer import Transformer
 from gptcli.training.logs.events import Estimate, Started
-from gptcli.training.methods.base import Method
-from gptcli.training.planning import sizing
+from gptcli.training.methods.next_token import Method
+from gptcli.training.planning import memory, sizing
 from gptcli.training.planning.execution import ExecutionPlanner
 from gptcli.training.planning.plan import Plan
 
@@ -22,17 +21,14 @@ def parameter_count(plan: Plan) -> int:
 
 def describe(plan: Plan, method: Method, run: str) -> Started:
     train, execution, arch, parameters = plan.config.train, plan.execution, plan.arch, parameter_count(plan)
-    answer_end, progress = plan.dataset.encoder.answer_end, plan.start.progress
-    is_frozen = train.lora or plan.extras.freezes_model
-    trained = lora_parameters(arch, train.lora or 0, train.lora_targets) if is_frozen else parameters
+    answer_end = plan.dataset.encoder.answer_end
     return Started(
         run=run,
         config=plan.config,
         arch=arch,
         tokenizer=plan.tokenizer.kind,
-        chat=bool(plan.chat_template),
         parameters=parameters,
-        trainable_parameters=trained + plan.extras.head_parameters,
+        trainable_parameters=memory.trained_parameters(arch, train, plan.extras, parameters),
         device=f"{runtime.describe_device(execution.device, plan.threads)}, {execution.precision}"
         + (f", frozen weights in {execution.quantize}" if execution.quantize else ""),
         ranks=execution.ranks.size,
@@ -42,14 +38,12 @@ def describe(plan: Plan, method: Method, run: str) -> Started:
         train_tokens=plan.dataset.train_tokens,
         planned_steps=plan.expected_steps,
         epochs=plan.expected_steps * plan.batch_size / plan.train.count,
-        step=progress.step,
-        fraction=progress.fraction,
+        step=plan.start.progress.step,
         engine=execution.engine,
         precision=execution.precision,
         example=plan.dataset.first_example(),
         bare_prompts=plan.dataset.has_examples and not plan.dataset.chat_template,
         needs_prompt=plan.tokenizer.start_id is None,
-        system=plan.corpus.system,
         method=method.name,
         loss_name=method.loss_name,
         details=method.describe(),

@@ -43,10 +43,8 @@ class ExecutionPlanner:
         )
 
     def longest_window(self) -> int:
-        """The model's context, or as much of it as one example can have in the device's memory."""
-        return memory.longest_sequence(
-            self._arch, self._model, self.train, self._device, self._ranks, self._extras, self._as_written
-        )
+        """The model's context, or as much of it as one example can have in memory, if no window is set."""
+        return memory.longest_sequence(self.footprint(), self._device, self._ranks)
 
     def plan(self, batch_size: int, steps: int, length: float, uneven: bool, progress: Progress) -> Execution:
         """`length` is that of an average example, and `uneven` says whether the lengths differ."""

@@ -1,4 +1,4 @@
-"""How much memory a run needs on each device, worked out before anything is allocated."""
+"""The memory that a run needs on each device, estimated before anything is allocated."""
 
 import math
 from bisect import bisect_right
@@ -42,11 +42,8 @@ class Footprint(NamedTuple):
     recomputed: Callable[[int], int]  # the same with activation checkpointing
     rows: int  # sequences in one example, which are in memory together
 
-    def at(self, sequences: int, device: torch.device) -> int:
-        return self.fixed + sequences * self.kept(self.context) + _OVERHEAD_BYTES.get(device.type, 0)
-
     def peak(self, execution: Execution, sequences: int) -> int:
-        """The most that a run takes, with this many sequences in an ordinary micro-batch."""
+        """The peak memory of a run, with this many sequences in an ordinary micro-batch."""
         longest_kept = int(min(execution.longest_kept, self.context))
         ordinary = sequences * self.kept(execution.derived_for_length or longest_kept)
         longest = self.rows * max(self.kept(longest_kept), self.recomputed(self.context))
@@ -55,6 +52,13 @@ class Footprint(NamedTuple):
     def room(self, device: torch.device, memory: int) -> float:
         """The bytes that activations may take."""
         return _USABLE_SHARE * (memory - self.fixed - _OVERHEAD_BYTES.get(device.type, 0))
+
+
+def trained_parameters(arch: Architecture, train: TrainConfig, extras: Extras, whole: int = 0) -> int:
+    """`whole` is the exact count of the model's parameters, where that of its matrices will not do."""
+    adapters = lora_parameters(arch, train.lora or 0, train.lora_targets)
+    is_frozen = train.lora or extras.freezes_model
+    return extras.head_parameters + (adapters if is_frozen else whole or arch.matrix_parameters)
 
 
 def footprint(
@@ -69,9 +73,7 @@ def footprint(
     narrow_activations: bool = False,
 ) -> Footprint:
     heads, teacher = extras.head_parameters, extras.teacher
-    is_frozen = bool(train.lora or extras.freezes_model)
-    adapters = lora_parameters(arch, train.lora or 0, train.lora_targets)
-    trained = heads + (adapters if is_frozen else arch.matrix_parameters)
+    is_frozen, trained = train.lora or extras.freezes_model, trained_parameters(arch, train, extras)
     # A trained weight also has a gradient and up to two moments. A frozen one has a copy while it is saved.
     numbers = trained * (4 + bool(train.average))
     if narrow_base:  # 16 bits each, but for the embedding in 32 and a passing copy of the head
@@ -117,9 +119,7 @@ def native_footprint(
 ) -> Footprint:
     """The footprint of a large model in the native kernels, whose threads share one copy of everything."""
     narrow, teacher = 4 if precision == "fp32" else 2, extras.teacher
-    is_frozen = bool(train.lora or extras.freezes_model)
-    adapters = lora_parameters(arch, train.lora or 0, train.lora_targets)
-    trained = extras.head_parameters + (adapters if is_frozen else arch.matrix_parameters)
+    is_frozen, trained = train.lora or extras.freezes_model, trained_parameters(arch, train, extras)
     # Every matrix is packed twice, for the forward and the backward pass. int8 has a scale for each 64.
     packed = 2 * arch.matrix_parameters * (9 / 8 if train.quantize else narrow)
     # A LoRA run frees the blocks' own matrices as it packs them. Any other keeps its module whole.
@@ -189,24 +189,14 @@ def device_memory(device: torch.device, ranks: Ranks) -> int:
     return runtime.total_memory(device) // (ranks.local_size if device.type == "cpu" else 1)
 
 
-def longest_sequence(
-    arch: Architecture,
-    model: ModelConfig,
-    train: TrainConfig,
-    device: torch.device,
-    ranks: Ranks,
-    extras: Extras,
-    as_written: bool,
-) -> int:
+def longest_sequence(needs: Footprint, device: torch.device, ranks: Ranks) -> int:
     """The most tokens of one example, or of each side of a pair, that fit with activation checkpointing.
 
     It follows from the device's total memory, and from `train.parallel`, which should be settled first.
     A model that cannot fit at all still gets a short window, so that `size_passes` names the true cause.
     """
-    unlimited = model.updated(context=arch.context)
-    needs = footprint_on(device, arch, unlimited, train, ranks.size, extras, as_written)
-    room = needs.room(device, device_memory(device, ranks)) / extras.rows
-    return max(_longest(needs.recomputed, room, arch.context), min(SHORT_SEQUENCE, arch.context))
+    room = needs.room(device, device_memory(device, ranks)) / needs.rows
+    return max(_longest(needs.recomputed, room, needs.context), min(SHORT_SEQUENCE, needs.context))
 
 
 def size_passes(
@@ -226,10 +216,8 @@ def size_passes(
     if longest_kept < needs.context:
         _check_fits(needs.fixed + needs.recomputed(needs.context), 1, train, device, memory)
     usual = max(min(usual, longest_kept), 1)
-    fitting, sequences = (
-        fitting_micro_batch(needs._replace(context=usual), train, device, memory),
-        rows * examples,
-    )
+    fitting = fitting_micro_batch(needs._replace(context=usual), train, device, memory)
+    sequences = rows * examples
     return replace(
         execution,
         micro_batch_size=train.micro_batch_size or math.ceil(sequences / math.ceil(sequences / fitting)),

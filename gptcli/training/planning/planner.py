@@ -11,7 +11,7 @@ from gptcli.model.architecture import Architecture
 from gptcli.tokenizer.base import Tokenizer
 from gptcli.tokenizer.huggingface import HubTokenizer
 from gptcli.training.distributed.ranks import Ranks
-from gptcli.training.methods.base import Method
+from gptcli.training.methods.next_token import Method
 from gptcli.training.planning import memory, sizing
 from gptcli.training.planning.answer_end import find_answer_end, stopping_at
 from gptcli.training.planning.execution import ExecutionPlanner
@@ -53,7 +53,7 @@ class Planner:
         self.config = self.config.updated(model=self.method.size_model(self.compute))
         context = self._fit_context(dataset, sizing.context_length(self.compute, dataset.needed_context()))
         arch = sizing.architecture_of(self.config.model, vocab_size)
-        return self._finish(arch, tokenizer, template, dataset, context)
+        return self._complete_plan(arch, tokenizer, template, dataset, context)
 
     def _for_existing_model(self, base: Checkpoint) -> Plan:
         arch, tokenizer, answer_end = base.arch, base.tokenizer, base.answer_end
@@ -65,9 +65,11 @@ class Planner:
         window = self.method.recipe(dataset).context(arch)
         if dataset.needed_context() > window and self.config.model.context is None:
             window = min(dataset.needed_context(), self._execution_planner(arch).longest_window())
-        return self._finish(arch, tokenizer, base.chat_template, dataset, self._fit_context(dataset, window))
+        return self._complete_plan(
+            arch, tokenizer, base.chat_template, dataset, self._fit_context(dataset, window)
+        )
 
-    def _finish(
+    def _complete_plan(
         self, arch: Architecture, tokenizer: Tokenizer, template: str | None, dataset: Dataset, context: int
     ) -> Plan:
         """With the model settled, derive the batch, the steps, the rates and how to compute them."""
@@ -85,7 +87,7 @@ class Planner:
             timed=train.time is not None,
             on_gpu=self.ranks.device(train.device).type == "cuda",
         )
-        batch_size = train.batch_size or max(_even(min(recipe.batch_size(work), count)), ranks)
+        batch_size = train.batch_size or max(_even_batch_size(min(recipe.batch_size(work), count)), ranks)
         memory.check_batch_fits(batch_size, context)
 
         if train.epochs is not None:
@@ -159,7 +161,7 @@ class Planner:
         return context
 
     def _execution_planner(self, arch: Architecture) -> ExecutionPlanner:
-        """Making one settles `train.parallel`."""
+        """The execution planner for the config so far. Making it settles `train.parallel`."""
         planner = ExecutionPlanner(self.config, arch, self.method.extras(arch), self.ranks)
         self.config = self.config.updated(train=planner.train)
         return planner
@@ -174,7 +176,7 @@ class Planner:
         return kept | {key: value for key, value in prompting.items() if value}
 
     def _affordable_val_bytes(self, dataset: Dataset, work: Workload) -> int | None:
-        """How much validation text the time budget can score. None: all of it."""
+        """The bytes of validation text that the time budget can score. None: all of them."""
         # A token costs a third of training on it, and is read twice. Rank 0 scores alone.
         share = 1.5 * _TIME_FOR_THE_FINAL_SCORE * work.affordable / self.ranks.size / dataset.val_tokens
         size = max(share * self.corpus.val_bytes, _LEAST_VAL_BYTES)
@@ -187,7 +189,7 @@ class Planner:
         return round(size)
 
 
-def _even(sequences: float) -> int:
+def _even_batch_size(sequences: float) -> int:
     """A batch size that threads can share evenly."""
     unit = 8 if sequences >= 24 else 4 if sequences >= 8 else 2 if sequences >= 2 else 1
     return max(round(sequences / unit), 1) * unit

@@ -134,7 +134,7 @@ class FineTuning(Recipe):
 
 
 def _repetition(epochs: float) -> float:
-    """0 up to three epochs, while the text is still fresh, and 1 at about twenty."""
+    """A measure of how often the text repeats: 0 up to three epochs, and 1 at about twenty."""
     return min(math.log(max(epochs / 3, 1), 7), 2.0)
 
 

@@ -1,4 +1,4 @@
-"""What the user asked for, checked against the run folder: a new run, or one to resume."""
+"""The user's request, checked against the run folder: a new run, or one to resume."""
 
 import re
 from dataclasses import dataclass, replace
@@ -28,7 +28,7 @@ class Request:
 
     @property
     def is_from_scratch(self) -> bool:
-        """Whether it needs a new tokenizer, as it has no model to take one from."""
+        """Whether the run needs a new tokenizer, as it has no model to take one from."""
         train = self.config.train
         return self.resumes is None and train.start_from is None and train.teacher is None
 
@@ -47,20 +47,20 @@ def make_request(given: Config, out: Path | None, resume: Path | None, resume_if
                 f"{resume} has no checkpoint to resume. Start it again with its first command line "
                 f"and --out {quoted(resume)} --resume-if-exists."
             )
-        return _resuming(given, folder)
+        return _resume_request(given, folder)
 
     if resume_if_exists and out is None:
         raise InputError("--resume-if-exists needs --out, to know where to look.")
     if out is None:
-        return Request(_checked(given), None)
+        return Request(_checked_new_config(given), None)
     folder = RunFolder(out)
     if not (resume_if_exists and folder.exists()):
         folder.check_unused()
     elif folder.saved_steps():
-        return _resuming(given, folder)
+        return _resume_request(given, folder)
     elif folder.read_record().summary is not None:
         raise InputError(f"{out} holds a finished run whose checkpoints are gone. Choose another --out.")
-    return Request(_checked(given), folder, may_restart=resume_if_exists)
+    return Request(_checked_new_config(given), folder, may_restart=resume_if_exists)
 
 
 def finished_summary(request: Request) -> Summary | None:
@@ -117,7 +117,7 @@ def _slug(name: str) -> str:
     return re.sub(r"\W+", "-", name)[:40].strip("-") or "run"
 
 
-def _checked(config: Config) -> Config:
+def _checked_new_config(config: Config) -> Config:
     train = config.train
     if train.lora is not None and train.start_from is None:
         raise InputError("--lora adapts a trained model. Name one with --from.")
@@ -137,7 +137,7 @@ def _checked(config: Config) -> Config:
     return config
 
 
-def _resuming(given: Config, folder: RunFolder) -> Request:
+def _resume_request(given: Config, folder: RunFolder) -> Request:
     record = folder.read_record()
     stored = folder.read_config()
     resolved = stored.flat()
@@ -158,12 +158,12 @@ def _resuming(given: Config, folder: RunFolder) -> Request:
             )
     names_data = any(setting.key.startswith("data.") for setting in changes)
     if record.summary is None:
-        _keep_versions(given.data.path, stored.data.path)
-        _keep_versions(given.data.val, stored.data.val)
+        _pin_urls(given.data.path, stored.data.path)
+        _pin_urls(given.data.val, stored.data.val)
     return Request(load_config(stored, changes), folder, resumes=record, names_data=names_data)
 
 
-def _keep_versions(given: list[str], stored: list[str]) -> None:
+def _pin_urls(given: list[str], stored: list[str]) -> None:
     """Pin a URL that is named again, perhaps with a new signature, to what it held when the run began."""
     for new, old in zip(given, stored, strict=False):
         if isinstance(new, Url) and isinstance(old, Url) and new.name == old.name and old.pin and not new.pin:

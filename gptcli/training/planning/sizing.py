@@ -85,12 +85,12 @@ def vocabulary_size(compute: float, corpus_bytes: int) -> int:
 
 
 def vocabulary_sample_bytes(seconds: float | None) -> int:
-    """How much text to learn merges from. More would change little, and eat into a short budget."""
+    """The bytes of text to learn merges from. More would change little, and eat into a short budget."""
     return int(min(max(50_000 * (seconds or math.inf), 1e6), 32e6))
 
 
 def context_length(compute: float, needed: int = 0) -> int:
-    """`needed` is the examples' length: a model that never sees the question cannot learn to answer it."""
+    """A new model's context. It holds examples of `needed` tokens, so that no answer loses its question."""
     fitting = 2 ** math.ceil(math.log2(min(max(needed, 1), LONGEST_NEW_CONTEXT)))
     return max(_power_of_two(44 * (compute / _TERA) ** 0.25, 32, 2048), fitting)
 
@@ -123,7 +123,8 @@ def size_model(
 
 def architecture_of(model: ModelConfig, vocab_size: int) -> Architecture:
     """The architecture of a sized model: its family's switches, and its own shape."""
-    keys = model.model_dump(include=ARCHITECTURE_KEYS) | {"mixers": tuple(model.mixers or ["attention"])}
+    keys = model.model_dump(include=ARCHITECTURE_KEYS)
+    keys["mixers"] = tuple(model.mixers or ["attention"])
     preset = FAMILIES[model.family or "modern"]
     return Architecture(**preset | keys, vocab_size=vocab_size, head_dim=keys["width"] // keys["heads"])
 

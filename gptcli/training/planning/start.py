@@ -1,4 +1,4 @@
-"""What a run starts from: random weights, its own last checkpoint, `--from`, or layers of its teacher."""
+"""A run's starting point: random weights, its own last checkpoint, `--from`, or layers of its teacher."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -39,14 +39,16 @@ class Start:
 
 def load_start(config: Config, resumes: Path | None = None) -> Start:
     """Load the models that a run begins with. `resumes` is its own last checkpoint, if it has one."""
-    teacher = load_teacher(config)
+    teacher = None if config.train.teacher is None else load_model(config.train.teacher)
+    if teacher is not None:
+        teacher.check()
     if resumes is not None:
         own = load_checkpoint(resumes)
         if difference := edits.differs_from(own.edits):
             notes.warning(f"{resumes.parent.parent} {difference}. The run goes on with this code.")
         start = Start(own, teacher, _progress_of(resumes), resumes)
         if config.train.lora and config.train.start_from and start.progress.stop_reason is None:
-            return _with_base(start, config.train.start_from)
+            return _resumed_from_base(start, config.train.start_from)
         return start
     if teacher is not None and config.train.teacher_layers:
         return Start(with_only_layers(teacher, config.train.teacher_layers), teacher)
@@ -64,7 +66,7 @@ def load_start(config: Config, resumes: Path | None = None) -> Start:
     return Start(checkpoint, teacher, base=_as_base(name, checkpoint), kept_base=kept)
 
 
-def _with_base(start: Start, name: str) -> Start:
+def _resumed_from_base(start: Start, name: str) -> Start:
     """A LoRA run resumes from its base, and finds its adapters in its trainer state."""
     own, base = start.checkpoint, Base(lasting_name(name))
     assert own is not None and start.resumes is not None
@@ -86,18 +88,18 @@ def _as_base(name: str, model: Checkpoint) -> Base:
 
 
 def load_start_and_corpus(request: Request) -> tuple[Config, Start, Corpus]:
-    """For a run that resumes, or has `--from` or a teacher. It takes their data unless it names its own."""
+    """Load a run that resumes, or has `--from` or a teacher. It takes their data unless it names its own."""
     config = request.config
     if request.folder is not None and request.resumes is not None:
         corpus = read_resumed_corpus(request)
-        start = load_start(config, _latest(request.folder))
+        start = load_start(config, _last_checkpoint(request.folder))
         return config, dataclasses.replace(start, is_legacy=request.resumes.format_version == 1), corpus
 
     start = load_start(config)
     if start.checkpoint is not None:
-        _refuse_changes(config, start.checkpoint, ("model", "tokenizer"))
+        _refuse_shape_changes(config, start.checkpoint, ("model", "tokenizer"))
     elif start.teacher is not None:
-        _refuse_changes(config, start.teacher, ("tokenizer",))
+        _refuse_shape_changes(config, start.teacher, ("tokenizer",))
 
     name = config.train.start_from or config.train.teacher or ""
     run = run_of(name)
@@ -113,7 +115,9 @@ def load_start_and_corpus(request: Request) -> tuple[Config, Start, Corpus]:
         and run.saved_steps()
         and corpus.fingerprint == run.read_record().data_fingerprint
     ):
-        start.progress.sequences = _progress_of(_latest(run)).sequences  # go on to text that it has not seen
+        start.progress.sequences = _progress_of(
+            _last_checkpoint(run)
+        ).sequences  # go on to text that it has not seen
     return config, start, corpus
 
 
@@ -131,14 +135,6 @@ def _inherit_data(config: Config, name: str, run: RunFolder | None) -> tuple[Con
             f"gptcli train TEXT {flag} {quoted(name)}"
         )
     return config.model_copy(update={"data": data}), corpus
-
-
-def load_teacher(config: Config) -> Checkpoint | None:
-    if config.train.teacher is None:
-        return None
-    teacher = load_model(config.train.teacher)
-    teacher.check()
-    return teacher
 
 
 def with_only_layers(teacher: Checkpoint, layers: Sequence[int]) -> Checkpoint:
@@ -162,7 +158,7 @@ def with_only_layers(teacher: Checkpoint, layers: Sequence[int]) -> Checkpoint:
     return dataclasses.replace(teacher, source=source, arch=arch, weights=weights, future={})
 
 
-def _latest(run: RunFolder) -> Path:
+def _last_checkpoint(run: RunFolder) -> Path:
     return run.checkpoint(run.saved_steps()[-1])
 
 
@@ -175,7 +171,7 @@ def _progress_of(folder: Path) -> Progress:
         raise InputError(f"{folder} does not say how far training had come, so it cannot go on.") from None
 
 
-def _refuse_changes(config: Config, checkpoint: Checkpoint, sections: tuple[str, ...]) -> None:
+def _refuse_shape_changes(config: Config, checkpoint: Checkpoint, sections: tuple[str, ...]) -> None:
     arch, tokenizer = checkpoint.arch, checkpoint.tokenizer
     fixed = {f"model.{name}": getattr(arch, name) for name in ARCHITECTURE_KEYS - {"context"} | {"family"}}
     fixed["model.mixers"] = list(arch.mixers)

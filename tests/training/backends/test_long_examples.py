@@ -53,10 +53,9 @@ def sized(context, length=60, pairs=False, device=CPU, **train):
 
 
 def longest(pairs=False):
-    config = config_of(None)
-    return memory.longest_sequence(
-        SMOLLM2, config.model, config.train, CPU, Ranks(), Extras(rows=1 + pairs), False
-    )
+    config, extras = config_of(None), Extras(rows=1 + pairs)
+    needs = memory.footprint_on(CPU, SMOLLM2, config.model, config.train, 1, extras, whole_logits=False)
+    return memory.longest_sequence(needs, CPU, Ranks())
 
 
 def test_the_longest_sequence_follows_the_memory_up_to_the_context(with_memory):

@@ -74,9 +74,7 @@ def test_what_fits_a_card_with_a_narrow_base(arch, gigabytes, monkeypatch):
         config = load_config({"model": {"context": 2048}, "train": {"from": "base", "lora": 8} | keys})
         needs = memory.footprint_on(CUDA, arch, config.model, config.train, 1, Extras(), whole_logits=False)
         execution = memory.size_passes(Execution(device=CUDA), needs, config.train, 16, 300)
-        assert (
-            memory.longest_sequence(arch, config.model, config.train, CUDA, Ranks(), Extras(), False) >= 1700
-        )
+        assert memory.longest_sequence(needs._replace(context=arch.context), CUDA, Ranks()) >= 1700
         return needs.peak(execution, execution.micro_batch_size)
 
     assert 2 * arch.matrix_parameters < peak() < gigabytes * 10**9

@@ -13,7 +13,7 @@ from gptcli.checkpoint.format import save_checkpoint
 from gptcli.data.batches import Batch
 from gptcli.engines.base import Feed
 from gptcli.training import methods
-from gptcli.training.methods.next_token import NextTokenPrediction
+from gptcli.training.methods.next_token import Method
 from gptcli.training.objective import Objective
 from gptcli.training.policy import Policy
 from tests.support import tiny_checkpoint
@@ -35,7 +35,7 @@ class ReinforceLoss(Objective):
         return (run.token_losses(run.hidden(inputs), targets)[:, 0] * advantages).sum()
 
 
-class EvenTokens(NextTokenPrediction):
+class EvenTokens(Method):
     """The model writes one token after a prompt of one, and is rewarded if its id is even."""
 
     name, maximises = "even_tokens", "reward"
