@@ -6,9 +6,10 @@ import numpy as np
 
 from gptcli.data.batches import ExampleRows, PairRows, Sequences, TextWindows
 from gptcli.data.corpus import Corpus
+from gptcli.data.corpus.resplitting import resplit_to_fit
 from gptcli.data.corpus.token_stores import Examples, TokenStores
 from gptcli.data.example_tokens import ExampleEncoder
-from gptcli.data.fitting import Counts
+from gptcli.data.fitting import Counts, fit
 from gptcli.data.tokens import SPELLED_NOTE
 from gptcli.errors import InputError, notes
 from gptcli.tokenizer.base import Tokenizer
@@ -63,7 +64,7 @@ class ExampleDataset:
     has_examples = True
 
     def __init__(self, corpus: Corpus, stores: TokenStores, encoder: ExampleEncoder) -> None:
-        self._name, self._has_pairs, self._stores = corpus.name, corpus.has_pairs, stores
+        self._corpus, self._stores = corpus, stores
         self.encoder = encoder
         self._examples = stores.examples(encoder, None)
         self.chat_template = encoder.template if self._examples["training"].is_chat else None
@@ -71,7 +72,7 @@ class ExampleDataset:
             self.chat_template = encoder.tool_template
         for part, examples in self._examples.items():
             if not examples.has_answers:
-                raise InputError(examples.counts.why_empty(part, self._name))
+                raise InputError(examples.counts.why_empty(part, self._corpus.name))
 
     @property
     def counts(self) -> dict[str, Counts]:
@@ -100,10 +101,11 @@ class ExampleDataset:
     def fit_context(self, wanted: int, *, may_shrink: bool) -> int:
         """Fit the examples into this context. Short ones are padded only to the longest beside them."""
         if self.needed_context() > wanted:
+            resplit_to_fit(self._corpus, lambda document: fit(document, self.encoder, wanted))
             self._examples = self._stores.examples(self.encoder, wanted)
         for part, counts in self.counts.items():
             if not counts.examples:
-                raise InputError(counts.why_empty(part, self._name, wanted, may_shrink=may_shrink))
+                raise InputError(counts.why_empty(part, self._corpus.name, wanted, may_shrink=may_shrink))
         for warning in sum(self.counts.values(), Counts()).warnings(wanted):
             notes.warning(warning)
         return wanted
@@ -124,7 +126,7 @@ class ExampleDataset:
     def rows_of(self, examples: Examples, context: int, pairs: bool) -> np.ndarray:
         """The start and the end of each sequence, or with `pairs` of both sides of each pair."""
         rows = examples.rows
-        return rows.reshape(-1, 2, 2) if pairs else rows[::2] if self._has_pairs else rows
+        return rows.reshape(-1, 2, 2) if pairs else rows[::2] if self._corpus.has_pairs else rows
 
 
 Dataset = TextDataset | ExampleDataset

@@ -15,9 +15,10 @@ import numpy as np
 from gptcli.checkpoint.without_weights import ModelWithoutWeights
 from gptcli.config.schema import Config
 from gptcli.data.corpus.reading import Corpus, load_corpus, open_readers
+from gptcli.data.corpus.resplitting import resplit_to_fit
 from gptcli.data.example_tokens import TEXT_WINDOW, Encoded, ExampleEncoder, Stretches
 from gptcli.data.examples import Document, Example
-from gptcli.data.fitting import LONGEST_NEW_CONTEXT, TOO_LONG, Counts, fit
+from gptcli.data.fitting import LONGEST_NEW_CONTEXT, TOO_LONG, Counts, Fitted, fit
 from gptcli.data.readers.report import Note, counts
 from gptcli.data.tokens import SPELLED_NOTE, settle_control_tokens
 from gptcli.errors import InputError
@@ -103,6 +104,8 @@ class DataView:
     def items(self, whole: int | None) -> Iterator[Seen]:
         """In file order. Past the first `whole`, a long document comes with only its beginning."""
         corpus = self._corpus
+        if corpus and self.are_examples:
+            resplit_to_fit(corpus, self._fit)
         held_out = corpus.val if corpus and self.are_examples else []
         is_apart = corpus is not None and corpus.validation_is_given
         held_keys = set() if is_apart else set(map(_key, held_out))
@@ -236,14 +239,17 @@ class DataView:
             return total.cut + total.left_out.get(TOO_LONG, 0)
         return sum(length > context + 1 for length in self._lengths)  # the last token is only a target
 
-    def _example(self, document: Document, part: str) -> Seen | None:
+    def _fit(self, document: Document) -> Fitted:
         fitted = fit(document, self._encoder, None)
         longest = max((each.length for each in fitted.sequences), default=0)
         self._needed = max(self._needed, longest)
         surely_fits = min(self._config.model.context or TEXT_WINDOW, self._model.context or TEXT_WINDOW)
         if longest > surely_fits and longest > self._limit:
             fitted = fit(document, self._encoder, self._limit)
-        self._fitted[part].add(fitted)
+        return fitted
+
+    def _example(self, document: Document, part: str) -> Seen | None:
+        self._fitted[part].add(fitted := self._fit(document))
         self._totals["misses_controls"] += self._encoder.misses_controls(document)
         if fitted.left_out:
             return None

@@ -7,6 +7,8 @@ import pytest
 import gptcli
 from gptcli.checkpoint.format import save_checkpoint
 from gptcli.checkpoint.runs import RunFolder
+from gptcli.config.schema import DataConfig
+from gptcli.data.corpus import read_corpus
 from gptcli.tokenizer.huggingface import HubTokenizer
 from tests.data.files import INPUTS, write_records
 from tests.pretrained import CHAT_TEMPLATE, definition
@@ -92,6 +94,16 @@ def test_chats_and_pairs_that_are_too_long_for_the_window(inspect, kind, context
     records = [kind(record) for number in range(6) for record in chats(number)]
     seen = agreed(inspect, write_records("a.jsonl", *records), context)
     assert (seen["examples"], seen["cut"], seen["left_out"]) == (12, 6, {TOO_LONG: 6})
+
+
+@pytest.mark.parametrize("kind", [dict, as_pair])
+def test_where_all_held_out_examples_are_too_long_others_are_held_out(inspect, kind):
+    records = [chat(f"q{number}", "a") for number in range(2)]
+    records += [chat(f"{number} {LONG}", "a") for number in range(7)]
+    name = write_records("a.jsonl", *map(kind, records))
+    assert all(LONG in example.text for example in read_corpus(DataConfig(path=[name])).val)
+    seen = agreed(inspect, name)
+    assert [seen[key] for key in COUNTS] == [1, 1, 0, {TOO_LONG: 7}]
 
 
 def test_a_given_validation_file_and_texts_among_examples(inspect):

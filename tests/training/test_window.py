@@ -5,10 +5,12 @@ import pytest
 
 import gptcli
 from gptcli import InputError
+from gptcli.config.schema import DataConfig
 from gptcli.data.batches import IGNORED
+from gptcli.data.corpus import read_corpus
 from tests.pretrained import CHAT_TEMPLATE
 from tests.support import prose
-from tests.training.tiny_runs import Watched, chat, make_base, records_file, same_weights, tune
+from tests.training.tiny_runs import Watched, chat, make_base, records_file, same_weights, signal_at, tune
 
 SHORT = [chat(f"Who crosses bridge {number}?", "The miller") for number in range(8)]
 
@@ -81,6 +83,17 @@ def test_data_in_which_nothing_fits_is_refused():
     make_base(CHAT_TEMPLATE)
     with pytest.raises(InputError, match=r"Every training example .* is too long for the context of 64"):
         tune(chat(f"{number} " * 80, "No") for number in range(10))
+
+
+def test_a_run_whose_first_held_out_examples_were_too_long_resumes_on_the_same_ones():
+    make_base(CHAT_TEMPLATE)
+    records = [*SHORT[:3], *(chat(f"{number}? " * 80, "No") for number in range(30))]
+    first_split = read_corpus(DataConfig(path=[records_file(records)]))
+    assert all(example.text.endswith("No") for example in first_split.val)
+    whole = tune(records, "whole")
+    with pytest.raises(gptcli.Interrupted):
+        tune(records, on_event=signal_at(3))
+    assert gptcli.train(resume="run").val_loss == whole.val_loss and same_weights("whole", "run")
 
 
 def test_a_conversation_over_the_context_loses_its_oldest_turns_and_none_of_its_answers():

@@ -44,14 +44,13 @@ class TokenStores:
         self.misses_controls = False  # whether any that the text spells out were read as characters
         self._threads = threads
         self._dtype = np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4")
-        self._parts = {"training": corpus.training, "validation": corpus.validation}
-        definition = hashlib.sha256(json.dumps(tokenizer.to_json(), sort_keys=True).encode()).hexdigest()
-        self._inputs = [
-            corpus.fingerprint,
-            definition,
-            [len(part.examples) for part in self._parts.values()],
-            self.control_tokens,
-        ]
+        self._corpus = corpus
+        definition = json.dumps(tokenizer.to_json(), sort_keys=True)
+        self._tokenizer_hash = hashlib.sha256(definition.encode()).hexdigest()
+
+    @property
+    def _parts(self) -> dict[str, CorpusPart]:
+        return {"training": self._corpus.training, "validation": self._corpus.validation}
 
     def streams(self, encoder: TextEncoder) -> dict[str, np.ndarray]:
         """Each part's tokens in a row: the start token, the first document, end-of-text, and so on."""
@@ -107,7 +106,9 @@ class TokenStores:
 
     def _stored(self, inputs: object, build: Build) -> Store:
         size = sum(part.size for part in self._parts.values())
-        store = stored("tokens", [self._inputs, inputs], build, input_bytes=size)
+        split = [len(part.examples) for part in self._parts.values()]  # which `resplit_to_fit` may change
+        key = [self._corpus.fingerprint, self._tokenizer_hash, split, self.control_tokens]
+        store = stored("tokens", [key, inputs], build, input_bytes=size)
         self.misses_controls = store.facts["misses_controls"]
         return store
 
