@@ -3,6 +3,7 @@
 import csv
 import json
 from pathlib import Path
+from random import Random
 
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -15,9 +16,6 @@ from tests.fuzzing.data import CASES, SEEDS, read
 seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 CHUNK = 1 << 16  # the readers take this many characters at a time
 TEXTS = st.lists(st.text('ab ,;\t\n"\\é🙂[]{}', min_size=1).filter(str.strip), min_size=1, max_size=5)
-EDITS = st.tuples(
-    st.integers(0, 999), st.integers(0, 3), st.binary(max_size=3)
-)  # position, length, new bytes
 
 
 def texts_in(name, by_line=False):
@@ -41,20 +39,17 @@ def test_every_undamaged_file_is_read(tmp_path_factory):
 
 
 def test_a_damaged_file_is_read_or_refused(tmp_path_factory):
-    were_read = []  # of the files that the edits changed
-
-    @settings(seeded, max_examples=300)
-    @given(st.sampled_from(SEEDS), st.lists(EDITS, max_size=3))
-    def try_one(seed, edits):
+    """The edits do not come from hypothesis, whose inputs depend on which modules are loaded."""
+    random, were_read = Random(0), []
+    for seed in random.choices(SEEDS, k=300):
         data = bytearray(seed)
-        for position, length, replacement in edits:
-            start = position % (len(data) + 1)
-            data[start : start + length] = replacement
+        for _ in range(random.randint(1, 3)):
+            start = random.randrange(len(data) + 1)
+            alphabet = random.choice([seed, seed, range(256)])  # random bytes are seldom valid UTF-8
+            data[start : start + random.randrange(4)] = random.choices(alphabet, k=random.randrange(4))
         result = outcome(bytes(data), tmp_path_factory.mktemp("input"))
         if data != seed:
             were_read.append(result == "read")
-
-    try_one()
     assert were_read.count(True) >= 10 and were_read.count(False) >= 10
 
 
