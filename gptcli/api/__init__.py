@@ -1,1 +1,1 @@
-"""The Python API: loading, generating, scoring, training and exporting. The commands call it too."""
+"""The Python API: loading, generating, scoring and training. The commands call it too."""

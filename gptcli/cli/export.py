@@ -8,8 +8,8 @@ from gptcli.cli import options, terminal
 from gptcli.cli.meter import byte_size
 from gptcli.cli.options import Flags, config_flags, option
 from gptcli.errors import InputError
+from gptcli.export.destination import check_destination
 from gptcli.shell import quoted
-from gptcli.storage.atomic import check_parents
 
 
 @config_flags(
@@ -48,44 +48,42 @@ def export(
     if dtype is not None and quantize is not None:
         raise InputError("Give --dtype or --quantize, not both.")
     if kind in ("hf", "peft") and quantize is not None:
-        raise InputError(
-            f"--format {kind} holds no quantised weights. Use --dtype bf16, or --format gguf or gptcli."
-        )
+        raise InputError(f"--format {kind} holds no quantised weights. Use gguf or gptcli, or --dtype bf16.")
     if kind != "ollama" and flags.keys["system"] is not None:
         raise InputError("--system is for --format ollama. The other formats have no place for it.")
-    calibrates = quantize == "int4"
-    if not calibrates and flags.keys["calibration"] is not None:
+    if quantize != "int4" and flags.keys["calibration"] is not None:
         raise InputError("--calibration is for --quantize int4. Add that, or leave it out.")
     settings = flags.config("generate").generate
-    if os.path.lexists(out):  # before torch and a model are loaded for nothing
-        raise InputError(f"{out} exists already, and an export never overwrites. Give --out a new name.")
-    check_parents(out)
+    calibration = settings.calibration if quantize == "int4" else None
+    check_destination(out)  # before torch and a model are loaded for nothing
 
     from gptcli import runtime
-    from gptcli.api import exporting
     from gptcli.checkpoint.locating import load_model, name_or_newest
+    from gptcli.export import huggingface, own_format, peft
 
     runtime.pick_device(settings.device)
+    command = f"gptcli generate -m {quoted(out)}"
     with runtime.torch_threads(settings.threads or runtime.default_threads()):
         checkpoint = load_model(name_or_newest(settings.model or settings.adapter), settings.adapter)
-        exporting.export(
-            checkpoint, out, kind, dtype, quantize, settings, settings.calibration if calibrates else None
-        )
+        if kind == "gptcli":
+            own_format.export_checkpoint(checkpoint, out, dtype, quantize, calibration)
+        elif kind == "peft":
+            peft.export_peft(checkpoint, out, dtype or "f32")
+        elif kind == "hf":
+            huggingface.export_huggingface(checkpoint, out, dtype or "f32")
+            command = quoted("more" if os.name == "nt" else "cat", out / "README.md")
+            command += "" if os.name == "nt" else "  # how to load it in transformers"
+        elif kind == "gguf":
+            from gptcli.export.gguf import export_gguf, llama_cpp_command
 
-    if kind == "gguf":
-        from gptcli.export.gguf import llama_cpp_command
+            export_gguf(checkpoint, out, quantize or dtype or "f16", calibration)
+            command = llama_cpp_command(checkpoint, out)
+        else:
+            from gptcli.export.ollama import MODELFILE, export_ollama, ollama_name
 
-        command = llama_cpp_command(checkpoint, out)
-    elif kind == "ollama":
-        from gptcli.export.ollama import MODELFILE, ollama_name
-
-        name = ollama_name(out)
-        command = f"ollama create {name} -f {quoted(out / MODELFILE)} && ollama run {name}"
-    elif kind == "hf":
-        command = quoted("more" if os.name == "nt" else "cat", out / "README.md")
-        command += "" if os.name == "nt" else "  # how to load it in transformers"
-    else:
-        command = f"gptcli generate -m {quoted(out)}"
+            export_ollama(checkpoint, out, settings, quantize or dtype or "f16", calibration)
+            name = ollama_name(out)
+            command = f"ollama create {name} -f {quoted(out / MODELFILE)} && ollama run {name}"
     size = sum(file.stat().st_size for file in (out.iterdir() if out.is_dir() else [out]))
     if flags.as_json:
         record = {"model": checkpoint.source, "format": kind, "path": str(out), "bytes": size}

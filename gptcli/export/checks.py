@@ -1,7 +1,6 @@
-"""The checks before an export: that the destination is free, and that the format can hold the model."""
+"""The checks that another program's format can hold a model."""
 
-import os
-from pathlib import Path
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -15,13 +14,11 @@ from gptcli.errors import InputError, notes
 from gptcli.model import edits
 from gptcli.model.architecture import Architecture
 
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
-def check_destination(out: Path) -> None:
-    if os.path.lexists(out):
-        raise InputError(f"{out} exists already, and an export never overwrites. Give --out a new name.")
-    nearest = next((parent for parent in out.parents if os.path.lexists(parent)), None)
-    if nearest is not None and not nearest.is_dir():
-        raise InputError(f"Cannot write {out}: {nearest} is not a folder. Give --out another name.")
+
+def refusal(checkpoint: Checkpoint, reason: str, formats: str = "hf or gptcli") -> InputError:
+    return InputError(f"Cannot export {checkpoint.source}: {reason}. Use --format {formats}.")
 
 
 def check_exportable(checkpoint: Checkpoint, program: str) -> None:
@@ -31,31 +28,27 @@ def check_exportable(checkpoint: Checkpoint, program: str) -> None:
             "Export the model that it was made from."
         )
     if checkpoint.edits and edits.differs_from(checkpoint.edits):
-        raise InputError(
-            f"Cannot export {checkpoint.source}: it was trained with edited model code, which {program} "
-            "does not have. Use --format gptcli, and load the result with that code."
-        )
+        reason = f"it was trained with edited model code, which {program} does not have"
+        raise refusal(checkpoint, reason, "gptcli, and load the result with that code")
     checkpoint.check()
     load_section(SamplingConfig, "generate", checkpoint.generate)  # refuses a value that was edited in
     if obstacle := _unsupported_part(checkpoint.arch):
-        raise InputError(
-            f"Cannot export {checkpoint.source}: {program} has no {obstacle}. "
-            "Use --format gptcli, which holds any model."
-        )
+        raise refusal(checkpoint, f"{program} has no {obstacle}", "gptcli, which holds any model")
     if edit := _edit_that_matters(checkpoint):
-        raise InputError(
-            f"Cannot export {checkpoint.source}: {edit}, and {program} would compute the model without "
-            f"that edit. {'Use' if checkpoint.edits else 'Undo it, or use'} --format gptcli and load the "
-            "result with this same code."
-        )
-
-
-def note_omissions(checkpoint: Checkpoint, program: str) -> None:
+        reason = f"{edit}, and {program} would compute the model without that edit"
+        way_out = "gptcli and load the result with this same code"
+        raise refusal(checkpoint, reason, way_out if checkpoint.edits else f"{way_out}, or undo the edit")
     if checkpoint.future:
         notes.warning(
             f"The future-token heads are left out, as {program} cannot use them. "
             "The model predicts the same; --format gptcli keeps them."
         )
+
+
+def converted(tensors: Mapping[str, Tensor], dtype: str) -> dict[str, Tensor]:
+    for name, tensor in tensors.items():
+        check_range(name, tensor, DTYPES[dtype])
+    return {name: tensor.to(DTYPES[dtype]) for name, tensor in tensors.items()}
 
 
 def check_range(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
@@ -85,9 +78,7 @@ def _unsupported_part(arch: Architecture) -> str | None:
     if mixers := arch.mixers_other_than("attention"):
         return f"mixer like {mixers}"
     if arch.family == "classic":
-        return (
-            "causal model like the classic family, with sinusoidal positions and a norm after each addition"
-        )
+        return "model like the classic family, with sinusoidal positions and a norm after each addition"
     norm = "layer" if arch.family == "gpt2" else "rms"
     if arch.family not in MODEL_TYPES or arch.norm != norm or not arch.norm_first:
         return "model with this mix of positions, norms and MLP"

@@ -1,9 +1,10 @@
 """Exporting a model as one GGUF file, for llama.cpp and the programs built on it."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import gguf
 import numpy as np
@@ -14,15 +15,14 @@ from torch import Tensor
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.huggingface.config import yarn_amplitude
 from gptcli.checkpoint.huggingface.tensors import to_transformers
-from gptcli.errors import InputError, notes
-from gptcli.export.checks import check_destination, check_exportable, check_range, note_omissions
+from gptcli.errors import notes
+from gptcli.export.checks import check_exportable, check_range, refusal
+from gptcli.export.destination import exporting
 from gptcli.export.gguf_int4 import with_q4_0_blocks
 from gptcli.export.gguf_vocabulary import add_vocabulary, splits_as_qwen
 from gptcli.model.architecture import Architecture
 from gptcli.model.positions import inverse_frequencies, rope_tables
-from gptcli.quantization.quantize_key import check_calibration
 from gptcli.shell import quoted
-from gptcli.storage.atomic import atomically
 
 _FORMATS = {
     "f32": (Type.F32, gguf.LlamaFileType.ALL_F32),
@@ -41,32 +41,18 @@ _ARCHITECTURES = {
 
 
 def export_gguf(
-    checkpoint: Checkpoint,
-    out: Path,
-    dtype: Literal["f32", "f16", "bf16"] = "f16",
-    quantize: Literal["int8", "int4"] | None = None,
-    calibration: str | None = None,
+    checkpoint: Checkpoint, out: Path, dtype: str = "f16", calibration: str | None = None
 ) -> None:
-    """Write the file. `quantize` overrides `dtype`, and `calibration` names the text for int4."""
-    check_destination(out)
-    writer = build_gguf(checkpoint, out.stem, dtype, quantize, calibration)
-    with atomically(out) as partial:
+    """`dtype` is a float type, int8 or int4. `calibration` names the text for int4."""
+    writer = build_gguf(checkpoint, out.stem, dtype, calibration)
+    with exporting(out) as partial:
         write_gguf(writer, partial)
-        check_destination(out)  # again, since writing takes time
-    note_omissions(checkpoint, "llama.cpp")
 
 
-def build_gguf(
-    checkpoint: Checkpoint,
-    name: str,
-    dtype: Literal["f32", "f16", "bf16"],
-    quantize: Literal["int8", "int4"] | None,
-    calibration: str | None = None,
-) -> gguf.GGUFWriter:
+def build_gguf(checkpoint: Checkpoint, name: str, dtype: str, calibration: str | None) -> gguf.GGUFWriter:
     """The whole file in memory, so that a refusal comes before anything is written."""
     check_exportable(checkpoint, "llama.cpp")
-    check_calibration(quantize, calibration)
-    wanted, file_type = _FORMATS[quantize or dtype]
+    wanted, file_type = _FORMATS[dtype]
     # Ollama 0.24 splits the text of any "qwen3" model as Qwen does, whatever its file says. llama.cpp's
     # "dots1" with only dense layers is the same block, and for that Ollama follows the file.
     as_dots1 = checkpoint.arch.family == "modern" and not splits_as_qwen(checkpoint.tokenizer)
@@ -80,11 +66,14 @@ def build_gguf(
     _add_sampling(writer, checkpoint)
     _add_shape(writer, checkpoint.arch)
     if as_dots1:
-        _add_no_experts(writer, checkpoint.arch)
+        writer.add_leading_dense_block_count(checkpoint.arch.layers)
+        writer.add_expert_feed_forward_length(0)
+        writer.add_expert_shared_count(0)
+        writer.add_expert_weights_scale(1.0)
     _add_sliding_window(writer, checkpoint)
     _add_rope_scaling(writer, checkpoint)
     add_vocabulary(writer, checkpoint)
-    if quantize == "int4":
+    if dtype == "int4":
         checkpoint = with_q4_0_blocks(checkpoint, calibration)
     _add_tensors(writer, checkpoint, wanted)
     return writer
@@ -100,12 +89,10 @@ class _ArrayWithWriteErrors(np.ndarray):
 def write_gguf(writer: gguf.GGUFWriter, path: Path) -> None:
     for info in writer.tensors[0].values():
         info.tensor = np.asarray(info.tensor).view(_ArrayWithWriteErrors)
-    try:
+    with closing(writer):
         writer.write_header_to_file(path)
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
-    finally:
-        writer.close()
 
 
 def llama_cpp_command(checkpoint: Checkpoint, out: Path) -> str:
@@ -123,15 +110,10 @@ def llama_cpp_command(checkpoint: Checkpoint, out: Path) -> str:
 def _add_sampling(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
     """The model's own settings, which llama.cpp takes as its defaults."""
     own = checkpoint.generate
-    names = {
-        "temperature": "temp",
-        "top_p": "top_p",
-        "min_p": "min_p",
-        "repetition_penalty": "penalty_repeat",
-    }
-    for key, name in names.items():
+    names = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
+    for key in ("temperature", "top_p", "min_p", "repetition_penalty"):
         if key in own:
-            writer.add_float32(f"general.sampling.{name}", own[key])
+            writer.add_float32(f"general.sampling.{names.get(key, key)}", own[key])
     if "top_k" in own:
         writer.add_int32("general.sampling.top_k", min(own["top_k"], checkpoint.arch.vocab_size))
     if "repetition_penalty" in own:  # llama.cpp would look back only 64 tokens
@@ -167,13 +149,6 @@ def _untied_and_ungrouped(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, arch=replace(arch, tied_head=False, kv_heads=arch.heads), weights=weights)
 
 
-def _add_no_experts(writer: gguf.GGUFWriter, arch: Architecture) -> None:
-    writer.add_leading_dense_block_count(arch.layers)
-    writer.add_expert_feed_forward_length(0)
-    writer.add_expert_shared_count(0)
-    writer.add_expert_weights_scale(1.0)
-
-
 def _add_sliding_window(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
     """Add the window, which must be laid out as in Gemma 3, as llama.cpp and Ollama have that built in."""
     arch = checkpoint.arch
@@ -189,14 +164,7 @@ def _add_sliding_window(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None
         writer.add_sliding_window(arch.sliding_window or arch.context)
         return
     if lacking:
-        raise _refusal(checkpoint, lacking)
-
-
-def _refusal(checkpoint: Checkpoint, lacking: str) -> InputError:
-    return InputError(
-        f"Cannot export {checkpoint.source}: llama.cpp has no {checkpoint.arch.family} model with {lacking}. "
-        "Use --format hf or gptcli."
-    )
+        raise refusal(checkpoint, f"llama.cpp has no {arch.family} model with {lacking}")
 
 
 def _add_rope_scaling(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
@@ -215,7 +183,9 @@ def _add_rope_scaling(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
         slowdown = inverse_frequencies(arch.head_dim, arch.rope_theta) / rope_tables(arch)[0]
         writer.add_tensor("rope_freqs.weight", slowdown.numpy())
     else:
-        raise _refusal(checkpoint, f"these settings of {scaling.kind} RoPE scaling")
+        raise refusal(
+            checkpoint, f"llama.cpp has no {arch.family} model with this {scaling.kind} RoPE scaling"
+        )
 
 
 def _add_tensors(writer: gguf.GGUFWriter, checkpoint: Checkpoint, wanted: Type) -> None:

@@ -8,6 +8,7 @@ import gguf
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.errors import InputError, notes
+from gptcli.export.checks import refusal
 from gptcli.export.vocabulary import as_hub_tokenizer, stop_ids
 from gptcli.tokenizer.base import END_OF_TEXT, Tokenizer
 from gptcli.tokenizer.chat import ChatFormat
@@ -39,7 +40,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
     if tokenizer.byte_level:
         split = _TIKTOKEN_SPLITS.get(checkpoint.tokenizer.kind) or _split_name(tokenizer)
         if split is None:
-            raise _refusal(checkpoint, "has a fixed list of ways to split text into words, without this one")
+            raise refusal(checkpoint, "llama.cpp cannot split text into words as this tokenizer does")
         if tokenizer.steps("normalizer"):
             notes.warning(
                 "llama.cpp does not normalise text, so give it this model's prompts in Unicode NFC."
@@ -91,13 +92,13 @@ def _split_name(tokenizer: HubTokenizer) -> str | None:
 
 def _check_sentencepiece(checkpoint: Checkpoint, tokenizer: HubTokenizer, model: dict[str, Any]) -> None:
     if not model.get("byte_fallback") or any(f"<0x{byte:02X}>" not in model["vocab"] for byte in range(256)):
-        raise _refusal(checkpoint, "needs a token for every byte, and this vocabulary holds only characters")
+        raise refusal(checkpoint, "llama.cpp needs a token for every byte, and these are only characters")
     steps = tokenizer.steps("normalizer") + tokenizer.steps("pre_tokenizer")
     at_spaces = [step["type"] for step in steps if step.get("pattern") == {"String": " "}]
     # Gemma splits at spaces after it has replaced them all, which does nothing.
     idle = {"Split"} if at_spaces == [step["type"] for step in steps] == ["Replace", "Split"] else set()
     if others := {step["type"] for step in steps} - idle - {"Prepend", "Replace", "Metaspace"}:
-        raise _refusal(checkpoint, f"does not apply this tokenizer's {min(others)} step")
+        raise refusal(checkpoint, f"llama.cpp does not apply this tokenizer's {min(others)} step")
 
 
 def _token_type(tokenizer: HubTokenizer, token: int, spelling: str | None) -> gguf.TokenType:
@@ -117,9 +118,9 @@ def _token_type(tokenizer: HubTokenizer, token: int, spelling: str | None) -> gg
 
 def _add_special_tokens(writer: gguf.GGUFWriter, checkpoint: Checkpoint, tokenizer: HubTokenizer) -> None:
     if tokenizer.start_id is None or tokenizer.end_id is None:
-        raise _refusal(checkpoint, "needs an end token, and this tokenizer names none")
+        raise refusal(checkpoint, "llama.cpp needs an end token, and this tokenizer names none")
     if tokenizer.prompt_prefix not in ([], [tokenizer.start_id]):
-        raise _refusal(checkpoint, "can put only BOS before a prompt, and this tokenizer puts something else")
+        raise refusal(checkpoint, "llama.cpp can put only BOS before a prompt, and this tokenizer puts more")
     writer.add_bos_token_id(tokenizer.start_id)
     writer.add_eos_token_id(tokenizer.end_id)
     writer.add_add_bos_token(bool(tokenizer.prompt_prefix) and not _chats_without_bos(checkpoint))
@@ -145,7 +146,3 @@ def _chats_without_bos(checkpoint: Checkpoint) -> bool:
     with suppress(InputError):  # the template demands more of a conversation
         return chat.prompt([{"role": "user", "content": "a"}])[:1] != checkpoint.tokenizer.prompt_prefix
     return False
-
-
-def _refusal(checkpoint: Checkpoint, reason: str) -> InputError:
-    return InputError(f"Cannot export {checkpoint.source}: llama.cpp {reason}. Use --format hf or gptcli.")

@@ -2,9 +2,9 @@
 
 import json
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import torch
+from torch import Tensor
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.format import save_tensors
@@ -12,12 +12,9 @@ from gptcli.checkpoint.huggingface import files
 from gptcli.checkpoint.huggingface.config import DOCUMENTS, config_from_architecture
 from gptcli.checkpoint.huggingface.generation import generation_config
 from gptcli.checkpoint.huggingface.tensors import to_transformers
-from gptcli.errors import InputError
-from gptcli.export.checks import check_destination, check_exportable, check_range, note_omissions
+from gptcli.export.checks import DTYPES, check_exportable, converted, refusal
+from gptcli.export.destination import exporting
 from gptcli.export.vocabulary import as_hub_tokenizer, stop_ids
-from gptcli.storage.atomic import atomically
-
-_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 _CARD = """\
 ---
@@ -60,30 +57,31 @@ tokenizer.apply_chat_template(
 )"""
 
 
-def export_huggingface(
-    checkpoint: Checkpoint, out: Path, dtype: Literal["f32", "f16", "bf16"] = "f32"
-) -> None:
-    check_destination(out)
+def export_huggingface(checkpoint: Checkpoint, out: Path, dtype: str = "f32") -> None:
     check_exportable(checkpoint, "transformers")
     arch = checkpoint.arch
     if arch.family in ("llama", "gemma3") and arch.width % arch.heads:
-        raise InputError(
-            f"Cannot export {checkpoint.source}: transformers has no {arch.family} model whose width is not "
-            "a multiple of its heads. Use --format gguf or gptcli."
-        )
-    for name, tensor in checkpoint.weights.items():
-        check_range(name, tensor, _DTYPES[dtype])
-    tensors = {
-        name: part.to(_DTYPES[dtype]) for name, part in to_transformers(checkpoint.weights, arch).items()
-    }
-    texts = _text_files(checkpoint, out.name, dtype)
-    with atomically(out) as partial:
+        reason = f"transformers has no {arch.family} model whose width is not a multiple of its heads"
+        raise refusal(checkpoint, reason, "gguf or gptcli")
+    tensors = converted(to_transformers(checkpoint.weights, arch), dtype)
+    config = config_from_architecture(arch) | _token_ids(checkpoint)
+    config["torch_dtype"] = str(DTYPES[dtype]).removeprefix("torch.")
+    if checkpoint.documents == "line":
+        config[DOCUMENTS] = "line"
+    card = _model_card(checkpoint, out.name, config["architectures"][0], dtype)
+    texts = {files.CONFIG: _json(config), "README.md": card}
+    texts |= tokenizer_files(checkpoint) | generation_files(checkpoint)
+    write_folder(out, texts, files.WEIGHTS, tensors)
+
+
+def write_folder(
+    out: Path, texts: dict[str, str], weights_file: str, tensors: dict[str, Tensor], **metadata: str
+) -> None:
+    with exporting(out) as partial:
         partial.mkdir()
-        save_tensors(partial / files.WEIGHTS, tensors, {"format": "pt"})
+        save_tensors(partial / weights_file, tensors, {"format": "pt"} | metadata)
         for name, text in texts.items():
             (partial / name).write_text(text, encoding="utf-8", newline="\n")
-        check_destination(out)  # again, since writing takes time
-    note_omissions(checkpoint, "transformers")
 
 
 def tokenizer_files(checkpoint: Checkpoint) -> dict[str, str]:
@@ -111,16 +109,6 @@ def _token_ids(checkpoint: Checkpoint) -> dict[str, Any]:
     tokenizer = as_hub_tokenizer(checkpoint.tokenizer)
     ids = {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id}
     return ids if tokenizer.pad_id is None else ids | {"pad_token_id": tokenizer.pad_id}
-
-
-def _text_files(checkpoint: Checkpoint, name: str, dtype: str) -> dict[str, str]:
-    config = config_from_architecture(checkpoint.arch) | _token_ids(checkpoint)
-    config["torch_dtype"] = str(_DTYPES[dtype]).removeprefix("torch.")
-    if checkpoint.documents == "line":
-        config[DOCUMENTS] = "line"
-    card = _model_card(checkpoint, name, config["architectures"][0], dtype)
-    texts = {files.CONFIG: _json(config), "README.md": card}
-    return texts | tokenizer_files(checkpoint) | generation_files(checkpoint)
 
 
 def _model_card(checkpoint: Checkpoint, name: str, model_class: str, dtype: str) -> str:

@@ -8,16 +8,15 @@ import re
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Literal
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.loading import load_section
 from gptcli.config.schema import SamplingConfig
 from gptcli.errors import InputError, notes
-from gptcli.export.checks import check_destination, note_omissions
+from gptcli.export.checks import refusal
+from gptcli.export.destination import exporting
 from gptcli.export.gguf import build_gguf, write_gguf
 from gptcli.export.vocabulary import as_hub_tokenizer, stop_ids
-from gptcli.storage.atomic import atomically
 from gptcli.tokenizer.chat_sandbox import render
 from gptcli.tokenizer.huggingface import HubTokenizer
 
@@ -43,18 +42,10 @@ _CONVERSATIONS = (
 
 
 def export_ollama(
-    checkpoint: Checkpoint,
-    out: Path,
-    dtype: Literal["f32", "f16", "bf16"] = "f16",
-    quantize: Literal["int8", "int4"] | None = None,
-    sampling: SamplingConfig | None = None,
-    calibration: str | None = None,
+    checkpoint: Checkpoint, out: Path, sampling: SamplingConfig, dtype: str, calibration: str | None
 ) -> None:
     """Write the folder. Keys set in `sampling` override the model's own system prompt and settings."""
-    check_destination(out)
-    given = (
-        sampling.model_dump(include=set(SamplingConfig.model_fields), exclude_unset=True) if sampling else {}
-    )
+    given = sampling.model_dump(include=set(SamplingConfig.model_fields), exclude_unset=True)
     text = modelfile(checkpoint, load_section(SamplingConfig, "generate", checkpoint.generate | given))
     if "system" in checkpoint.generate.keys() - given.keys():
         notes.info(
@@ -62,13 +53,11 @@ def export_ollama(
         )
     # Ollama puts every prompt in the template, if there is one.
     checkpoint = replace(checkpoint, generate=checkpoint.generate | {"chat": True})
-    writer = build_gguf(checkpoint, out.name, dtype, quantize, calibration)
-    with atomically(out) as partial:
+    writer = build_gguf(checkpoint, out.name, dtype, calibration)
+    with exporting(out) as partial:
         partial.mkdir()
         write_gguf(writer, partial / WEIGHTS)
         (partial / MODELFILE).write_text(text, encoding="utf-8", newline="\n")
-        check_destination(out)  # again, since writing takes time
-    note_omissions(checkpoint, "Ollama")
 
 
 def ollama_name(out: Path) -> str:
@@ -100,15 +89,11 @@ def modelfile(checkpoint: Checkpoint, sampling: SamplingConfig) -> str:
         raise InputError(f"{checkpoint.source} has no chat template, so it takes no --system.")
     stops = [tokenizer.control_names[t] for t in stop_ids(checkpoint) if t in tokenizer.control_names]
     stops += sampling.stop
+    lines = [f"FROM ./{WEIGHTS}", *prompting]
     for stop in stops:
         if not _fits_in_quotes(stop):
-            raise InputError(
-                f"A Modelfile cannot hold the stop text {stop!r}. Leave it out of generate.stop."
-            )
-    lines = [f"FROM ./{WEIGHTS}", *prompting]
-    lines += [
-        f'PARAMETER stop "{stop}"' if '"' not in stop else f'PARAMETER stop """{stop}"""' for stop in stops
-    ]
+            raise InputError(f"A Modelfile cannot hold the stop text {stop!r}. Take it out of generate.stop.")
+        lines.append(f'PARAMETER stop "{stop}"' if '"' not in stop else f'PARAMETER stop """{stop}"""')
     lines += [f"PARAMETER {name} {value}" for name, value in parameters.items()]
     return "\n".join(lines) + "\n"
 
@@ -116,7 +101,7 @@ def modelfile(checkpoint: Checkpoint, sampling: SamplingConfig) -> str:
 def _chat_lines(
     checkpoint: Checkpoint, template: str, tokenizer: HubTokenizer, system: str | None
 ) -> list[str]:
-    separators = _separators(template, tokenizer, checkpoint.source)
+    separators = _separators(checkpoint, template, tokenizer)
     bos = "".join(tokenizer.control_names.get(token, "") for token in tokenizer.prompt_prefix)
     if separators["start", "user"].startswith(bos):  # then the GGUF file tells Ollama to add it itself
         separators |= {
@@ -135,7 +120,7 @@ def _chat_lines(
     return [f'TEMPLATE """{_go_template(separators)}"""', *lines]
 
 
-def _separators(template: str, tokenizer: HubTokenizer, source: str) -> Separators:
+def _separators(checkpoint: Checkpoint, template: str, tokenizer: HubTokenizer) -> Separators:
     def prompt(roles: list[str], padding: str = "") -> str:
         messages = [{"role": role, "content": f"gptcliMessage{i}{padding}"} for i, role in enumerate(roles)]
         variables = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
@@ -155,10 +140,8 @@ def _separators(template: str, tokenizer: HubTokenizer, source: str) -> Separato
         if in_order and [found[pair] for pair in pairs] == between:
             separators = found
         elif number < 2:
-            raise InputError(
-                f"Cannot export {source} for Ollama: its chat template does not write each turn in the same "
-                "way. Use --format gguf, and llama.cpp with --jinja."
-            )
+            reason = "Ollama needs a chat template that writes each turn in the same way"
+            raise refusal(checkpoint, reason, "gguf, and llama.cpp with --jinja")
     if ("start", "system") not in separators:
         notes.warning(
             "The chat template has no fixed place for a system message, so Ollama will leave one out."

@@ -14,25 +14,22 @@ from torch import Tensor
 
 from gptcli.checkpoint.adapters import Adapters, Base, weights_sha256
 from gptcli.checkpoint.contents import Checkpoint
-from gptcli.checkpoint.format import save_tensors
 from gptcli.checkpoint.huggingface import files
 from gptcli.checkpoint.huggingface.peft import BASE_HASH, PREFIX, module_names
 from gptcli.checkpoint.locating import is_hub_id, is_own_format, lasting_name, load_base
 from gptcli.checkpoint.moved_bases import remember_place
 from gptcli.errors import InputError, notes
-from gptcli.export.checks import check_destination, check_exportable, check_range, note_omissions
-from gptcli.export.huggingface import generation_files, tokenizer_files
+from gptcli.export.checks import check_exportable, converted
+from gptcli.export.huggingface import generation_files, tokenizer_files, write_folder
 from gptcli.model.architecture import Architecture
 from gptcli.model.lora_targets import projections
 from gptcli.shell import quoted
-from gptcli.storage.atomic import atomically
 from gptcli.tokenizer.huggingface import HubTokenizer
 
 _HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/([^/]+)\Z")
 
 
-def export_peft(checkpoint: Checkpoint, out: Path, dtype: torch.dtype = torch.float32) -> None:
-    check_destination(out)
+def export_peft(checkpoint: Checkpoint, out: Path, dtype: str = "f32") -> None:
     if checkpoint.adapters is None:
         raise InputError(
             f"{checkpoint.source} has no adapters to export. A run with --lora keeps them, unless its "
@@ -56,8 +53,6 @@ def export_peft(checkpoint: Checkpoint, out: Path, dtype: torch.dtype = torch.fl
     for name, (a, b) in pairs.items():  # zeros bring all to one rank
         tensors[f"{PREFIX}{name}.lora_A.weight"] = F.pad(a, (0, 0, 0, rank - len(a)))
         tensors[f"{PREFIX}{name}.lora_B.weight"] = F.pad(b, (0, rank - len(a))) * (rank / alpha)
-    for name, tensor in tensors.items():
-        check_range(name, tensor, dtype)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -72,17 +67,11 @@ def export_peft(checkpoint: Checkpoint, out: Path, dtype: torch.dtype = torch.fl
     }
     if cached := _HUB_CACHE.search(Path(base.name).as_posix()):
         config |= {"base_model_name_or_path": f"{cached[1]}/{cached[2]}", "revision": cached[3]}
-    metadata = {"format": "pt"} | ({BASE_HASH: base.sha256} if base.sha256 else {})
+    metadata = {BASE_HASH: base.sha256} if base.sha256 else {}
     texts = {files.ADAPTER_CONFIG: json.dumps(config, indent=2) + "\n"} | generation_files(checkpoint)
     if isinstance(checkpoint.tokenizer, HubTokenizer):  # any other kind is the base's
         texts |= tokenizer_files(checkpoint)
-    with atomically(out) as partial:
-        partial.mkdir()
-        save_tensors(partial / files.ADAPTER_WEIGHTS, {n: t.to(dtype) for n, t in tensors.items()}, metadata)
-        for name, text in texts.items():
-            (partial / name).write_text(text, encoding="utf-8", newline="\n")
-        check_destination(out)  # again, since writing takes time
-    note_omissions(checkpoint, "PEFT")
+    write_folder(out, texts, files.ADAPTER_WEIGHTS, converted(tensors, dtype), **metadata)
     if is_hub_id(base.name):
         return
     if base.sha256:

@@ -24,8 +24,8 @@ def exported(checkpoint, folder, **options):
         ({"dtype": "f32"}, "F32", "F32", 0),
         ({}, "F16", "F16", 1e-3),
         ({"dtype": "bf16"}, "BF16", "BF16", 5e-3),
-        ({"quantize": "int8"}, "Q8_0", "Q8_0", 1e-2),
-        ({"quantize": "int4"}, "Q4_0", "Q8_0", 0.15),
+        ({"dtype": "int8"}, "Q8_0", "Q8_0", 1e-2),
+        ({"dtype": "int4"}, "Q4_0", "Q8_0", 0.15),
     ],
 )
 def test_number_formats(options, matrix, head, error, tmp_path):
@@ -41,7 +41,7 @@ def test_number_formats(options, matrix, head, error, tmp_path):
 def test_q4_0_is_closer_on_the_calibration_text_than_plain_rounding(family, tmp_path):
     checkpoint, text = tiny_checkpoint(family), "The miller paints the river. " * 500
     Path("a.txt").write_text(text)
-    tensors = exported(checkpoint, tmp_path, quantize="int4", calibration="a.txt").tensors
+    tensors = exported(checkpoint, tmp_path, dtype="int4", calibration="a.txt").tensors
     (stored,) = (tensor for tensor in tensors if tensor.name == "blk.1.ffn_down.weight")
     module, seen = checkpoint.build_module().requires_grad_(False), []
     layer = module.blocks[1].mlp.down
@@ -58,14 +58,14 @@ def test_q4_0_is_closer_on_the_calibration_text_than_plain_rounding(family, tmp_
 def test_packed_rows_are_split_and_reordered_as_floats_are(family, tmp_path):
     checkpoint = tiny_checkpoint(family, layers=1)
     exact = exported(checkpoint, tmp_path / "f32", dtype="f32").tensors
-    packed = exported(checkpoint, tmp_path / "int4", quantize="int4").tensors
+    packed = exported(checkpoint, tmp_path / "int4", dtype="int4").tensors
     for expected, found in zip(exact, packed, strict=True):
         difference = torch.tensor(gguf.dequantize(found.data, found.tensor_type) - expected.data)
         assert found.name == expected.name and difference.square().mean().sqrt() < 0.05, found.name
 
 
 def test_rows_that_do_not_fill_blocks_stay_in_f16(tmp_path, caplog):
-    tensors = exported(tiny_checkpoint(mlp_width=48), tmp_path, quantize="int8").tensors
+    tensors = exported(tiny_checkpoint(mlp_width=48), tmp_path, dtype="int8").tensors
     halves = [tensor.name for tensor in tensors if tensor.tensor_type.name == "F16"]
     assert halves == ["blk.0.ffn_down.weight", "blk.1.ffn_down.weight"]
     assert "2 matrices stay in f16" in caplog.text

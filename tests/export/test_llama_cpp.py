@@ -36,8 +36,8 @@ SHAPE = {"width": 64, "head_dim": 16, "context": 64}
 def load(tmp_path):
     llama_cpp = pytest.importorskip("llama_cpp", reason="llama-cpp-python is not installed")
 
-    def load(checkpoint, dtype="f32", quantize=None):
-        export_gguf(checkpoint, tmp_path / "model.gguf", dtype, quantize)
+    def load(checkpoint, dtype="f32"):
+        export_gguf(checkpoint, tmp_path / "model.gguf", dtype)
         exact_cache = {"type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32}
         threads = {"n_threads": 1, "n_threads_batch": 1}
         return llama_cpp.Llama(
@@ -105,8 +105,8 @@ def test_logits_and_greedy_text_in_f32(load, family, changes):
     [
         ({"dtype": "f16"}, 0.01),
         ({"dtype": "bf16"}, 0.04),
-        ({"quantize": "int8"}, 0.1),
-        ({"quantize": "int4"}, 0.6),
+        ({"dtype": "int8"}, 0.1),
+        ({"dtype": "int4"}, 0.6),
     ],
 )
 def test_narrow_formats_stay_close(load, family, options, limit):
