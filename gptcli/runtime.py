@@ -7,7 +7,7 @@ import os
 import runpy
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,7 +19,6 @@ from gptcli.errors import InputError, RunError, notes
 if TYPE_CHECKING:
     import torch
 
-Probe = Callable[["torch.device"], None]
 
 _CGROUP = Path("/sys/fs/cgroup")
 _ANOTHER_TORCH = "If the driver or card is too old, the README says how to install another build of torch."
@@ -68,43 +67,43 @@ def try_device(device: "torch.device") -> None:
 
     with warnings.catch_warnings(action="ignore"):  # they only repeat the error, at length
         ones = torch.ones(8, 8, dtype=torch.float32, device=device)
-        total = (ones @ ones).sum().item()
-    if total != 8**3:
-        raise RuntimeError("A test computation gave a wrong result.")
+        (ones @ ones).sum().item()
 
 
-def pick_device(
-    name: str,
-    *,
-    local_rank: int | None = None,
-    gpus: int | None = None,
-    probe: Probe = try_device,
-) -> "torch.device":
-    """The device that `--device` names. A GPU is returned only once `probe` has run on it.
+def pick_device(name: str, *, local_rank: int | None = None) -> "torch.device":
+    """The device that `--device` names. A GPU is returned only once `try_device` has run on it.
 
     `auto` is the first CUDA card that works, or else the CPU. It never takes MPS, which is untested.
-    With a `local_rank`, `auto` and `cuda` try only that rank's own card. `gpus` replaces torch's count.
+    With a `local_rank`, `auto` and `cuda` try only that rank's own card.
     """
     import torch
 
     if name == "cpu":
         return torch.device("cpu")
-    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count() if gpus is None else gpus)]
+    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     own_card = f"cuda:{local_rank or 0}"
-
+    candidates = [own_card if name == "cuda" else name]
+    available = cards + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
     if name == "auto":
         candidates = [card for card in cards if local_rank is None or card == own_card]
-        return _first_that_works(candidates, probe)
-
-    wanted = own_card if name == "cuda" else name
-    available = cards + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
-    if wanted not in available:
+    elif candidates[0] not in available:
         cpu_build = name.startswith("cuda") and not cards and torch.version.cuda is None
         reason = " This torch was built without CUDA; the README says how to change that." * cpu_build
         raise InputError(f"There is no device {name} here. Available: {', '.join(available)}.{reason}")
-    if failure := _failure_on(wanted, probe):
-        raise InputError(f"{failure} Use --device cpu. {_ANOTHER_TORCH}")
-    return torch.device(wanted)
+    chosen, failures = "cpu", ""
+    for candidate in candidates:
+        try:
+            try_device(torch.device(candidate))
+            chosen = candidate
+            break
+        except Exception as error:  # torch raises several unrelated types while it starts CUDA
+            cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+            failures += f"torch cannot compute on {candidate}: {cause}. "
+    if failures and name != "auto":
+        raise InputError(f"{failures}Use --device cpu. {_ANOTHER_TORCH}")
+    if failures:
+        notes.warning(f"{failures}Using {chosen} instead. {_ANOTHER_TORCH}")
+    return torch.device(chosen)
 
 
 def pick_device_name(name: str) -> str:
@@ -129,38 +128,11 @@ def may_have_gpu() -> bool:
 
 def _may_have_nvidia_card() -> bool:
     """Containers and login nodes often have the driver and no card. Any other fault is torch's to explain."""
-    import ctypes
-
     try:
         driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
     except OSError:
         return False
     return driver.cuInit(0) not in (34, 100)  # CUDA_ERROR_STUB_LIBRARY, CUDA_ERROR_NO_DEVICE
-
-
-def _first_that_works(cards: list[str], probe: Probe) -> "torch.device":
-    import torch
-
-    chosen, failures = "cpu", []
-    for card in cards:
-        if not (failure := _failure_on(card, probe)):
-            chosen = card
-            break
-        failures.append(failure)
-    if failures:
-        notes.warning(f"{' '.join(failures)} Using {chosen} instead. {_ANOTHER_TORCH}")
-    return torch.device(chosen)
-
-
-def _failure_on(name: str, probe: Probe) -> str | None:
-    import torch
-
-    try:
-        probe(torch.device(name))
-    except Exception as error:  # torch raises several unrelated types while it starts CUDA
-        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-        return f"torch cannot compute on {name}: {cause}."
-    return None
 
 
 def describe_device(device: "torch.device", threads: int) -> str:

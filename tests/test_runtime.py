@@ -53,16 +53,19 @@ def test_memory_respects_a_containers_limit(machine):
     assert runtime.total_memory(torch.device("cpu"), cgroup=machine) == 1_000_000
 
 
-class Cards:
-    """A probe that fails on the given cards, as torch does on one that is too old."""
+@pytest.fixture
+def cards(monkeypatch):
+    """Pretend GPUs. The `broken` ones fail as torch does on a card that is too old."""
+    cards = SimpleNamespace(count=2, broken=(), tried=[])
 
-    def __init__(self, *broken):
-        self.broken, self.tried = broken, []
-
-    def __call__(self, device):
-        self.tried.append(device.index)
-        if device.index in self.broken:
+    def try_device(device):
+        cards.tried.append(device.index)
+        if device.index in cards.broken:
             raise RuntimeError("CUDA error: no kernel image is available\nFor debugging consider passing")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: cards.count)
+    monkeypatch.setattr(runtime, "try_device", try_device)
+    return cards
 
 
 @pytest.mark.parametrize(
@@ -78,28 +81,30 @@ class Cards:
         ("cpu", 2, None, "cpu", []),
     ],
 )
-def test_only_the_card_that_is_taken_is_touched(name, gpus, rank, expected, tried, caplog):
-    cards = Cards()
-    assert runtime.pick_device(name, local_rank=rank, gpus=gpus, probe=cards) == torch.device(expected)
+def test_only_the_card_that_is_taken_is_touched(name, gpus, rank, expected, tried, cards, caplog):
+    cards.count = gpus
+    assert runtime.pick_device(name, local_rank=rank) == torch.device(expected)
     assert cards.tried == tried and not caplog.messages
 
 
 @pytest.mark.parametrize(
     ("broken", "rank", "expected"), [((0,), None, "cuda:1"), ((0, 1), None, "cpu"), ((0,), 0, "cpu")]
 )
-def test_auto_passes_over_a_card_that_cannot_compute_and_says_why(broken, rank, expected, caplog):
-    device = runtime.pick_device("auto", local_rank=rank, gpus=2, probe=Cards(*broken))
+def test_auto_passes_over_a_card_that_cannot_compute_and_says_why(broken, rank, expected, cards, caplog):
+    cards.broken = broken
+    device = runtime.pick_device("auto", local_rank=rank)
     assert device == torch.device(expected)
     (warning,) = caplog.messages
     assert "cuda:0: CUDA error: no kernel image is available." in warning
     assert f"Using {expected} instead" in warning and "\n" not in warning
 
 
-def test_a_named_card_that_is_missing_or_cannot_compute_is_refused():
+def test_a_named_card_that_is_missing_or_cannot_compute_is_refused(cards):
+    cards.broken = [0]
     with pytest.raises(InputError, match=r"cuda:0: CUDA error: no kernel image.*--device cpu"):
-        runtime.pick_device("cuda", gpus=2, probe=Cards(0))
+        runtime.pick_device("cuda")
     with pytest.raises(InputError, match="Available: cuda:0, cuda:1,"):
-        runtime.pick_device("cuda:2", gpus=2, probe=Cards())
+        runtime.pick_device("cuda:2")
 
 
 @pytest.mark.parametrize(
@@ -130,10 +135,11 @@ def test_a_missing_gpu_is_noticed_without_torch(cuda, status, visible, expected,
     assert expected or runtime.pick_device_name("auto") == "cpu"
 
 
-def test_mps_is_taken_only_by_name(monkeypatch):
+def test_mps_is_taken_only_by_name(cards, monkeypatch):
+    cards.count = 0
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    assert runtime.pick_device("auto", gpus=0, probe=Cards()) == torch.device("cpu")
-    assert runtime.pick_device("mps", gpus=0, probe=Cards()) == torch.device("mps")
+    assert runtime.pick_device("auto") == torch.device("cpu")
+    assert runtime.pick_device("mps") == torch.device("mps")
 
 
 def test_the_real_probe_passes_on_a_real_device(device):
@@ -142,8 +148,9 @@ def test_the_real_probe_passes_on_a_real_device(device):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a working GPU")
-def test_the_real_probe_catches_a_card_that_is_only_counted(caplog):
-    assert runtime.pick_device("auto", gpus=1) == torch.device("cpu")
+def test_the_real_probe_catches_a_card_that_is_only_counted(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert runtime.pick_device("auto") == torch.device("cpu")
     assert "cannot compute on cuda:0" in caplog.text
 
 

@@ -56,16 +56,14 @@ class Adapters:
 
     def merged(self, base: Mapping[str, "Tensor"]) -> Iterator[tuple[str, "Tensor"]]:
         """The base's weights with the adapters merged in, one at a time, to save a writer memory."""
-        by_matrix = self._by_matrix()
-        for name, weight in base.items():
-            yield name, as_tensor(self._merge(weight, by_matrix[name])) if name in by_matrix else weight
+        return ((name, as_tensor(entry)) for name, entry in self.merged_later(base).data.items())
 
     def merged_later(self, base: Mapping[str, "Tensor"]) -> Weights:
         """The base's weights with the adapters merged in, each matrix only when it is read."""
         merged = dict(entries(base))
-        for name, specs in self._by_matrix().items():
-            matrix = merged[name]
-            merged[name] = Deferred(matrix.shape, np.dtype(np.float32), partial(self._merge, matrix, specs))
+        for layer in {spec.layer for spec in self.specs.values()}:
+            matrix = merged[name := f"{layer}.weight"]
+            merged[name] = Deferred(matrix.shape, np.dtype(np.float32), partial(self._merge, matrix, layer))
         origin = origin_of(base)
         return Weights(merged, origin and (lambda: f"{origin()} {self.specs} {weights_sha256(self.weights)}"))
 
@@ -90,18 +88,13 @@ class Adapters:
                     f"{list(b.shape)}, does not fit {self.base.name}. Was it made for another model?"
                 )
 
-    def _by_matrix(self) -> dict[str, dict[str, AdapterSpec]]:
-        by_matrix: dict[str, dict[str, AdapterSpec]] = {}
-        for name, spec in self.specs.items():
-            by_matrix.setdefault(f"{spec.layer}.weight", {})[name] = spec
-        return by_matrix
-
     @np.errstate(all="ignore")  # whoever runs or exports the model reports numbers that are not finite
-    def _merge(self, entry: object, specs: dict[str, AdapterSpec]) -> np.ndarray:
+    def _merge(self, entry: object, layer: str) -> np.ndarray:
         """One merged matrix. It is always made in NumPy, as stacked adapters have hashed its exact bits."""
         matrix, own = as_float32(entry).copy(), entries(self.weights)
-        for name, spec in specs.items():
-            spec.merge(matrix, as_float32(own[f"{name}.a"]), as_float32(own[f"{name}.b"]))
+        for name, spec in self.specs.items():
+            if spec.layer == layer:
+                spec.merge(matrix, as_float32(own[f"{name}.a"]), as_float32(own[f"{name}.b"]))
         return matrix
 
 

@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -16,7 +15,7 @@ import pydantic
 from gptcli.checkpoint import migrations
 from gptcli.checkpoint.adapters import Adapters, Base
 from gptcli.checkpoint.contents import Checkpoint
-from gptcli.checkpoint.limits import check_architecture, check_tokenizer, refusing_bad_tokenizer
+from gptcli.checkpoint.limits import check_architecture, refusing_bad_tokenizer
 from gptcli.checkpoint.reading import Damaged, read_json, reading
 from gptcli.checkpoint.runs import recovery_advice
 from gptcli.checkpoint.versioned import dump_versioned, read_versioned
@@ -41,6 +40,8 @@ ADAPTERS = "adapters.safetensors"
 FUTURE_HEADS = "future.safetensors"  # only if the model has them
 VOCABULARY = "vocabulary.json"
 TRAINER_STATE = "trainer.safetensors"  # only resuming reads it
+# The fields that a `Checkpoint` and its `Manifest` share.
+_SETTINGS = ("chat_template", "documents", "quantization", "imported", "edits", "generate", "answer_end")
 # Windows cannot rename or delete a mapped file, so a run could not prune a checkpoint that is loaded.
 MAY_MAP = os.name != "nt"
 
@@ -99,60 +100,38 @@ def save_checkpoint(
             save_tensors(partial / TRAINER_STATE, trainer_state)
         manifest = Manifest(
             architecture=checkpoint.arch,
-            chat_template=checkpoint.chat_template,
-            documents=checkpoint.documents,
-            quantization=checkpoint.quantization,
-            imported=checkpoint.imported,
             lora=lora,
-            edits=checkpoint.edits,
-            generate=checkpoint.generate,
-            answer_end=checkpoint.answer_end,
             progress=progress,
             sha256={file.name: file_sha256(file) for file in sorted(partial.iterdir())},
+            **{name: getattr(checkpoint, name) for name in _SETTINGS},
         )
         (partial / MANIFEST).write_text(dump_versioned(manifest), encoding="utf-8")
 
 
 def load_checkpoint(folder: Path, *, mapped: bool = MAY_MAP) -> Checkpoint:
     """Load and verify a checkpoint folder. If it holds only adapters, `load_model` merges them."""
-    manifest, weights, adapters = read_manifest(folder), Weights(), None
+    manifest, weights, future, adapters = read_manifest(folder), Weights(), Weights(), None
     tokenizer = load_tokenizer(folder, manifest)
-    with _with_recovery_advice(folder):
-        if not manifest.has_only_adapters:
-            weights = load_tensors(_verified(folder / WEIGHTS, manifest), mapped=mapped)
-            weights.origin = lambda: manifest.sha256[WEIGHTS]
-        if (lora := manifest.lora) is not None:
-            tensors = load_tensors(_verified(folder / ADAPTERS, manifest), mapped=mapped)
-            adapters = Adapters(lora.base, lora.adapters, tensors, lora.dropout)
-        future = Weights()
-        if FUTURE_HEADS in manifest.sha256:
-            future = load_tensors(_verified(folder / FUTURE_HEADS, manifest), mapped=mapped)
-    checkpoint = Checkpoint(
-        str(folder),
-        manifest.architecture,
-        weights,
-        tokenizer,
-        manifest.chat_template,
-        manifest.documents,
-        manifest.quantization,
-        future,
-        imported=manifest.imported,
-        adapters=adapters,
-        edits=manifest.edits,
-        generate=manifest.generate,
-        answer_end=manifest.answer_end,
-    )
+    if not manifest.has_only_adapters:
+        weights = _verified_tensors(folder / WEIGHTS, manifest, mapped)
+        weights.origin = lambda: manifest.sha256[WEIGHTS]
+    if (lora := manifest.lora) is not None:
+        tensors = _verified_tensors(folder / ADAPTERS, manifest, mapped)
+        adapters = Adapters(lora.base, lora.adapters, tensors, lora.dropout)
+    if FUTURE_HEADS in manifest.sha256:
+        future = _verified_tensors(folder / FUTURE_HEADS, manifest, mapped)
+    settings = {name: getattr(manifest, name) for name in _SETTINGS}
     version, has_template = manifest.format_version, manifest.chat_template is not None
-    return replace(checkpoint, **migrations.missing_settings(folder, version, tokenizer.kind, has_template))
+    settings |= migrations.missing_settings(folder, version, tokenizer.kind, has_template)
+    arch = manifest.architecture
+    return Checkpoint(str(folder), arch, weights, tokenizer, future=future, adapters=adapters, **settings)
 
 
 def load_tokenizer(folder: Path, manifest: Manifest) -> Tokenizer:
     with _with_recovery_advice(folder):
         stored = read_json(_verified(folder / VOCABULARY, manifest))
     with refusing_bad_tokenizer(f"{folder / VOCABULARY} does not describe a tokenizer"):
-        tokenizer = _build_tokenizer(stored)
-        check_tokenizer(tokenizer)
-    return tokenizer
+        return tokenizer_from_json(stored)
 
 
 def add_merged_weights(folder: Path, adapters: Adapters, base: Mapping[str, "Tensor"]) -> None:
@@ -181,8 +160,7 @@ def add_merged_weights(folder: Path, adapters: Adapters, base: Mapping[str, "Ten
 
 def load_trainer_state(folder: Path, *, mapped: bool = MAY_MAP) -> dict[str, "Tensor"]:
     manifest = read_manifest(folder)
-    with _with_recovery_advice(folder):
-        state = dict(load_tensors(_verified(folder / TRAINER_STATE, manifest), mapped=mapped))
+    state = dict(_verified_tensors(folder / TRAINER_STATE, manifest, mapped))
     step = (manifest.progress or {}).get("step")
     return migrations.upgrade_trainer_state(state, manifest.format_version, step)
 
@@ -206,20 +184,15 @@ def save_tensors(path: Path, tensors: Mapping[str, "Tensor"], metadata: dict[str
     path.chmod(mode)
 
 
-def _build_tokenizer(stored: dict[str, Any]) -> Tokenizer:
-    if stored["type"] != "huggingface":
-        return tokenizer_from_json(stored)
-    from gptcli.checkpoint.tokenizer_cache import cached_tokenizer
-    from gptcli.tokenizer.huggingface import HubTokenizer
-
-    return HubTokenizer.from_json(stored, cached_tokenizer)
+def _verified_tensors(path: Path, manifest: Manifest, mapped: bool) -> Weights:
+    with _with_recovery_advice(path.parent):
+        return load_tensors(_verified(path, manifest), mapped=mapped)
 
 
 def _verified(path: Path, manifest: Manifest) -> Path:
     with reading(path):
-        digest = checksum(path)
-    if digest != manifest.sha256.get(path.name):
-        raise Damaged(f"{path} is truncated or altered: its checksum is not the one in {MANIFEST}.")
+        if checksum(path) != manifest.sha256.get(path.name):
+            raise Damaged(f"{path} is truncated or altered: its checksum is not the one in {MANIFEST}.")
     return path
 
 

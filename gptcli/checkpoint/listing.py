@@ -1,5 +1,6 @@
 """Listing the runs under a folder, each with its state and its size. Nothing here changes a run."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,10 +9,11 @@ from typing import Literal
 
 from gptcli.checkpoint.format import TRAINER_STATE, read_manifest
 from gptcli.checkpoint.locating import best_step
-from gptcli.checkpoint.reading import Damaged, read_json, reading
+from gptcli.checkpoint.reading import Damaged, read_json
 from gptcli.checkpoint.runs import RunFolder
 from gptcli.checkpoint.weights import load_tensors
 from gptcli.errors import InputError
+from gptcli.model.shapes import model_tensors
 from gptcli.storage.cache import disk_bytes
 
 
@@ -75,13 +77,8 @@ def _fill_row(row: RunRow, run: RunFolder) -> None:
     for step in {best, steps[-1]}:
         _check_files(run.checkpoint(step), resumable=summary is None and step == steps[-1])
     if row.parameters is None:
-        import torch
-
-        from gptcli.model.transformer import Transformer
-
-        with torch.device("meta"):
-            model = Transformer(read_manifest(run.checkpoint(best)).architecture)
-        row.parameters = sum(weight.numel() for weight in model.parameters())
+        tensors = model_tensors(read_manifest(run.checkpoint(best)).architecture)
+        row.parameters = sum(math.prod(tensor.shape) for tensor in tensors.values())
 
 
 def _check_files(checkpoint: Path, *, resumable: bool) -> None:
@@ -90,8 +87,4 @@ def _check_files(checkpoint: Path, *, resumable: bool) -> None:
         path = checkpoint / name
         if name == TRAINER_STATE and not resumable:
             continue
-        with reading(path):
-            if path.suffix == ".safetensors":
-                load_tensors(path)
-            elif path.suffix == ".json":
-                read_json(path)
+        (load_tensors if path.suffix == ".safetensors" else read_json)(path)

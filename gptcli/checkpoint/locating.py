@@ -10,7 +10,7 @@ from gptcli.checkpoint.adapters import Base, has_merged
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.format import MANIFEST, load_checkpoint, read_manifest
 from gptcli.checkpoint.moved_bases import likely_places
-from gptcli.checkpoint.reading import Damaged
+from gptcli.checkpoint.reading import PICKLE_SUFFIXES, Damaged
 from gptcli.checkpoint.runs import RUNS, RunFolder, newest_run
 from gptcli.errors import InputError, notes
 from gptcli.model import edits
@@ -18,8 +18,6 @@ from gptcli.storage.hub import MODEL_ID
 
 if TYPE_CHECKING:
     from gptcli.checkpoint.huggingface.peft import PeftAdapter
-
-_PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
 
 
 def load_model(name: str, adapter: str | None = None) -> Checkpoint:
@@ -167,9 +165,7 @@ def _load_hugging_face(
         return _load_with_bundled_model(adapter, load_huggingface(location), dependents, wanted)
     if not adapter.base.name:
         raise InputError(f"{name} does not name its base model. Name it: -m BASE --adapter {name}")
-    if not (
-        adapter.base.sha256 or (wanted and wanted.sha256)
-    ):  # otherwise a hash shows whether the result is right
+    if not (adapter.base.sha256 or (wanted and wanted.sha256)):  # otherwise the hash checks the base
         adapter.check_revision()
     return adapter.merged_into(load_base(adapter.base, name, dependents=dependents))
 
@@ -224,11 +220,6 @@ def _load_best(run: RunFolder) -> Checkpoint:
 def hugging_face_location(name: str) -> str | Path:
     """The folder or the Hub id of a model that is not in our own format. Any other name is refused."""
     path = Path(name)
-    if path.suffix in _PICKLE_SUFFIXES and not path.is_dir():
-        raise InputError(
-            f"{name} is a pickle, which can run code when it is loaded, so gptcli never opens one. "
-            "Name a run, a checkpoint folder, or a Hugging Face model in safetensors."
-        )
     if path.is_dir():
         if RunFolder(path).was_begun():
             raise InputError(f"{name} has no model: its run is only starting, or was stopped at its start.")
@@ -236,9 +227,8 @@ def hugging_face_location(name: str) -> str | Path:
             raise InputError(f"{name} is not a model: it has no run.json, {MANIFEST} or config.json.")
         return path
     if path.exists():
-        raise InputError(
-            f"{name} is a file. A model is a folder: a run, a checkpoint or a Hugging Face model."
-        )
+        kind = "a pickle, which gptcli never opens" if path.suffix in PICKLE_SUFFIXES else "a file"
+        raise InputError(f"{name} is {kind}. A model is a folder: a run, or one in safetensors.")
     if RunFolder(RUNS / name).exists():
         raise InputError(f"There is no folder {name}. Did you mean {RUNS / name}?")
     if not MODEL_ID.fullmatch(name) or path.parts[0] == RUNS.name or Path(path.parts[0]).is_dir():

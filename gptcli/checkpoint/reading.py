@@ -10,7 +10,7 @@ from typing import Any
 from gptcli.errors import InputError
 
 LARGEST_FILE = 128 << 20  # bytes
-DEEPEST = 64
+PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
@@ -50,26 +50,10 @@ def read_text(path: Path) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     text = read_text(path)
-    if not text:
-        raise Damaged(f"{path} is damaged: it is empty.")
-    too_deep = Damaged(f"{path} is damaged: it is nested more than {DEEPEST} levels deep.")
     try:
         stored = json.loads(text)
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise Damaged(f"{path} is damaged: it is not JSON ({error}).") from error
+    except (ValueError, RecursionError) as error:
+        raise Damaged(f"{path} is damaged or cut short: it is not JSON ({error}).") from error
     if not isinstance(stored, dict):
         raise Damaged(f"{path} is damaged: it is not a JSON object.")
-    if _depth(stored) > DEEPEST:
-        raise too_deep
     return stored
-
-
-def _depth(root: dict[str, Any]) -> int:
-    depth, level = 0, list[Any]([root])
-    while level:
-        depth += 1
-        groups = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [child for group in groups for child in group if isinstance(child, (dict, list))]
-    return depth

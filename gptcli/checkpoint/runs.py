@@ -92,13 +92,9 @@ class RunFolder:
         try:
             return read_versioned(self._record, RunRecord, FORMAT_VERSION)
         except Damaged as error:
-            steps = self.saved_steps()
-            way_out = (
-                f", or name a checkpoint for -m or --from: {quoted(self.checkpoint(steps[-1]))}"
-                if steps
-                else "."
-            )
-            raise Damaged(f"{error} Copy it again{way_out}") from error
+            last = [quoted(self.checkpoint(step)) for step in self.saved_steps()[-1:]]
+            other = f", or name a checkpoint for -m or --from: {last[0]}" if last else "."
+            raise Damaged(f"{error} Copy it again{other}") from error
 
     def write_record(self, record: RunRecord) -> None:
         write_text(self._record, dump_versioned(record))

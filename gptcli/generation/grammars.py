@@ -6,7 +6,7 @@ from typing import Any
 
 from gptcli.config.schema import SamplingConfig
 from gptcli.errors import InputError, RunError
-from gptcli.generation.schemas import LARGEST_TEXT, MOST_VALUES, CheckedSchema, read_schema
+from gptcli.generation.schemas import LARGEST_TEXT, CheckedSchema, read_schema
 
 # The only whitespace is an optional space after a comma or a colon. So a weak model cannot run on
 # in it, and a model that learned either of the usual one-line spellings can keep to that.
@@ -30,8 +30,8 @@ def grammar_for(options: SamplingConfig) -> tuple[str, str]:
         return f"start: /{regex_to_lark(options.regex, 'dw')}/", "--regex"
     choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in options.choice)
     choices = choices.replace("\x7f", r"\u007f")  # JSON may hold it as it is, and Lark may not
-    if len(options.choice) > MOST_VALUES or len(choices.encode()) > LARGEST_TEXT:
-        raise InputError(f"--choice takes up to {MOST_VALUES:,} texts, of 1 MiB in all.")
+    if len(choices.encode()) > LARGEST_TEXT:
+        raise InputError("--choice takes texts of up to 1 MiB in all.")
     return f"start: CHOICE\nCHOICE: {choices}", "--choice"
 
 

@@ -9,7 +9,6 @@ from gptcli.config.files import read_small_file
 from gptcli.errors import InputError
 
 LARGEST_TEXT = 1 << 20  # of a schema, or of all choices, in bytes
-DEEPEST = 64
 MOST_VALUES = 20_000
 MOST_SUBSCHEMAS = 2000
 LONGEST_LITERAL = 10_000  # llguidance has no limit of its own here, and takes 400 bytes for each character
@@ -52,10 +51,8 @@ def read_schema(path: str) -> Any:
     content = read_small_file(path, "JSON schema", LARGEST_TEXT)
     try:
         return json.loads(content)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from error
-    except RecursionError:
-        raise InputError(f"{path} is nested more than {DEEPEST} levels deep.") from None
 
 
 class CheckedSchema:
@@ -67,8 +64,16 @@ class CheckedSchema:
         self._required = 0
         if schema is not True and not isinstance(schema, dict):
             raise InputError(f'{where} should be a JSON object, such as {{"type": "object"}}.')
-        self._check_size(schema)
-        self.schema: dict[str, Any] = self._copy({} if schema is True else schema, "#")
+        try:
+            text = json.dumps(schema, allow_nan=False, ensure_ascii=False).encode()
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"{where} is not valid JSON: {error}.") from error
+        if len(text) > LARGEST_TEXT or sum(map(text.count, b",[{")) > MOST_VALUES:  # one precedes each value
+            raise InputError(f"{where} is too large: it may have up to 1 MiB, and {MOST_VALUES:,} values.")
+        try:
+            self.schema: dict[str, Any] = self._copy({} if schema is True else schema, "#")
+        except RecursionError:  # llguidance has a limit of its own, far below this
+            raise InputError(f"{where} is nested too many levels deep.") from None
         self._narrow_whole_bounds()
         self._tags: list[tuple[dict[str, Any], str]] = []  # objects of a union, and the key that tells which
         if not any("$id" in each for each in self._subschemas if each is not self.schema):  # it moves a $ref
@@ -165,24 +170,6 @@ class CheckedSchema:
                 if type(bound := each.get(key)) in (int, float) and bound in gaps:
                     step = max(10.0 ** (math.floor(math.log10(gaps[bound])) - 6), math.ulp(bound))
                     each[key] = bound + side * step
-
-    def _check_size(self, schema: Any) -> None:
-        level, count = [schema], 0
-        for _ in range(DEEPEST):
-            containers = [each for each in level if isinstance(each, dict | list | tuple)]
-            if (count := count + sum(map(len, containers))) > MOST_VALUES:
-                raise InputError(f"{self._where} is too large: it may hold {MOST_VALUES:,} values.")
-            level = [
-                item for each in containers for item in (each.values() if isinstance(each, dict) else each)
-            ]
-        if level:
-            raise InputError(f"{self._where} is nested more than {DEEPEST} levels deep.")
-        try:
-            size = len(json.dumps(schema, allow_nan=False, ensure_ascii=False).encode())
-        except (TypeError, ValueError) as error:
-            raise InputError(f"{self._where} is not valid JSON: {error}.") from error
-        if size > LARGEST_TEXT:
-            raise InputError(f"{self._where} is too large: it may have up to 1 MiB.")
 
     def _copy(self, schema: Any, place: str) -> Any:
         if isinstance(schema, bool):

@@ -42,17 +42,12 @@ def quantize_checkpoint(
 ) -> Checkpoint:
     """`calibration` names the text for int4. Without it, the model writes its own."""
     check_calibration(kind, calibration)
-    if checkpoint.quantization is not None and calibration is not None:
-        raise InputError(
-            f"{checkpoint.source} is stored as {checkpoint.quantization} and cannot be calibrated again. "
-            "Leave out --calibration, or start from the unquantised model."
-        )
-    if checkpoint.quantization == kind:
+    if checkpoint.quantization == kind and calibration is None:
         return checkpoint
     if checkpoint.quantization is not None:
         raise InputError(
-            f"{checkpoint.source} is stored as {checkpoint.quantization} and cannot become {kind}. "
-            "Leave out --quantize, or start from the unquantised model."
+            f"{checkpoint.source} is stored as {checkpoint.quantization} and cannot be quantised again. "
+            "Leave out --quantize and --calibration, or start from the unquantised model."
         )
     check_quantizable(checkpoint.arch)
     return _in_int8(checkpoint) if kind == "int8" else _in_int4(checkpoint, calibration)

@@ -1,6 +1,5 @@
-"""The quantiser's options, checked and made into a cache key without importing torch."""
+"""The --calibration option: checking it and opening its text, without importing torch."""
 
-import hashlib
 from typing import TYPE_CHECKING
 
 from gptcli.config.schema import DataConfig
@@ -8,18 +7,6 @@ from gptcli.errors import InputError
 
 if TYPE_CHECKING:
     from gptcli.data.documents import DocumentReader
-
-# Raise a number whenever the same weights would be rounded differently, so that kept results are made again.
-QUANTIZER_VERSIONS = {"int8": 1, "int4": 3}
-
-
-def quantizer_key(kind: str, calibration: str | None = None) -> str:
-    """The format, its quantiser's version, and the contents of the calibration text, if there is any."""
-    key = f"{kind}-v{QUANTIZER_VERSIONS[kind]}"
-    if calibration is None:
-        return key
-    reader = calibration_reader(calibration)
-    return f"{key}-{hashlib.sha256(repr([reader.checksums(), reader.settings()]).encode()).hexdigest()}"
 
 
 def check_calibration(kind: str | None, calibration: str | None) -> None:

@@ -15,14 +15,13 @@ from gptcli.checkpoint.weights import entries, load_tensors, origin_of
 from gptcli.errors import notes
 from gptcli.model.edits import find_edit
 from gptcli.model.shapes import Quantization
-from gptcli.quantization.quantize_key import quantizer_key
+from gptcli.quantization.quantize_key import calibration_reader
 from gptcli.storage import cache
 from gptcli.storage.atomic import fsync
 from gptcli.storage.checksums import checksum
 from gptcli.storage.hashing import file_sha256
 
 _KIND = "quantized"
-_QUANTIZER_SOURCES = ("quantize.py", "calibration*.py", "rounding*.py")
 
 
 def quantize_once(
@@ -51,7 +50,7 @@ def quantize_once(
     # Calibration runs the module, so under an edit the files do not decide the result.
     if origin is None or checkpoint.quantization is not None or find_edit():
         return quantize()
-    key, room = _key(checkpoint, origin(), quantizer_key(kind, calibration)), cache.LIMITS[_KIND].size
+    key, room = _key(checkpoint, origin(), kind, calibration), cache.LIMITS[_KIND].size
     fits = 1.1 * checkpoint.arch.matrix_parameters < room  # at 8 bits, with the scales
     with suppress(OSError):
         is_missing = not cache.entry_path(_KIND, key).exists()
@@ -81,13 +80,12 @@ def quantize_once(
     return dataclasses.replace(checkpoint, weights=load_tensors(path, mapped=MAY_MAP), quantization=kind)
 
 
-def _key(checkpoint: Checkpoint, origin: str, quantizer: str) -> object:
-    # These shape the calibration's text: its tokens, and how a document or a conversation begins.
-    text = (checkpoint.tokenizer.fingerprint(), checkpoint.chat_template, checkpoint.documents)
-    # The quantiser's code counts too, so that an experiment with it is not answered from the cache.
-    code = [
-        file_sha256(path)
-        for pattern in _QUANTIZER_SOURCES
-        for path in sorted(Path(__file__).parent.glob(pattern))
-    ]
-    return origin, checkpoint.arch, quantizer, code, text
+def _key(checkpoint: Checkpoint, origin: str, kind: Quantization, calibration: str | None) -> str:
+    """The cache key. It includes the quantiser's code, so that an experiment with that takes effect."""
+    code = [file_sha256(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
+    settings = [origin, checkpoint.arch, kind, code, checkpoint.chat_template, checkpoint.documents]
+    if calibration is not None:
+        reader = calibration_reader(calibration)
+        settings += [reader.checksums(), reader.settings()]
+    # A tokenizer's definition is megabytes of text, whose `repr` would delay the first token.
+    return "\n".join([ascii(settings), *map(str, checkpoint.tokenizer.to_json().values())])

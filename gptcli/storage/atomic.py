@@ -36,7 +36,7 @@ def atomically(path: Path) -> Iterator[Path]:
             yield partial
             for written in [*(partial.iterdir() if partial.is_dir() else ()), partial]:
                 fsync(written)
-            _publish(partial, path, overwrite=before is not None and before == _inode_and_mtime(path))
+            _publish(partial, path, before)
             fsync(path.parent)
     except OSError as error:
         raise RunError(f"Could not write {path}: {error.strerror or error}.") from error
@@ -104,32 +104,20 @@ def _remove_abandoned(path: Path) -> None:
                 shutil.rmtree(staging)
 
 
-def _publish(partial: Path, path: Path, *, overwrite: bool) -> None:
-    is_folder = partial.is_dir()
+def _publish(partial: Path, path: Path, before: tuple[int, int] | None) -> None:
+    """Give the file or folder its name, unless another writer has taken that since `before`."""
+    if before is None and partial.is_file():
+        with suppress(OSError):  # unlike a rename, a link fails if the name is taken; FAT has no links
+            path.hardlink_to(partial)
+            return
     try:
-        if overwrite or is_folder:
+        if _inode_and_mtime(path) in (before, None):
             partial.replace(path)
-        else:
-            _link(partial, path)
-    except OSError as error:
-        if isinstance(error, FileExistsError) or (is_folder and os.path.lexists(path)):
-            raise AlreadyExists(
-                f"{path} exists already: another process wrote it first. It was left as it is."
-            ) from error
-        raise
-
-
-def _link(partial: Path, path: Path) -> None:
-    """Publish a file by a hard link, which unlike a rename fails if the name is taken."""
-    try:
-        path.hardlink_to(partial)
-    except OSError:  # or the file system, such as FAT, has no hard links: claim the name, then fill it
-        path.touch(exist_ok=False)
-        try:
-            partial.replace(path)
-        except OSError:
-            path.unlink()
+            return
+    except OSError:
+        if not (partial.is_dir() and os.path.lexists(path)):
             raise
+    raise AlreadyExists(f"{path} exists already: another process wrote it first. It was left as it is.")
 
 
 def fsync(path: Path) -> None:

@@ -1,7 +1,6 @@
 """The interface of every tokenizer."""
 
 import codecs
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -32,10 +31,6 @@ class Tokenizer(ABC):
     @abstractmethod
     def to_json(self) -> dict[str, Any]:
         """All that `storage.tokenizer_from_json` needs to build this tokenizer again."""
-
-    def fingerprint(self) -> str:
-        """A hash of all that it stores."""
-        return hashlib.sha256(repr(self.to_json()).encode(errors="surrogatepass")).hexdigest()
 
     @property
     def vocab_size(self) -> int:

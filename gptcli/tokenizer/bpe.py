@@ -78,8 +78,3 @@ class BpeTokenizer(Tokenizer):
             "end_id": self.end_id,
             "pieces": [None if piece is None else spell(piece) for piece in self.pieces],
         }
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Self:
-        pieces = [None if spelling is None else unspell(spelling) for spelling in stored["pieces"]]
-        return cls(stored["kind"], pieces, stored["end_id"], stored["pattern"])

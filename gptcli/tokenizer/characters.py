@@ -29,7 +29,3 @@ class CharTokenizer(Tokenizer):
 
     def to_json(self) -> dict[str, Any]:
         return {"type": "char", "alphabet": self.alphabet}
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "CharTokenizer":
-        return cls(stored["alphabet"])

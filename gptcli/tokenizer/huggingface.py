@@ -1,9 +1,8 @@
 """A pretrained model's own tokenizer, run by the `tokenizers` library as its tokenizer.json describes."""
 
-import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
@@ -48,6 +47,8 @@ class HubTokenizer(Tokenizer):
         self.spans_words = self._spans_words()
         self._stop_ids = frozenset(token for token in stop_ids if 0 <= token < self.vocab_size)
         self._noted_unknown = False
+        if max(self.prompt_prefix, default=0) >= self.vocab_size:
+            raise ValueError("it begins a text with an id that is not in its vocabulary")
 
     def default_role(self, role: str, token: object) -> None:
         """Give a role that no token has yet to the control token with this id, if there is one."""
@@ -113,20 +114,6 @@ class HubTokenizer(Tokenizer):
             "stop_ids": sorted(self._stop_ids),
             "pad_id": self.pad_id,
         }
-
-    @classmethod
-    def from_json(
-        cls, stored: dict[str, Any], build: "Callable[..., HubTokenizer] | None" = None
-    ) -> "HubTokenizer":
-        """`build` takes the place of the constructor."""
-        tokenizer = (build or cls)(stored["definition"], stored["roles"], stored["stop_ids"])
-        if (pad := stored.get("pad_id")) is not None:
-            tokenizer.pad_id = range(tokenizer.vocab_size).index(pad)  # which refuses any other value
-        return tokenizer
-
-    def fingerprint(self) -> str:
-        rest = repr(self.to_json() | {"definition": None})  # whose repr would take a while
-        return hashlib.sha256((rest + self.definition).encode()).hexdigest()
 
     def _ids(self, text: str, *, continuing: bool) -> list[int]:
         backend = self._continuing_backend if continuing else self._whole_backend

@@ -8,19 +8,33 @@ words and spells those, and only the merges are applied here. A long text gets t
 import json
 from bisect import bisect_left
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cache, cached_property
+from hashlib import sha256
 from itertools import groupby, pairwise
 
 import numpy as np
 import safetensors.numpy
 import tokenizers
 
+from gptcli.storage.cache import remembered
 from gptcli.tokenizer.huggingface import BYTE_TOKEN, HubTokenizer, build_backend
 
 TABLES_VERSION = 1  # raise it when the same definition would give other tables
+SMALLEST_CACHED = 1 << 18  # characters; a shorter definition is built in a few milliseconds
 MOST_CHARACTERS = 2048  # over all texts; for more, building the library pays
 
 _NO_MERGE = (2**32, -1)  # a rank after all others, and no token
+
+
+def cached_tokenizer(definition: str, roles: dict[str, str], stop_ids: Iterable[int]) -> HubTokenizer:
+    """A tokenizer that behaves as `HubTokenizer(definition, roles, stop_ids)`, and starts sooner."""
+    stop_ids = list(stop_ids)
+    build = cache(lambda: HubTokenizer(definition, roles, stop_ids))
+    if len(definition) < SMALLEST_CACHED:
+        return build()
+    key = (TABLES_VERSION, tokenizers.__version__, roles, sha256(definition.encode()).hexdigest())
+    tables = remembered("tokenizers", key, lambda: make_tables(build()))
+    return QuickTokenizer(definition, roles, stop_ids, tables) if tables else build()
 
 
 def make_tables(tokenizer: HubTokenizer) -> bytes:

@@ -161,8 +161,8 @@ def test_the_chat_template_and_tokenizer_beside_an_adapter_are_used():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"peft_type": "IA3"}, "the method IA3"),
-        ({"lora_alpha": "big"}, "damaged at lora_alpha"),
+        ({"peft_type": "IA3"}, "peft_type: IA3"),
+        ({"lora_alpha": "big"}, "lora_alpha: big"),
         ({"alpha_pattern": {r"(.|.|.)*\d": 1}}, "alpha_pattern"),
         ({"alpha_pattern": {"(": 1}}, "alpha_pattern"),
         ({"base_model_name_or_path": None}, "-m BASE --adapter adapter"),

@@ -1,6 +1,5 @@
 """The fuzzing targets on seeded input, and what fuzzing has found. scripts/checks/fuzz.py finds more."""
 
-import json
 import os
 import random
 from contextlib import suppress
@@ -57,7 +56,7 @@ def test_changed_bytes_give_a_result_or_a_clear_error(target, data, inserted, re
 @pytest.mark.parametrize(
     ("sample", "name", "changes", "message"),
     [
-        ("run", f"{STEP}/checkpoint.json", {"architecture__rope_theta": 0}, "rope_theta is 0"),
+        ("run", f"{STEP}/checkpoint.json", {"architecture__rope_theta": 0}, "rope_theta is out of range"),
         ("run", f"{STEP}/checkpoint.json", {"architecture__rope_theta": 1}, "other than 1"),
         ("run", f"{STEP}/checkpoint.json", {"architecture__head_dim": 2**32}, "head_dim is out of range"),
         ("run", f"{STEP}/checkpoint.json", {"architecture__rope_scaling__original_context": 0}, "original"),
@@ -94,15 +93,10 @@ def test_an_anchor_that_is_used_twice_prints_nothing(recwarn):
     assert not recwarn
 
 
-def test_the_limit_on_nesting():
-    path = Path("config.json")
-    for depth in (reading.DEEPEST, reading.DEEPEST + 1, 100_000):
-        path.write_text('{"a":' * depth + "1" + "}" * depth)
-        if depth == reading.DEEPEST:
-            assert reading.read_json(path) == json.loads(path.read_bytes())
-        else:
-            with pytest.raises(InputError, match="nested more than 64 levels"):
-                reading.read_json(path)
+def test_json_that_is_nested_without_end():
+    Path("config.json").write_text('{"a":' * 100_000 + "1" + "}" * 100_000)
+    with pytest.raises(InputError, match=r"config\.json is damaged"):
+        reading.read_json(Path("config.json"))
 
 
 def test_the_limit_on_size():

@@ -89,7 +89,8 @@ def test_a_keyword_is_refused_with_its_place(keyword):
             },
             "too large",
         ),
-        (functools.reduce(lambda inner, _: {"items": inner}, range(5000), {}), "levels deep"),
+        (functools.reduce(lambda inner, _: {"items": inner}, range(300), {}), "recursion limit"),
+        (functools.reduce(lambda inner, _: {"items": inner}, range(5000), {}), "The JSON schema is n"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -125,7 +126,7 @@ def test_ordinary_patterns_compile():
         (None, "Cannot read"),
         (b'{"a":\n}', "line 2"),
         (b"[1]", "should be a JSON object"),
-        (b"[" * 10**5, "deep"),
+        (b"[" * 10**5, "recursion"),
     ],
     ids=range(4),
 )

@@ -18,7 +18,7 @@ import gptcli
 from gptcli.checkpoint.format import WEIGHTS
 from gptcli.checkpoint.locating import load_model
 from gptcli.export.huggingface import export_huggingface
-from gptcli.quantization import quantize, quantize_key
+from gptcli.quantization import quantize
 from gptcli.quantization.quantized_cache import quantize_once
 from gptcli.storage.cache import LIMITS, cache_folder
 from tests.faults.failing_disk import FailingDisk
@@ -81,15 +81,13 @@ def test_adapters_are_part_of_the_key(made):
     assert made == names
 
 
-def test_so_are_the_format_its_version_and_the_calibration_text(made, monkeypatch):
+def test_so_are_the_format_and_the_calibration_text(made):
     saved(tiny_checkpoint(layers=1, context=8))
     for seed in (0, 0, 1):
         Path("a.txt").write_text(prose(40, seed))
         once("model", "int4", "a.txt")
     once()
-    monkeypatch.setitem(quantize_key.QUANTIZER_VERSIONS, "int8", 1000)
-    once()
-    assert len(made) == len(kept()) == 4
+    assert len(made) == len(kept()) == 3
 
 
 def test_so_is_the_code_of_the_quantiser():

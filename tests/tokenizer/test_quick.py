@@ -9,11 +9,16 @@ import tokenizers
 
 from gptcli import InputError
 from gptcli.checkpoint.locating import load_model
-from gptcli.checkpoint.tokenizer_cache import SMALLEST_CACHED, cached_tokenizer
 from gptcli.export.huggingface import export_huggingface
 from gptcli.storage.cache import cache_folder
 from gptcli.tokenizer.huggingface import HubTokenizer
-from gptcli.tokenizer.quick import MOST_CHARACTERS, QuickTokenizer, make_tables
+from gptcli.tokenizer.quick import (
+    MOST_CHARACTERS,
+    SMALLEST_CACHED,
+    QuickTokenizer,
+    cached_tokenizer,
+    make_tables,
+)
 from tests.pretrained import MIXED, STYLES, definition
 from tests.rigged import saved
 from tests.support import hub_folder, prose, tiny_checkpoint
@@ -37,7 +42,7 @@ def assert_same(library, samples):
     names = ("pieces", "control_tokens", "added_tokens", "start_id", "prompt_prefix", "spans_words")
     for name in (*names, "space_prefix", "stop_ids", "byte_level"):
         assert getattr(unused, name) == getattr(library, name), name
-    assert (unused.to_json(), unused.fingerprint()) == (library.to_json(), library.fingerprint())
+    assert unused.to_json() == library.to_json()
     for text in samples:
         assert len(text) < MOST_CHARACTERS
         assert copy.copy(unused).encode(text) == library.encode(text), text
@@ -110,5 +115,5 @@ def test_a_definition_that_is_damaged_later_is_refused(tmp_path):
     load_model("model")
     damaged["model"]["merges"][-1][0] = "no such token"
     path.write_text(large(json.dumps(damaged)))
-    with pytest.raises(InputError, match="cannot use the tokenizer"):
+    with pytest.raises(InputError, match=r"cannot use tokenizer\.json"):
         load_model("model")

@@ -14,6 +14,7 @@ import gptcli
 from gptcli.checkpoint.locating import load_model
 from gptcli.data.batches import IGNORED
 from gptcli.export.huggingface import export_huggingface
+from gptcli.tokenizer.storage import tokenizer_from_json
 from gptcli.training.planning.answer_end import stopping_at
 from tests.pretrained import CHAT_TEMPLATE, hub_tokenizer
 from tests.support import hub_folder, prose, tiny_checkpoint
@@ -212,7 +213,7 @@ def test_a_fine_tune_learns_each_formatted_record_whole(form, cli):
 
 def test_a_tokenizer_that_gains_an_end_token_keeps_its_padding_token():
     tokenizer = hub_tokenizer("llama3")
-    tokenizer = type(tokenizer).from_json(tokenizer.to_json() | {"pad_id": END})
+    tokenizer = tokenizer_from_json(tokenizer.to_json() | {"pad_id": END})
     extended = stopping_at(tokenizer, BOS)
     assert (extended.stop_ids, extended.pad_id) == (tokenizer.stop_ids | {BOS}, END)
     assert BOS not in tokenizer.stop_ids

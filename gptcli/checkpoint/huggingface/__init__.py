@@ -15,7 +15,7 @@ from gptcli.checkpoint.huggingface.config import (
 )
 from gptcli.checkpoint.huggingface.generation import with_generation_config
 from gptcli.checkpoint.huggingface.vocabulary import read_chat_template, read_tokenizer
-from gptcli.checkpoint.weights import FLOAT_TYPES, as_float32, entries, load_tensors, type_name
+from gptcli.checkpoint.weights import as_float32, entries, load_tensors
 from gptcli.model.architecture import Architecture
 from gptcli.storage.checksums import checksum_later
 
@@ -24,7 +24,7 @@ def load_huggingface(name_or_folder: str | Path) -> Checkpoint:
     """Load a local folder, given a `Path`, or a model from the Hub, given a `str`."""
     source = str(name_or_folder)
     folder = name_or_folder if isinstance(name_or_folder, Path) else files.hub_model_folder(source)
-    files.check_files(folder, source)
+    files.needed_files(files.file_names(folder), source)
     config = files.read_json(folder / files.CONFIG)
     arch = architecture_from_config(config, source)
     note_unknown_options(config, source)
@@ -32,12 +32,11 @@ def load_huggingface(name_or_folder: str | Path) -> Checkpoint:
 
     stored: dict[str, np.ndarray] = {}
     checksums = []
-    for shard in (shards := files.shard_names(folder)):
+    for shard in files.shard_names(folder):
         stored |= tensors.with_full_names(entries(load_tensors(folder / shard)), arch)
         checksums.append(checksum_later(folder / shard))
     arch = _settle_head(stored, arch)
-    weights_file = shards[0] if len(shards) == 1 else f"the shards that {files.WEIGHTS_INDEX} names"
-    weights = tensors.from_transformers(stored, arch, f"{source}, in {weights_file}")
+    weights = tensors.from_transformers(stored, arch, source)
     if (scale := query_scale(config, arch)) != 1:  # it fits into the weights of the queries' norm
         for name in [name for name in weights if name.endswith("q_norm.weight")]:
             weights.data[name] = as_float32(weights.data[name]) * scale
@@ -61,15 +60,8 @@ def _settle_head(stored: dict[str, np.ndarray], arch: Architecture) -> Architect
     """Decide whether the head is tied. It may be stored under either name or both, but must not differ."""
     if not arch.tied_head or tensors.HEAD not in stored:
         return arch
-    head = stored[tensors.HEAD]
-    if not _equal(stored.setdefault(tensors.embedding_name(arch), head), head):
+    both = [stored.setdefault(tensors.embedding_name(arch), stored[tensors.HEAD]), stored[tensors.HEAD]]
+    if not np.array_equal(*(both if both[0].dtype == both[1].dtype else map(as_float32, both))):
         return replace(arch, tied_head=False)
     del stored[tensors.HEAD]
     return arch
-
-
-def _equal(first: np.ndarray, second: np.ndarray) -> bool:
-    if first.dtype == second.dtype:
-        return np.array_equal(first, second)
-    are_floats = {type_name(first), type_name(second)} <= set(FLOAT_TYPES)
-    return are_floats and np.array_equal(as_float32(first), as_float32(second))

@@ -280,8 +280,6 @@ def architecture_from_config(config: dict[str, Any], source: str) -> Architectur
             f"{source} needs code of its own (auto_map in config.json), which gptcli never runs."
         )
     model_type = config.get("model_type")
-    if model_type is None:
-        raise InputError(f"{source}: config.json is damaged, or is not a model's: it has no model_type.")
     if str(model_type) not in _SCHEMAS:
         raise InputError(
             f"{source}: config.json has the model_type {model_type!r:.80}, which is not implemented; "

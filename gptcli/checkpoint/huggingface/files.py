@@ -1,5 +1,6 @@
 """The files that make up a Hugging Face model or adapter, and downloading them from the Hub."""
 
+import os
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -38,7 +39,7 @@ def hub_model_folder(model_id: str, *, with_weights: bool = True) -> Path:
     offered = hub.list_files(model_id)
     if ADAPTER_CONFIG not in offered or (has_weights(offered) and not with_weights):
         return _download_model(model_id, offered, with_weights)
-    check_adapter_files(offered, model_id)
+    require(offered, [ADAPTER_WEIGHTS], model_id)
     hub.download(model_id, [ADAPTER_CONFIG, *(name for name in (*OPTIONAL, TOKENIZER) if name in offered)])
     if has_weights(offered):
         _download_model(model_id, offered, with_weights)
@@ -60,48 +61,28 @@ def _download_model(model_id: str, offered: list[str], with_weights: bool) -> Pa
 
 def needed_files(offered: Collection[str], source: str) -> list[str]:
     """The offered files that hold the config, the tokenizer and the weights."""
-    if CONFIG not in offered:
-        raise InputError(f"{source} has no {CONFIG}.")
-    if not has_weights(offered):
-        if shards := [name for name in offered if re.fullmatch(r"model-.*\.safetensors", name)]:
-            raise InputError(f"{source} has the shard {min(shards)}, but {WEIGHTS_INDEX} is missing.")
-        if pickles := [name for name in offered if name.endswith((".bin", ".pt", ".pth", ".ckpt"))]:
+    is_sharded = WEIGHTS_INDEX in offered or any(re.match(r"model-.*\.safetensors", name) for name in offered)
+    weights = WEIGHTS_INDEX if is_sharded and WEIGHTS not in offered else WEIGHTS
+    is_old = TOKENIZER not in offered and all(name in offered for name in OLD_TOKENIZER)
+    tokenizer = OLD_TOKENIZER if is_old else [TOKENIZER]
+    require(offered, [CONFIG, weights, *tokenizer], source)
+    return [CONFIG, *tokenizer, weights]
+
+
+def require(offered: Collection[str], names: list[str], source: str) -> None:
+    """Refuse a model or an adapter that lacks one of these files."""
+    if missing := next((name for name in names if name not in offered), None):
+        pickles = [name for name in offered if name.endswith(reading.PICKLE_SUFFIXES)]
+        if pickles and missing.endswith(".safetensors"):
             raise InputError(
-                f"{source} has no {WEIGHTS}, and {min(pickles)} is a pickle, which can run code when it is "
+                f"{source} has no {missing}, and {min(pickles)} is a pickle, which can run code when it is "
                 "opened. If you trust it, convert it to safetensors first."
             )
-        raise InputError(f"{source} has no weights: {WEIGHTS} is missing.")
-    if TOKENIZER not in offered and not all(name in offered for name in OLD_TOKENIZER):
-        lacking = [name for name in OLD_TOKENIZER if name not in offered]
-        raise InputError(
-            f"{source} has no {' or '.join([TOKENIZER, *lacking] if len(lacking) == 1 else [TOKENIZER])}. "
-            "Saving the model's tokenizer with transformers' save_pretrained writes one."
-        )
-    tokenizer = [TOKENIZER] if TOKENIZER in offered else OLD_TOKENIZER
-    return [CONFIG, *tokenizer, WEIGHTS if WEIGHTS in offered else WEIGHTS_INDEX]
+        raise InputError(f"{source} has no {missing}, which `save_pretrained` writes.")
 
 
 def has_weights(offered: Collection[str]) -> bool:
     return WEIGHTS in offered or WEIGHTS_INDEX in offered
-
-
-def check_adapter_files(offered: Collection[str], source: str) -> None:
-    if ADAPTER_WEIGHTS in offered:
-        return
-    if "adapter_model.bin" in offered:
-        raise InputError(
-            f"{source} has no {ADAPTER_WEIGHTS}, and adapter_model.bin is a pickle, which can run code when "
-            "it is opened. If you trust it, convert it to safetensors first."
-        )
-    raise InputError(f"{source} has an {ADAPTER_CONFIG}, but {ADAPTER_WEIGHTS} is missing.")
-
-
-def check_files(folder: Path, source: str) -> None:
-    """Refuse a folder that lacks a file, or has a broken link or the like in the place of one."""
-    present = file_names(folder)
-    for name in needed_files(present, source) + [name for name in OPTIONAL if name in present]:
-        with reading.reading(folder / name):
-            pass
 
 
 def file_names(folder: Path) -> list[str]:
@@ -112,7 +93,7 @@ def file_names(folder: Path) -> list[str]:
 
 
 def shard_names(folder: Path) -> list[str]:
-    if (folder / WEIGHTS).is_file():
+    if os.path.lexists(folder / WEIGHTS):
         return [WEIGHTS]
     index = folder / WEIGHTS_INDEX
     places = read_json(index).get("weight_map")
@@ -125,8 +106,8 @@ def shard_names(folder: Path) -> list[str]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The settings in a JSON file, or none if the file is missing."""
-    return reading.read_json(path) if path.is_file() else {}
+    """The settings in a JSON file, or none if the file is missing. A broken link is refused."""
+    return reading.read_json(path) if os.path.lexists(path) else {}
 
 
 def _is_complete(folder: Path, with_weights: bool) -> bool:

@@ -5,7 +5,7 @@ import os
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import pydantic
 import safetensors
@@ -43,23 +43,11 @@ _TENSOR_SUFFIXES = {
 }
 _WRAPPERS = r"(?:\.(?:base_layer|token_adapter|original_module|modules_to_save)){0,4}"
 _TENSOR = re.compile(rf"(.+?)({_WRAPPERS})\.({'|'.join(map(re.escape, _TENSOR_SUFFIXES))})")
-# What cannot be merged into the base's tensors, by the setting that switches it on.
+# Settings that switch on something that cannot be merged into the base's tensors.
 _UNSUPPORTED = {
-    "layer_replication": "repeated layers",
-    "target_parameters": "adapters on bare parameters",
-    "alora_invocation_tokens": "Activated LoRA",
-    "use_qalora": "QA-LoRA",
-    "use_bdlora": "block-diagonal LoRA",
-    "arrow_config": "Arrow routing",
-    "kasa_config": "KaSA",
+    *("layer_replication", "target_parameters", "alora_invocation_tokens"),
+    *("use_qalora", "use_bdlora", "arrow_config", "kasa_config"),
 }
-_PLAIN_INITIALISATIONS = (
-    True,
-    False,
-    "gaussian",
-    "eva",
-    "orthogonal",
-)  # the others also change the base's weights
 # These only say which tensors there are, or how they were trained.
 _IGNORED_SETTINGS = {
     *("auto_mapping", "ensure_weight_tying", "eva_config", "exclude_modules", "fan_in_fan_out"),
@@ -69,9 +57,9 @@ _IGNORED_SETTINGS = {
 }
 
 
-class PeftConfig(pydantic.BaseModel, extra="allow", defer_build=True):
-    peft_type: str | None = "LORA"
-    task_type: str | None = None
+class PeftConfig(pydantic.BaseModel, defer_build=True):
+    peft_type: Literal["LORA"] | None = "LORA"
+    task_type: Literal["CAUSAL_LM"] | None = None
     base_model_name_or_path: str | None = None
     revision: str | None = None
     lora_alpha: pydantic.FiniteFloat = 8
@@ -80,7 +68,7 @@ class PeftConfig(pydantic.BaseModel, extra="allow", defer_build=True):
     lora_dropout: float = 0.0
     modules_to_save: list[str] | None = None
     trainable_token_indices: list[int] | dict[str, list[int]] | None = None
-    init_lora_weights: bool | str = True
+    init_lora_weights: Literal[True, False, "gaussian", "eva", "orthogonal"] = True  # others change the base
 
 
 class PeftAdapter:
@@ -144,7 +132,9 @@ class PeftAdapter:
             change = changes.setdefault(tensors.full_name(f"{layer}.{kind}", arch), Change())
             change.parts[part] = tensor
             if part == "a":
-                change.scale = _scale(config, layer, max((*tensor.shape, 1)[0], 1), source)
+                rank = max((*tensor.shape, 1)[0], 1)
+                divisor = math.sqrt(rank) if config.use_rslora else rank
+                change.scale = _alpha(config, layer, source) / divisor
             elif part == "tokens":
                 change.tokens = _trained_tokens(config, layer)
         for name, change in changes.items():
@@ -169,39 +159,23 @@ def module_names(arch: Architecture) -> dict[str, tuple[int, Projection]]:
 
 def _read_config(folder: Path, source: str) -> PeftConfig:
     """The adapter's settings. An unsupported adapter is refused here, before its base is fetched."""
+    stored = files.read_json(folder / files.ADAPTER_CONFIG)
+    known = _IGNORED_SETTINGS | PeftConfig.model_fields.keys()
+    others = [key for key, value in stored.items() if value and key not in known]
+    refused = [key for key in others if key in _UNSUPPORTED]
     try:
-        config = PeftConfig.model_validate(files.read_json(folder / files.ADAPTER_CONFIG))
+        config = PeftConfig.model_validate(stored)
     except pydantic.ValidationError as error:
-        problem = error.errors()[0]
+        refused.append(str(error.errors()[0]["loc"][0]))
+    if refused:
         raise InputError(
-            f"{source}: {files.ADAPTER_CONFIG} is damaged at {problem['loc'][0]}: {problem['msg']}."
-        ) from error
-    others = {
-        key: value
-        for key, value in (config.model_extra or {}).items()
-        if value and key not in _IGNORED_SETTINGS
-    }
-    if lacking := _lacking_feature(config, others):
-        raise InputError(
-            f"{source} uses {lacking}, which gptcli does not implement. "
-            "Merge it with PEFT's merge_and_unload, and name the merged model."
+            f"{source}: {files.ADAPTER_CONFIG} has {refused[0]}: {stored[refused[0]]!s:.80}, which gptcli "
+            "does not implement. Merge it with PEFT's merge_and_unload, and name the merged model."
         )
-    files.check_adapter_files(files.file_names(folder), source)
+    files.require(files.file_names(folder), [files.ADAPTER_WEIGHTS], source)
     if others:
         notes.warning(f"{source}: these settings are unknown, and ignored: {', '.join(others):.200}.")
     return config
-
-
-def _lacking_feature(config: PeftConfig, others: dict[str, Any]) -> str | None:
-    if config.peft_type not in ("LORA", None):
-        return f"the method {config.peft_type:.40} (peft_type)"
-    if config.task_type not in ("CAUSAL_LM", None):
-        return f"a head for {config.task_type:.40} (task_type)"
-    if key := next((key for key in _UNSUPPORTED if key in others), None):
-        return f"{_UNSUPPORTED[key]} ({key}: {others[key]!s:.80})"
-    if config.init_lora_weights not in _PLAIN_INITIALISATIONS:
-        return f"a changed base (init_lora_weights: {config.init_lora_weights!s:.40})"
-    return None
 
 
 def _as_plain_lora(
@@ -223,10 +197,6 @@ def _trained_tokens(config: PeftConfig, layer: str) -> list[int]:
     if isinstance(tokens, list):
         return tokens
     return next((ids for name, ids in tokens.items() if layer.endswith(name)), [])
-
-
-def _scale(config: PeftConfig, layer: str, rank: int, source: str) -> float:
-    return _alpha(config, layer, source) / (math.sqrt(rank) if config.use_rslora else rank)
 
 
 def _alpha(config: PeftConfig, layer: str, source: str) -> float:

@@ -85,7 +85,8 @@ def merged(base: Checkpoint, changes: dict[str, Change], source: str) -> Checkpo
         weights["head.weight"] = weights["embedding.weight"]
     if arch.vocab_size != base.arch.vocab_size:
         weights |= {name: _resized_table(weights[name], arch.vocab_size) for name in _VOCABULARY_MATRICES}
-    places, by_tensor = tensors.places(arch), dict[str, list[tuple[tensors.Place, Change]]]()
+    places = {place.theirs: place for place in tensors.places(arch)}
+    by_tensor: dict[str, list[tuple[tensors.Place, Change]]] = {}
     for name, change in changes.items():
         place = places.get(name)
         # Gemma's scale for the attention scores is folded into the norm of the queries, and is not kept.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -19,33 +20,15 @@ HEAD = "lm_head.weight"
 _DERIVED = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
 
 
-class _Mapping(NamedTuple):
-    """One tensor of ours is the rows of one or more of theirs, stacked."""
+class Place(NamedTuple):
+    """The rows that one of transformers' tensors takes in one of ours, which may stack several."""
 
     ours: str
-    theirs: dict[str, tuple[int, ...]]  # names and shapes, as they are stored
+    theirs: str
+    shape: tuple[int, ...]  # as they store it
+    rows: slice = slice(None)
     transposed: bool = False  # GPT-2 stores its matrices as (inputs, outputs)
     less_one: bool = False  # Gemma stores a norm's weights as their difference from 1
-
-
-class Place(NamedTuple):
-    """The rows that one of transformers' tensors takes in one of ours."""
-
-    ours: str
-    rows: slice
-    shape: tuple[int, ...]  # as they store it
-    transposed: bool
-    less_one: bool
-
-
-def places(arch: Architecture) -> dict[str, Place]:
-    found = {}
-    for ours, theirs, transposed, less_one in _mappings(arch):
-        start = 0
-        for name, shape in theirs.items():
-            rows = slice(start, start := start + shape[-1 if transposed else 0])
-            found[name] = Place(ours, rows, shape, transposed, less_one)
-    return found
 
 
 def embedding_name(arch: Architecture) -> str:
@@ -66,16 +49,17 @@ def from_transformers(stored: Mapping[str, Any], arch: Architecture, source: str
     """Our weights from their arrays or tensors. No matrix is read until it is used."""
     left = {name: as_array(entry) for name, entry in entries(stored).items()}
     weights: dict[str, np.ndarray | Deferred] = {}
-    for mapping in _mappings(arch):
-        parts = [_take(left, name, shape, source) for name, shape in mapping.theirs.items()]
-        if len(parts) > 1:
+    for ours, group in groupby(places(arch), lambda place: place.ours):
+        first, *others = group
+        parts = [_take(left, place.theirs, place.shape, source) for place in (first, *others)]
+        if others:
             shape = (sum(map(len, parts)), *parts[0].shape[1:])
             dtype = parts[0].dtype if len({part.dtype for part in parts}) == 1 else np.dtype(np.float32)
-            weights[mapping.ours] = Deferred(shape, dtype, partial(_stacked, parts, dtype))
-        elif mapping.less_one:
-            weights[mapping.ours] = as_float32(parts[0]) + 1  # in 16 bits the sum would be rounded
+            weights[ours] = Deferred(shape, dtype, partial(_stacked, parts, dtype))
+        elif first.less_one:
+            weights[ours] = as_float32(parts[0]) + 1  # in 16 bits the sum would be rounded
         else:
-            weights[mapping.ours] = parts[0].T if mapping.transposed else parts[0]
+            weights[ours] = parts[0].T if first.transposed else parts[0]
     if left:
         raise InputError(
             f"{source}: the tensor {min(left)} has no place in the model that config.json describes."
@@ -95,17 +79,13 @@ def to_transformers(
     import torch
 
     stored: dict[str, Tensor] = {}
-    for mapping in _mappings(arch):
-        names, shapes = list(mapping.theirs), list(mapping.theirs.values())
-        if mapping.ours.endswith(".bias") and arch.family == "gpt2" and not arch.bias:
-            parts = [torch.zeros(shapes[0])]  # transformers' GPT-2 always has biases
-        elif mapping.less_one and not plain_norms:
-            parts = [weights[mapping.ours].float() - 1]
-        elif mapping.transposed:
-            parts = [weights[mapping.ours].T]
+    for ours, theirs, shape, rows, transposed, less_one in places(arch):
+        if ours.endswith(".bias") and arch.family == "gpt2" and not arch.bias:
+            stored[theirs] = torch.zeros(shape)  # transformers' GPT-2 always has biases
+        elif less_one and not plain_norms:
+            stored[theirs] = weights[ours].float() - 1
         else:
-            parts = list(weights[mapping.ours].split([shape[0] for shape in shapes]))
-        stored.update(zip(names, parts, strict=True))
+            stored[theirs] = weights[ours].T if transposed else weights[ours][rows]
     return stored
 
 
@@ -123,21 +103,21 @@ def _take(stored: dict[str, np.ndarray], name: str, shape: tuple[int, ...], sour
     return tensor
 
 
-def _mappings(arch: Architecture) -> Iterator[_Mapping]:
+def places(arch: Architecture) -> Iterator[Place]:
     table = (arch.vocab_size, arch.width)
-    yield _Mapping("embedding.weight", {embedding_name(arch): table})
-    yield from _gpt2_mappings(arch) if arch.family == "gpt2" else _llama_mappings(arch)
+    yield Place("embedding.weight", embedding_name(arch), table)
+    yield from _gpt2_places(arch) if arch.family == "gpt2" else _llama_places(arch)
     if not arch.tied_head:
-        yield _Mapping("head.weight", {HEAD: table})
+        yield Place("head.weight", HEAD, table)
 
 
-def _gpt2_mappings(arch: Architecture) -> Iterator[_Mapping]:
-    def layer(ours: str, theirs: str, *shape: int) -> Iterator[_Mapping]:
-        yield _Mapping(f"{ours}.weight", {f"transformer.{theirs}.weight": shape}, transposed=len(shape) == 2)
-        yield _Mapping(f"{ours}.bias", {f"transformer.{theirs}.bias": shape[-1:]})
+def _gpt2_places(arch: Architecture) -> Iterator[Place]:
+    def layer(ours: str, theirs: str, *shape: int) -> Iterator[Place]:
+        yield Place(f"{ours}.weight", f"transformer.{theirs}.weight", shape, transposed=len(shape) == 2)
+        yield Place(f"{ours}.bias", f"transformer.{theirs}.bias", shape[-1:])
 
     width = arch.width
-    yield _Mapping("position_embedding.weight", {"transformer.wpe.weight": (arch.context, width)})
+    yield Place("position_embedding.weight", "transformer.wpe.weight", (arch.context, width))
     for index in range(arch.layers):
         ours, theirs = f"blocks.{index}", f"h.{index}"
         yield from layer(f"{ours}.attention_norm", f"{theirs}.ln_1", width)
@@ -149,15 +129,17 @@ def _gpt2_mappings(arch: Architecture) -> Iterator[_Mapping]:
     yield from layer("norm", "ln_f", width)
 
 
-def _llama_mappings(arch: Architecture) -> Iterator[_Mapping]:
-    def norm(ours: str, theirs: str, size: int) -> _Mapping:
-        return _Mapping(f"{ours}.weight", {f"{theirs}.weight": (size,)}, less_one=arch.family == "gemma3")
+def _llama_places(arch: Architecture) -> Iterator[Place]:
+    def norm(ours: str, theirs: str, size: int) -> Place:
+        return Place(f"{ours}.weight", f"{theirs}.weight", (size,), less_one=arch.family == "gemma3")
 
-    def linear(ours: str, theirs: str, inputs: int, **outputs: int) -> Iterator[_Mapping]:
-        rows = {f"{theirs}.{part}_proj": count for part, count in outputs.items()}
-        yield _Mapping(f"{ours}.weight", {f"{name}.weight": (count, inputs) for name, count in rows.items()})
-        if arch.bias or (arch.qkv_bias and ours.endswith("qkv")):
-            yield _Mapping(f"{ours}.bias", {f"{name}.bias": (count,) for name, count in rows.items()})
+    def linear(ours: str, theirs: str, inputs: int, **outputs: int) -> Iterator[Place]:
+        has_bias = arch.bias or (arch.qkv_bias and ours.endswith("qkv"))
+        for kind in ("weight", "bias") if has_bias else ("weight",):
+            start, columns = 0, [inputs] if kind == "weight" else []
+            for part, count in outputs.items():
+                rows = slice(start, start := start + count)
+                yield Place(f"{ours}.{kind}", f"{theirs}.{part}_proj.{kind}", (count, *columns), rows)
 
     width, hidden = arch.width, arch.mlp_width
     q, k, v = arch.qkv_widths

@@ -1,6 +1,7 @@
 """A model's tokenizer and chat template, which transformers spreads over as many as eight files."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,12 @@ from typing import Any
 import tokenizers
 
 from gptcli.checkpoint.huggingface import files
-from gptcli.checkpoint.limits import LARGEST_SIZE, check_tokenizer, refusing_bad_tokenizer
+from gptcli.checkpoint.limits import LARGEST_SIZE, refusing_bad_tokenizer
 from gptcli.checkpoint.reading import read_text
-from gptcli.checkpoint.tokenizer_cache import cached_tokenizer
 from gptcli.errors import InputError, notes
 from gptcli.tokenizer.base import END_OF_TEXT
 from gptcli.tokenizer.huggingface import HubTokenizer
+from gptcli.tokenizer.quick import cached_tokenizer
 
 _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 _ADDED_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
@@ -23,9 +24,8 @@ def read_tokenizer(
     folder: Path, config: dict[str, Any], source: str, base: HubTokenizer | None = None
 ) -> HubTokenizer:
     """The folder's tokenizer. `base` supplies what an adapter's folder lacks."""
-    settings = files.read_json(folder / files.SPECIAL_TOKENS) | files.read_json(
-        folder / files.TOKENIZER_CONFIG
-    )
+    settings = files.read_json(folder / files.SPECIAL_TOKENS)
+    settings |= files.read_json(folder / files.TOKENIZER_CONFIG)
     if settings.get("auto_map"):
         raise InputError(
             f"{source} needs code of its own (auto_map in {files.TOKENIZER_CONFIG}), which gptcli never runs."
@@ -36,29 +36,20 @@ def read_tokenizer(
         settings = settings or base.roles
         ends = sorted(base.stop_ids) if ends is None else ends
     stop_ids = [token for token in (ends if isinstance(ends, list) else [ends]) if type(token) is int]
-    in_settings = (
-        f"{source}: cannot use the tokens named in {files.TOKENIZER_CONFIG} or {files.SPECIAL_TOKENS}"
-    )
-    with refusing_bad_tokenizer(in_settings):
-        roles = _named_roles(settings)
-    is_whole = (folder / files.TOKENIZER).is_file()
-    names = files.TOKENIZER if is_whole else " and ".join(files.OLD_TOKENIZER)
-    with refusing_bad_tokenizer(f"{source}: cannot use the tokenizer in {names}"):
-        if is_whole:
+    names = [files.TOKENIZER] if os.path.lexists(folder / files.TOKENIZER) else files.OLD_TOKENIZER
+    with refusing_bad_tokenizer(f"{source}: cannot use {', '.join(names)} or {files.TOKENIZER_CONFIG}"):
+        if files.TOKENIZER in names:
             definition = read_text(folder / files.TOKENIZER)
         else:
             definition = base.definition if base else _definition_from_merges(folder, settings)
+        roles, rows = _named_roles(settings), config.get("vocab_size") or LARGEST_SIZE
         tokenizer = cached_tokenizer(definition, roles, stop_ids)
-        if tokenizer.vocab_size > (rows := config.get("vocab_size") or LARGEST_SIZE):
+        if tokenizer.vocab_size > rows:
             definition = _without_control_tokens_from(rows, definition)
             tokenizer = cached_tokenizer(definition, roles, stop_ids)
-        check_tokenizer(tokenizer)
-    declaring = files.ADDED_TOKENS if settings.get("added_tokens_decoder") is None else files.TOKENIZER_CONFIG
-    with refusing_bad_tokenizer(f"{source}: cannot use the added tokens in {declaring}"):
         if missing := _missing_added_tokens(tokenizer, folder, settings):
-            definition = _with_added_tokens(definition, missing, config.get("vocab_size"), source)
+            definition = _with_added_tokens(definition, missing, rows, source)
             tokenizer = cached_tokenizer(definition, roles, stop_ids)
-            check_tokenizer(tokenizer)
     # Qwen3 and GPT-2 give some of these by id alone.
     tokenizer.default_role("bos_token", config.get("bos_token_id"))
     for token in stop_ids:
@@ -78,7 +69,7 @@ def read_chat_template(folder: Path) -> tuple[str | None, str]:
     so that runs and exports need to keep only one template.
     """
     paths = {"default": files.CHAT_TEMPLATE, "tool_use": files.TOOL_TEMPLATE}
-    paths = {name: path for name, path in paths.items() if (folder / path).is_file()}
+    paths = {name: path for name, path in paths.items() if os.path.lexists(folder / path)}
     named: dict[Any, Any] = {name: read_text(folder / path) for name, path in paths.items()}
     if not named:
         stored = files.read_json(folder / files.TOKENIZER_CONFIG).get("chat_template")
@@ -164,13 +155,13 @@ def _missing_added_tokens(
 
 
 def _with_added_tokens(
-    definition: str, added: dict[int, tokenizers.AddedToken], rows: int | None, source: str
+    definition: str, added: dict[int, tokenizers.AddedToken], rows: int, source: str
 ) -> str:
     """The definition with these tokens added. As in transformers, each new one gets the next free id."""
     backend = tokenizers.Tokenizer.from_str(definition)
     size, left_out, moved = backend.get_vocab_size(), [], []
     for declared, token in sorted(added.items()):
-        if backend.token_to_id(token.content) is None and size >= (rows or LARGEST_SIZE):
+        if backend.token_to_id(token.content) is None and size >= rows:
             left_out.append(token.content)
             continue
         size += backend.token_to_id(token.content) is None

@@ -65,21 +65,18 @@ class Ranks:
             return (given or runtime.default_threads(),) * 2
         return runtime.default_threads(self.local_size), runtime.usable_cores()
 
-    def device(
-        self, name: str, gpus: int | None = None, probe: runtime.Probe = runtime.try_device
-    ) -> "torch.device":
-        """This rank's device. Each rank takes a GPU of its own. `gpus` and `probe` are `pick_device`'s."""
+    def device(self, name: str) -> "torch.device":
+        """This rank's device. Each rank takes a GPU of its own."""
         import torch
 
-        gpus = torch.cuda.device_count() if gpus is None else gpus
         if self.size == 1 or name == "cpu":
-            return runtime.pick_device(name, gpus=gpus, probe=probe)
+            return runtime.pick_device(name)
         if name not in ("auto", "cuda"):
             raise InputError(
                 f"Several ranks cannot share --device {name}. Use cpu, or cuda with CUDA_VISIBLE_DEVICES."
             )
-        device = runtime.pick_device(name, local_rank=self.local_rank, gpus=gpus, probe=probe)
-        if device.type == "cuda" and self.local_size > gpus:
+        device = runtime.pick_device(name, local_rank=self.local_rank)
+        if device.type == "cuda" and self.local_size > (gpus := torch.cuda.device_count()):
             raise InputError(
                 f"{self.local_size} ranks need as many GPUs, and this machine has {gpus}. "
                 "Start fewer, or use --device cpu."

@@ -8,8 +8,10 @@ does not train the head. The model's own end token is taught in its place, on wh
 import torch
 
 from gptcli.checkpoint.contents import Checkpoint
+from gptcli.tokenizer.base import Tokenizer
 from gptcli.tokenizer.chat import DEFAULT_TEMPLATE, ChatFormat
 from gptcli.tokenizer.huggingface import HubTokenizer
+from gptcli.tokenizer.storage import tokenizer_from_json
 
 # A row's distance to the nearest unused one, over the usual distance of a row from the mean. In SmolLM2 it is
 # above 1.2 for end-of-text. For <|im_end|> it is 0.02 to 0.07 in the base models, and 0.16 to 0.2 once tuned.
@@ -34,10 +36,10 @@ def find_answer_end(base: Checkpoint) -> int | None:
     return next((token for token, far in zip(others, distances, strict=True) if far >= _WELL_TRAINED), None)
 
 
-def stopping_at(tokenizer: HubTokenizer, token: int) -> HubTokenizer:
+def stopping_at(tokenizer: HubTokenizer, token: int) -> Tokenizer:
     if token in tokenizer.stop_ids:
         return tokenizer
-    return HubTokenizer.from_json(tokenizer.to_json() | {"stop_ids": sorted(tokenizer.stop_ids | {token})})
+    return tokenizer_from_json(tokenizer.to_json() | {"stop_ids": sorted(tokenizer.stop_ids | {token})})
 
 
 def _distances_to_unused(base: Checkpoint, tokenizer: HubTokenizer, tokens: list[int]) -> list[float]:

@@ -184,13 +184,14 @@ def test_bad_usage_is_refused_before_any_rank_starts(arguments, message, cli):
     assert not Path("runs").exists()
 
 
-def test_each_rank_needs_a_gpu_of_its_own():
-    cards = {"gpus": 2, "probe": lambda device: None}
-    assert Ranks(5, 8, 1, 2).device("auto", **cards) == torch.device("cuda", 1)
+def test_each_rank_needs_a_gpu_of_its_own(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr("gptcli.runtime.try_device", lambda device: None)
+    assert Ranks(5, 8, 1, 2).device("auto") == torch.device("cuda", 1)
     with pytest.raises(gptcli.InputError, match="3 ranks need as many GPUs"):
-        Ranks.on_this_machine(3).device("cuda", **cards)
+        Ranks.on_this_machine(3).device("cuda")
     with pytest.raises(gptcli.InputError, match="cannot share --device cuda:1"):
-        Ranks.on_this_machine(2).device("cuda:1", **cards)
+        Ranks.on_this_machine(2).device("cuda:1")
 
 
 def test_a_dry_run_tells_the_plan_and_writes_only_the_stores_that_the_run_then_uses(cli):
