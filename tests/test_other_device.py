@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -56,6 +57,16 @@ def test_train(pretend, records, settings):
     summary = train(data=records and records_file(records), device=str(DEVICE), steps=2, **settings)
     assert summary.steps == 2
     assert pretend.products
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora": 2}])
+def test_samples_during_a_run_are_drawn_from_the_weights_on_the_device(settings):
+    make_base()
+    keys, texts = {"from": "base", "model": {"dropout": 0.0}, "steps": 2, "eval_every": 1} | settings, []
+    for name, device in (("there", str(DEVICE)), ("here", "cpu")):
+        train(name, device=device, **keys)
+        texts.append(Path(name, "samples.jsonl").read_text())
+    assert texts[0] == texts[1] != ""
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def _build_model(plan: Plan, method: Method) -> Transformer:
         in_kernels = execution.engine == "native" and plan.extras.teacher is None
         keep_bf16 = (in_kernels or execution.narrow_base) and not plan.extras.heads
         model = start.checkpoint.build_module(dropout, keep_bf16=keep_bf16)
-        if start.merged or (plan.draws_samples and copies_weights(execution)):
+        if start.merged or (plan.draws_samples and copies_weights(execution, plan.arch)):
             start.base_weights = start.checkpoint.weights
         start.checkpoint.weights = {}  # so that a backend can free what it has packed
         alpha, targets = train.lora_alpha, train.lora_targets

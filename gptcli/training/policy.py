@@ -9,10 +9,11 @@ from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.locating import load_base
 from gptcli.engines.base import Engine
 from gptcli.engines.edited_engine import EditedEngine
-from gptcli.engines.select import EngineChoice, open_engine
+from gptcli.engines.select import EngineChoice, native_is_built, open_engine
 from gptcli.engines.torch_engine import TorchEngine
 from gptcli.model.architecture import Architecture
 from gptcli.training.backends.base import Execution
+from gptcli.training.backends.native import NativeBackend
 from gptcli.training.planning.plan import Plan
 from gptcli.training.precision import autocast
 from gptcli.training.state import TrainState
@@ -21,18 +22,22 @@ _MOST_WEIGHTS_TO_COPY = 400_000_000  # the other ranks wait while a sample is dr
 _MOST_WEIGHTS_TO_MERGE = 25_000_000  # a merged copy of more would undo what LoRA saves in memory
 
 
-def copies_weights(execution: Execution) -> bool:
+def copies_weights(execution: Execution, arch: Architecture) -> bool:
     """Whether the policy needs a float32 copy of the model, on the CPU. Otherwise it runs the module itself.
 
     The native engine reads matrices in a layout of its own, and under FSDP no rank has whole ones.
     """
-    return execution.engine == "native" or execution.is_sharded
+    if execution.engine == "native" or execution.is_sharded:
+        return True
+    # PyTorch may train faster on this CPU, but it never decodes faster.
+    on_cpu = execution.device.type == "cpu" and not (execution.as_written or execution.narrow_base)
+    return on_cpu and native_is_built() and NativeBackend.supports(arch)
 
 
 def is_cheap_to_sample(execution: Execution, arch: Architecture, has_adapters: bool) -> bool:
     """A policy works at any size, but samples that only show progress must not set a run's peak memory."""
     most = _MOST_WEIGHTS_TO_MERGE if has_adapters else _MOST_WEIGHTS_TO_COPY
-    return not copies_weights(execution) or arch.matrix_parameters <= most
+    return not copies_weights(execution, arch) or arch.matrix_parameters <= most
 
 
 class Policy:
@@ -43,13 +48,14 @@ class Policy:
         self._plan, self._module = state.plan, state.objective.model
         # It also holds the tokenizer and the chat template, which a `Decoder` needs.
         self.checkpoint = state.plan.checkpoint()
-        if copies_weights(state.plan.execution):
+        self._copies = copies_weights(state.plan.execution, state.plan.arch)
+        if self._copies:
             self.checkpoint = state.checkpoint(averaged=False, on_every_rank=on_every_rank)
 
     @contextmanager
     def engine(self) -> Iterator[Engine]:
         execution, module = self._plan.execution, self._module
-        if copies_weights(execution):
+        if self._copies:
             with engine_for(self._merged(), self._plan, "cpu") as engine:
                 yield engine
             return
@@ -65,7 +71,7 @@ class Policy:
         adapters, start = self.checkpoint.adapters, self._plan.start
         if adapters is None:
             return self.checkpoint
-        if not start.base_weights:  # the native backend keeps the base only in its own packed form
+        if not start.base_weights:  # a run that draws no samples has let go of them
             start.base_weights = start.kept_base or load_base(adapters.base, self.checkpoint.source).weights
         return replace(self.checkpoint, weights=adapters.merged_later(start.base_weights))
 

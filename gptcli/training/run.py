@@ -105,10 +105,11 @@ def _planned(
         else:
             config, start, corpus = load_start_and_corpus(request)
         method, train, affordable = choose_method(config, corpus, start), config.train, math.inf
+        device = ranks.device(train.device)
         if train.time is not None:
             seconds = max(train.time - (machine.now() - started), 0.05 * train.time)
-            affordable = seconds * machine.flops(ranks.device(train.device), train, ranks.size)
-        yield Planner(method, ranks, affordable).plan(vocabulary), method
+            affordable = seconds * machine.flops(device, train, ranks.size)
+        yield Planner(method, ranks, device, affordable).plan(vocabulary), method
 
 
 @contextmanager

@@ -27,7 +27,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import gptcli.training.scoring
+import gptcli.training.finishing
 import gptcli.training.worker  # noqa: F401 (so that no fork has to import these)
 from gptcli.checkpoint.format import load_checkpoint, read_manifest
 from gptcli.checkpoint.runs import RunFolder

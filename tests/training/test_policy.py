@@ -80,6 +80,16 @@ def test_the_policy_follows_each_update_and_writes_nothing(engine, keys, is_larg
     assert (files(), files(os.environ["GPTCLI_CACHE"])) == on_disk
 
 
+@pytest.mark.parametrize("keys", [{}, {"lora": 2}])
+def test_the_policy_is_native_on_a_cpu_where_torch_takes_the_steps(keys, monkeypatch):
+    monkeypatch.setattr(choosing, "_obstacle", lambda *_: "this stands for a CPU on which torch is faster")
+    state, method = begin(**keys)
+    update(state, method)
+    name, logits = policy_logits(state)
+    assert (state.plan.execution.engine, name) == ("torch", "native")
+    np.testing.assert_allclose(logits, module_logits(state), atol=2e-4)
+
+
 def test_the_policy_shares_a_module_whose_frozen_matrices_are_in_16_bits(monkeypatch):
     monkeypatch.setattr(runtime, "has_bf16", lambda device: True)
     monkeypatch.setattr(choosing, "_obstacle", lambda *_: "this stands for a GPU")

@@ -91,7 +91,8 @@ def planned(keys, data, ranks=None):
     """The plan and the method of a new run, for a test that takes the steps itself."""
     config = load_config(keys | {"data": {"path": data}})
     method = choose_method(config, read_corpus(config.data), load_start(config))
-    return Planner(method, ranks or Ranks()).plan(), method
+    ranks = ranks or Ranks()
+    return Planner(method, ranks, ranks.device(config.train.device)).plan(), method
 
 
 class Watched(Machine):

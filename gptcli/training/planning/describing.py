@@ -59,7 +59,7 @@ def estimate(plan: Plan, method: Method, flops: float) -> Estimate:
     context = sizing.usual_context(config.model, plan.sequence_length)
     seconds = tokens * sizing.run_flops_per_token(plan.arch, context, config.train, extras) / flops
     at_once = min(execution.micro_batch_size, math.ceil(plan.batch_size / ranks.size) * extras.rows)
-    footprint = ExecutionPlanner(config, plan.arch, extras, ranks).footprint()
+    footprint = ExecutionPlanner(config, plan.arch, extras, ranks, execution.device).footprint()
     return Estimate(
         plan=describe(plan, method, ""),
         tokens=tokens,

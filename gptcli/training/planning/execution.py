@@ -22,9 +22,16 @@ _SECONDS_TO_LAUNCH_A_BLOCK = 1e-3
 
 
 class ExecutionPlanner:
-    def __init__(self, config: Config, arch: Architecture, extras: sizing.Extras, ranks: Ranks) -> None:
+    def __init__(
+        self,
+        config: Config,
+        arch: Architecture,
+        extras: sizing.Extras,
+        ranks: Ranks,
+        device: torch.device | None = None,
+    ) -> None:
         self._model, self._arch, self._extras, self._ranks = config.model, arch, extras, ranks
-        self.train, self._device = config.train, ranks.device(config.train.device)
+        self.train, self._device = config.train, device or ranks.device(config.train.device)
         self._as_written = config.train.engine == "torch" or edits.find_edit(arch) is not None
         if ranks.size > 1:  # DDP if the whole model fits on each rank, and otherwise FSDP
             room = _DDP_SHARE_OF_MEMORY * memory.device_memory(self._device, ranks)

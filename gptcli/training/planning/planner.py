@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import torch
+
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.schema import LEARNED_TOKENIZERS, TokenizerConfig, TrainConfig
 from gptcli.data.dataset import Dataset
@@ -29,10 +31,12 @@ _LEAST_VAL_BYTES = 2000
 
 
 class Planner:
-    def __init__(self, method: Method, ranks: Ranks, affordable: float = math.inf) -> None:
+    def __init__(
+        self, method: Method, ranks: Ranks, device: torch.device, affordable: float = math.inf
+    ) -> None:
         """`affordable` is the number of operations that fit in the time budget."""
         self.method, self.config, self.corpus, self.start = method, method.config, method.corpus, method.start
-        self.ranks, self.affordable = ranks, affordable
+        self.ranks, self.device, self.affordable = ranks, device, affordable
         self.threads, self.reading_threads = ranks.threads(self.config.train.threads)
         self.compute = min(sizing.compute_of(self.config.train, self.corpus.train_bytes), affordable)
 
@@ -65,9 +69,8 @@ class Planner:
         window = self.method.recipe(dataset).context(arch)
         if dataset.needed_context() > window and self.config.model.context is None:
             window = min(dataset.needed_context(), self._execution_planner(arch).longest_window())
-        return self._complete_plan(
-            arch, tokenizer, base.chat_template, dataset, self._fit_context(dataset, window)
-        )
+        context = self._fit_context(dataset, window)
+        return self._complete_plan(arch, tokenizer, base.chat_template, dataset, context)
 
     def _complete_plan(
         self, arch: Architecture, tokenizer: Tokenizer, template: str | None, dataset: Dataset, context: int
@@ -78,14 +81,14 @@ class Planner:
         sequences, val = method.sequences(dataset, context)
         count, length = sequences.count, dataset.train_tokens / sequences.count
         cost = sizing.run_flops_per_token(arch, sizing.usual_context(model, length), train, extras)
+        compute = sizing.useful_compute(self.corpus.train_bytes) if train.time else self.compute
         work = Workload(
             epoch=dataset.train_tokens,
             sequence=length,
-            worthwhile=(sizing.useful_compute(self.corpus.train_bytes) if train.time else self.compute)
-            / cost,
+            worthwhile=compute / cost,
             affordable=self.affordable / cost,
             timed=train.time is not None,
-            on_gpu=self.ranks.device(train.device).type == "cuda",
+            on_gpu=self.device.type == "cuda",
         )
         batch_size = train.batch_size or max(_even_batch_size(min(recipe.batch_size(work), count)), ranks)
         memory.check_batch_fits(batch_size, context)
@@ -123,7 +126,7 @@ class Planner:
         execution = planner.plan(batch_size, steps, length, dataset.has_examples, self.start.progress)
         wanted = max(_EVALUATION_SHARE * eval_every * batch_size, _TOKENS_TO_EVALUATE / length, 8)
         in_time = 3 * _TIME_FOR_AN_EVALUATION * work.affordable / length
-        samples_change = method.writes_text and not extras.freezes_model
+        wants_samples = method.writes_text and not extras.freezes_model  # or they would all be the same
         return Plan(
             config=self.config,
             start=self.start,
@@ -143,7 +146,7 @@ class Planner:
             eval_every=eval_every,
             expected_steps=steps,
             evaluation_sequences=max(round(min(wanted, in_time, val.count)), 1),
-            draws_samples=samples_change and is_cheap_to_sample(execution, arch, bool(train.lora)),
+            draws_samples=wants_samples and is_cheap_to_sample(execution, arch, bool(train.lora)),
         )
 
     def _tokenize(self, tokenizer: Tokenizer, template: str | None, answer_end: int | None) -> Dataset:
@@ -162,7 +165,7 @@ class Planner:
 
     def _execution_planner(self, arch: Architecture) -> ExecutionPlanner:
         """The execution planner for the config so far. Making it settles `train.parallel`."""
-        planner = ExecutionPlanner(self.config, arch, self.method.extras(arch), self.ranks)
+        planner = ExecutionPlanner(self.config, arch, self.method.extras(arch), self.ranks, self.device)
         self.config = self.config.updated(train=planner.train)
         return planner
 
