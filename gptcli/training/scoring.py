@@ -9,19 +9,20 @@ import torch
 from torch import Tensor
 
 from gptcli import runtime
+from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.format import WEIGHTS
 from gptcli.checkpoint.locating import best_step, load_model
 from gptcli.checkpoint.runs import RunFolder
 from gptcli.checkpoint.weights import Deferred, Weights, entries, load_tensors
+from gptcli.engines.cuda_graph_engine import fits, may_use_bfloat16
 from gptcli.errors import notes
-from gptcli.model.architecture import Architecture
+from gptcli.training.backends.base import Execution
 from gptcli.training.methods.next_token import Method
 from gptcli.training.planning.plan import Plan
 from gptcli.training.policy import engine_for
 from gptcli.training.samples import SAMPLE_TOKENS, draw_sample
 
 _SHORTEST_SAMPLE = 16
-_MOST_MEMORY_FOR_WEIGHTS = 0.7  # of a GPU's; the driver, the cache and the logits need the rest
 _MOST_SECONDS_TO_SAMPLE = 2.0  # as estimated from the size of the model, not by a clock
 _SECONDS_A_WEIGHT_AND_TOKEN = 4e-10  # on a CPU that reads 10 GB/s
 
@@ -36,7 +37,7 @@ def score_and_sample(
     checkpoint = load_model(str(folder.path))
     checkpoint.tokenizer = plan.tokenizer  # a large one takes tens of megabytes once it is used
     runtime.release_freed_memory()
-    device = scoring_device(plan.arch, plan.execution.device)
+    device = scoring_device(checkpoint, plan.execution)
     if checkpoint.adapters is not None and device.type == "cpu":
         best = folder.checkpoint(best_step(folder, folder.saved_steps()[-1]))
         checkpoint.weights = _mapped_one_at_a_time(best / WEIGHTS, checkpoint.weights)
@@ -52,13 +53,14 @@ def score_and_sample(
     return results
 
 
-def scoring_device(arch: Architecture, trained_on: torch.device) -> torch.device:
-    """The device for the final score, whose fp32 model may not fit a card that trained it in 16 bits."""
-    if trained_on.type != "cuda":
-        return trained_on
-    if 4 * arch.matrix_parameters <= _MOST_MEMORY_FOR_WEIGHTS * runtime.total_memory(trained_on):
-        return trained_on
-    notes.info("The final score is computed on the CPU, as the model does not fit the GPU in float32.")
+def scoring_device(checkpoint: Checkpoint, execution: Execution) -> torch.device:
+    """The device for the final score. A card that held the model in 16 bits or in part may be too small."""
+    if (device := execution.device).type != "cuda":
+        return device
+    is_narrow = not execution.as_written and may_use_bfloat16(checkpoint, device)
+    if fits(checkpoint.arch, device, bytes_a_weight=2 if is_narrow else 4):
+        return device
+    notes.info("The final score is computed on the CPU, as the model does not fit the GPU.")
     return torch.device("cpu")
 
 

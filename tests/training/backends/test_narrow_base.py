@@ -80,8 +80,26 @@ def test_what_fits_a_card_with_a_narrow_base(arch, gigabytes, monkeypatch):
     assert 2 * arch.matrix_parameters < peak() < gigabytes * 10**9
     with pytest.raises(InputError, match="GB of memory"):
         peak(precision="fp32")
-    assert scoring_device(arch, CUDA).type == "cpu"
-    assert scoring_device(tiny_checkpoint().arch, CUDA) == CUDA
+
+
+@pytest.mark.parametrize(
+    ("bytes_a_weight", "bias", "as_written", "expected"),
+    [
+        (6, 30, True, "cuda"),
+        (3, 0, False, "cuda"),
+        (3, 30, False, "cpu"),
+        (3, 0, True, "cpu"),
+        (2, 0, False, "cpu"),
+    ],
+)
+def test_the_final_score_stays_on_a_card_that_has_room(
+    bytes_a_weight, bias, as_written, expected, monkeypatch
+):
+    checkpoint = tiny_checkpoint("qwen2")
+    checkpoint.weights["blocks.0.attention.qkv.bias"].fill_(bias)
+    monkeypatch.setattr(runtime, "has_bf16", lambda device: True)
+    monkeypatch.setattr(runtime, "total_memory", lambda _: bytes_a_weight * checkpoint.arch.matrix_parameters)
+    assert scoring_device(checkpoint, Execution(device=CUDA, as_written=as_written)).type == expected
 
 
 @pytest.mark.parametrize(
