@@ -75,11 +75,8 @@ class DocumentReader(FileReader):
     def format_of(self, source: Source) -> str:
         # The layout is kept, as a folder may have a million files.
         if self._known_layout is None or self._known_layout[0] is not self.options:
-            self._known_layout = self.options, self.parser(Report()).layout
+            self._known_layout = self.options, RecordParser(self.options, Report()).layout
         return format_of(source, self.options.format, self.options.encoding, self._known_layout[1])
-
-    def parser(self, report: Report) -> RecordParser:
-        return RecordParser(self.options, report)
 
     def _documents(
         self, source: Source, by_line: bool, report: Report, held_out: bool
@@ -103,7 +100,7 @@ class DocumentReader(FileReader):
     def _from_records(
         self, source: Source, data_format: str, report: Report, held_out: bool
     ) -> Iterator[StreamedDocument]:
-        parser = self.parser(report)
+        parser = RecordParser(self.options, report)
         is_data = lacks_field = False
         may_be_settings = source.in_folder and source.suffix == ".json" and not self.is_mostly_json
         try:

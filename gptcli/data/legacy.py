@@ -8,10 +8,8 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gptcli.data.documents import DocumentReader
 from gptcli.data.examples import Document, Example, LeftOut
 from gptcli.data.files import FileReader, StreamedDocument
-from gptcli.data.parsing import RecordParser
 from gptcli.data.readers.books import without_gutenberg_licence
 from gptcli.data.readers.formats import declared_format, first_json_keys
 from gptcli.data.readers.records import Record, RecordLayout
@@ -28,22 +26,11 @@ _EXAMPLE_FIELDS = ("messages", "instruction", "input", "output", "prompt", "comp
 def earlier_readers(data: FileReader, val: FileReader) -> Iterator[list[FileReader]]:
     """The readers of the same training and validation data, for each earlier release from the newest."""
     options = data.options
-    yield [Format3Reader([each.name], options, each.use, each.sources) for each in (data, val)]
     if options.encoding and is_seven_bit(options.encoding):  # UTF-8 was tried first, and always fitted
         options = options.model_copy(update={"encoding": None})
     yield [Format2Reader([each.name], options, each.use, each.sources) for each in (data, val)]
     if STDIN not in (*options.path, *options.val):  # which cannot be read twice
         yield [Format1Reader(paths, options, "all") for paths in (options.path, options.val)]
-
-
-class Format3Reader(DocumentReader):
-    """The reader of 0.2.0, which wrote checkpoint format 3.
-
-    It gave a whole conversation no context, and an answer no reasoning where both fields are named.
-    """
-
-    def parser(self, report: Report) -> RecordParser:
-        return RecordParser(self.options, report, as_in_0_2=True)
 
 
 class Format2Reader(FileReader):

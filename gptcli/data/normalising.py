@@ -43,9 +43,7 @@ _SETTING = re.compile("[A-Za-z_-]{2,}|[01]")  # under a name of reasoning: `yes`
 class Normaliser:
     """Changes the fields of one file's records in place."""
 
-    def __init__(self, *, need_answers: bool, answer_is_named: bool, as_in_0_2: bool) -> None:
-        """`as_in_0_2` leaves the same fields unread as that release did, for the runs that it began."""
-        self._as_in_0_2 = as_in_0_2
+    def __init__(self, *, need_answers: bool, answer_is_named: bool) -> None:
         self._need_answers, self._answer_is_named = need_answers, answer_is_named
         self._speller = AnswerSpeller()
 
@@ -73,10 +71,10 @@ class Normaliser:
             self._spell_out_choice(fields, shape, place)
         if shape and "text" in fields and (not shape.beats_text or _lacks_its_text(fields, shape)):
             _text_as_context(fields, shape)
-        is_read = shape and (shape.beats_text or "text" not in fields)
-        if shape and is_read and not self._as_in_0_2:
-            _complete_conversation(fields, shape, place)
-        if shape and is_read and shape.prompt not in (None, *CONVERSATIONS, "segments"):
+        if not shape or ("text" in fields and not shape.beats_text):
+            return
+        _complete_conversation(fields, shape, place)
+        if shape.prompt not in (None, *CONVERSATIONS, "segments"):
             _complete_question(fields, shape, (*QUESTIONS, *CONTEXT_FIELDS), place)
             _attach_reasoning(fields, shape)
 
@@ -94,13 +92,13 @@ class Normaliser:
         if _is_text(named[prompt]):
             self._spell_out_choice(fields, Shape("<prompt>", "<answer>"), place)
             _complete_question(fields, Shape("<prompt>", "<answer>"), CONTEXT_FIELDS, place)
-        elif not self._as_in_0_2:
+        else:
             _complete_conversation(fields, Shape("<prompt>"), place)
         fields[prompt], value = fields.pop("<prompt>"), fields.pop("<answer>")
         if is_answer_turns(value):
             value = usual_turns(as_turns(value) or [], fields, place)
         else:
-            takes_reasoning = not (self._as_in_0_2 or is_missing(value) or isinstance(value, bytes))
+            takes_reasoning = not (is_missing(value) or isinstance(value, bytes))
             reasoning = _take_reasoning(fields, value, takes_reasoning)
             if reasoning or isinstance(value, list | dict) or as_turns(value):
                 text = value if isinstance(value, str) else json_line(value, f"{place}: {answer!r}")

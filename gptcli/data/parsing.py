@@ -34,9 +34,7 @@ _PLACEHOLDER = re.compile("<(image|video|audio)>")
 class RecordParser:
     """Turns records into documents, and counts in `report` the fields that it does not read."""
 
-    def __init__(
-        self, options: DataConfig, report: Report, *, need_answers: bool = True, as_in_0_2: bool = False
-    ) -> None:
+    def __init__(self, options: DataConfig, report: Report, *, need_answers: bool = True) -> None:
         self._report, self._text_field, self._need_answers = report, options.text_field, need_answers
         prompt, answer = options.prompt_field, options.answer_field
         self._named_pair = (prompt, answer) if prompt and (answer or not need_answers) else None
@@ -58,9 +56,7 @@ class RecordParser:
             self._known -= {str(name).lower() for name in self._named_pair}.intersection(REASONING)
         self._names = lru_cache(maxsize=64)(self._usual_names)
         self._normaliser = Normaliser(
-            need_answers=need_answers,
-            answer_is_named="answer" in self._named_alone.values(),
-            as_in_0_2=as_in_0_2,
+            need_answers=need_answers, answer_is_named="answer" in self._named_alone.values()
         )
         self._has_pairs = False
         capitals = {name.upper() for name in self._known if len(name) == 1}  # or a table's A would become a

@@ -157,7 +157,7 @@ def test_the_field_and_the_format_can_be_named():
         ('[{"text": "a"}, 5]', "item 2: there is no field 'text'"),
         ('{"text": ["a"]}', "line 1: 'text' should be text"),
         ('{"text": "\\ud83d"}', "line 1: 'text' holds half of a surrogate pair"),
-        ('{"text": ' + "[" * 100_000, "line 1: the JSON is nested too deeply"),
+        ('{"text": ' + "[" * 100_000, "line 1: not valid JSON (Nested too deeply"),
         ('{"messages": [{"role": "narrator", "content": "a"}]}', "line 1, message 1: the role should be"),
     ],
     ids=range(10),

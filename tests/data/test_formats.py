@@ -111,11 +111,10 @@ class TestLongRecords:
         assert "a record may have at most 268,435,456 characters" in refusal(f"{name}.zst")
 
 
-def test_an_error_far_into_an_array_has_its_line_and_column():
+def test_an_error_far_into_an_array_has_its_line_and_its_text():
     content = "[\n" + '{"text": "a"},\n' * 10_000 + '{"text" "b"}]'
-    assert "line 10002: not valid JSON (Expecting ':' delimiter, column 9)" in refusal(
-        write("a.json", content)
-    )
+    message = refusal(write("a.json", content))
+    assert "line 10002: not valid JSON (Expecting ':' delimiter" in message and '{"text" "b"}' in message
 
 
 @pytest.mark.parametrize(

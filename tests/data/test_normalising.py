@@ -8,7 +8,7 @@ import pytest
 
 from gptcli import InputError
 from gptcli.config.schema import DataConfig
-from gptcli.data.corpus import find_corpus, read_corpus
+from gptcli.data.corpus import read_corpus
 from gptcli.data.documents import DocumentReader
 from gptcli.data.examples import Example
 from gptcli.data.legacy import Format2Reader, earlier_readers
@@ -567,13 +567,6 @@ def test_documents_are_joined_one_a_line_or_as_json_and_never_twice():
     assert all_shown(name, prompt_field="Q", answer_field="A") == [exchange("q\n\nc")]
 
 
-def test_a_run_of_0_2_resumes_on_conversations_without_their_context():
-    chats = [chat(user(f"q{number}"), assistant("a")) for number in range(9)]
-    then = read_corpus(DataConfig(path=[write_records("then.jsonl", *chats)])).fingerprint
-    options = DataConfig(path=[write_records("a.jsonl", *(each | {"context": "c"} for each in chats))])
-    assert find_corpus(options, then).fingerprint == then != read_corpus(options).fingerprint
-
-
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(("answer", "text"), [("a", "a"), (7, "7"), ({"n": 7}, '{"n": 7}')])
 def test_reasoning_is_learned_where_both_fields_are_named(answer, text, form):
@@ -587,12 +580,3 @@ def test_reasoning_is_learned_where_both_fields_are_named(answer, text, form):
 def test_reasoning_that_is_named_as_the_answer_is_only_that():
     name = write("a.csv", "q,reasoning\nq,Let me see.\n")
     assert all_shown(name, prompt_field="q", answer_field="Reasoning") == [exchange("q", "Let me see.")]
-
-
-def test_a_run_of_0_2_resumes_on_named_answers_without_their_reasoning():
-    def options(name, **more):
-        records = ({"Q": f"q{number}", "A": "a"} | more for number in range(9))
-        return DataConfig(path=[write_records(name, *records)], prompt_field="Q", answer_field="A")
-
-    then, now = read_corpus(options("then.jsonl")).fingerprint, options("a.jsonl", reasoning="Let me see.")
-    assert find_corpus(now, then).fingerprint == then != read_corpus(now).fingerprint

@@ -24,7 +24,6 @@ from gptcli.data.legacy import earlier_readers
 from gptcli.data.readers.report import Note, show
 from gptcli.data.readers.sources import Source
 from gptcli.data.readers.splits import Use
-from gptcli.data.readers.text import changed
 from gptcli.data.tokens import settle_control_tokens
 from gptcli.errors import InputError, notes
 from gptcli.tokenizer.base import Tokenizer
@@ -172,7 +171,7 @@ def load_corpus(options: DataConfig, data: FileReader, val: FileReader) -> Corpu
             )
         for source, old, new in zip(sources, before, after.result(), strict=True):
             if old != new:
-                raise changed(source)
+                raise InputError(f"{source.name} changed while it was being read. Try again.")
         return facts | {"overlap": overlap, "names": [source.name for source in sources]}
 
     before = checksums()

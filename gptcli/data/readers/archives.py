@@ -1,10 +1,9 @@
 """The files inside tar and zip archives, one at a time. A member's name is a label, never a path on disk."""
 
-import lzma
+import shutil
 import tarfile
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -20,7 +19,6 @@ MOST_MEMBERS = 250_000
 DEEPEST_NESTING = 2  # an archive in an archive
 LARGEST_RATIO = 100  # of all that is unpacked to the archive's size, once that is over `BOMB_BYTES`
 _IN_MEMORY_BYTES = 1 << 20  # a larger member goes to a temporary file, as readers pass over it twice
-_BLOCK_BYTES = 1 << 20
 
 
 def archive_kind(source: Source) -> str | None:
@@ -45,8 +43,8 @@ class UnpackingLimit:
     members: int = 0
     size: int = 0
 
-    def spend(self, members: int, size: int) -> None:
-        self.members += members
+    def add_member(self, size: int) -> None:
+        self.members += 1
         self.size += size
         if self.members > MOST_MEMBERS:
             raise self.refusal(f"has over {MOST_MEMBERS:,} members")
@@ -68,7 +66,7 @@ class Archive:
         found = []
         with self._named_errors():
             for name, size, file in self._entries():
-                self._limit.spend(1, size + len(name))
+                self._limit.add_member(size + len(name))
                 if not name.endswith("/"):
                     found.append((name, file is not None))
         return found
@@ -89,27 +87,9 @@ class Archive:
                         held_out=self._source.held_out or bool(chosen and chosen[name]),
                         depth=self._source.depth + 1,
                     )
-                    member = self._copied(member, file, Path(folder, "member"), head)
-                    if head is None and is_compressed(member):  # it counts at its full size
-                        with open_bytes(member) as inner:
-                            member = self._copied(member, inner, Path(folder, "inner"), None, counted=True)
-                    yield member
+                    yield _with_content(member, file, Path(folder, "member"), head)
                 if head is not None and (head := head - size - tarfile.BLOCKSIZE) <= 0:
                     return
-
-    def _copied(
-        self, member: Source, file: IO[bytes], path: Path, head: int | None, *, counted: bool = False
-    ) -> Source:
-        """The member with its content in memory, or if that is large, copied to `path`."""
-        start = file.read(head or _IN_MEMORY_BYTES)
-        self._limit.spend(0, counted * len(start))
-        if head or len(start) < _IN_MEMORY_BYTES:
-            return replace(member, content=start)
-        with path.open("wb") as copy:
-            copy.write(start)
-            while block := file.read(_BLOCK_BYTES):
-                self._limit.spend(0, counted * copy.write(block))
-        return replace(member, path=path, content=None)
 
     def _entries(self) -> Iterator[tuple[str, int, IO[bytes] | None]]:
         """Each entry's name, size, and content if it is a regular file. A folder's name ends in a slash."""
@@ -132,25 +112,25 @@ class Archive:
     def _named_errors(self) -> Iterator[None]:
         try:
             yield
-        except InputError:
+        except (InputError, MemoryError):
             raise
-        except NotImplementedError as error:
-            raise InputError(f"{self._source.name} cannot be read ({error}). Unpack it first.") from None
-        except (
-            tarfile.TarError,
-            zipfile.BadZipFile,
-            zlib.error,
-            lzma.LZMAError,
-            EOFError,
-            ValueError,
-        ) as error:
-            raise damaged(self._source.name, error) from None
-        except (OSError, OverflowError, RecursionError, IndexError) as error:
+        except Exception as error:  # tarfile, zipfile and each codec have classes of their own
             if isinstance(error, OSError) and error.errno in DISK_FULL:
                 raise RunError(why_unwritable(error, temporary=True)) from None
-            if getattr(error, "errno", None):
-                raise InputError(f"Cannot unpack {self._source.name}: {error}.") from None
+            if isinstance(error, NotImplementedError) or getattr(error, "errno", None):
+                raise InputError(f"Cannot unpack {self._source.name}: {error}. Unpack it first.") from None
             raise damaged(self._source.name, error) from None
+
+
+def _with_content(member: Source, file: IO[bytes], path: Path, head: int | None) -> Source:
+    """The member with its content in memory, or if that is large, copied to `path`."""
+    start = file.read(head or _IN_MEMORY_BYTES)
+    if head or len(start) < _IN_MEMORY_BYTES:
+        return replace(member, content=start)
+    with path.open("wb") as copy:
+        copy.write(start)
+        shutil.copyfileobj(file, copy)
+    return replace(member, path=path, content=None)
 
 
 class _StrictHeader(tarfile.TarInfo):
@@ -173,5 +153,5 @@ def _tar_entries(file: IO[bytes]) -> Iterator[tuple[str, int, IO[bytes] | None]]
             yield name, max(info.size, 0), archive.extractfile(info) if info.isreg() else None
             archive.members.clear()  # type: ignore[attr-defined]  # or they would pile up
     # Reading on to the end checks the compressed stream's checksum.
-    if file.read(_BLOCK_BYTES).strip(b"\0"):
+    if file.read(_IN_MEMORY_BYTES).strip(b"\0"):
         raise tarfile.ReadError("there is more after its end")

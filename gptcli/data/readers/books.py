@@ -14,7 +14,6 @@ from gptcli.data.readers.sources import Source
 from gptcli.data.readers.text import open_text
 from gptcli.errors import InputError
 
-LARGEST_EPUB = 1 << 28  # characters of markup, which are held in memory
 _GUTENBERG_START = re.compile(
     r"^\*\*\*\s?START\sOF\sTH(E|IS)\sPROJECT\sGUTENBERG[^*]{0,500}\*\*\*.*\n*", re.M
 )
@@ -44,17 +43,14 @@ def without_gutenberg_licence(blocks: Iterator[str], name: str, report: Report) 
 def epub_as_text(source: Source, archive: Archive) -> Source:
     """The chapters in reading order, with a blank line between paragraphs."""
     wanted = (".xml", ".opf", ".xhtml", ".html", ".htm")
-    files, room = {}, LARGEST_EPUB
-    for member in archive.members(
-        {name: False for name, _ in archive.names() if name.lower().endswith(wanted)}
-    ):
+    chosen = {name: False for name, _ in archive.names() if name.lower().endswith(wanted)}
+    files = {}
+    for member in archive.members(chosen):
         try:
             with open_text(member, None) as file:
-                text = files[member.name.removeprefix(f"{source.name}/")] = file.read(room + 1)
+                files[member.name.removeprefix(f"{source.name}/")] = file.read()
         except InputError:
             raise InputError(f"{member.name} is not UTF-8 text. A book with DRM cannot be read.") from None
-        if (room := room - len(text)) < 0:
-            raise InputError(f"{source.name} has over {LARGEST_EPUB:,} characters. Convert it to plain text.")
     parser = _ParagraphParser()
     try:
         container = ElementTree.fromstring(files["META-INF/container.xml"])

@@ -3,10 +3,8 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from gptcli.data.readers.compression import is_compressed
 from gptcli.data.readers.records import UNREAD, Record, folded
 from gptcli.data.readers.sources import Source
-from gptcli.data.readers.text import reading
 from gptcli.errors import InputError
 
 _BATCH_ROWS = 128
@@ -22,9 +20,6 @@ def read_parquet(source: Source, wanted: Collection[str]) -> Iterator[Record]:
             f'{source.name} is Parquet, which needs pyarrow. In a clone of gptcli: pip install ".[parquet]"'
         ) from None
 
-    with reading(source):
-        if is_compressed(source):
-            raise InputError(f"{source.name} is packed, and Parquet is read in place. Unpack it first.")
     try:
         # With a buffer, a row group is read a page at a time, however large it is.
         with (
@@ -49,7 +44,8 @@ def read_parquet(source: Source, wanted: Collection[str]) -> Iterator[Record]:
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError, KeyError) as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise InputError(
-            f"{source.name} is not a whole Parquet file ({reason:.120}). Copy or download it again."
+            f"{source.name} is not a whole Parquet file ({reason:.120}). "
+            "Unpack it first if it is compressed, or else copy or download it again."
         ) from None
 
 

@@ -2,7 +2,6 @@
 
 import io
 import json
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
@@ -34,27 +33,20 @@ def reading(source: Source) -> Iterator[None]:
         raise InputError(f"Cannot read {source.name}: {error.strerror}.") from error
 
 
-def changed(source: Source) -> InputError:
-    return InputError(f"{source.name} changed while it was being read. Try again when nothing writes to it.")
-
-
 @contextmanager
-def open_text(source: Source, named: str | None, checked_bytes: float = math.inf) -> Iterator[TextIO]:
-    """The file as text. `named` is `data.encoding`, which is tried on the first `checked_bytes`."""
+def open_text(source: Source, named: str | None) -> Iterator[TextIO]:
+    """The file as text. `named` is `data.encoding`."""
     with reading(source), open_bytes(source) as file:
-        encoding = _encoding_of(source, file.read(_BLOCK_SIZE), named, checked_bytes)
+        encoding = _encoding_of(source, file.read(_BLOCK_SIZE), named)
         file.seek(0)
         with io.TextIOWrapper(file, encoding) as text:
             try:
                 yield text
             except UnicodeError as error:
-                offset = 0  # where UTF-16 lacks its mark
-                if isinstance(error, UnicodeDecodeError):
-                    offset = file.tell() - len(error.object) + error.start
-                advice = "Name its encoding with --set data.encoding=NAME"
+                start = getattr(error, "start", 0) - len(getattr(error, "object", b""))
                 raise UnreadableError(
-                    f"{source.name} is not valid {encoding.upper()}: see byte offset {offset}. "
-                    f"{'Save it again' if encoding in _MARKED and encoding != named else advice}."
+                    f"{source.name} is not valid {encoding.upper()}: see byte offset {file.tell() + start}. "
+                    "Save it as UTF-8, or name its encoding with --set data.encoding=NAME."
                 ) from None
 
 
@@ -65,8 +57,8 @@ def text_blocks(source: Source, named: str | None) -> Iterator[str]:
 
 
 def read_start(source: Source, named: str | None) -> str:
-    """The first characters: enough to tell what kind of text it is, without a pass over the rest."""
-    with open_text(source, named, checked_bytes=16 * _BLOCK_SIZE) as file:
+    """The first characters: enough to tell what kind of text it is."""
+    with open_text(source, named) as file:
         return file.read(_BLOCK_SIZE)
 
 
@@ -76,28 +68,22 @@ def is_seven_bit(encoding: str) -> bool:
     return bool(spelled) and spelled.isascii()
 
 
-def _encoding_of(source: Source, head: bytes, named: str | None, checked_bytes: float) -> str:
-    """The byte order mark's encoding, or UTF-8. A `named` one is tried too, as a folder may mix the two."""
+def _encoding_of(source: Source, head: bytes, named: str | None) -> str:
+    """The byte order mark's encoding, else the `named` one, else UTF-8, which a folder may mix with that."""
     if (marked := json.detect_encoding(head)) in _MARKED:
         return marked
-    many_nuls = head.count(0) > 1 + len(head) // 100  # text may have a stray one, and UTF-16 has many
-    encodings = ["utf-8", named] if named else ["utf-8"]
-    if named and (many_nuls or is_seven_bit(named)):
-        encodings.reverse()
-    if not head.startswith(_BINARY_STARTS) and (not many_nuls or 0 in "a".encode(encodings[0])):
-        if (named or 0 in head) and _decodes(source, encodings[0], checked_bytes):
-            return encodings[0]
-        if 0 not in head:
-            return encodings[-1]
-    problem = "is a binary file, not text. Unpack it, or convert it to plain text."
-    if source.suffix in SPREADSHEETS:
-        problem = "is a spreadsheet, which gptcli does not read. Open it, and save it as CSV."
-    raise NotTextError("binary", f"{source.name} {problem}")
+    many_nuls = head.count(0) > 1 + len(head) // 100  # text may have a stray one
+    if many_nuls and named and 0 in "a".encode(named):  # UTF-16 or UTF-32
+        return named
+    if many_nuls or head.startswith(_BINARY_STARTS) or (0 in head and not _is_utf8(source)):
+        advice = "save it as CSV" if source.suffix in SPREADSHEETS else "convert it to plain text"
+        raise NotTextError("binary", f"{source.name} is a binary file, not text. Open it, and {advice}.")
+    return named if named and ((is_seven_bit(named) and head.isascii()) or not _is_utf8(source)) else "utf-8"
 
 
-def _decodes(source: Source, encoding: str, checked_bytes: float) -> bool:
-    with io.TextIOWrapper(open_bytes(source), encoding) as file, suppress(UnicodeError):
-        while file.read(_BLOCK_SIZE) and file.buffer.tell() <= checked_bytes:
+def _is_utf8(source: Source) -> bool:
+    with io.TextIOWrapper(open_bytes(source), "utf-8") as file, suppress(UnicodeError):
+        while file.read(_BLOCK_SIZE):
             pass
         return True
     return False
