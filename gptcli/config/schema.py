@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from gptcli.config.values import (
     Biases,
@@ -27,9 +27,10 @@ from gptcli.config.values import (
     Threads,
 )
 
-OWN_TOKENIZERS = ("bpe", "superword", "char", "byte")
+TokenizerKind = Literal[
+    "bpe", "superword", "char", "byte", "gpt2", "r50k_base", "p50k_base", "cl100k_base", "o200k_base"
+]
 LEARNED_TOKENIZERS = ("bpe", "superword")  # those whose size can be chosen
-TIKTOKEN_NAMES = ("gpt2", "r50k_base", "p50k_base", "cl100k_base", "o200k_base")
 OWN_DRAFTS = ("none", "lookup", "heads")  # any other draft is a model
 BYTE_VOCAB_SIZE = 257  # every byte, and end-of-text
 
@@ -82,17 +83,10 @@ class DataConfig(Section):
 
 
 class TokenizerConfig(Section):
-    kind: str | None = key(
+    kind: TokenizerKind | None = key(
         None, "`bpe` (the default), `superword`, `char`, `byte`, or a tiktoken name such as `gpt2`."
     )
     vocab_size: Count | None = key(None, "Entries of a `bpe` or `superword` vocabulary, at least 257.")
-
-    @field_validator("kind")
-    @classmethod
-    def _known_kind(cls, kind: str | None) -> str | None:
-        if kind not in (None, *OWN_TOKENIZERS, *TIKTOKEN_NAMES):
-            raise ValueError(f"should be one of {', '.join(OWN_TOKENIZERS + TIKTOKEN_NAMES)}")
-        return kind
 
     @model_validator(mode="after")
     def _room_for_bytes(self) -> Self:

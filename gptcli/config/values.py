@@ -1,17 +1,18 @@
 """The kinds of value a setting can take, read from text as people write them."""
 
 import codecs
+import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import date
 from decimal import Decimal, InvalidOperation
 from enum import Enum
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
-from gptcli.config.records import Records
 from gptcli.config.urls import concealed
 
 SEED_LIMIT = 2**53  # every JSON reader keeps integers below this exact
@@ -28,6 +29,30 @@ class Names(Enum):
 
     PATH = "a file or folder"
     MODEL = "a folder, or else a Hub id"
+
+
+def _to_json_value(value: Any) -> Any:
+    """Convert the values of a table's rows that JSON lacks: arrays, their numbers, and dates."""
+    return value.isoformat() if isinstance(value, date) else value.tolist()
+
+
+class Records(str):
+    """Records that are given in Python in the place of a file: a name for messages, with them as JSONL."""
+
+    content: bytes
+
+    @classmethod
+    def of(cls, records: Sequence[Mapping[str, Any]]) -> Self:
+        lines = []
+        for number, record in enumerate(records, 1):
+            try:
+                lines.append(json.dumps(dict(record), default=_to_json_value) + "\n")
+            except (TypeError, ValueError, AttributeError, RecursionError):
+                raise ValueError(f"should be dicts that JSON can hold (see item {number:,})") from None
+        content = "".join(lines).encode()
+        location = cls(f"records-{hashlib.sha256(content).hexdigest()[:8]}")
+        location.content = content
+        return location
 
 
 def _whole_number(value: Any) -> Any:
@@ -55,21 +80,10 @@ def _seconds(value: Any) -> Any:
     )
 
 
-def _unicode(value: Any) -> Any:
-    """Decode an argument as UTF-8, which Python hands over as escaped bytes under an ASCII locale."""
-    try:
-        return value.encode(errors="surrogateescape").decode() if isinstance(value, str) else value
-    except UnicodeError:
-        raise ValueError("should be valid UTF-8") from None
-
-
 def _path(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not (path := os.fsdecode(value)) or "\0" in path:
         raise ValueError("should be a path")
-    try:
-        os.fsencode(path)
-    except UnicodeError:  # from a UTF-8 file, under an ASCII locale: the name on disk is UTF-8 too
-        path = os.fsdecode(_unicode(path).encode())
+    os.fsencode(path)  # refuses a name that no file can have
     return concealed(path)
 
 
@@ -88,7 +102,7 @@ def _json_schema(value: Any) -> dict[str, Any] | str:
     """A schema itself, or the path of its file."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         try:
-            value = json.loads(_unicode(value))
+            value = json.loads(value)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"should be a file, or valid JSON ({error})") from None
     elif hasattr(value, "model_json_schema"):  # a pydantic model
@@ -134,10 +148,8 @@ NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False)]
 Probability = Annotated[float, Field(ge=0, lt=1, allow_inf_nan=False)]
 Seconds = Annotated[Positive, BeforeValidator(_seconds)]
-Text = Annotated[str, BeforeValidator(_unicode)]
-Texts = Annotated[
-    list[Annotated[str, Field(min_length=1), BeforeValidator(_unicode)]], BeforeValidator(_one_or_many)
-]
+Text = Annotated[str, Field(min_length=0)]  # with a constraint, pydantic also refuses invalid UTF-8
+Texts = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_one_or_many)]
 # `Any`, since `str` refuses the escaped bytes of a file name.
 Location = Annotated[Any, AfterValidator(_path), Names.PATH]
 ModelName = Annotated[Any, AfterValidator(_path), Names.MODEL]

@@ -84,10 +84,6 @@ def _compose_file(path: Path, largest: int) -> Node | None:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else str(path)
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
-        if problem.startswith("maximum"):  # depth: ruamel's limit, or before its 0.19 Python's
-            raise InputError(
-                f"{place}: nested too deeply. A config has sections, and keys in them."
-            ) from None
         raise InputError(f"{place}: not valid YAML in UTF-8: {problem}.") from error
 
 

@@ -67,11 +67,11 @@ class ExampleDataset:
         self._corpus, self._stores = corpus, stores
         self.encoder = encoder
         self._examples = stores.examples(encoder, None)
-        self.chat_template = encoder.template if self._examples["training"].is_chat else None
-        if any(part.has_tools for part in self._examples.values()):
+        self.chat_template = encoder.template if "chats" in self._examples["training"].traits else None
+        if any("tools" in part.traits for part in self._examples.values()):
             self.chat_template = encoder.tool_template
         for part, examples in self._examples.items():
-            if not examples.has_answers:
+            if "answers" not in examples.traits:
                 raise InputError(examples.counts.why_empty(part, self._corpus.name))
 
     @property

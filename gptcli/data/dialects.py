@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from gptcli.data.readers.records import as_text, is_missing
-from gptcli.data.turns import TEXT_PARTS, Turn, as_turns, is_off, json_line, role_of, structure
+from gptcli.data.turns import TEXT_PARTS, Turn, as_turns, is_off, json_line, role_of, structure, without_nulls
 
 Fields = dict[str, Any]
 
@@ -37,7 +37,7 @@ def usual_turns(turns: list[Any], fields: Fields, place: str) -> list[Any]:
         return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns)]
     if not all(isinstance(turn, dict) for turn in turns):
         return turns  # to be refused by its place
-    turns = [each for turn in turns for each in _split_exchange(_without_nulls(turn))]
+    turns = [each for turn in turns for each in _split_exchange(without_nulls(turn))]
     uses_parts = any(
         role_of(turn) == "user" and isinstance(turn.get("content", turn.get("parts")), list) for turn in turns
     )
@@ -89,10 +89,6 @@ def holds_reasoning(answer: Any, reasoning: Any) -> bool:
 def first_of(fields: Fields, *names: str) -> str | None:
     """The name of the first of these fields that is not missing."""
     return next((name for name in names if not is_missing(fields.get(name))), None)
-
-
-def _without_nulls(fields: Fields) -> Fields:
-    return {key: value for key, value in fields.items() if value is not None}
 
 
 def _split_exchange(turn: Turn) -> list[Turn]:
@@ -151,7 +147,7 @@ def _with_usual_content(turn: Turn, uses_parts: bool, place: str) -> list[Turn]:
     for part in parts:
         if not isinstance(part, dict | str):
             return as_value
-        part = _without_nulls(part) if isinstance(part, dict) else {"text": part}
+        part = without_nulls(part) if isinstance(part, dict) else {"text": part}
         is_keyed = len(part) == 1 and isinstance(content, list)
         kind = str(part.get("type") or (next(iter(part)) if is_keyed else ""))
         inner = part if "type" in part else part.get(kind)

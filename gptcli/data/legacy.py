@@ -60,7 +60,7 @@ class Format2Reader(FileReader):
         if (data_format := self.format_of(source)) == "text":
             yield from split_documents(self._text(source), by_line) if source.held_out == held_out else ()
             return
-        shapes = ShapeParser(self.options, self.report)
+        shapes = ShapeParser(self.options, self.report.ignore)
         for record in self.records_in(source, data_format, self._layout(shapes), self.report, held_out):
             if source.in_folder and source.suffix == ".json" and self._is_settings(record, shapes):
                 return

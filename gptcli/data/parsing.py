@@ -41,13 +41,10 @@ class RecordParser:
         # One field that is named alone stands for the usual name, in any shape.
         named = [] if self._named_pair or not need_answers else [(prompt, "question"), (answer, "answer")]
         self._named_alone = {name: usual for name, usual in named if name}
-        both = {
-            "prompt_field": self._named_pair and prompt,
-            "answer_field": self._named_pair and need_answers and answer,
-        }
-        options = options.model_copy(update={key: name or None for key, name in both.items()})
-        self._unread = _UnreadFields(report)
-        self._shapes = ShapeParser(options, self._unread, need_answers=need_answers)
+        both = self._named_pair or (None, None)
+        options = options.updated(prompt_field=both[0], answer_field=both[1] if need_answers else None)
+        self._shapes = ShapeParser(options, self._ignore, need_answers=need_answers)
+        self._spellings: dict[str, str] = {}  # the file's own names of the fields, by their usual names
         self._is_by_name = options.text_field == "text" and not self._named_pair  # names pick the shape
         inner = self._shapes.layout
         self._known = inner.names | _OTHER_NAMES if self._is_by_name else frozenset[str]()
@@ -79,7 +76,7 @@ class RecordParser:
             self._has_pairs |= bool(document.rejected)
             _check_has_question(document, fields)
         if isinstance(document, str) and len(fields) > 1 and self._is_by_name and not self._report.doubt:
-            self._report.doubt = _doubt_about_text(document, fields, self._unread.spellings)
+            self._report.doubt = _doubt_about_text(document, fields, self._spellings)
         return None if self._named_alone and isinstance(document, str) else document
 
     def is_surely_data(self, record: Record) -> bool:
@@ -88,14 +85,22 @@ class RecordParser:
         return self._text_field in names or self._fits([name for name in names if name != "input"])
 
     def unknown_shape(self, record: Record) -> str:
-        if missing := [name for name in self._named_alone if name not in record.fields]:
+        """The message for a record that `document` could not read."""
+        named = self._named_alone or (self._named_pair or ())[: 1 + self._need_answers]
+        if missing := [name for name in named if name not in record.fields]:
             return f"{record.place}: there is no field {missing[0]!r}. {record.found()}"
-        if self._named_alone:
-            return (
-                f"{record.place}: {next(iter(self._named_alone))!r} has no field of a known name to go with "
-                f"it. {record.found()} Set both data.prompt_field and data.answer_field."
-            )
-        return self._shapes.unknown_shape(record)
+        if named:
+            return f"{record.place}: {record.found()} Set both data.prompt_field and data.answer_field."
+        wanted, key = (self._text_field, "text") if self._need_answers else ("prompt", "prompt")
+        return (
+            f"{record.place}: there is no field {wanted!r}. {record.found()} Name the one to read with "
+            f"--set data.{key}_field=NAME, or a question and its answer with data.prompt_field and "
+            "data.answer_field."
+        )
+
+    def _ignore(self, name: str) -> None:
+        name = name.removesuffix(" (not read)")
+        self._report.ignore(self._spellings.get(name, name))
 
     def _fits(self, names: Collection[str]) -> bool:
         usual = self._names(tuple(names))
@@ -116,7 +121,7 @@ class RecordParser:
             wanted = name if name in (*QUESTIONS, *ANSWERS) else self._named_alone[name]
             rivals = _SHAPE_ANSWERS if self._named_alone[name] == "answer" else {wanted}
             usual = [wanted if n == name else f"{n} (not named)" if n in rivals else n for n in usual]
-        self._unread.spellings |= {new: old for new, old in zip(usual, names, strict=True) if new != old}
+        self._spellings |= {new: old for new, old in zip(usual, names, strict=True) if new != old}
         return tuple(usual)
 
     def _is_plain_text(self, fields: Fields) -> bool:
@@ -124,18 +129,6 @@ class RecordParser:
         text = fields.get("text")
         is_prose = isinstance(text, str) and not text.lstrip().startswith(("{", "["))
         return is_prose and len(self._known.intersection(fields)) == 1
-
-
-class _UnreadFields(Report):
-    """A report that counts unread fields under the file's own names for them."""
-
-    def __init__(self, report: Report) -> None:
-        self._report = report
-        self.spellings: dict[str, str] = {}
-
-    def ignore(self, name: str) -> None:
-        name = name.removesuffix(" (not read)")
-        self._report.ignore(self.spellings.get(name, name))
 
 
 def _check_has_question(example: Example, fields: Fields) -> None:

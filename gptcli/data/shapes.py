@@ -11,8 +11,8 @@ from typing import Any
 from gptcli.config.schema import DataConfig
 from gptcli.data.examples import Document, Example, LeftOut, plain_turn
 from gptcli.data.readers.records import Record, RecordLayout, as_text, is_missing
-from gptcli.data.readers.report import Report
 from gptcli.data.turns import (
+    Ignore,
     Turn,
     as_json,
     as_turns,
@@ -99,13 +99,13 @@ def shapes_with(shapes: tuple[Shape, ...], names: tuple[str, ...]) -> list[Shape
 
 
 class ShapeParser:
-    """Reads records as the first of the `SHAPES` that fits, and counts in `report` the fields left unread.
+    """Reads records as the first of the `SHAPES` that fits, and passes `ignore` each unread field's name.
 
     Other spellings belong in `normalising`. Runs that 0.1.0 began are read by this class alone.
     """
 
-    def __init__(self, options: DataConfig, report: Report, *, need_answers: bool = True) -> None:
-        self._text_field, self._report, self._need_answers = options.text_field, report, need_answers
+    def __init__(self, options: DataConfig, ignore: Ignore, *, need_answers: bool = True) -> None:
+        self._text_field, self._ignore, self._need_answers = options.text_field, ignore, need_answers
         self._shapes = SHAPES if options.text_field == "text" else ()
         if not need_answers:
             self._shapes = _PROMPT_ONLY_SHAPES[:1] + SHAPES + _PROMPT_ONLY_SHAPES[1:]  # a bare prompt wins
@@ -147,21 +147,8 @@ class ShapeParser:
             raise LeftOut("with a blank text")
         for name, value in unread.items():
             if not is_missing(value):
-                self._report.ignore(name)
+                self._ignore(name)
         return document
-
-    def unknown_shape(self, record: Record) -> str:
-        if self._named:
-            missing = next(name for name in self._shapes[0].required if name not in record.fields)
-            return f"{record.place}: there is no field {missing!r}. {record.found()}"
-        return (
-            f"{record.place}: there is no field {self._text_field if self._need_answers else 'prompt'!r}. "
-            f"{record.found()} Name the one to read with --set "
-        ) + (
-            "data.text_field=NAME, or a question and its answer with data.prompt_field and data.answer_field."
-            if self._need_answers
-            else "data.prompt_field=NAME."
-        )
 
     def _fits(self, names: Collection[str]) -> bool:
         if self._text_field in names and not self._named:
@@ -245,9 +232,9 @@ class ShapeParser:
                 raise InputError(
                     f"{place}: {shape.prompt!r} should be a list of messages, not {value!r:.60}."
                 )
-            return read_turns(turns, place, shape.prompt, self._report)
+            return read_turns(turns, place, shape.prompt, self._ignore)
         if turns := as_turns(value) if shape.prompt != "instruction" else None:
-            return read_turns(turns, place, shape.prompt, self._report)
+            return read_turns(turns, place, shape.prompt, self._ignore)
         parts = [_field_text(value, f"{place}: {shape.prompt!r}")]
         parts += [
             _field_text(structure(extra) if name == "choices" else extra, f"{place}: {name!r}")
@@ -258,7 +245,7 @@ class ShapeParser:
 
     def _answer(self, name: str, value: Any, place: str, is_plain: bool) -> list[Turn]:
         if not is_plain and not (name == "output" and isinstance(value, str)) and (turns := as_turns(value)):
-            return read_turns(turns, f"{place}, {name!r}", name, self._report)
+            return read_turns(turns, f"{place}, {name!r}", name, self._ignore)
         if name == "completions":
             value = structure(value)
         elif isinstance(value, list | dict) and self._named:
@@ -280,7 +267,7 @@ class ShapeParser:
             if not isinstance(history, list) or not all(isinstance(p, list) and len(p) == 2 for p in history):
                 raise InputError(f"{place}: 'history' should be a list of [question, answer] pairs.")
             history = [plain_turn(text, bool(side)) for pair in history for side, text in enumerate(pair)]
-        return turns + as_context(read_turns(as_turns(history) or [], place, "history", self._report))
+        return turns + as_context(read_turns(as_turns(history) or [], place, "history", self._ignore))
 
 
 def _take(unread: dict[str, Any], *names: str) -> Any:

@@ -4,13 +4,14 @@ import ast
 import json
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from gptcli.data.readers.records import Record, as_text, is_missing
-from gptcli.data.readers.report import Report
 from gptcli.errors import InputError
 
 Turn = dict[str, Any]
+Ignore = Callable[[str], None]  # takes the name of a field that is not read
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -68,18 +69,18 @@ def is_off(flag: Any) -> bool:
     return flag in (0, "0") or is_false(flag)
 
 
-def read_turns(turns: list[Any], place: str, field: str, report: Report) -> list[Turn]:
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def read_turns(turns: list[Any], place: str, field: str, ignore: Ignore) -> list[Turn]:
     found, ignored = [], set()
     for number, fields in enumerate(turns, 1):
-        unread = (
-            {key: value for key, value in fields.items() if value is not None}
-            if isinstance(fields, dict)
-            else {}
-        )
+        unread = without_nulls(fields) if isinstance(fields, dict) else {}
         found.append(_read_turn(unread, f"{place}, message {number}"))
         ignored |= {key for key, value in unread.items() if not is_missing(value)}
     for key in sorted(ignored):
-        report.ignore(f"{field}.{key}")
+        ignore(f"{field}.{key}")
     return found
 
 

@@ -53,7 +53,7 @@ class Rendered(NamedTuple):
     """A conversation as the template writes it."""
 
     stretches: list[tuple[str, bool]]  # the text, and whether it is scored; for `ChatFormat.encode`
-    dropped: set[str]  # of "tools", "tool calls", "reasoning" and "end token", what the template left out
+    drops_tools: bool = False  # whether the template left out the tools or a call
 
     def readable(self) -> list[tuple[str, bool]]:
         return [(text.replace(_QUOTED, ""), scored) for text, scored in self.stretches if text]
@@ -120,27 +120,21 @@ class ChatFormat:
         """The assistant's answers are scored, each up to the token that ends it."""
         messages, variables = self._quoted(messages), self._variables(tools, options)
         text = self._render(messages, variables)
-        dropped = set()
-        if tools and text == self._render(messages, variables | {"tools": None}):
-            dropped.add("tools")
+        drops_tools = bool(tools) and text == self._render(messages, variables | {"tools": None})
         stretches, done = [], 0
         for index, message in enumerate(messages):
-            if (message.get("reasoning_content") or "").strip() not in text:
-                dropped.add("reasoning")
             if not is_scored(message):
                 continue
             opened = self._render(messages[:index], variables, ask=True)
             start, end = self._locate_answer(messages, index, variables, text, opened)
             answer = text[max(start, done) : end]
             if any(call["function"]["name"] not in answer for call in message.get("tool_calls") or ()):
-                dropped.add("tool calls")
+                drops_tools = True
                 if not message["content"].strip():  # all that is left would teach the model to say nothing
                     continue
-            if not self._control.search(answer):
-                dropped.add("end token")
             stretches += [(text[done:start], False), *scored_parts(answer, message)]
             done = end
-        return Rendered([*stretches, (text[done:], False)], dropped)
+        return Rendered([*stretches, (text[done:], False)], drops_tools)
 
     def encode(self, stretches: list[tuple[str, bool]]) -> tuple[list[int], list[bool]]:
         """The ids of the whole text, as in transformers. A token that reaches into an answer is scored."""

@@ -97,7 +97,7 @@ def answer_with_calls(chat: ChatFormat, count: int) -> list[str]:
         rendered = chat.render([{"role": "user", "content": "a"}, answer], [_PROBE_TOOL])
     except InputError:
         return []
-    if rendered.dropped & {"tools", "tool calls"}:
+    if rendered.drops_tools:
         return []
     text = "".join(text for text, scored in rendered.readable() if scored)
     text = text.rpartition("</think>")[2].strip()  # Qwen3 writes an empty thinking block

@@ -39,18 +39,18 @@ class ChatTraining(ChatFormat):
         quoted, variables = self._quoted(messages), self._variables(tools, options)
         text = self._render(quoted, variables)
         if stretches := self._in_blocks(quoted, variables, text):
-            return [ChatSequence(messages, Rendered(stretches, set()))]
+            return [ChatSequence(messages, Rendered(stretches))]
         stretches, apart = self._shared(quoted, variables, text)
         found = [
             ChatSequence(
                 [*as_context(messages[:index]), messages[index]],
-                Rendered(self._alone(quoted[: index + 1], variables), set()),
+                Rendered(self._alone(quoted[: index + 1], variables)),
             )
             for index in apart
         ]
         if not apart or any(scored for _, scored in stretches):
             rest = [m | {"weight": 0} if index in apart else m for index, m in enumerate(messages)]
-            found.append(ChatSequence(rest, Rendered(stretches, set())))
+            found.append(ChatSequence(rest, Rendered(stretches)))
         return found
 
     def length(self, messages: Messages, tools: Tools = (), options: dict[str, Any] | None = None) -> int:

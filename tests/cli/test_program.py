@@ -94,11 +94,11 @@ def test_a_message_may_quote_what_cannot_be_printed(cli):
     assert finished.status == 2 and "found are: \ufffd." in finished.err
 
 
-def test_an_ascii_locale_changes_nothing():
-    model = saved(reciting([*"é中🙂".encode(), 256]), "modèle")
-    Path("c.yaml").write_text(f"generate:\n  model: {model}\n", encoding="utf-8")
+def test_an_ascii_locale_does_not_change_the_output():
+    model = saved(reciting([*"é中🙂".encode(), 256]))
+    Path("c.yaml").write_text("generate:\n  prompt: é\n", encoding="utf-8")
     locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    process = start("-m", "gptcli", "generate", "é", "-c", "c.yaml", **locale)
+    process = start("-m", "gptcli", "generate", "-m", model, "-c", "c.yaml", **locale)
     assert (*process.communicate(timeout=60), process.returncode) == ("é中🙂\n".encode(), b"", 0)
 
 

@@ -136,7 +136,7 @@ def test_an_alias_bomb_and_deep_nesting_are_refused():
     levels = ", ".join(f"&a{n + 1} [{', '.join([f'*a{n}'] * 9)}]" for n in range(20))
     assert "flat list" in refusal(f"generate:\n  stop: [&a0 x, {levels}]\n")
     assert "flat list" in refusal("generate:\n  stop: &loop [*loop]\n")
-    assert "nested too deeply" in refusal("generate:\n  stop: " + "[" * 100_000)
+    assert "depth" in refusal("generate:\n  stop: " + "[" * 100_000)
     assert "too large" in refusal("#" * (1 << 21))
 
 

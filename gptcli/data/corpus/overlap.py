@@ -5,12 +5,10 @@ Passages are sampled from the validation text. The training text is hashed in wi
 stands in the training text, one of its windows meets one of those.
 """
 
-from collections import Counter
-
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from gptcli.data.corpus.parts import BREAK, CorpusPart, contents
+from gptcli.data.corpus.parts import CorpusPart, contents
 from gptcli.data.corpus.stores import Buffer
 
 _WINDOW = 96  # bytes; longer than the phrases that texts share by chance
@@ -18,6 +16,7 @@ _STRIDE = 16
 _PASSAGE = _WINDOW + _STRIDE - 1
 _PASSAGES = 2048
 _SAMPLE_BYTES = 1 << 19
+_LONGEST_COPY = 1 << 22  # bytes; a longer document is not read into memory to compare it
 _BLOCK_BYTES = 1 << 18
 _FILTER_BITS = 20
 _MIXERS = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB], dtype=np.uint64)
@@ -40,16 +39,8 @@ def shared_share(training: CorpusPart, validation: CorpusPart, *, whole_document
 
 
 def _bytes_of_copies(documents: list[bytes], training: Buffer) -> int:
-    counts = Counter(documents)
-    found: set[bytes] = set()
-    if not counts:
-        return 0
-    longest = max(map(len, counts))
-    for start in range(0, len(training), _BLOCK_BYTES):
-        end = start + _BLOCK_BYTES + longest + 2
-        cuts = training[start:end].split(BREAK)
-        found |= counts.keys() & cuts[1 : None if end >= len(training) else -1]
-    return sum(len(document) * counts[document] for document in found)
+    found = set(documents).intersection(contents(training, _LONGEST_COPY)) if documents else set()
+    return sum(len(document) for document in documents if document in found)
 
 
 def _share_of_passages(texts: list[bytes], training: Buffer) -> float:

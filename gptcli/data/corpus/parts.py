@@ -6,6 +6,7 @@ UTF-8 never uses.
 
 import codecs
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -106,9 +107,10 @@ def spans(file: Buffer) -> Iterator[tuple[int, int]]:
         start = end
 
 
-def contents(file: Buffer) -> Iterator[bytes]:
+def contents(file: Buffer, longest: float = math.inf) -> Iterator[bytes]:
     for start, end in spans(file):
-        yield from file[start:end].split(BREAK)[1:]
+        if end - start <= longest:
+            yield from file[start:end].split(BREAK)[1:]
 
 
 def _next_break(file: Buffer, start: int) -> int:

@@ -58,37 +58,36 @@ def prepare(workspace: Workspace, data: FileReader, val: FileReader, name: str, 
     fingerprint = hashlib.sha256(str(training.count).encode())
     for writer in writers:
         fingerprint.update(mapped(writer.hashes))
-    return {
+    fields = {  # of the `Corpus`
         "fingerprint": fingerprint.hexdigest(),
-        "remarks": remarks,
         "validation_is_given": is_given,
-        "doubt": doubt,
         "left_out": left_out,
-        **survey.facts(),
-        "training": training.facts(),
-        "validation": validation.facts(),
+        "has_pairs": bool(survey.pairs),
+        "system": survey.systems.pop() if len(survey.systems) == 1 else None,
     }
+    sizes = {part: [writer.size, writer.count] for part, writer in zip(PARTS, writers, strict=True)}
+    return {"fields": fields, "remarks": remarks, "doubt": doubt, **sizes}
 
 
 def parts_of(store: Store) -> Iterator[CorpusPart]:
     for part in PARTS:
         texts, examples = (store.files[f"{part}-{kind}"] for kind in _KINDS)
-        yield CorpusPart(texts, examples, **store.facts[part])
+        yield CorpusPart(texts, examples, *store.facts[part])
+
+
+def add_example(examples: SortedDocuments, example: Example, *, by_prompt: bool = True) -> None:
+    prompt = json.dumps([turn["content"].strip() for turn in example.prompt]) if by_prompt else None
+    examples.add(json.dumps(example.to_json()), len(example.text.encode()), prompt)
 
 
 def _sorted(
-    documents: Iterable[StreamedDocument],
-    workspace: Workspace,
-    survey: "_ExampleSurvey",
-    *,
-    by_prompt: bool,
+    documents: Iterable[StreamedDocument], workspace: Workspace, survey: "_ExampleSurvey", *, by_prompt: bool
 ) -> dict[str, SortedDocuments]:
     texts, examples = SortedDocuments(workspace.scratch()), SortedDocuments(workspace.scratch())
     for document in documents:
         if isinstance(document, Example):
             survey.add(document)
-            prompt = json.dumps([turn["content"].strip() for turn in document.prompt]) if by_prompt else None
-            examples.add(json.dumps(document.to_json()), len(document.text.encode()), prompt)
+            add_example(examples, document, by_prompt=by_prompt)
         else:
             texts.add_chunks(document)
     texts.finish()
@@ -101,26 +100,20 @@ class _ExampleSurvey:
 
     def __init__(self) -> None:
         self.pairs = 0
-        self._systems: set[str | None] = set()
+        self.systems: set[str | None] = set()
 
     def add(self, example: Example) -> None:
         self.pairs += bool(example.rejected)
-        if len(self._systems) < 2:
-            self._systems.add(
+        if len(self.systems) < 2:
+            self.systems.add(
                 next((turn["content"] for turn in example.messages if turn["role"] == "system"), None)
             )
-
-    def facts(self) -> Facts:
-        return {
-            "has_pairs": bool(self.pairs),
-            "system": self._systems.pop() if len(self._systems) == 1 else None,
-        }
 
 
 class _PartWriter:
     def __init__(self, workspace: Workspace, part: str) -> None:
         self._files = {kind: workspace.create(f"{part}-{kind}") for kind in _KINDS}
-        self._size = 0
+        self.size = 0
         self.hashes = workspace.scratch()
         self.count = 0
 
@@ -130,13 +123,10 @@ class _PartWriter:
         file.write(BREAK)
         file.write(content)
         self.hashes.write(digest)
-        self._size += size
+        self.size += size
         self.count += 1
 
     def write_all(self, kinds: dict[str, SortedDocuments]) -> None:
         for kind, entries in kinds.items():
             for entry in entries:
                 self.write(kind, entry)
-
-    def facts(self) -> Facts:
-        return {"size": self._size, "count": self.count}

@@ -117,14 +117,10 @@ def find_corpus(options: DataConfig, fingerprint: str) -> Corpus:
 
     The caller still checks the fingerprint, since the files may have changed.
     """
-    outcome: Corpus | InputError
     readers = open_readers(options)
-    try:
-        outcome = load_corpus(options, *readers)
-        if outcome.fingerprint == fingerprint:
-            return _with_remarks_shown(outcome)
-    except InputError as error:
-        outcome = error
+    with suppress(InputError):
+        if (corpus := load_corpus(options, *readers)).fingerprint == fingerprint:
+            return _with_remarks_shown(corpus)
     for data, val in earlier_readers(*readers):
         with suppress(InputError):
             if (old := load_corpus(options, data, val)).fingerprint == fingerprint:
@@ -133,9 +129,7 @@ def find_corpus(options: DataConfig, fingerprint: str) -> Corpus:
                     "would read or split it differently: `gptcli inspect data` shows how."
                 )
                 return old
-    if isinstance(outcome, InputError):
-        raise outcome
-    return _with_remarks_shown(outcome)
+    return _with_remarks_shown(load_corpus(options, *readers))  # for its error, or its other fingerprint
 
 
 def open_readers(options: DataConfig) -> tuple[DocumentReader, DocumentReader]:
@@ -167,7 +161,7 @@ def load_corpus(options: DataConfig, data: FileReader, val: FileReader) -> Corpu
             after = pool.submit(checksums)
             # Where we chose what to hold out, the copies of a document are all on one side.
             overlap = shared_share(
-                *parts_of(workspace.result(facts)), whole_documents=facts["validation_is_given"]
+                *parts_of(workspace.result(facts)), whole_documents=facts["fields"]["validation_is_given"]
             )
         for source, old, new in zip(sources, before, after.result(), strict=True):
             if old != new:
@@ -189,17 +183,13 @@ def load_corpus(options: DataConfig, data: FileReader, val: FileReader) -> Corpu
         name,
         training,
         validation,
-        facts["fingerprint"],
         documents="line" if by_line else "file",
         piped=[source for source in sources if source.spool],
-        has_pairs=facts["has_pairs"],
-        system=facts["system"],
         control_tokens=options.control_tokens,
-        left_out=facts["left_out"],
-        validation_is_given=facts["validation_is_given"],
         label_warning=None if "text_field" in options.model_fields_set else facts["doubt"],
         overlap=facts["overlap"],
         remarks=remarks,
+        **facts["fields"],
     )
 
 
@@ -220,10 +210,8 @@ def _remarks_on_parts(overlap: float, *parts: CorpusPart) -> Iterator[Note]:
     if any(len(part.texts) for part in parts) and any(len(part.examples) for part in parts):
         yield logging.INFO, "The data mixes plain text with examples. Every token of a text is scored."
     if overlap >= _NOTABLE_OVERLAP:
-        yield (
-            logging.WARNING,
-            (
-                f"About {overlap:.0%} of the validation text also occurs in the training text, so its "
-                "score will look better than the model is. Remove the repeats, or give other text with --val."
-            ),
+        message = (
+            f"About {overlap:.0%} of the validation text also occurs in the training text, so its "
+            "score will look better than the model is. Remove the repeats, or give other text with --val."
         )
+        yield logging.WARNING, message

@@ -3,15 +3,19 @@
 That split is made before the tokenizer and the context are known, so in a small file this can happen.
 """
 
+import io
 import itertools
 import json
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
-from gptcli.data.corpus.parts import BREAK, CorpusPart
+from gptcli.data.corpus.parts import BREAK, CorpusPart, contents
+from gptcli.data.corpus.preparing import add_example
 from gptcli.data.corpus.reading import Corpus
-from gptcli.data.examples import Document, Example
+from gptcli.data.corpus.sorting import SortedDocuments
+from gptcli.data.corpus.splitting import split_examples
+from gptcli.data.examples import Document, Example, text_of
 from gptcli.data.fitting import TOO_LONG, Fitted
 
 
@@ -19,43 +23,37 @@ def resplit_to_fit(corpus: Corpus, fit: Callable[[Document], Fitted]) -> None:
     """Hold out a tenth of the examples that fit. The fingerprint stays, as a resumed run does this again."""
 
     def is_all_too_long(part: CorpusPart) -> bool:
-        reasons = (fit(document).left_out for document in part.documents())
-        refused = list(itertools.takewhile(bool, reasons))
+        refused = list(itertools.takewhile(bool, (fit(document).left_out for document in part.documents())))
         return TOO_LONG in refused and len(refused) == part.count
 
-    parts = corpus.validation, corpus.training
-    if corpus.validation_is_given or not any(map(is_all_too_long, parts)):
+    if corpus.validation_is_given or not any(map(is_all_too_long, (corpus.validation, corpus.training))):
         return
-    examples = [each for part in parts for each in part.documents() if isinstance(each, Example)]
-    fitting = {at: example for at, example in enumerate(examples) if not fit(example).left_out}
-    # As in the first split, a prompt stays on one side. If there is only one, just the copies do.
-    keys = {at: repr([turn["content"].strip() for turn in each.prompt]) for at, each in fitting.items()}
-    if len(set(keys.values())) < 2:
-        keys = {at: each.text for at, each in fitting.items()}
-    held: set[str] = set()
-    wanted = max(round(len(keys) / 10), 1)
-    for key, count in Counter(keys.values()).most_common()[:0:-1]:  # from the smallest, and never all
-        if wanted > 0:
-            held.add(key)
-            wanted -= count
+    fitting = SortedDocuments(io.BytesIO())
+    for document in (*corpus.validation.documents(), *corpus.training.documents()):
+        if isinstance(document, Example) and not fit(document).left_out:
+            add_example(fitting, document)
+    fitting.finish()
+    if fitting.count:
+        _hold_out(corpus, {bytes(entry[-1]) for is_held, entry in split_examples(fitting) if is_held})
+
+
+def restore_split(corpus: Corpus, validation: Iterable[dict[str, Any]], *, is_partial: bool) -> None:
+    """Split the corpus as a run did, by its stored validation records, which may be only the first."""
+    held = [json.dumps(record).encode() for record in validation if "text" not in record]
+    if held != list(contents(corpus.validation.examples))[: len(held) if is_partial else None]:
+        _hold_out(corpus, set(held))
+
+
+def _hold_out(corpus: Corpus, held: set[bytes]) -> None:
     if held:
-        training = [each for at, each in enumerate(examples) if keys.get(at) not in held]
-        validation = [each for at, each in fitting.items() if keys[at] in held]
-        corpus.training = _with_examples(corpus.training, training)
-        corpus.validation = _with_examples(corpus.validation, validation)
+        examples = [*contents(corpus.validation.examples), *contents(corpus.training.examples)]
+        corpus.training = _with_examples(corpus.training, [each for each in examples if each not in held])
+        corpus.validation = _with_examples(corpus.validation, [each for each in examples if each in held])
         vars(corpus).pop("val", None)  # a cached property
 
 
-def _with_examples(part: CorpusPart, examples: list[Example]) -> CorpusPart:
+def _with_examples(part: CorpusPart, examples: list[bytes]) -> CorpusPart:
     """The part with these in place of its own examples."""
-    old = [each for each in part.documents() if isinstance(each, Example)]
-    return replace(
-        part,
-        examples=b"".join(BREAK + json.dumps(each.to_json()).encode() for each in examples),
-        size=part.size + _size(examples) - _size(old),
-        count=part.count + len(examples) - len(old),
-    )
-
-
-def _size(examples: Iterable[Example]) -> int:
-    return sum(len(each.text.encode()) for each in examples)
+    new = CorpusPart(part.texts, b"".join(BREAK + each for each in examples), size=0)
+    sizes = [len(text_of(document).encode()) for document in new.documents()]
+    return replace(new, size=sum(sizes), count=len(sizes))

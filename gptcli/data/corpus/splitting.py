@@ -7,8 +7,6 @@ import re
 from collections.abc import Iterator
 from operator import itemgetter
 
-import numpy as np
-
 from gptcli.data.corpus.sorting import GROUP_BYTES, Entry, SortedDocuments
 
 _MANY_DOCUMENTS = 20
@@ -86,20 +84,12 @@ def _first_documents(
 
 def _heads_and_tails(documents: SortedDocuments, share: float) -> Iterator[tuple[bool, Entry]]:
     for _, _, characters, text in documents:
-        in_head = int(characters * share)
-        cut = _start_of_last(characters - in_head, text)
-        for held_out, count, part in ((False, in_head, text[:cut]), (True, characters - in_head, text[cut:])):
+        in_tail = characters - int(characters * share)
+        tail = bytes(text[-4 * in_tail :]).decode(errors="ignore")[-in_tail:]  # a character is up to 4 bytes
+        cut = len(text) - len(tail.encode())
+        for held_out, part in ((False, text[:cut]), (True, text[cut:])):
             if not _is_blank(part):
-                yield held_out, (hashlib.sha256(part).digest(), len(part), count, part)
-
-
-def _start_of_last(characters: int, text: memoryview) -> int:
-    """The offset in UTF-8 of the last so many characters. Only their later bytes begin with the bits 10."""
-    position = len(text)
-    while step := min(characters, _BLOCK_BYTES):
-        position -= step
-        characters -= int(np.count_nonzero(np.frombuffer(text, np.uint8, step, position) >> 6 != 0b10))
-    return position
+                yield held_out, (hashlib.sha256(part).digest(), len(part), 0, part)
 
 
 def _is_blank(text: memoryview) -> bool:

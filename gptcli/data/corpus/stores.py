@@ -17,7 +17,7 @@ from gptcli.storage import cache
 
 # Part of every key. Raise it when the same inputs would give other contents: a change of layout, or of how
 # files are read, split or tokenized.
-FORMAT_VERSION = 9
+FORMAT_VERSION = 10
 _FACTS = "facts.json"
 _BUFFER_BYTES = 1 << 18
 _SECONDS_BETWEEN_NOTES = 15

@@ -32,9 +32,7 @@ class Examples(NamedTuple):
     marked: Marked  # all sequences in a row
     rows: np.ndarray  # (count, 2): the start of each in `marked`, and the end of what it scores
     counts: Counts
-    is_chat: bool
-    has_tools: bool
-    has_answers: bool
+    traits: set[str]  # of "chats", "tools", "answers" and "missed controls", those that any example has
 
 
 class TokenStores:
@@ -79,17 +77,17 @@ class TokenStores:
             return {"misses_controls": missed}
 
         store = self._stored(["texts", type(encoder).__name__], build)
+        self.misses_controls = store.facts["misses_controls"]
         return {name: np.frombuffer(store.files[name], self._dtype) for name in self._parts}
 
     def examples(self, encoder: ExampleEncoder, limit: int | None) -> dict[str, Examples]:
         """Each part's tokenized examples, with no sequence longer than `limit`."""
 
         def build(workspace: Workspace) -> Facts:
-            facts = {
+            return {
                 name: self._write_examples(workspace, name, part, encoder, limit)
                 for name, part in self._parts.items()
             }
-            return facts | {"misses_controls": any(each["misses_controls"] for each in facts.values())}
 
         encoding = [type(encoder).__name__, encoder.template, encoder.whole_texts]
         store = self._stored(["examples", *encoding, limit], build)
@@ -98,19 +96,15 @@ class TokenStores:
             tokens, facts = np.frombuffer(store.files[name], self._dtype), store.facts[name]
             marked = Marked(tokens, np.frombuffer(store.files[f"{name}-scored"], np.bool_))
             rows = np.frombuffer(store.files[f"{name}-rows"], _OFFSET).reshape(-1, 2)
-            counts = Counts(**facts["counts"])
-            found[name] = Examples(
-                marked, rows, counts, facts["is_chat"], facts["has_tools"], facts["has_answers"]
-            )
+            found[name] = Examples(marked, rows, Counts(**facts["counts"]), set(facts["traits"]))
+        self.misses_controls = any("missed controls" in each.traits for each in found.values())
         return found
 
     def _stored(self, inputs: object, build: Build) -> Store:
         size = sum(part.size for part in self._parts.values())
         split = [len(part.examples) for part in self._parts.values()]  # which `resplit_to_fit` may change
         key = [self._corpus.fingerprint, self._tokenizer_hash, split, self.control_tokens]
-        store = stored("tokens", [key, inputs], build, input_bytes=size)
-        self.misses_controls = store.facts["misses_controls"]
-        return store
+        return stored("tokens", [key, inputs], build, input_bytes=size)
 
     def _write_examples(
         self, workspace: Workspace, name: str, part: CorpusPart, encoder: ExampleEncoder, limit: int | None
@@ -122,28 +116,22 @@ class TokenStores:
             workspace.create(name + end) for end in ("", "-scored", "-rows")
         )
         sizes = np.array(self.tokenizer.byte_counts)  # the end token alone is no answer
-        is_chat = has_tools = has_answers = misses_controls = False
+        has = dict.fromkeys(("chats", "tools", "answers", "missed controls"), False)
         counts = Counts()
         documents = part.documents()
         tasks = iter(lambda: list(itertools.islice(documents, _EXAMPLES_PER_TASK)), [])
         for document, fitted in itertools.chain.from_iterable(_parallel_map(encode, tasks, self._threads)):
             counts.add(fitted)
-            is_chat = is_chat or (isinstance(document, Example) and document.templated)
-            has_tools = has_tools or (isinstance(document, Example) and document.has_tools)
-            misses_controls = misses_controls or encoder.misses_controls(document)
+            has["chats"] |= isinstance(document, Example) and document.templated
+            has["tools"] |= isinstance(document, Example) and document.has_tools
+            has["missed controls"] = has["missed controls"] or encoder.misses_controls(document)
             for sequence in fitted.sequences:
                 (tokens, scored), start = sequence.marked, scored_file.tell()
                 tokens_file.write(tokens.astype(self._dtype).tobytes())
                 scored_file.write(scored.tobytes())
                 rows_file.write(np.array([start, start + sequence.length + 1], _OFFSET).tobytes())
-                has_answers = has_answers or bool(sizes[tokens[scored]].any())
-        return {
-            "counts": vars(counts),
-            "is_chat": is_chat,
-            "has_tools": has_tools,
-            "has_answers": has_answers,
-            "misses_controls": misses_controls,
-        }
+                has["answers"] = has["answers"] or bool(sizes[tokens[scored]].any())
+        return {"counts": vars(counts), "traits": [trait for trait, is_found in has.items() if is_found]}
 
 
 def _parallel_map(work: Callable[[Task], Result], tasks: Iterable[Task], threads: int) -> Iterator[Result]:

@@ -4,8 +4,9 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import TextIO
 
 from gptcli.data.readers.records import LONGEST_RECORD, Record, RecordLayout, bounded_lines
@@ -29,10 +30,9 @@ def read_csv(
         if header.count(column) > 1:
             raise InputError(f"{name}, line {header_line}: two columns are named {column!r}. Rename one.")
     tabs |= delimiter == "\t" and not layout.is_legacy
-    quoted = not tabs or _has_valid_quotes(file, name, header_line, delimiter)
-    if tabs and quoted and not layout.is_legacy:
-        quoted = not _has_stray_quotes(file, name, header_line, delimiter, len(header))
-    for number, row in _rows(file, name, header_line, delimiter, quoted=quoted):
+    rows = partial(_rows, file, name, header_line, delimiter)
+    quoted = not tabs or _follows_csv_quoting(rows, 1 if layout.is_legacy else len(header))
+    for number, row in rows(quoted=quoted):
         if not _is_filled(row):
             continue
         # Files that were joined repeat their header. In a single column, that word may as well be a text.
@@ -97,23 +97,15 @@ def _names(cells: list[str], wanted: Collection[str]) -> list[str]:
     return [name if name in wanted else missing.get(name.casefold(), name) for name in names]
 
 
-def _has_valid_quotes(file: TextIO, name: str, header_line: int, delimiter: str) -> bool:
+def _follows_csv_quoting(rows: Callable[..., Iterator[tuple[int, list[str]]]], width: int) -> bool:
     """Whether a TSV file's quotes follow CSV's rules, as a spreadsheet's do and most programs' do not."""
     try:
-        for _ in _rows(file, name, header_line, delimiter, quoted=True):
-            pass
+        joins_lines = sum("\n" in cell for _, row in rows(quoted=True) for cell in row)
     except InputError:
         return False
-    return True
-
-
-def _has_stray_quotes(file: TextIO, name: str, header_line: int, delimiter: str, width: int) -> bool:
-    """Whether quotes would join lines that are each a whole row, which a cell with line breaks is not."""
-    lines = _rows(file, name, header_line, delimiter, quoted=False)
-    if width < 2 or any(_is_filled(row) and len(row) != width for _, row in lines):
-        return False
-    rows = _rows(file, name, header_line, delimiter, quoted=True)
-    return any("\n" in cell for _, row in rows for cell in row)
+    # Quotes are stray if the lines that they join are each a whole row, as those of a real cell are not.
+    is_ragged = (_is_filled(row) and len(row) != width for _, row in rows(quoted=False))
+    return not joins_lines or width < 2 or any(is_ragged)
 
 
 def _rows(

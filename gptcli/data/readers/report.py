@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from gptcli.errors import notes
 
 Note = tuple[int, str]  # the level of logging, and the message
-_MOST_FIELDS = 1000  # the names may be data themselves, and then there is no end to them
 
 
 @dataclass
@@ -21,8 +20,7 @@ class Report:
     remarks: dict[str, Note] = field(default_factory=dict)  # by topic, of which only the first is kept
 
     def ignore(self, name: str) -> None:
-        if name in self.ignored_fields or len(self.ignored_fields) < _MOST_FIELDS:
-            self.ignored_fields[name or "(unnamed)"] += 1
+        self.ignored_fields[name or "(unnamed)"] += 1
 
     def remark(self, topic: str, message: str, level: int = logging.INFO) -> None:
         self.remarks.setdefault(topic, (level, message))

@@ -14,8 +14,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 from urllib.parse import urlsplit
 
-from gptcli.config.records import Records
 from gptcli.config.urls import Url, is_url
+from gptcli.config.values import Records
 from gptcli.data.readers.report import Report
 from gptcli.data.readers.splits import Use, choose, names_splits, split_of
 from gptcli.errors import InputError, RunError

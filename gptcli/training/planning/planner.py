@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from gptcli.checkpoint.contents import Checkpoint
-from gptcli.config.schema import LEARNED_TOKENIZERS, TokenizerConfig, TrainConfig
+from gptcli.config.schema import LEARNED_TOKENIZERS, TrainConfig
 from gptcli.data.dataset import Dataset
 from gptcli.errors import notes
 from gptcli.model.architecture import Architecture
@@ -49,7 +49,8 @@ class Planner:
         vocabulary = vocabulary or Vocabulary(self.corpus, self.config, self.reading_threads)
         tokenizer = vocabulary.tokenizer(sizing.vocabulary_size(self.compute, self.corpus.train_bytes))
         size = tokenizer.vocab_size if tokenizer.kind in LEARNED_TOKENIZERS else None
-        self.config = self.config.updated(tokenizer=TokenizerConfig(kind=tokenizer.kind, vocab_size=size))
+        chosen = self.config.tokenizer.updated(kind=tokenizer.kind, vocab_size=size)
+        self.config = self.config.updated(tokenizer=chosen)
         return self._for_new_model(tokenizer, tokenizer.vocab_size, None)
 
     def _for_new_model(self, tokenizer: Tokenizer, vocab_size: int, template: str | None) -> Plan:
