@@ -1,6 +1,7 @@
 """Loading a model by its name: a run, a checkpoint folder, a Hugging Face folder, or a Hub id."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -9,15 +10,16 @@ from typing import TYPE_CHECKING
 from gptcli.checkpoint.adapters import Base, has_merged
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.format import MANIFEST, load_checkpoint, read_manifest
-from gptcli.checkpoint.moved_bases import likely_places
+from gptcli.checkpoint.moving import likely_places
 from gptcli.checkpoint.reading import PICKLE_SUFFIXES, Damaged
 from gptcli.checkpoint.runs import RUNS, RunFolder, newest_run
 from gptcli.errors import InputError, notes
 from gptcli.model import edits
-from gptcli.storage.hub import MODEL_ID
 
 if TYPE_CHECKING:
     from gptcli.checkpoint.huggingface.peft import PeftAdapter
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 def load_model(name: str, adapter: str | None = None) -> Checkpoint:
@@ -59,7 +61,7 @@ def load_base(base: Base, source: str, *, dependents: tuple[str, ...] = ()) -> C
 
 
 def is_hub_id(name: str) -> bool:
-    return bool(MODEL_ID.fullmatch(name)) and not os.path.exists(name)  # noqa: PTH110 (which never raises)
+    return bool(_HUB_ID.fullmatch(name)) and not os.path.exists(name)  # noqa: PTH110 (which never raises)
 
 
 def is_own_format(name: str) -> bool:
@@ -231,6 +233,6 @@ def hugging_face_location(name: str) -> str | Path:
         raise InputError(f"{name} is {kind}. A model is a folder: a run, or one in safetensors.")
     if RunFolder(RUNS / name).exists():
         raise InputError(f"There is no folder {name}. Did you mean {RUNS / name}?")
-    if not MODEL_ID.fullmatch(name) or path.parts[0] == RUNS.name or Path(path.parts[0]).is_dir():
+    if not _HUB_ID.fullmatch(name) or path.parts[0] == RUNS.name or Path(path.parts[0]).is_dir():
         raise InputError(f"There is no folder {name}.")
     return name

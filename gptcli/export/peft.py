@@ -17,7 +17,7 @@ from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.huggingface import files
 from gptcli.checkpoint.huggingface.peft import BASE_HASH, PREFIX, module_names
 from gptcli.checkpoint.locating import is_hub_id, is_own_format, lasting_name, load_base
-from gptcli.checkpoint.moved_bases import remember_place
+from gptcli.checkpoint.moving import remember_place
 from gptcli.errors import InputError, notes
 from gptcli.export.checks import check_exportable, converted
 from gptcli.export.huggingface import generation_files, tokenizer_files, write_folder

@@ -37,14 +37,14 @@ class LayerStatistics(NamedTuple):
 
     @classmethod
     def of(cls, inputs: Tensor) -> "LayerStatistics":
-        """Without the covariance, from one (1, time, columns) window."""
-        rows = _typical(inputs[0])
+        """Statistics without the covariance, from one (1, time, columns) window of inputs."""
+        rows = _after_first(inputs[0])
         return cls(rows.mean(0), rows.std(0, correction=0))
 
     @classmethod
     def with_covariance(cls, windows: Sequence[Tensor]) -> "LayerStatistics":
-        """From (time, columns) windows."""
-        mean = torch.stack([_typical(window).mean(0, dtype=torch.float32) for window in windows]).mean(0)
+        """Statistics with the covariance, from (time, columns) windows of inputs."""
+        mean = torch.stack([_after_first(each).mean(0, dtype=torch.float32) for each in windows]).mean(0)
         covariance = torch.zeros(len(mean), len(mean))
         for window in windows:
             centered = window - mean
@@ -78,13 +78,13 @@ def calibrate(
 
     All windows pass one block before the next, so only that block's covariances are in memory.
     """
-    module = _module_for_fast_products(checkpoint)
+    module = _module_for_autocast(checkpoint)
     calls = [_first_block_call(module, window) for window in windows]
     seen, noted = _Recorder(module), time.monotonic()
     results: dict[str, Result] = {}
 
     def advance(block: nn.Module, call: _BlockCall) -> dict[str, Tensor]:
-        with _fast_products():
+        with _autocast():
             call.x = block(call.x, *call.rest, **call.options)
         return {name: x[0] for name, (x, _) in seen.take().items()}
 
@@ -108,7 +108,7 @@ def calibrate(
 
 
 def sensitivities(checkpoint: Checkpoint, windows: Tensor) -> dict[str, Tensor]:
-    """For each output of each layer in the blocks, how much noise there would change the predictions.
+    """The sensitivity of the predictions to noise, in each output of each layer in the blocks.
 
     That is the Fisher information, which is the curvature of the KL divergence: the squared gradient
     of the loss on tokens that the model itself draws.
@@ -116,19 +116,19 @@ def sensitivities(checkpoint: Checkpoint, windows: Tensor) -> dict[str, Tensor]:
     windows = windows[:, :_SENSITIVITY_WINDOW]
     chosen = windows[:: max(windows.numel() // _SENSITIVITY_TOKENS, 1)].tolist()
     with torch.inference_mode(False):
-        module = _module_for_fast_products(checkpoint)
+        module = _module_for_autocast(checkpoint)
     module.embedding.register_forward_hook(lambda _, __, output: output.requires_grad_())
     seen = _Recorder(module)
 
     def squared_gradients(seed: int, window: list[int]) -> dict[str, Tensor]:
-        with _fast_products():
+        with _autocast():
             logits = module(torch.tensor([window]))[0].float()
         uniform = torch.rand(len(logits), 1, generator=torch.Generator().manual_seed(seed))
         drawn = (logits.detach().softmax(-1).cumsum(-1)[:, :-1] < uniform).sum(-1)
         outputs = {name: y for name, (_, y) in seen.take().items()}
         gradients = torch.autograd.grad(F.cross_entropy(logits, drawn), list(outputs.values()))
         return {
-            name: _typical(gradient[0]).float().square().sum(0)
+            name: _after_first(gradient[0]).float().square().sum(0)
             for name, gradient in zip(outputs, gradients, strict=True)
         }
 
@@ -170,7 +170,7 @@ class _BlockCall(Exception):
 
 
 def _first_block_call(module: Transformer, window: Tensor) -> _BlockCall:
-    """The model itself makes the arguments, so an edit that changes them is followed."""
+    """The first block's arguments. The model itself makes them, so that an edit to them is followed."""
 
     def stop(_: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         raise _BlockCall(*arguments, **options)
@@ -194,20 +194,20 @@ def _workers(at_most: int | None = None) -> Iterator[ThreadPoolExecutor]:
             pool.shutdown(cancel_futures=True)  # so that Ctrl-C waits only for the work in hand
 
 
-def _typical(window: Tensor) -> Tensor:
-    """All but the first token, whose activations are unlike any other's by orders of magnitude.
+def _after_first(window: Tensor) -> Tensor:
+    """A window without its first token, whose activations are orders of magnitude beyond the others'.
 
     See Sun et al., "Massive Activations in Large Language Models" (2024).
     """
     return window[1:] if len(window) > 1 else window
 
 
-def _module_for_fast_products(checkpoint: Checkpoint) -> Transformer:
+def _module_for_autocast(checkpoint: Checkpoint) -> Transformer:
     module = checkpoint.build_module().requires_grad_(False)
     return keep_in_fp32(module, layers_with_large_biases(checkpoint.weights, checkpoint.arch))
 
 
-def _fast_products() -> torch.autocast:
+def _autocast() -> torch.autocast:
     return torch.autocast("cpu", torch.bfloat16, enabled=_has_bf16())
 
 

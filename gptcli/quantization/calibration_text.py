@@ -31,7 +31,7 @@ def token_count(arch: Architecture) -> int:
 
 
 def own_text(engine: Engine, tokenizer: Tokenizer, count: int) -> list[int]:
-    """Samples at temperature 1, which are the model's own idea of its training data."""
+    """Tokens that the model samples at temperature 1, as a stand-in for its training data."""
     length = min(_STRETCH, engine.arch.context)
     rows = min(_SAMPLES_AT_ONCE, math.ceil(count / length))
     cache, generator = engine.new_cache(rows, length), random.Random(0)
@@ -51,7 +51,7 @@ def own_text(engine: Engine, tokenizer: Tokenizer, count: int) -> list[int]:
 
 
 def users_text(checkpoint: Checkpoint, location: str, count: int) -> list[int]:
-    """Stretches from all over the text, in their order. Examples are put in the model's chat template."""
+    """Tokens from evenly spaced stretches of the user's text. Examples are put in the chat template."""
     try:
         text = list(itertools.islice(_tokens_of(checkpoint, location), _MOST_READ))
     except InputError as error:
@@ -70,7 +70,7 @@ def users_text(checkpoint: Checkpoint, location: str, count: int) -> list[int]:
 
 
 def in_windows(text: list[int], arch: Architecture, bos: list[int]) -> Tensor:
-    """(windows, time) ids. Like those of `eval`, they begin with any BOS, and then mostly in mid-document."""
+    """(windows, time) ids. As in `eval`, a window begins with any BOS, and then mostly in mid-document."""
     # Longer windows cost more attention, and pay only where each position has a vector of its own.
     length = min(1024 if arch.positions == "learned" else 512, arch.context, len(text))
     starts = range(0, len(text) - length + 1, length)

@@ -40,7 +40,7 @@ SHARE_AT_SIX_BITS = 1 / 4  # of the blocks' weights, under int4
 def quantize_checkpoint(
     checkpoint: Checkpoint, kind: Quantization, calibration: str | None = None
 ) -> Checkpoint:
-    """`calibration` names the text for int4. Without it, the model writes its own."""
+    """Quantise a model. `calibration` names the text for int4; without it, the model writes its own."""
     check_calibration(kind, calibration)
     if checkpoint.quantization == kind and calibration is None:
         return checkpoint
@@ -50,7 +50,7 @@ def quantize_checkpoint(
             "Leave out --quantize and --calibration, or start from the unquantised model."
         )
     check_quantizable(checkpoint.arch)
-    return _in_int8(checkpoint) if kind == "int8" else _in_int4(checkpoint, calibration)
+    return _quantize_int8(checkpoint) if kind == "int8" else _quantize_int4(checkpoint, calibration)
 
 
 def calibration_windows(checkpoint: Checkpoint, calibration: str | None) -> Tensor:
@@ -60,14 +60,14 @@ def calibration_windows(checkpoint: Checkpoint, calibration: str | None) -> Tens
     if calibration is None:
         notes.info(f"Calibrating int4 on {count:,} tokens that {checkpoint.source} writes itself.")
     if len(text) < count:
-        writer, threads = _in_int8(checkpoint), torch.get_num_threads()
+        writer, threads = _quantize_int8(checkpoint), torch.get_num_threads()
         with runtime.torch_threads(1):  # only the native engine gives the same bits on any number
             engine = open_engine(writer, device="cpu", threads=threads)
             text += own_text(engine, checkpoint.tokenizer, count - len(text))
     return in_windows(text, checkpoint.arch, checkpoint.tokenizer.prompt_prefix)
 
 
-def _in_int8(checkpoint: Checkpoint) -> Checkpoint:
+def _quantize_int8(checkpoint: Checkpoint) -> Checkpoint:
     layers = {
         name: _quantize_layer(checkpoint, name, inputs, 8)
         for name, inputs in probe_statistics(checkpoint).items()
@@ -76,14 +76,14 @@ def _in_int8(checkpoint: Checkpoint) -> Checkpoint:
 
 
 class _Candidate(NamedTuple):
-    """A layer at four bits, with what is needed to weigh that against six."""
+    """A layer rounded to four bits, with the cost that decides whether it gets six instead."""
 
     state: dict[str, Tensor]
     harm_per_weight: float
     inputs: LayerStatistics
 
 
-def _in_int4(checkpoint: Checkpoint, calibration: str | None) -> Checkpoint:
+def _quantize_int4(checkpoint: Checkpoint, calibration: str | None) -> Checkpoint:
     windows = calibration_windows(checkpoint, calibration)
     sensitivity = sensitivities(checkpoint, windows)
 
@@ -182,5 +182,5 @@ def quantize_matrix(
 
 
 def _relative(sizes: Tensor) -> Tensor:
-    """Sizes as multiples of their mean. None counts as tiny: the probe may just have missed its use."""
+    """Sizes as multiples of their mean. They have a floor, as the probe may have missed a column's use."""
     return (sizes / sizes.mean().clamp(min=1e-30)).clamp(min=0.1)

@@ -22,7 +22,7 @@ class Hessian(NamedTuple):
 
     @classmethod
     def of(cls, covariance: Tensor, column_sizes: Tensor, mean: Tensor | None = None) -> "Hessian":
-        """`mean` is for a layer that does not take it off its inputs."""
+        """Damp and factorise a covariance. `mean` is for a layer that does not centre its inputs."""
         variances = covariance.diagonal()
         moments = covariance + (_DAMPING * variances + 0.01 * variances.mean() + 1e-20).diag()
         if mean is not None:
@@ -35,7 +35,7 @@ class Hessian(NamedTuple):
 
 
 def round_with_feedback(matrix: Tensor, steps: Tensor, hessian: Hessian, bits: int) -> Tensor:
-    """Integers such that `integers * steps` acts most like `matrix` on the inputs.
+    """GPTQ: the integers for which `integers * steps` acts most like `matrix` on the inputs.
 
     It rounds a column at a time, and moves the later columns to cancel what they can of the error
     (Frantar et al., "GPTQ", 2022, in the form of LDLQ from Chee et al., "QuIP", 2023).
@@ -58,7 +58,7 @@ def round_to_nearest(values: Tensor, steps: Tensor, bits: int) -> Tensor:
 
 
 def choose_scales(groups: Tensor, importance: Tensor, bits: int) -> Tensor:
-    """(rows, groups, GROUP) -> (rows, groups, 1). `importance` weighs each column's squared error."""
+    """Each group's scale: (rows, groups, GROUP) -> (rows, groups, 1). `importance` weighs each column."""
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     # Codes reach one further below zero than above it, so a scale's sign puts the extreme there.
     fitting = torch.where(-low > high, low, high) / -(2 ** (bits - 1))
@@ -76,7 +76,7 @@ def choose_scales(groups: Tensor, importance: Tensor, bits: int) -> Tensor:
 
 
 def in_groups(matrix: Tensor) -> Tensor:
-    """Padded with zeros to whole groups, as (rows, groups, GROUP)."""
+    """The matrix as (rows, groups, GROUP), padded with zeros to whole groups."""
     padding = -matrix.shape[1] % GROUP
     return (F.pad(matrix, (0, padding)) if padding else matrix).unflatten(1, (-1, GROUP))
 

@@ -13,7 +13,6 @@ from gptcli.errors import GptcliError, InputError, RunError, notes
 from gptcli.storage import cache
 from gptcli.storage.network import cause_of, retrying, status_of
 
-MODEL_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _TIMEOUT_SECONDS = 10
 
 Listing = tuple[str, list[str]]  # a commit, and the names of its files
@@ -26,14 +25,10 @@ def cached_folder(model_id: str) -> Path | None:
     """
     from huggingface_hub import constants
 
-    if not MODEL_ID.fullmatch(model_id):
-        raise InputError(
-            f"{model_id} is neither a folder nor a Hugging Face Hub id, such as openai-community/gpt2."
-        )
     repository = Path(constants.HF_HUB_CACHE, f"models--{model_id.replace('/', '--')}")
     try:
         commit = (repository / "refs" / "main").read_text(encoding="utf-8").strip()
-    except OSError:
+    except (OSError, ValueError):
         return None
     return repository / "snapshots" / commit
 

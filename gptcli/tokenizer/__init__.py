@@ -1,1 +1,1 @@
-"""Text to ids and back. Nothing here imports torch."""
+"""Tokenizers and chat templates: text to token ids and back. Nothing here imports torch."""

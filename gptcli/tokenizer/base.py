@@ -30,7 +30,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def to_json(self) -> dict[str, Any]:
-        """All that `storage.tokenizer_from_json` needs to build this tokenizer again."""
+        """The stored form, from which `tokenizer_from_json` builds this tokenizer again."""
 
     @property
     def vocab_size(self) -> int:
@@ -38,7 +38,7 @@ class Tokenizer(ABC):
 
     @property
     def prompt_prefix(self) -> list[int]:
-        """What the tokenizer itself puts before a prompt: BOS, for those that add one."""
+        """The tokens put before every prompt: BOS, if this tokenizer adds one."""
         return []
 
     @property
@@ -48,7 +48,7 @@ class Tokenizer(ABC):
 
     @cached_property
     def control_names(self) -> dict[int, str]:
-        """What to call the tokens that have no bytes."""
+        """The names of the control tokens, which have no bytes, by id."""
         return {} if self.end_id is None else {self.end_id: END_OF_TEXT}
 
     @cached_property
@@ -59,11 +59,11 @@ class Tokenizer(ABC):
         return [token for ids in self.encode_chunks([text]) for token in ids]
 
     def encode_array(self, text: str, *, first: bool) -> np.ndarray:
-        """As `encode_segment`, as uint32. The array may be read-only."""
+        """Encode a segment into a uint32 array, which may be read-only."""
         return np.array(self.encode_segment(text, first=first), dtype=np.uint32)
 
     def encode_prompt(self, text: str) -> list[int]:
-        """As `encode`, after BOS if this tokenizer adds one. No text at all is the start token."""
+        """Encode a prompt, after BOS if this tokenizer adds one. An empty prompt is the start token."""
         if not text and self.start_id is not None:
             return [self.start_id]
         return self.prompt_prefix + self.encode(text)
@@ -74,11 +74,11 @@ class Tokenizer(ABC):
             yield self.encode_segment(segment, first=index == 0)
 
     def segments(self, chunks: Iterable[str]) -> Iterator[str]:
-        """One text in stretches of bounded size, which encode as the whole would."""
+        """Cut a text into segments of bounded size, which encode as the whole would."""
         return segments(chunks, self.index.last_boundary) if self.spans_words else segments(chunks)
 
     def unsettled(self, tokens: list[int]) -> int:
-        """How many of a prompt's last tokens could be the start of a token that spans words."""
+        """The number of a prompt's last tokens that could be the start of a superword."""
         return self.index.unsettled(tokens) if self.spans_words else 0
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -90,7 +90,7 @@ class Tokenizer(ABC):
 
 
 class StreamDecoder:
-    """Turns bytes into text as they come, holding back a character that is split over tokens."""
+    """An incremental UTF-8 decoder, which holds back a character that is split over tokens."""
 
     def __init__(self) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")

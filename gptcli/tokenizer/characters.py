@@ -1,4 +1,4 @@
-"""One token for each character."""
+"""The character-level tokenizer: one token for each character of the training text."""
 
 from typing import Any
 

@@ -29,7 +29,7 @@ _LARGEST_NUMBER_BITS = 4096
 _REMOVED_FILTERS = ("pprint", "striptags", "urlize", "wordwrap", "xmlattr")
 _REMOVED_METHODS = ("encode", "to_bytes", "translate", "striptags")
 _LOOPING_FILTERS = ("map", "select", "reject", "selectattr", "rejectattr", "sum", "unique", "groupby", "sort")
-_PADDING = ("center", "ljust", "rjust", "zfill", "batch", "slice", "round", "tojson")
+_TAKES_A_WIDTH = ("center", "ljust", "rjust", "zfill", "batch", "slice", "round", "tojson")
 _CONTAINERS = (list, tuple, dict, set, MappingView)
 
 
@@ -56,7 +56,7 @@ def compile_template(template: str) -> jinja2.Template:
 
 
 class _Meter:
-    """What one rendering may still use. A longer conversation is allowed more."""
+    """The budget of time and text for one rendering. A longer conversation is allowed more."""
 
     def __init__(self, variables: dict[str, Any]) -> None:
         self._known_sizes: dict[int, int] = {}  # of the inputs, which outlive the rendering and cannot change
@@ -84,7 +84,7 @@ class _Meter:
         return value
 
     def size(self, value: Any) -> int:
-        """About the characters that it takes to write out. A list that is held twice counts twice."""
+        """A value's approximate size in characters. A list that is held twice counts twice."""
         if isinstance(value, str | range):
             return len(value)
         if isinstance(value, int):
@@ -132,9 +132,9 @@ def _predicted_size(name: str, subject: Any, arguments: list[Any]) -> int:
         return (pattern.count("%") + pattern.count("{")) * (widest + max(map(size, arguments), default=0))
     if not arguments:
         return 0
-    if name in _PADDING or name in ("indent", "expandtabs"):
+    if name in _TAKES_A_WIDTH or name in ("indent", "expandtabs"):
         width = max(abs(item) if isinstance(item, int) else size(item) for item in arguments)
-        return width if name in _PADDING else width * (1 + len(re.findall(r"[^\S ]", str(subject))))
+        return width if name in _TAKES_A_WIDTH else width * (1 + len(re.findall(r"[^\S ]", str(subject))))
     if name == "replace" and len(arguments) > 1:
         return max(str(subject).count(str(old)) * size(new) for old, new in (arguments[:2], arguments[1::-1]))
     if name in ("strip", "lstrip", "rstrip", "trim"):  # its work, which is the product of the two lengths
@@ -167,7 +167,7 @@ class _Namespace(jinja2.utils.Namespace):
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """Templates may mark answers with {% generation %} for transformers. We find them without it."""
+    """The {% generation %} tag, which marks answers for transformers. We find them without it."""
 
     tags = {"generation"}  # noqa: RUF012 (as jinja2 declares it)
 
@@ -229,7 +229,7 @@ class _Environment(jinja2.sandbox.ImmutableSandboxedEnvironment):
 
 
 class _AddMetering(jinja2.visitor.NodeTransformer):
-    """Reports what the sandbox has no hook for: loops, output, `~`, slices, comparisons and literal lists."""
+    """Adds metering where the sandbox has no hook: loops, output, `~`, slices, comparisons and lists."""
 
     def generic_visit(self, node: nodes.Node, *arguments: Any, **named: Any) -> nodes.Node:
         super().generic_visit(node)
@@ -254,7 +254,7 @@ def _counted(node: nodes.Node) -> nodes.Expr:
 
 
 def _to_json(value: Any, **style: Any) -> str:
-    """Piece by piece, since an indent multiplies the size of a deep value."""
+    """The `tojson` filter, metered piece by piece since an indent multiplies the size of a deep value."""
     meter, pieces, size = _meter.get(), [], 0
     style.setdefault("ensure_ascii", False)
     for piece in json.JSONEncoder(**style).iterencode(value):

@@ -51,7 +51,7 @@ class HubTokenizer(Tokenizer):
             raise ValueError("it begins a text with an id that is not in its vocabulary")
 
     def default_role(self, role: str, token: object) -> None:
-        """Give a role that no token has yet to the control token with this id, if there is one."""
+        """Assign a role, such as "eos_token", to the control token with this id, unless it is taken."""
         for spelling, control in self.control_tokens.items():
             if control == token:
                 self.roles.setdefault(role, spelling)
@@ -73,7 +73,7 @@ class HubTokenizer(Tokenizer):
 
     @cached_property
     def space_prefix(self) -> str:
-        """Where a space is put before the text: "never", "first", or "always" (after control tokens too)."""
+        """The prefix-space rule: "never", "first", or "always" (after control tokens too)."""
         for step in self.steps("normalizer") + self.steps("pre_tokenizer"):
             if step["type"] == "Prepend" or step.get("add_prefix_space"):
                 return "always"
@@ -91,14 +91,14 @@ class HubTokenizer(Tokenizer):
             ids = self._ids(text, continuing=not first and self.space_prefix != "never")
         except Exception as error:  # a vocabulary may treat what it cannot spell as an error
             raise InputError(
-                f"This model's vocabulary cannot spell {self._unknown(text) or error}."
+                f"This model's vocabulary cannot spell {self._unknown_character(text) or error}."
             ) from error
         except BaseException as error:  # a panic, as when its pattern backtracks too much
             if type(error).__name__ != "PanicException":
                 raise
             raise InputError(f"This model's tokenizer fails on this text: {error}.") from error
         # Usually, though, the library drops or replaces it and says nothing.
-        if not self._noted_unknown and (unknown := self._unknown(text)):
+        if not self._noted_unknown and (unknown := self._unknown_character(text)):
             notes.warning(
                 f"This model's vocabulary cannot spell {unknown}, "
                 "so the model does not see such characters as they are written."
@@ -177,7 +177,7 @@ class HubTokenizer(Tokenizer):
 
     @cached_property
     def _whole_backend(self) -> tokenizers.Tokenizer:
-        """That with all the tokens and merges, which a `QuickTokenizer` builds only on demand."""
+        """The backend with all tokens and merges, which a `QuickTokenizer` builds only on demand."""
         return self._backend
 
     @cached_property
@@ -197,7 +197,7 @@ class HubTokenizer(Tokenizer):
     def _short_pieces(self) -> set[bytes]:
         return {piece for piece in self.pieces if piece and len(piece) <= 4}
 
-    def _unknown(self, text: str) -> str | None:
+    def _unknown_character(self, text: str) -> str | None:
         """Name a character of `text` for which there is no token, and no token for each byte."""
         known = self._short_pieces
         for character in sorted(set(text)):

@@ -1,4 +1,4 @@
-"""Learning a vocabulary from text."""
+"""Training a tokenizer: learning a BPE, superword or character vocabulary from text."""
 
 import json
 import os
@@ -54,10 +54,10 @@ class BpeLearner:
 
     @cached_property
     def _stages(self) -> list[list[Merge]]:
-        """The merges within words, and those across them."""
-        spellings, complaint = self._process.communicate()
+        """The merges of each stage: first within words, then across words."""
+        spellings, stderr = self._process.communicate()
         if self._process.returncode:
-            reason = complaint.decode(errors="replace").strip().rpartition("\n")[2] or "it was killed"
+            reason = stderr.decode(errors="replace").strip().rpartition("\n")[2] or "it was killed"
             raise RunError(f"Learning the vocabulary failed: {reason}")
         return [[(unspell(left), unspell(right)) for left, right in stage] for stage in json.loads(spellings)]
 

@@ -1,4 +1,4 @@
-"""Finding BPE merges. It imports nothing of ours, so that it starts quickly as a program of its own."""
+"""The BPE trainer, run as a subprocess by learning.py. It imports nothing of ours, so it starts quickly."""
 
 import json
 import math

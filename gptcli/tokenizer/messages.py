@@ -16,6 +16,6 @@ def as_context(messages: Iterable[Message]) -> list[Message]:
 
 
 def exchange_starts(messages: Iterable[Message]) -> list[int]:
-    """Where each exchange begins. An exchange is a question and all that follows, up to the next question."""
+    """The index of each exchange's first message. An exchange runs from one question to the next."""
     roles = [message["role"] for message in messages]
     return [at for at, role in enumerate(roles) if role == "user" and roles[at - 1 : at] != ["user"]]

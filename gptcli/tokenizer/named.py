@@ -21,7 +21,7 @@ def named_tokenizer(name: str) -> BpeTokenizer:
 
 
 def _gpt2_from_hub() -> BpeTokenizer:
-    """GPT-2 numbered its tokens in the order of their merges, so its vocabulary is all that we need."""
+    """GPT-2's tokenizer. Its ids are in the order of their merges, so vocab.json is enough."""
     folder = hub.cached_folder(_GPT2_MODEL)
     if folder is None or not (folder / _GPT2_VOCABULARY).is_file():
         try:

@@ -1,4 +1,4 @@
-"""How text is split before merging. No token crosses from one match to the next."""
+"""Pre-tokenization: the patterns that split text before BPE. No token crosses from one match to the next."""
 
 # GPT-2's split into words. transformers and llama.cpp both know it, so our vocabularies export.
 GPT2_PATTERN = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s+(?!\S)|\s+"""

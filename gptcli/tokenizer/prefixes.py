@@ -70,5 +70,5 @@ class PieceIndex:
 
 
 def _utf8(text: str) -> bytes:
-    """As tiktoken reads it, with U+FFFD for a lone surrogate."""
+    """The text's bytes as tiktoken reads them, with U+FFFD for a lone surrogate."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()

@@ -38,7 +38,7 @@ def cached_tokenizer(definition: str, roles: dict[str, str], stop_ids: Iterable[
 
 
 def make_tables(tokenizer: HubTokenizer) -> bytes:
-    """What `QuickTokenizer` starts from. They are empty if merges alone do not decide a word's tokens."""
+    """The tables for a `QuickTokenizer`. They are empty if merges alone do not decide a word's tokens."""
     definition = json.loads(tokenizer.definition)
     model = definition["model"]
     ids = model["vocab"]

@@ -15,7 +15,7 @@ _WORD_STARTS = [
 
 
 def last_word_start(window: str) -> int:
-    """Where the last word of `window` starts, or the window's end if it has no word boundary."""
+    """The offset of the last word in `window`, or the window's end if it has no word boundary."""
     for pattern in _WORD_STARTS:
         if match := pattern.match(window):
             return match.end()
@@ -23,7 +23,7 @@ def last_word_start(window: str) -> int:
 
 
 def segments(chunks: Iterable[str], cut: Callable[[str], int] = last_word_start) -> Iterator[str]:
-    """The same text again, cut in the same places however it was chunked.
+    """Cut a text into segments, at the same places however it was chunked.
 
     `cut` is given the next `SEGMENT_CHARS` characters, and says how many of them to take.
     To encode, use `Tokenizer.segments`, as some vocabularies have tokens that cross words.

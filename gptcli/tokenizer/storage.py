@@ -1,4 +1,4 @@
-"""Building a tokenizer again from what a checkpoint stored."""
+"""Loading a tokenizer of any kind from its stored form, a checkpoint's vocabulary.json."""
 
 from typing import Any
 

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from gptcli.checkpoint.format import load_checkpoint, save_checkpoint
 from gptcli.checkpoint.huggingface import load_huggingface
+from gptcli.checkpoint.locating import load_model
 from gptcli.checkpoint.without_weights import load_without_weights
 from gptcli.errors import InputError, RunError
 from gptcli.export.huggingface import export_huggingface
@@ -268,8 +269,8 @@ def test_hub_failures_are_explained(hub, failure, kind, message):
 
 @pytest.mark.parametrize("name", ["", "a/b/c", "../model", "two words"])
 def test_what_cannot_be_an_id_is_not_looked_up(hub, name):
-    with pytest.raises(InputError, match="neither a folder nor"):
-        load_huggingface(name)
+    with pytest.raises(InputError, match=r"There is no folder|is not a model"):
+        load_model(name)
     assert hub.requests == []
 
 
@@ -280,9 +281,7 @@ def declare_added_tokens(folder, first, **tokens):
 
 @pytest.mark.parametrize("gap", [0, 2])
 @pytest.mark.parametrize("style", ["gpt2", "qwen", "first"])
-def test_tokens_only_in_added_tokens_decoder_are_read_as_transformers_reads_them(
-    make_folder, style, gap, caplog
-):
+def test_tokens_only_in_added_tokens_decoder_are_read_as_transformers_reads_them(make_folder, style, gap):
     transformers = pytest.importorskip("transformers")
     size = hub_tokenizer(style).vocab_size
     folder = make_folder(tokenizer=hub_tokenizer(style), vocab_size=size + 8)
@@ -295,7 +294,6 @@ def test_tokens_only_in_added_tokens_decoder_are_read_as_transformers_reads_them
     assert ours.encode(text) == theirs.encode(text, add_special_tokens=False)
     assert {size, size + 1} < set(ours.encode(text))
     assert ours.end_id == ours.control_tokens["<eot>"] == theirs.eos_token_id == size + 2
-    assert ("other ids than were declared" in caplog.text) == bool(gap)
 
 
 def test_an_added_token_without_an_embedding_is_left_out_with_a_warning(make_folder, caplog):

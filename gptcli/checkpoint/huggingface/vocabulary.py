@@ -159,19 +159,17 @@ def _with_added_tokens(
 ) -> str:
     """The definition with these tokens added. As in transformers, each new one gets the next free id."""
     backend = tokenizers.Tokenizer.from_str(definition)
-    size, left_out, moved = backend.get_vocab_size(), [], []
-    for declared, token in sorted(added.items()):
-        if backend.token_to_id(token.content) is None and size >= rows:
+    size, left_out = backend.get_vocab_size(), []
+    for _, token in sorted(added.items()):
+        is_new = backend.token_to_id(token.content) is None
+        if is_new and size >= rows:
             left_out.append(token.content)
-            continue
-        size += backend.token_to_id(token.content) is None
-        backend.add_tokens([token])
-        if backend.token_to_id(token.content) != declared:
-            moved.append(token.content)
-    for spellings, problem in (
-        (left_out, "are read as plain text, since the model has no embedding for them"),
-        (moved, "get other ids than were declared, as they do in transformers"),
-    ):
-        if spellings:
-            notes.warning(f"{source}: these added tokens {problem}: {', '.join(spellings):.200}.")
+        else:
+            size += is_new
+            backend.add_tokens([token])
+    if left_out:
+        notes.warning(
+            f"{source}: these added tokens are read as plain text, since the model has no embedding for "
+            f"them: {', '.join(left_out):.200}."
+        )
     return backend.to_str()
