@@ -35,7 +35,7 @@ from gptcli.storage.atomic import atomically
 
 Score = TextScore | LastWordScore | ChoiceScore | AnswerScore
 _FIELD_KEYS = ("text_field", "prompt_field", "answer_field", "list_field")
-ProgressListener = Callable[[int, int], object]  # called with the new progress and the estimated total
+ProgressListener = Callable[[float], object]  # called with the share of the work that is done
 
 
 def evaluate(
@@ -53,25 +53,35 @@ def evaluate(
         baseline = LoadedModel(load_section(WithModel, "generate", placement | {"model": options.baseline}))
     _check_options_apply(options)
     models = [model] if baseline is None else [model, baseline]
-    if not paths:
-        paths, reading = _own_validation_text(model.trained_as, options)
-        reader = DocumentReader(paths, reading)
-    else:
+    if paths:
         reader = DocumentReader(paths, reading)
         _read_as_in_training(reader, model.trained_as)
+    else:
+        paths, reading = _own_validation_text(model.trained_as, options)
+        reader = DocumentReader(paths, reading)
     if options.task == "text":
         return _evaluate_text(models, reader, options, on_progress)
 
     if options.mistakes is not None:
         _check_can_write(Path(options.mistakes), paths, models)
     items = (read_examples if options.task in ("answer", "preference") else read_questions)(reader, options)
-    total = len(items) * len(models)
-    graded = [
-        _grade(each, items, reader.options, options, lambda done: on_progress(done, total)) for each in models
-    ]
+    tell = _counting(on_progress, len(items) * len(models))
+    graded = [_grade(each, items, reader.options, options, tell) for each in models]
     if options.mistakes is not None:
         _write_mistakes(Path(options.mistakes), *graded)
     return compare_tasks(*graded) if baseline else graded[0].score
+
+
+def _counting(on_progress: ProgressListener, total: int) -> Callable[[int], object]:
+    """A listener for amounts of finished work, which reports their sum as a share of `total`."""
+    done = 0
+
+    def add(more: int) -> None:
+        nonlocal done
+        done += more
+        on_progress(done / total)
+
+    return add
 
 
 def _evaluate_text(
@@ -81,22 +91,15 @@ def _evaluate_text(
     documents = reader.options.documents
     by_line = (models[0].checkpoint.documents if documents == "auto" else documents) == "line"
     read_quietly = partial(reader.read, by_line=by_line, tell=lambda note: None)
-    total = max(bytes_to_score(read_quietly(), options), 1) * len(models)
+    tell = _counting(on_progress, max(bytes_to_score(read_quietly(), options), 1) * len(models))
     results: list[Any] = []
     for model in models:
         cells = LossCells() if len(models) > 1 else None
         beginnings = (each if isinstance(each, Example) else next(iter(each)) for each in read_quietly())
         encoder = _encoder(model.checkpoint, reader.options, beginnings)
+        texts, engine = read_quietly() if results else reader.read(by_line=by_line), model.engine
         with model.computing("Lower --batch-size or --context."):
-            score = score_text(
-                model.engine,
-                model.checkpoint,
-                read_quietly() if results else reader.read(by_line=by_line),
-                options,
-                lambda done: on_progress(done, total),
-                encoder=encoder,
-                cells=cells,
-            )
+            score = score_text(engine, model.checkpoint, texts, options, tell, encoder=encoder, cells=cells)
         results += [score, cells]
     return compare_texts(*results) if len(models) > 1 else score
 

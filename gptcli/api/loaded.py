@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, lru_cache, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from gptcli import runtime
 from gptcli.checkpoint.contents import Checkpoint
@@ -21,7 +21,6 @@ from gptcli.quantization.quantized_cache import quantize_once
 from gptcli.shell import quoted
 
 if TYPE_CHECKING:  # what a plain sample does not need is imported on first use, since it would delay that
-    from gptcli.generation.conversation import Conversation
     from gptcli.generation.novelty import TrainingData
     from gptcli.model.transformer import Transformer
 
@@ -88,14 +87,6 @@ class LoadedModel:
         for sample in novel_samples(self.decoder, prompts, options, self._training_data):
             yield from (Piece(sample.index, sample.text), sample)
 
-    def conversation(
-        self, options: SamplingConfig, control_tokens: ControlTokens | None = None
-    ) -> "Conversation":
-        from gptcli.generation.conversation import Conversation
-
-        with self.computing("Lower --beams or --joint-width."):
-            return Conversation(self.decoder, options, control_tokens)
-
     def while_computing(
         self, events: Iterator[Piece | Sample], options: SamplingConfig
     ) -> Iterator[Piece | Sample]:
@@ -130,10 +121,5 @@ def _open_draft(target: Checkpoint, beside: Engine, device: str, threads: int, n
         )
     if target.quantization and not draft.quantization:
         draft = quantize_once(draft, target.quantization, threads)
-    return open_engine(
-        draft,
-        engine="torch" if beside.name == "torch" else "auto",
-        device=device,
-        threads=threads,
-        beside=beside,
-    )
+    engine: Literal["torch", "auto"] = "torch" if beside.name == "torch" else "auto"
+    return open_engine(draft, engine=engine, device=device, threads=threads, beside=beside)

@@ -77,7 +77,7 @@ class Model:
         loaded = _current(baseline) if isinstance(baseline, Model) else None
         scoring = load_section(ScoringConfig, "eval", options | {"baseline": None if loaded else baseline})
         data_options = load_section(DataConfig, "data", reading or {})
-        return evaluate(_current(self), paths, data_options, scoring, lambda done, total: None, loaded)
+        return evaluate(_current(self), paths, data_options, scoring, lambda share: None, loaded)
 
     def _sampling(self, options: dict[str, Any]) -> SamplingConfig:
         return self._loaded.defaults.under(load_section(SamplingConfig, "generate", options))

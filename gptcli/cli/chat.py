@@ -2,14 +2,14 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
 
+from gptcli.api.loaded import LoadedModel
 from gptcli.cli import terminal
+from gptcli.cli.generate_display import Events, print_samples
+from gptcli.config.schema import ControlTokens, SamplingConfig
 from gptcli.errors import InputError
 from gptcli.generation.conversation import Conversation
-from gptcli.generation.decoding import Piece
-from gptcli.generation.sequence import Sample
 
 HELP = """\
 /retry         Answer the last message again.
@@ -25,10 +25,12 @@ Ctrl-C cuts an answer short."""
 
 _COMMAND = re.compile(r"/(\w+|\?)(?:\s+(.*))?", re.DOTALL)  # a path such as /etc/hosts is a message
 
-Printer = Callable[[Iterable[Piece | Sample]], None]
 
-
-def converse(conversation: Conversation, print_answer: Printer) -> None:
+def converse(
+    model: LoadedModel, options: SamplingConfig, control_tokens: ControlTokens | None, as_json: bool
+) -> None:
+    with model.computing("Lower --beams or --joint-width."):
+        conversation = Conversation(model.decoder, options, control_tokens)
     read = _line_reader()
     terminal.note("Type a message, or /help. Ctrl-C cuts an answer short, and Ctrl-D ends the chat.")
     while True:
@@ -40,29 +42,28 @@ def converse(conversation: Conversation, print_answer: Printer) -> None:
         except EOFError:
             return
         try:
-            if not _respond(text, conversation, print_answer):
+            if (answer := _respond(text, conversation)) is None:
                 return
+            print_samples(model.while_computing(iter(answer), options), [""], 1, as_json)
         except KeyboardInterrupt:
             terminal.note("\n(cut short, and left out of the conversation)")
         except InputError as error:  # one bad message need not end the chat
             terminal.error(str(error))
 
 
-def _respond(text: str, conversation: Conversation, print_answer: Printer) -> bool:
-    """Carry out a command, or answer a message. False ends the chat."""
+def _respond(text: str, conversation: Conversation) -> Events | None:
+    """Carry out a command, or answer a message. Return the answer, if any, or None to end the chat."""
     # The first line of pasted code keeps its indentation.
     text = text.rstrip().lstrip("\n") if "\n" in text.strip() else text.strip()
     if not (command := _COMMAND.fullmatch(text)):
-        if text:
-            print_answer(conversation.reply(re.sub(r"\A/(?=/\w)", "", text)))
-        return True
+        return conversation.reply(re.sub(r"\A/(?=/\w)", "", text)) if text else ()
     match command.groups():
         case ("exit" | "quit" | "bye", None):
-            return False
+            return None
         case ("help" | "?", None):
             terminal.note(HELP)
         case ("retry", None):
-            print_answer(conversation.retry())
+            return conversation.retry()
         case ("clear", None):
             conversation.clear()
             terminal.note("The conversation is forgotten.")
@@ -75,30 +76,19 @@ def _respond(text: str, conversation: Conversation, print_answer: Printer) -> bo
             is_known = name in ("exit", "quit", "bye", "help", "?", "retry", "clear")
             problem = f"/{name} takes no text" if is_known else f"There is no command /{name}"
             raise InputError(f"{problem}. See /help. To send this as a message, begin it with //.")
-    return True
+    return ()
 
 
 def _line_reader() -> Callable[[], str]:
     """A function that reads one message. It raises EOFError at Ctrl-D."""
     screen = next((stream for stream in (sys.stderr, sys.stdout) if stream.isatty()), None)
-    if screen is None:  # an editor would have nowhere to draw
-        return _read_plain_line
+    if screen is None:  # nobody would see a prompt or an editor
+        return input
 
     from prompt_toolkit import PromptSession
     from prompt_toolkit.key_binding import KeyBindings
     from prompt_toolkit.output import create_output
 
     keys = KeyBindings()
-
-    @keys.add("escape", "enter")
-    def new_line(event: Any) -> None:
-        event.current_buffer.insert_text("\n")
-
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     return PromptSession[str]("> ", key_bindings=keys, output=create_output(screen)).prompt
-
-
-def _read_plain_line() -> str:
-    print("> ", end="", file=sys.stderr, flush=True)
-    if not (line := sys.stdin.readline()):
-        raise EOFError
-    return line

@@ -1,11 +1,9 @@
-"""`gptcli eval`."""
+"""`gptcli eval`: score each model, print the scores, and check the gates."""
 
 import dataclasses
-import shutil
-import sys
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,11 +15,11 @@ from gptcli.cli.options import Flags, argument, config_flags, valued
 from gptcli.errors import InputError, notes
 
 if TYPE_CHECKING:
-    from gptcli.config.schema import DataConfig, EvalConfig
+    from gptcli.config.schema import EvalConfig
 
 GATE_MISSED = 3
 _GATES = {"max_loss": "loss", "max_bpb": "bits_per_byte", "min_accuracy": "accuracy"}
-# What a line for each model shows.
+# The figures that are shown when several models get a line each.
 _COMPARED = ("loss", "perplexity", "bits/byte", "accuracy", "normalised", "difference", "verdict")
 
 _VERDICTS = {
@@ -65,71 +63,44 @@ def evaluate(
       gptcli eval lambada.jsonl --task last-word -m openai-community/gpt2
     """
     names = list(dict.fromkeys(models or ()))
-    configs = [flags.config("eval", path=data, model=name) for name in names] or [
-        flags.config("eval", path=data)
-    ]
+    configs = [flags.config("eval", path=data, model=name) for name in names or (None,)]
     shared, several = configs[0].eval, len(configs) > 1
     _check_gates_apply(shared)
-    if not shared.path and any(
-        text.startswith(("data.path=", "data.val=")) for text in flags.assignments or ()
-    ):
+    assigned = {text.partition("=")[0] for text in flags.assignments or ()}
+    if not shared.path and assigned & {"data.path", "data.val"}:
         raise InputError("data.path and data.val are for training. Name the text to score: gptcli eval FILE")
     if several and shared.mistakes is not None:
         raise InputError("--mistakes is for one model. To score a second beside it, use --baseline.")
     if several and not shared.path:
         _warn_of_different_texts(names)
 
+    from gptcli.api import evaluating
+    from gptcli.api.loaded import LoadedModel
+    from gptcli.data.readers.sources import STDIN, open_source
+
+    # Only the first model could read a pipe, so several read a copy.
+    pipes = {path for path in shared.path if several and (path == STDIN or Path(path).is_fifo())}
+    copies = {path: open_source(path) for path in pipes}
+    paths = [str(copies[path].path) if path in pipes else path for path in shared.path]
     missed = []
-    with _rereadable(shared.path) if several else nullcontext(shared.path) as paths:
-        for config in configs:
-            score = _score(config.eval, paths, config.data)
-            with suppress(SystemExit):  # a closed pipe must not open a gate
-                if flags.as_json:
-                    terminal.result_json(score)
-                elif several:
-                    figures = (f"{label} {text}" for label, text in _lines(score) if label in _COMPARED)
-                    terminal.result("  ".join([score["model"].ljust(max(map(len, names))), *figures]))
-                else:
-                    terminal.result("\n".join(f"{label:<14} {text}" for label, text in _lines(score)))
-            missed += _missed_gates(shared, score, f" by {score['model']}" if several else "")
+    for config in configs:
+        with Meter() as meter:
+            progress = partial(meter.show, status="scoring")
+            scored = evaluating.evaluate(LoadedModel(config.eval), paths, config.data, config.eval, progress)
+        score = dataclasses.asdict(scored)
+        with suppress(SystemExit):  # a closed pipe must not open a gate
+            if flags.as_json:
+                terminal.result_json(score)
+            elif several:
+                figures = (f"{label} {text}" for label, text in _lines(score) if label in _COMPARED)
+                terminal.result("  ".join([score["model"].ljust(max(map(len, names))), *figures]))
+            else:
+                terminal.result("\n".join(f"{label:<14} {text}" for label, text in _lines(score)))
+        missed += _missed_gates(shared, score, f" by {score['model']}" if several else "")
     for message in missed:
         terminal.note(message)
     if missed:
         raise typer.Exit(GATE_MISSED)
-
-
-def _score(settings: "EvalConfig", paths: list[str], reading: "DataConfig") -> dict[str, Any]:
-    from gptcli.api import evaluating
-    from gptcli.api.loaded import LoadedModel
-
-    done = 0
-    with Meter() as meter:
-
-        def on_progress(more: int, total: int) -> None:
-            nonlocal done
-            done += more
-            meter.show(done / total, "scoring")
-
-        return dataclasses.asdict(
-            evaluating.evaluate(LoadedModel(settings), paths, reading, settings, on_progress)
-        )
-
-
-@contextmanager
-def _rereadable(paths: list[str]) -> Iterator[list[str]]:
-    """The paths, with a copy in place of stdin or a pipe, which only the first model could read."""
-    with tempfile.TemporaryDirectory() as folder:
-        copies = {}
-        for path in dict.fromkeys(paths):
-            if path == "-" or Path(path).is_fifo():
-                copy = Path(tempfile.mkdtemp(dir=folder), "stdin" if path == "-" else Path(path).name)
-                with (
-                    nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as pipe,
-                    copy.open("wb") as file,
-                ):
-                    shutil.copyfileobj(pipe, file)
-                copies[path] = str(copy)
-        yield [copies.get(path, path) for path in paths]
 
 
 def _warn_of_different_texts(models: list[str]) -> None:
@@ -146,9 +117,8 @@ def _check_gates_apply(settings: "EvalConfig") -> None:
     """Refuse a gate on a measure that the task lacks, since it would pass a broken model."""
     for gate, measure in _GATES.items():
         if getattr(settings, gate) is not None and (measure == "accuracy") == (settings.task == "text"):
-            raise InputError(
-                f"--{gate.replace('_', '-')} does not apply: --task {settings.task} has no {measure}."
-            )
+            flag = "--" + gate.replace("_", "-")
+            raise InputError(f"{flag} does not apply: --task {settings.task} has no {measure}.")
 
 
 def _missed_gates(settings: "EvalConfig", score: dict[str, Any], by_whom: str) -> list[str]:
@@ -161,48 +131,35 @@ def _missed_gates(settings: "EvalConfig", score: dict[str, Any], by_whom: str) -
     ]
 
 
-def _lines(score: dict[str, Any]) -> list[tuple[str, str]]:
-    if "baseline" not in score:
-        return _own_lines(score)
-    baseline, interval = score["baseline"], score["difference_ci95"]
-    measure, name = ("bits/byte", "bits_per_byte") if "loss" in score else ("accuracy", "accuracy")
-    spread = f" (95%: {interval[0]:+.4f} to {interval[1]:+.4f})" if interval else ""
-    return [
-        *_own_lines(score),
-        ("baseline", f"{baseline['model']}, {measure} {baseline[name]:.4f}"),
-        ("difference", f"{score['difference']:+.4f}{spread}"),
-        ("verdict", _VERDICTS[score["verdict"]]),
-    ]
-
-
-def _own_lines(score: dict[str, Any]) -> list[tuple[str, str]]:
-    lines = [("model", score["model"])]
+def _lines(score: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """The lines of a score, each with its label."""
+    yield "model", score["model"]
     if "loss" in score:
-        interval = score["bits_per_byte_ci95"]
-        spread = f" (95%: {interval[0]:.4f} to {interval[1]:.4f})" if interval else ""
-        return [
-            *lines,
-            (
-                "text",
-                "{bytes:,} bytes, {tokens:,} tokens, context {context}, stride {stride}".format(**score),
-            ),
-            ("loss", f"{score['loss']:.4f} nats a token"),
-            ("perplexity", f"{score['perplexity']:,.2f}"),
-            ("bits/byte", f"{score['bits_per_byte']:.4f}{spread}"),
-            (score["compressor"], f"{score['compressor_bits_per_byte']:.4f} bits/byte on the same text"),
-            *(
-                (f"token t+{ahead}", f"{loss:.4f} nats a token, by a future-token head")
-                for ahead, loss in enumerate(score["future_losses"], 2)
-                if loss is not None
-            ),
-        ]
-    lines.append(("examples", f"{score['examples']:,}"))
-    for name, label in (("accuracy", "accuracy"), ("accuracy_norm", "normalised")):
-        if name in score:
-            error = score[f"{name}_stderr"]
-            lines.append((label, f"{score[name]:.4f}" + ("" if error is None else f" ± {error:.4f}")))
-    if score.get("cut_short"):
-        lines.append(("cut short", f"{score['cut_short']:,} did not end in time, and count as wrong"))
-    if "perplexity" in score:
-        lines.append(("perplexity", f"{score['perplexity']:,.2f}"))
-    return lines
+        yield "text", "{bytes:,} bytes, {tokens:,} tokens, context {context}, stride {stride}".format(**score)
+        yield "loss", f"{score['loss']:.4f} nats a token"
+        yield "perplexity", f"{score['perplexity']:,.2f}"
+        yield "bits/byte", _with_interval(score, "bits_per_byte", ".4f")
+        yield score["compressor"], f"{score['compressor_bits_per_byte']:.4f} bits/byte on the same text"
+        for ahead, loss in enumerate(score["future_losses"], 2):
+            if loss is not None:
+                yield f"token t+{ahead}", f"{loss:.4f} nats a token, by a future-token head"
+    else:
+        yield "examples", f"{score['examples']:,}"
+        for name, label in (("accuracy", "accuracy"), ("accuracy_norm", "normalised")):
+            if name in score:
+                error = score[f"{name}_stderr"]
+                yield label, f"{score[name]:.4f}" + ("" if error is None else f" ± {error:.4f}")
+        if score.get("cut_short"):
+            yield "cut short", f"{score['cut_short']:,} did not end in time, and count as wrong"
+        if "perplexity" in score:
+            yield "perplexity", f"{score['perplexity']:,.2f}"
+    if baseline := score.get("baseline"):
+        measure, name = ("bits/byte", "bits_per_byte") if "loss" in score else ("accuracy", "accuracy")
+        yield "baseline", f"{baseline['model']}, {measure} {baseline[name]:.4f}"
+        yield "difference", _with_interval(score, "difference", "+.4f")
+        yield "verdict", _VERDICTS[score["verdict"]]
+
+
+def _with_interval(score: dict[str, Any], name: str, spec: str) -> str:
+    ends = score[f"{name}_ci95"]
+    return f"{score[name]:{spec}}" + (f" (95%: {ends[0]:{spec}} to {ends[1]:{spec}})" if ends else "")

@@ -1,4 +1,4 @@
-"""`gptcli export`."""
+"""`gptcli export`: write a model in one of the formats, and print the command that runs it."""
 
 import os
 from pathlib import Path

@@ -1,14 +1,11 @@
-"""`gptcli generate`."""
+"""`gptcli generate`: continue prompts, or start a chat."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from gptcli.cli import options
 from gptcli.cli.options import Flags, config_flags, option, switch, valued
 from gptcli.errors import InputError
-
-if TYPE_CHECKING:
-    from gptcli.config.schema import DataConfig
 
 
 @config_flags(
@@ -64,7 +61,7 @@ def generate(flags: Flags, prompt: options.Prompt = None) -> None:
 
         texts = list[Any](read_prompts(settings.prompts, config.data))
     elif settings.prompt is not None:
-        texts = [_piped(config.data) if prompt == "-" else settings.prompt]
+        texts = [options.prompt_text(prompt, config)]
 
     from gptcli.api.loaded import LoadedModel
     from gptcli.cli.generate_display import print_samples
@@ -75,25 +72,12 @@ def generate(flags: Flags, prompt: options.Prompt = None) -> None:
     if not texts and settings.chat and sys.stdin.isatty():
         from gptcli.cli.chat import converse
 
-        converse(
-            loaded.conversation(settings, control_tokens),
-            lambda answer: print_samples(
-                loaded.while_computing(iter(answer), settings), [""], 1, flags.as_json
-            ),
-        )
-    else:
-        texts = texts or [_piped(config.data) if settings.chat else ""]
-        events, each = loaded.generate(texts, settings, control_tokens), settings.num_samples
-        if settings.novel:  # a prompt may get fewer samples than were asked for
-            found = list(events)
-            events, texts, each = iter(found), [e.prompt for e in found if isinstance(e, Sample)], 1
-        shown = [
-            text if settings.echo and not settings.chat and isinstance(text, str) else "" for text in texts
-        ]
-        print_samples(events, shown, each, flags.as_json)
-
-
-def _piped(data: "DataConfig") -> str:
-    from gptcli.data.prompts import read_stdin_prompt
-
-    return read_stdin_prompt(data)
+        converse(loaded, settings, control_tokens, flags.as_json)
+        return
+    texts = texts or [options.prompt_text("-", config) if settings.chat else ""]
+    events, each = loaded.generate(texts, settings, control_tokens), settings.num_samples
+    if settings.novel:  # a prompt may get fewer samples than were asked for
+        found = list(events)
+        events, texts, each = iter(found), [e.prompt for e in found if isinstance(e, Sample)], 1
+    echoes = [text if settings.echo and not settings.chat and isinstance(text, str) else "" for text in texts]
+    print_samples(events, echoes, each, flags.as_json)

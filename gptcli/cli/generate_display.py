@@ -1,4 +1,4 @@
-"""How samples look in the terminal."""
+"""Printing samples as they stream, in the order of their prompts."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator

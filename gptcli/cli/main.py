@@ -6,13 +6,12 @@ import os
 import pkgutil
 import signal
 import sys
-from typing import Annotated, NoReturn
-
-import typer
+from contextlib import suppress
+from typing import NoReturn
 
 from gptcli.cli import terminal
 from gptcli.cli.parsing import App
-from gptcli.cli.version import version_lines
+from gptcli.cli.version import VersionFlag
 from gptcli.config.urls import without_secrets
 from gptcli.errors import GptcliError
 
@@ -28,7 +27,7 @@ _COMMANDS = {  # each with its function or group in gptcli.cli
 
 
 def build_app(only: str | None = None) -> App:
-    """The program. If `only` is a command, the others are left out, as describing them takes time."""
+    """The program. If `only` is a command, the others are left out, as importing them takes time."""
     app = App(
         name="gptcli",
         callback=_root,
@@ -46,21 +45,7 @@ def build_app(only: str | None = None) -> App:
     return app
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        for line in version_lines():
-            print(line)
-        raise typer.Exit
-
-
-def _root(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", callback=_show_version, is_eager=True, help="Show the versions, device and kernels."
-        ),
-    ] = False,
-) -> None:
+def _root(version: VersionFlag = False) -> None:
     """From a text file to a trained transformer.
 
     \b
@@ -95,5 +80,7 @@ def main() -> NoReturn:
     status = run(sys.argv[1:])
     # Taking torch apart object by object would add a fifth of a second to every command.
     atexit._run_exitfuncs()
-    terminal.flush()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
     os._exit(status)

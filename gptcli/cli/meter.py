@@ -12,7 +12,7 @@ _SECONDS_BETWEEN_LINES = 15
 class Meter:
     def __init__(self) -> None:
         self._bar: Any = None
-        self._first: tuple[float, float] | None = None  # when we first heard, and the fraction then
+        self._first: tuple[float, float] | None = None  # the time and the fraction of the first report
         self._shown = time.monotonic()
         self._on_terminal = sys.stderr.isatty()
 
@@ -20,12 +20,8 @@ class Meter:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
-            self._bar = None
 
     def show(self, fraction: float, status: str) -> None:
         now = time.monotonic()

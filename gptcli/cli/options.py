@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from gptcli.config.schema import Config
 
 
-def option(metavar: str | None, description: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=description, show_default=False)
+def option(metavar: str | None, description: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, metavar=metavar, help=description, show_default=False, **settings)
 
 
 def argument(metavar: str, description: str) -> Any:
@@ -127,7 +127,7 @@ def config_flags(**keys: Any) -> Callable[[Callable[..., None]], Callable[..., N
 
 
 def gather_config(file: str | None, assignments: list[str] | None, **sections: dict[str, Any]) -> "Config":
-    """Later wins: defaults, the file, --set, named flags. A flag has the name of its key."""
+    """The config from the defaults, the file, --set and the flags of each section. The later one wins."""
     from gptcli.config.loading import load_config
     from gptcli.config.values import Setting
 
@@ -146,3 +146,12 @@ def gather_config(file: str | None, assignments: list[str] | None, **sections: d
         if value is not None and value != []
     ]
     return load_config(file, assigned, flags)
+
+
+def prompt_text(argument: str | None, config: "Config") -> str:
+    """The prompt: stdin for -, and otherwise `generate.prompt`, which the argument sets."""
+    if argument != "-":
+        return config.generate.prompt or ""
+    from gptcli.data.prompts import read_stdin_prompt
+
+    return read_stdin_prompt(config.data)

@@ -11,7 +11,7 @@ from gptcli.quantization.quantized_cache import quantize_once
 
 
 def fill_cache(name: str, adapter: str | None, kind: str, threads: int, calibration: str | None) -> None:
-    """After a failure the cache is still empty, so the caller meets the same error and reports it."""
+    """Quantise into the cache. After a failure it is still empty, so the caller meets the error itself."""
     arguments = [name, adapter or "", kind, str(threads), calibration or ""]
     subprocess.run([sys.executable, "-P", "-m", __name__, *arguments], stdin=subprocess.DEVNULL, check=False)
 

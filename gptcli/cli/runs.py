@@ -1,19 +1,17 @@
-"""`gptcli runs`."""
+"""`gptcli runs`: list runs, or clean finished ones."""
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from gptcli.cli import options, terminal
-from gptcli.cli.inspect.tables import Cell, headings, show, table
+from gptcli.cli.inspect.tables import headings, table
 from gptcli.cli.meter import byte_size
 from gptcli.cli.options import argument, option
 from gptcli.errors import InputError, notes
-
-if TYPE_CHECKING:
-    from gptcli.checkpoint.listing import RunRow
+from gptcli.inspect.labels import shortened
 
 _LONGEST_DATA = 32
 
@@ -58,15 +56,19 @@ def _list(folders: list[Path], as_json: bool) -> None:
         for row in rows:
             terminal.result_json(row)
     else:
-        names = headings("run", "state", "data", "parameters", "steps", "bits/byte", "size")
-        show(table([names, *map(_cells, rows)], "<<<>"))
+        cells = [headings("run", "state", "data", "parameters", "steps", "bits/byte", "size")]
+        for row in rows:
+            data = shortened(row.data or "-", _LONGEST_DATA, keep_end=True)  # a path's end says most
+            figures = _figure(row.parameters, ","), _figure(row.steps, ","), _figure(row.val_bits_per_byte)
+            cells.append([row.run, row.state, data, *figures, byte_size(row.bytes)])
+        table(cells, "<<<>")
     for row in rows:
         if row.problem:
             notes.warning(row.problem)
 
 
 def _clean(paths: list[Path], as_json: bool) -> None:
-    """One run that is refused does not stop the others, so `--clean runs/*` does what it can."""
+    """Clean the runs. A refused one does not stop the others, so `--clean runs/*` does what it can."""
     if not paths:
         raise InputError("Name the runs to clean: gptcli runs --clean RUN...")
 
@@ -92,14 +94,5 @@ def _clean(paths: list[Path], as_json: bool) -> None:
         raise typer.Exit(InputError.exit_status)
 
 
-def _cells(row: "RunRow") -> list[Cell]:
-    data = row.data or "-"
-    return [
-        row.run,
-        row.state,
-        data if len(data) <= _LONGEST_DATA else "…" + data[1 - _LONGEST_DATA :],  # a path's end says most
-        "-" if row.parameters is None else f"{row.parameters:,}",
-        "-" if row.steps is None else f"{row.steps:,}",
-        "-" if row.val_bits_per_byte is None else f"{row.val_bits_per_byte:.4f}",
-        byte_size(row.bytes),
-    ]
+def _figure(number: float | None, spec: str = ".4f") -> str:
+    return "-" if number is None else format(number, spec)

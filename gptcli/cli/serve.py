@@ -1,18 +1,15 @@
-"""`gptcli serve`."""
+"""`gptcli serve`: check the settings, open the port, load the model, and run the server."""
 
 import gc
 import importlib.util
 import os
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from gptcli.cli import options, terminal
 from gptcli.cli.options import Flags, config_flags, option, valued
 from gptcli.errors import InputError, notes
-
-if TYPE_CHECKING:
-    from gptcli.config.schema import SamplingConfig
 
 
 @config_flags(
@@ -27,17 +24,7 @@ def serve(
     host: Annotated[
         str, option("HOST", "Default: 127.0.0.1, which only this machine can reach.", "--host")
     ] = "127.0.0.1",
-    port: Annotated[
-        int,
-        typer.Option(
-            "--port",
-            metavar="N",
-            min=0,
-            max=65535,
-            help="Default: 8000. 0: any free one.",
-            show_default=False,
-        ),
-    ] = 8000,
+    port: Annotated[int, option("N", "Default: 8000. 0: any free one.", "--port", min=0, max=65535)] = 8000,
     api_key: Annotated[
         str | None, option("KEY", "Refuse requests without it. Default: $GPTCLI_API_KEY.", "--api-key")
     ] = None,
@@ -52,14 +39,19 @@ def serve(
       gptcli serve -m openai-community/gpt2 --quantize int8 --set generate.temperature=0.8
       GPTCLI_API_KEY=secret gptcli serve -m runs/bard --host 0.0.0.0 --port 8080
     """
+    from gptcli.serve.address import address_of, listen
+    from gptcli.serve.limits import Limits
+
     config = flags.config("generate")
     settings = config.generate
-    _check_defaults(settings)
+    for name, off in {"joint": 1, "beams": 1, "novel": False}.items():
+        if getattr(settings, name) != off:
+            raise InputError(f"The server cannot honour generate.{name}. Add --set generate.{name}={off}.")
+    if settings.max_tokens > Limits.max_tokens:
+        raise InputError(f"For the server, generate.max_tokens may be at most {Limits.max_tokens:,}.")
     api_key = _checked_key(api_key)
     if not all(map(importlib.util.find_spec, ["fastapi", "uvicorn"])):
         raise InputError('The server needs FastAPI and uvicorn. In a clone, run: pip install ".[serve]"')
-
-    from gptcli.serve.address import address_of, listen
 
     with listen(host, port) as listener:  # first, since a model can take minutes to fetch
         address = address_of(listener)
@@ -68,7 +60,6 @@ def serve(
 
         from gptcli.api.loaded import LoadedModel
         from gptcli.cli.quantizing import fill_cache
-        from gptcli.serve.limits import Limits
         from gptcli.serve.server import Server
         from gptcli.serve.service import Service
 
@@ -90,23 +81,10 @@ def serve(
     raise typer.Exit(128 + server.signal)  # a shell starts `gptcli serve &` with SIGINT ignored
 
 
-def _check_defaults(settings: "SamplingConfig") -> None:
-    from gptcli.serve.limits import Limits
-
-    for name in ("joint", "beams"):
-        if getattr(settings, name) != 1:
-            raise InputError(f"The server cannot honour generate.{name}. Add --set generate.{name}=1.")
-    if settings.novel:
-        raise InputError("The server cannot honour generate.novel. Add --set generate.novel=false.")
-    if settings.max_tokens > Limits.max_tokens:
-        raise InputError(f"For the server, generate.max_tokens may be at most {Limits.max_tokens:,}.")
-
-
 def _checked_key(flag: str | None) -> str | None:
     """The API key, if any. An empty one is refused, as it most likely comes from an unset variable."""
-    origin, key = (
-        ("GPTCLI_API_KEY", os.environ.get("GPTCLI_API_KEY")) if flag is None else ("--api-key", flag)
-    )
+    key = os.environ.get("GPTCLI_API_KEY") if flag is None else flag
     if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
+        origin = "GPTCLI_API_KEY" if flag is None else "--api-key"
         raise InputError(f"{origin} should be printable ASCII, not empty, and without spaces at its ends.")
     return key

@@ -1,4 +1,4 @@
-"""Results to stdout, everything else to stderr, and nothing that a terminal would act on."""
+"""Printing: results go to stdout and the rest to stderr, with control characters escaped on a terminal."""
 
 import dataclasses
 import io
@@ -8,7 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TextIO
 
 from gptcli.errors import notes
@@ -17,6 +17,7 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _UNPRINTABLE = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # the other surrogates are bytes of a file name
 _RED, _YELLOW = 31, 33
 _in_mid_line = False  # a streamed sample has left the terminal's cursor there
+warnings: list[str] = []  # those that this command has shown, for its page or plot to repeat
 
 
 def use_utf8() -> None:
@@ -24,6 +25,10 @@ def use_utf8() -> None:
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="surrogateescape")
+
+
+def is_colourful(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR")
 
 
 def result(text: str, end: str = "\n") -> None:
@@ -45,7 +50,7 @@ def result_json(record: Any) -> None:
 
 def note(text: str, label: str = "", colour: int = 0) -> None:
     global _in_mid_line
-    if colour and sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
+    if colour and is_colourful(sys.stderr):
         label = f"\x1b[{colour}m{label}\x1b[0m"
     line = label + _escaped(_UNPRINTABLE.sub("\ufffd", text), sys.stderr)
     if _in_mid_line and sys.stderr.isatty():
@@ -63,12 +68,6 @@ def error(text: str) -> None:
     note(text, "error: ", _RED)
 
 
-def flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError):
-            stream.flush()
-
-
 @contextmanager
 def showing_notes() -> Iterator[None]:
     handler, level = _NoteHandler(), notes.level
@@ -79,19 +78,16 @@ def showing_notes() -> Iterator[None]:
     finally:
         notes.removeHandler(handler)
         notes.setLevel(level)
+        warnings.clear()
 
 
 class _NoteHandler(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self._warned: set[str] = set()
-
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
         if record.levelno < logging.WARNING:
             note(message)
-        elif message not in self._warned:  # once, not for each prompt of a batch
-            self._warned.add(message)
+        elif message not in warnings:  # once, not for each prompt of a batch
+            warnings.append(message)
             note(message, "warning: ", _YELLOW)
 
 

@@ -1,4 +1,4 @@
-"""The `gptcli train` command."""
+"""`gptcli train`: turn the flags into a config, and train on it or print its plan."""
 
 import signal
 from contextlib import suppress
@@ -63,7 +63,7 @@ def train(
     from gptcli.training.distributed.ranks import Ranks
 
     if not Ranks.from_environment().is_main:
-        raise typer.Exit(0 if dry_run else _work())
+        raise typer.Exit(0 if dry_run else _run_other_rank())
     keys = {"from" if name == "start_from" else name: value for name, value in flags.keys.items()}
     model = {name: keys.pop(name) for name in ("family", "context")}
     config = options.gather_config(
@@ -101,7 +101,7 @@ def train(
     raise typer.Exit(status)
 
 
-def _work() -> int:
+def _run_other_rank() -> int:
     """Under torchrun, a rank other than the first prints nothing but an error of its own."""
     from gptcli.api import training
     from gptcli.training.distributed.ranks import RankLost

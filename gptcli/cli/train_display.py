@@ -1,11 +1,12 @@
-"""The terminal's display of a run: its plan, its progress and its summary."""
+"""Printing a training run: its plan, its progress and its summary."""
+
+from collections.abc import Iterator
+from typing import Any
 
 from gptcli.cli import terminal
 from gptcli.cli.meter import Meter, byte_size, duration
 from gptcli.shell import quoted
 from gptcli.training.logs.events import Estimate, Evaluated, Event, Figures, Started, Stepped, Summary
-
-_UNTRAINED_END = "as the model never learned the end token of its chat template"
 
 
 class TrainDisplay(Meter):
@@ -25,9 +26,8 @@ class TrainDisplay(Meter):
                 last = event.train_loss if self._loss is None else self._loss
                 self._loss = last + weight * (event.train_loss - last)
                 loss = f"loss {self._loss:.3f}{_figures(event.figures)}"
-                self.show(
-                    event.fraction, f"step {event.step:,}, {loss}, {event.tokens_per_second:,.0f} tokens/s"
-                )
+                speed = f"{event.tokens_per_second:,.0f} tokens/s"
+                self.show(event.fraction, f"step {event.step:,}, {loss}, {speed}")
             case Evaluated():
                 loss = f"{(self._started or Started).loss_name} {event.val_loss:.3f}{_figures(event.figures)}"
                 terminal.note(f"step {event.step:>6,}  {loss}{' *' * event.best}")
@@ -47,23 +47,19 @@ class TrainDisplay(Meter):
             bits = "" if summary.val_bits_per_byte is None else f", {summary.val_bits_per_byte:.4f} bits/byte"
             scores = f"validation loss {summary.val_loss:.4f}{bits}{_figures(summary.figures)}"
             terminal.result(f"{summary.run}, best at step {summary.best_step:,}: {scores}.")
-        if summary.val_preference_accuracy is not None:
-            terminal.result(
-                f"It prefers the chosen answer in {summary.val_preference_accuracy:.1%} of held-out pairs."
-            )
+        if (accuracy := summary.val_preference_accuracy) is not None:
+            terminal.result(f"It prefers the chosen answer in {accuracy:.1%} of held-out pairs.")
         if losses := [f"{loss:.4f}" for loss in summary.val_future_losses if loss is not None]:
             terminal.result(f"Loss of the future-token heads: {', '.join(losses)}.")
 
     def print_next_command(self, summary: Summary) -> None:
-        run = quoted(summary.run)
+        run, plan = quoted(summary.run), self._started
         if summary.stop_reason == "signal":
             terminal.note(f"Go on with: gptcli train --resume {run}")
-        elif self._started is not None and self._started.bare_prompts:
-            terminal.note(f"Next: gptcli generate -m {run} --temperature 0.7 PROMPT")
-        elif self._started is not None and self._started.example:
-            terminal.note(f"Next: gptcli generate -m {run} --temperature 0.7")
+        elif plan and (plan.bare_prompts or plan.example):
+            terminal.note(f"Next: gptcli generate -m {run} --temperature 0.7{' PROMPT' * plan.bare_prompts}")
         else:
-            prompt = " PROMPT" if self._started is not None and self._started.needs_prompt else ""
+            prompt = " PROMPT" if plan and plan.needs_prompt else ""
             terminal.note(f"Next: gptcli generate -m {run} --temperature 0.8 --top-p 0.9{prompt}")
 
 
@@ -90,61 +86,55 @@ def print_estimate(estimate: Estimate, as_json: bool) -> None:
             }
         )
         return
-    lines = [
-        *_plan_lines(plan)[1:],
+    _, *lines = _plan_lines(plan)  # there is no run yet
+    memory = byte_size(estimate.memory_per_device)
+    lines += [
         ("tokens", f"{estimate.tokens:,} in all"),
-        (
-            "memory",
-            f"about {byte_size(estimate.memory_per_device)} a device, "
-            f"for micro-batches of {estimate.micro_batch_size:,}",
-        ),
+        ("memory", f"about {memory} a device, for micro-batches of {estimate.micro_batch_size:,}"),
         ("time", f"about {duration(estimate.seconds)}, going by a short timing of this device"),
     ]
     terminal.result("\n".join(f"{label:<10} {text}" for label, text in lines))
 
 
-def _plan_lines(plan: Started) -> list[tuple[str, str]]:
-    arch, model, train = plan.arch, plan.config.model, plan.config.train
-    heads = f"{arch.heads} head{'s' * (arch.heads > 1)}" + f" ({arch.kv_heads} KV)" * (
-        arch.kv_heads != arch.heads
-    )
+def _plan_lines(plan: Started) -> Iterator[tuple[str, str]]:
+    """The lines of the plan, each with its label."""
+    arch, model, train, details = plan.arch, plan.config.model, plan.config.train, dict(plan.details)
+    yield "run", plan.run + f", resumed at step {plan.step:,}" * (plan.step > 0)
+    sizes = f"{byte_size(plan.train_bytes)} to train on, {byte_size(plan.val_bytes)} held out"
+    yield "text", f"{plan.data}: {sizes}"
+    if plan.example:
+        yield "examples", _counts(plan.counts)
+    yield "tokenizer", f"{plan.tokenizer}, {arch.vocab_size:,} entries, {plan.train_tokens:,} tokens"
+    if plan.config.data.control_tokens:
+        yield "", "control tokens that the text spells out are read as those tokens"
+    if end := plan.answer_end:
+        yield "", f"answers end in {end}, as the model never learned the end token of its chat template"
+
     adapters = f", {plan.trainable_parameters:,} trained as LoRA" if train.lora else ""
-    details = dict(plan.details)
-    adapters += details.pop("model", "")
+    size = f"{plan.parameters:,} parameters{adapters}{details.pop('model', '')}"
+    heads = _plural(arch.heads, "head") + f" ({arch.kv_heads} KV)" * (arch.kv_heads != arch.heads)
+    shape = f"{_plural(arch.layers, 'layer')}, width {arch.width}, {heads}, context {model.context}"
+    yield "model", f"{train.start_from or arch.family}, {size}: {shape}"
+
     steps = f"{'about ' * (train.time is not None)}{plan.planned_steps:,} steps"
-    sequences = f"{train.batch_size} sequence{'s' * (train.batch_size != 1)}"
+    batch = _plural(train.batch_size, "sequence")
     epochs = f"{plan.epochs:.1f}" if plan.epochs >= 0.05 else "under 0.1"
-    reads_controls = bool(plan.config.data.control_tokens)
     peaks = {"Muon": train.muon_lr if train.optimizer == "muon" else None, "AdamW": train.lr}
     rates = ", ".join(f"{name} {rate * train.lr_scale:g}" for name, rate in peaks.items() if rate)
-    return [
-        ("run", plan.run + f", resumed at step {plan.step:,}" * (plan.step > 0)),
-        (
-            "text",
-            f"{plan.data}: {byte_size(plan.train_bytes)} to train on, {byte_size(plan.val_bytes)} held out",
-        ),
-        *([("examples", _counts(plan))] if plan.example else []),
-        ("tokenizer", f"{plan.tokenizer}, {arch.vocab_size:,} entries, {plan.train_tokens:,} tokens"),
-        *([("", "control tokens that the text spells out are read as those tokens")] * reads_controls),
-        *([("", f"answers end in {plan.answer_end}, {_UNTRAINED_END}")] if plan.answer_end else []),
-        (
-            "model",
-            f"{train.start_from or arch.family}, {plan.parameters:,} parameters{adapters}: "
-            f"{arch.layers} layer{'s' * (arch.layers > 1)}, width {arch.width}, {heads}, "
-            f"context {model.context}",
-        ),
-        (
-            "training",
-            f"{steps} of {sequences} ({epochs} epochs), {rates}, dropout {model.dropout:g}",
-        ),
-        *details.items(),
-        (
-            "device",
-            plan.device if plan.ranks == 1 else f"{plan.ranks} ranks ({train.parallel}), each {plan.device}",
-        ),
-        ("engine", plan.engine),
-        *_example_lines(plan.example),
-    ]
+    yield "training", f"{steps} of {batch} ({epochs} epochs), {rates}, dropout {model.dropout:g}"
+    yield from details.items()
+    yield "device", f"{plan.ranks} ranks ({train.parallel}), each " * (plan.ranks > 1) + plan.device
+    yield "engine", plan.engine
+
+    if plan.example:
+        yield "example", "what is scored is between ⟦ and ⟧; gptcli inspect data shows more"
+        parts = (f"⟦{_abridged(text)}⟧" if scored else _abridged(text) for text, scored in plan.example[-6:])
+        for line in ("… " * (len(plan.example) > 6) + "".join(parts)).rstrip("\n").split("\n"):
+            yield "", f"| {line}".rstrip()
+
+
+def _plural(count: int | None, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _figures(figures: Figures) -> str:
@@ -153,22 +143,10 @@ def _figures(figures: Figures) -> str:
     )
 
 
-def _counts(plan: Started) -> str:
-    found = plan.counts
+def _counts(found: dict[str, Any]) -> str:
     others = {"without their oldest turns": found["cut"], "left out": sum(found["left_out"].values())}
-    said = [f"{count:,} {what}" for what, count in others.items() if count]
-    return ", ".join(
-        [f"{found['training_examples']:,} to learn", f"{found['validation_examples']:,} held out", *said]
-    )
-
-
-def _example_lines(example: tuple[tuple[str, bool], ...]) -> list[tuple[str, str]]:
-    if not example:
-        return []
-    marked = "".join(f"⟦{_abridged(text)}⟧" if scored else _abridged(text) for text, scored in example[-6:])
-    heading = "what is scored is between ⟦ and ⟧; gptcli inspect data shows more"
-    lines = ("… " * (len(example) > 6) + marked).rstrip("\n").split("\n")
-    return [("example", heading), *(("", f"| {line}".rstrip()) for line in lines)]
+    text = f"{found['training_examples']:,} to learn, {found['validation_examples']:,} held out"
+    return text + "".join(f", {count:,} {what}" for what, count in others.items() if count)
 
 
 def _abridged(text: str) -> str:

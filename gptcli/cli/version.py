@@ -1,18 +1,23 @@
 """`gptcli --version`: what a bug report needs."""
 
-from collections.abc import Iterator
+from typing import Annotated
+
+import typer
 
 from gptcli import __version__
+from gptcli.cli.options import option
 
 _ABSENT = "none, so PyTorch does their work"
 
 
-def version_lines() -> Iterator[str]:
-    """Those that need torch come last, so a broken torch leaves the others."""
+def _show(wanted: bool) -> None:
+    """Print the versions and exit. The lines that need torch come last, so a broken one leaves the others."""
+    if not wanted:
+        return
     import platform
 
-    yield f"gptcli {__version__}"
-    yield f"python             {platform.python_version()}, {platform.system()} {platform.machine()}"
+    print(f"gptcli {__version__}")
+    print(f"python             {platform.python_version()}, {platform.system()} {platform.machine()}")
 
     import torch
 
@@ -20,13 +25,19 @@ def version_lines() -> Iterator[str]:
     from gptcli.engines.select import native_is_built
     from gptcli.kernels import training
 
-    yield f"torch              {torch.__version__}"
+    print(f"torch              {torch.__version__}")
     device = runtime.describe_device(runtime.pick_device("auto"), runtime.default_threads())
-    yield f"device             {device}"
+    print(f"device             {device}")
     inference = _ABSENT
     if native_is_built():
         from gptcli.kernels import _inference
 
         inference = _inference.usable_kernels()[0]
-    yield f"inference kernels  {inference}"
-    yield f"training kernels   {training.instruction_sets()[0] if training.extension() else _ABSENT}"
+    print(f"inference kernels  {inference}")
+    print(f"training kernels   {training.instruction_sets()[0] if training.extension() else _ABSENT}")
+    raise typer.Exit
+
+
+VersionFlag = Annotated[
+    bool, option(None, "Show the versions, device and kernels.", "--version", callback=_show, is_eager=True)
+]

@@ -170,12 +170,11 @@ class DataView:
             "control_tokens": self._encoder.control_tokens,
             "validation_bytes": corpus and corpus.val_bytes,
             "validation_overlap": corpus and corpus.overlap,
-            "warnings": self.warnings,
+            "warnings": [message for level, message in self.notes if level >= logging.WARNING],
         }
 
-    @property
-    def warnings(self) -> list[str]:
-        return [message for level, message in self.notes if level >= logging.WARNING]
+    def to_json(self) -> list[dict[str, Any]]:
+        return [self.summary()]
 
     def rows(self) -> list[tuple[str, str]]:
         """The summary in words."""

@@ -3,9 +3,10 @@
 import re
 import unicodedata
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from gptcli.tokenizer.base import Tokenizer
+if TYPE_CHECKING:  # it imports NumPy, which would delay --help
+    from gptcli.tokenizer.base import Tokenizer
 
 SPACE = "␣"
 _LONGEST_LABEL = 24
@@ -24,7 +25,7 @@ class Token:
     piece: bytes
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, token: int) -> Self:
+    def of(cls, tokenizer: "Tokenizer", token: int) -> Self:
         """The token with this id. One that has no bytes gets its name in their place."""
         piece = tokenizer.pieces[token] if token < tokenizer.vocab_size else None
         return cls(token, piece or tokenizer.control_names.get(token, f"<{token}>").encode())

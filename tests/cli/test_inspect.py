@@ -154,10 +154,10 @@ assert not {{"torch", "matplotlib"}} & set(sys.modules)
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("sampling --logits 1,x", "'x' should be a number"),
-        ("sampling --logits 1,,2", "'' should be a number"),
-        ("sampling --logits 1,nan", "'nan' should be a number"),
-        ("sampling --logits 1,inf", "'inf' should be a number"),
+        ("sampling --logits 1,x", "should be numbers"),
+        ("sampling --logits 1,,2", "should be numbers"),
+        ("sampling --logits 1,nan", "should be numbers"),
+        ("sampling --logits 1,inf", "should be numbers"),
         ("sampling --logits -inf", "at least one finite"),
         ("sampling hello --logits 1,2", "cannot go with a prompt"),
         ("sampling --logits 1,2 --joint 2", "cannot go with --joint"),

@@ -5,6 +5,7 @@ import pytest
 
 from gptcli.config.schema import SamplingConfig
 from gptcli.generation import decoding
+from gptcli.generation.conversation import Conversation
 from gptcli.tokenizer.chat import DEFAULT_TEMPLATE
 from tests.rigged import loaded, reciting
 from tests.support import tiny_checkpoint
@@ -74,7 +75,7 @@ def test_a_search_outgrows_its_slots_too(how):
 
 def test_a_conversation_has_no_limit_and_goes_on_after_a_full_context():
     model = chatting(reciting([*b"\naba"], context=2500))
-    conversation = model._loaded.conversation(SamplingConfig(chat=True))
+    conversation = Conversation(model._loaded.decoder, SamplingConfig(chat=True))
     for message in ("Hi", "Again"):
         *_, answer = conversation.reply(message)
         assert answer.prompt_tokens + len(answer.text) == 2500

@@ -11,6 +11,7 @@ from gptcli import InputError, sampling
 from gptcli.config.schema import SamplingConfig
 from gptcli.engines.base import Feed
 from gptcli.generation import decoding
+from gptcli.generation.conversation import Conversation
 from gptcli.generation.prompts import text_prompt
 from gptcli.tokenizer.learning import byte_tokenizer, learn_alphabet
 from tests.rigged import feeds_of, loaded, reciting, saved, with_heads
@@ -166,7 +167,9 @@ def test_a_chat_is_the_same_with_drafts(how, eager):
     model = loaded(with_heads(checkpoint))
     answers = []
     for options in ({}, how):
-        reply = model._loaded.conversation(SamplingConfig(seed=1, max_tokens=8, top_k=3, **options)).reply
+        reply = Conversation(
+            model._loaded.decoder, SamplingConfig(seed=1, max_tokens=8, top_k=3, **options)
+        ).reply
         answers.append([list(reply(text))[-1].token_ids for text in ("ab", "ba", "abab")])
     assert answers[0] == answers[1]
 

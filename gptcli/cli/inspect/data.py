@@ -1,15 +1,20 @@
-"""`gptcli inspect data`."""
+"""`gptcli inspect data`: the examples that training would see, and their counts."""
 
-import os
 import sys
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 from gptcli.cli import options, terminal
-from gptcli.cli.inspect import shared
-from gptcli.cli.inspect.tables import BOLD, DIM, GREEN, Line, Styled, show, table
+from gptcli.cli.inspect.output import checked, deliver
+from gptcli.cli.inspect.tables import (
+    BOLD,
+    DIM,
+    GREEN,
+    Styled,
+    show,
+    table,
+)
 from gptcli.cli.options import argument, option
 from gptcli.errors import InputError, notes
 
@@ -29,10 +34,9 @@ def data(
     val: Annotated[list[str] | None, option("PATH", "Validation data, as for train.", "--val")] = None,
     context: Annotated[str | None, option("N", "The window, as for train.")] = None,
     limit: Annotated[
-        int | None,
-        typer.Option(min=0, metavar="N", help="Examples to show. Default: 3; 20 on a page; all with --json."),
+        int | None, option("N", "Examples to show. Default: 3; 20 on a page; all with --json.", min=0)
     ] = None,
-    out: Annotated[str | None, option("FILE", "Also write a page (.html).", "--out")] = None,
+    out: Annotated[Path | None, option("FILE", "Also write a page (.html).", callback=checked)] = None,
 ) -> None:
     """Show what training would see of some data, and what it would leave out.
 
@@ -42,25 +46,19 @@ def data(
       gptcli inspect data faq.csv --set data.prompt_field=Q --set data.answer_field=A
       gptcli inspect data pairs.jsonl -m runs/tuned --out pairs.html
     """
-    config = options.gather_config(
-        flags.config_file,
-        flags.assignments,
-        data={"path": paths, "val": val},
-        model={"context": context},
-        train=flags.keys,
-    )
+    sections: dict[str, Any] = {"data": {"path": paths, "val": val}, "model": {"context": context}}
+    config = options.gather_config(flags.config_file, flags.assignments, train=flags.keys, **sections)
     if not config.data.path:
         raise InputError("Name the data to look at, as in: gptcli inspect data chats.jsonl")
-    if out is not None and not out.lower().endswith(".html"):
+    if out is not None and out.suffix.lower() != ".html":
         raise InputError(f"--out {out}: the name must end in .html.")
-    destination = shared.checked(out)
 
     from gptcli.checkpoint.without_weights import ModelWithoutWeights, load_without_weights
     from gptcli.inspect.data import DataView
-    from gptcli.inspect.destination import is_training_text, save
+    from gptcli.inspect.destination import is_training_text
     from gptcli.tokenizer.learning import byte_tokenizer
 
-    if destination and is_training_text(destination, config.data):
+    if out and is_training_text(out, config.data):
         raise InputError(f"{out} is part of the data. Give --out another name.")
     if name := model or config.train.start_from:
         loaded = load_without_weights(name)
@@ -77,37 +75,30 @@ def data(
             terminal.result_json({"index": index} | seen.to_json())
     for note in found.notes:
         notes.log(*note)
-    if destination:
-        save(destination, "data", found)
-    if flags.as_json:
-        terminal.result_json(found.summary())
-    else:
-        show(_lines(found, _ON_A_TERMINAL if limit is None else limit))
-    if destination:
-        terminal.note(f"Wrote {destination}")
+    deliver("data", found, partial(_show, _ON_A_TERMINAL if limit is None else limit), out, flags.as_json)
 
 
-def _lines(found: "DataView", count: int) -> Iterator[Line]:
-    in_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+def _show(count: int, found: "DataView") -> None:
+    in_colour = terminal.is_colourful(sys.stdout)
     for index, seen in enumerate(found.shown[:count]):
         for label, side in seen.sides():
             title = f"{found.kind} {index}" + f", {label}" * bool(label)
-            yield [Styled(title, BOLD), Styled(f": {side.tokens:,} tokens, {side.scored_tokens:,} scored")]
-            yield from _marked(side.stretches, in_colour)
-            yield ""
+            show(Styled(title, BOLD), f": {side.tokens:,} tokens, {side.scored_tokens:,} scored")
+            _show_marked(side.stretches, in_colour)
+            show()
     if found.shown[:count]:
-        yield Styled(f"What is scored is {'green' if in_colour else 'between ⟦ and ⟧'}.", DIM)
-        yield ""
-    yield from table(found.rows(), "<<")
+        show(Styled(f"What is scored is {'green' if in_colour else 'between ⟦ and ⟧'}.", DIM))
+        show()
+    table(found.rows(), "<<")
 
 
-def _marked(stretches: "Stretches", in_colour: bool) -> Iterator[Line]:
-    line = [Styled("  ")]
+def _show_marked(stretches: "Stretches", in_colour: bool) -> None:
+    line = []
     for text, is_scored in stretches:
         first, *others = (f"⟦{text}⟧" if is_scored and not in_colour else text).split("\n")
         line.append(Styled(first, GREEN * is_scored))
         for part in others:
-            yield line
-            line = [Styled("  "), Styled(part, GREEN * is_scored)]
-    if any(part.text for part in line[1:]):
-        yield line
+            show("  ", *line)
+            line = [Styled(part, GREEN * is_scored)]
+    if any(line):
+        show("  ", *line)

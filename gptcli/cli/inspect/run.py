@@ -1,14 +1,21 @@
-"""`gptcli inspect run`."""
+"""`gptcli inspect run`: the report on one or several runs."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from gptcli.cli.inspect import shared
-from gptcli.cli.inspect.tables import BLUE, BOLD, Cell, Line, Styled, headings, table
+from gptcli.cli.inspect.output import Out, deliver
+from gptcli.cli.inspect.tables import (
+    BLUE,
+    BOLD,
+    Styled,
+    headings,
+    show,
+    table,
+)
 from gptcli.cli.meter import Meter
 from gptcli.cli.options import Flags, argument, config_flags, option
 from gptcli.errors import InputError, notes
+from gptcli.inspect.labels import shortened
 
 if TYPE_CHECKING:
     from gptcli.inspect.history import History
@@ -32,7 +39,7 @@ def run(
             "--copying/--no-copying",
         ),
     ] = True,
-    out: shared.Out = None,
+    out: Out = None,
 ) -> None:
     """Report on a run, or compare several.
 
@@ -43,7 +50,6 @@ def run(
       gptcli inspect run runs/modern runs/classic --out comparison.html
     """
     configured = flags.config("generate").generate.model
-    destination = shared.checked(out)
 
     from gptcli.checkpoint.runs import newest_run
     from gptcli.inspect.destination import is_training_text
@@ -57,23 +63,19 @@ def run(
         notes.info(f"Using {names[0]}, the newest run.")
     histories = [read_history(path) for path in dict.fromkeys(map(Path, names))]
     for history in histories:
-        if destination and history.config and is_training_text(destination, history.config.data):
-            raise InputError(
-                f"{destination} is among the texts that {history.name} learned from. Give --out another name."
-            )
+        if out and history.config and is_training_text(out, history.config.data):
+            raise InputError(f"{out} is a text that {history.name} learned from. Give --out another name.")
     if memorisation:
         with Meter() as meter:
             measure_memorisation(histories, lambda share: meter.show(share, "searching the training text"))
     report = Report(histories)
     if report.warning:
         notes.warning(report.warning)
-    shared.deliver("run", report, _lines, destination, flags.as_json)
+    deliver("run", report, _show, out, flags.as_json)
 
 
-def _lines(report: "Report") -> Iterator[Line]:
-    from gptcli.inspect.labels import shortened
-
-    rows: list[list[Cell]] = [headings("", *(history.name for history in report.runs))]
+def _show(report: "Report") -> None:
+    rows = [headings("", *(history.name for history in report.runs))]
     rows += [[name, *cells] for name, cells in report.rows]
     rows.append(["validation curve", *(Styled(_sparkline(history), BLUE) for history in report.runs)])
     if len(report.runs) > 1:
@@ -81,9 +83,10 @@ def _lines(report: "Report") -> Iterator[Line]:
         for key, values in report.differences.items():
             # The end of a path is what tells it from another.
             rows.append([key, *(shortened(value, 30, keep_end=True) for value in values)])
-    yield from table(rows, "<>")
+    table(rows, "<>")
     if report.verdict:
-        yield from ("", Styled(report.verdict.text, BOLD))
+        show()
+        show(Styled(report.verdict.text, BOLD))
 
 
 def _sparkline(history: "History") -> str:

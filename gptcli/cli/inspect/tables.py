@@ -1,12 +1,12 @@
-"""Columns and bars for a terminal. Text is spelled out before it is measured, so columns stay straight."""
+"""Printing tables and bars. Text is escaped before it is measured, so columns stay straight."""
 
-import os
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Self
 
 from gptcli.cli import terminal
+from gptcli.inspect.labels import visible
 
 BOLD, DIM, GREEN, YELLOW, BLUE = 1, 2, 32, 33, 34
 
@@ -14,44 +14,44 @@ _EIGHTHS = " ▏▎▍▌▋▊▉"
 _SHADES = "·░▒▓█"
 
 
-class Styled(NamedTuple):
-    text: str
-    style: int = 0
+class Styled(str):
+    """A text with the ANSI code of its colour or weight."""
+
+    style: int
+
+    def __new__(cls, text: str, style: int) -> Self:
+        styled = super().__new__(cls, text)
+        styled.style = style
+        return styled
 
 
-Cell = str | Styled
-Line = Cell | list[Styled]
+def show(*parts: str) -> None:
+    """Print one line."""
+    texts = [(visible(part), getattr(part, "style", 0)) for part in parts]
+    if terminal.is_colourful(sys.stdout):  # past `terminal.result`, which would escape these codes too
+        print("".join(f"\x1b[{style}m{text}\x1b[0m" if style else text for text, style in texts).rstrip())
+    else:
+        terminal.result("".join(text for text, _ in texts).rstrip())
 
 
-def show(lines: Iterable[Line]) -> None:
-    colourful = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    for line in lines:
-        parts = [_styled(cell) for cell in (line if isinstance(line, list) else [line])]
-        if colourful:  # past `terminal.result`, which would spell out these codes too
-            print("".join(f"\x1b[{style}m{text}\x1b[0m" if style else text for text, style in parts).rstrip())
-        else:
-            terminal.result("".join(part.text for part in parts).rstrip())
-
-
-def table(rows: Iterable[Sequence[Cell]], align: str, gap: int = 2) -> Iterator[Line]:
-    """`align` has < or > for each column, and its last goes for the rest. A row may be short."""
-    cells = [[_styled(cell) for cell in row] for row in rows]
+def table(rows: Iterable[Sequence[str]], align: str) -> None:
+    """Print a table. `align` has < or > for each column, its last for all the rest. A row may be short."""
+    cells = [[(cell, width(visible(cell))) for cell in row] for row in rows]
     count = max(map(len, cells), default=0)
-    widths = [max(width(row[column].text) for row in cells if column < len(row)) for column in range(count)]
+    widths = [max(row[column][1] for row in cells if column < len(row)) for column in range(count)]
     for row in cells:
         line = []
-        for cell, room, side in zip(row, widths, align.ljust(count, align[-1]), strict=False):
-            spare = room - width(cell.text)
-            before = spare if side == ">" else 0
-            line += [Styled(" " * before), cell, Styled(" " * (spare - before + gap))]
-        yield line
+        for (cell, size), room, side in zip(row, widths, align.ljust(count, align[-1]), strict=False):
+            before = room - size if side == ">" else 0
+            line += [" " * before, cell, " " * (room - size - before + 2)]
+        show(*line)
 
 
-def headings(*names: str) -> list[Cell]:
+def headings(*names: str) -> list[str]:
     return [Styled(name, BOLD) for name in names]
 
 
-def bar(share: float, length: int, style: int = BLUE) -> Styled:
+def bar(share: float, length: int, style: int = BLUE) -> str:
     whole, eighths = divmod(round(min(share, 1) * length * 8), 8)
     return Styled(("█" * whole + _EIGHTHS[eighths].strip()).ljust(length), style)
 
@@ -69,9 +69,3 @@ def width(text: str) -> int:
     from wcwidth import wcswidth  # slow to import
 
     return wcswidth(text)
-
-
-def _styled(cell: Cell) -> Styled:
-    from gptcli.inspect.labels import visible
-
-    return Styled(visible(cell)) if isinstance(cell, str) else Styled(visible(cell.text), cell.style)

@@ -1,13 +1,21 @@
-"""`gptcli inspect tokens`."""
+"""`gptcli inspect tokens`: the tokens of a text, with the loss of each."""
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 from gptcli.cli import options
-from gptcli.cli.inspect import shared
-from gptcli.cli.inspect.tables import DIM, YELLOW, Cell, Line, Styled, bar, headings, table
+from gptcli.cli.inspect.output import Out, deliver
+from gptcli.cli.inspect.tables import (
+    DIM,
+    YELLOW,
+    Styled,
+    bar,
+    headings,
+    show,
+    table,
+)
 from gptcli.cli.options import Flags, argument, config_flags
 from gptcli.errors import InputError
+from gptcli.inspect.labels import percent
 
 if TYPE_CHECKING:
     from gptcli.inspect.token_losses import TokenLosses
@@ -17,7 +25,7 @@ if TYPE_CHECKING:
 def tokens(
     flags: Flags,
     text: Annotated[str | None, argument("TEXT", "The text to split, or - for stdin.")] = None,
-    out: shared.Out = None,
+    out: Out = None,
 ) -> None:
     """Show how text is split, and the loss of each token.
 
@@ -30,32 +38,26 @@ def tokens(
     config = options.gather_config(
         flags.config_file, flags.assignments, eval=flags.keys, generate={"prompt": text}
     )
-    destination = shared.checked(out)
-    if not (text := shared.text_of(text, config)):
+    if not (text := options.prompt_text(text, config)):
         raise InputError('Give some text to split, as in: gptcli inspect tokens "A rose by any other name"')
 
     from gptcli.api.loaded import LoadedModel
     from gptcli.inspect.token_losses import token_losses
 
     found = token_losses(LoadedModel(config.eval), text, config.eval, config.data)
-    shared.deliver("tokens", found, _lines, destination, flags.as_json)
+    deliver("tokens", found, _show, out, flags.as_json)
 
 
-def _lines(found: "TokenLosses") -> Iterator[Line]:
-    from gptcli.inspect.labels import percent
-
-    rows: list[list[Cell]] = [headings("token", "id", "expected", "probability", "loss, bits")]
+def _show(found: "TokenLosses") -> None:
+    rows = [headings("token", "id", "expected", "probability", "loss, bits")]
     most = found.most_bits
     for entry in found.losses:
         token, likeliest = entry.token, entry.likeliest
-        row: list[Cell] = [token.label + f" (in {entry.part_of})" * bool(entry.part_of), str(token.id)]
+        row = [token.label + f" (in {entry.part_of})" * bool(entry.part_of), str(token.id)]
         if entry.bits is not None and likeliest is not None:
-            row += [
-                Styled("✓" if likeliest == token else likeliest.short_label, DIM),
-                percent(2**-entry.bits),
-            ]
-            row += [f"{entry.bits:.2f}", bar(entry.bits / most, 24, YELLOW)]
+            row.append(Styled("✓" if likeliest == token else likeliest.short_label, DIM))
+            row += [percent(2**-entry.bits), f"{entry.bits:.2f}", bar(entry.bits / most, 24, YELLOW)]
         rows.append(row)
-    yield from table(rows, "<><>><")
-    yield ""
-    yield found.summary
+    table(rows, "<><>><")
+    show()
+    show(found.summary)
