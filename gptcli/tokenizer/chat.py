@@ -1,4 +1,4 @@
-"""Conversations to ids, through the Jinja template that a chat model was trained with."""
+"""Chat templates: encoding a conversation with the Jinja template that a model was trained with."""
 
 import os
 import re
@@ -60,9 +60,9 @@ class Rendered(NamedTuple):
 
 
 class ChatFormat:
-    """The template's control tokens become ids. The same text inside a message stays text.
+    """A chat template and its tokenizer. Its control tokens become ids, but stay text inside a message.
 
-    With `control_tokens`, those spelled in a message become ids too. That is for trusted data only.
+    With `control_tokens`, they become ids inside a message too. That is for trusted data only.
     """
 
     def __init__(self, tokenizer: Tokenizer, template: str, *, control_tokens: bool = False) -> None:
@@ -71,13 +71,13 @@ class ChatFormat:
         compile_template(template)
         if isinstance(tokenizer, HubTokenizer):
             self._roles, self._controls = tokenizer.roles, tokenizer.control_tokens
-            self._restarts = tokenizer.space_prefix == "always"
-            self._added = tokenizer.added_tokens
+            self._prefixes_every_text = tokenizer.space_prefix == "always"
+            self._added_tokens = tokenizer.added_tokens
         else:
             assert tokenizer.end_id is not None
             self._roles = {"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT}
             self._controls = {END_OF_TEXT: tokenizer.end_id}
-            self._restarts, self._added = False, {}
+            self._prefixes_every_text, self._added_tokens = False, {}
         if template == DEFAULT_TEMPLATE and tokenizer.end_id is None:
             raise InputError("This model's tokenizer has no end token, so it could not end an answer.")
         spellings = "|".join(map(re.escape, sorted(self._controls, key=len, reverse=True))) or "(?!)"
@@ -87,7 +87,7 @@ class ChatFormat:
     def prompt(
         self, messages: Messages, tools: Tools = (), options: dict[str, Any] | None = None
     ) -> list[int]:
-        """The conversation so far, and the opening of the next answer.
+        """The ids of the conversation so far, and of the opening of the next answer.
 
         `options` are further variables for the template, such as `enable_thinking`.
         """
@@ -108,16 +108,10 @@ class ChatFormat:
         self._append(ids, text if rest.startswith(" ") else text.rstrip())  # some templates trim a message
         return ids
 
-    def example(
-        self, messages: Messages, tools: Tools = (), options: dict[str, Any] | None = None
-    ) -> tuple[list[int], list[bool]]:
-        """The ids of a conversation, and which of them are scored."""
-        return self.encode(self.render(messages, tools, options).stretches)
-
     def render(
         self, messages: Messages, tools: Tools = (), options: dict[str, Any] | None = None
     ) -> Rendered:
-        """The assistant's answers are scored, each up to the token that ends it."""
+        """The conversation as text. The assistant's answers are scored, each up to its end token."""
         messages, variables = self._quoted(messages), self._variables(tools, options)
         text = self._render(messages, variables)
         drops_tools = bool(tools) and text == self._render(messages, variables | {"tools": None})
@@ -176,10 +170,10 @@ class ChatFormat:
     def _locate_answer(
         self, messages: Messages, index: int, variables: dict[str, Any], text: str, opened: str
     ) -> tuple[int, int]:
-        """Where this message stands in `text`, the whole conversation. `opened` is the prompt for it."""
+        """The start and end of an answer in `text`, the whole conversation. `opened` is its prompt."""
 
         def end_of(count: int, number: int, rendered: str, ask: bool = False) -> int:
-            """Where the content of message `number` ends in the rendering of the first `count`."""
+            """The offset at which message `number` ends, in the rendering of the first `count` messages."""
             marked = messages[:count]
             marked[number] = marked[number] | {"content": marked[number]["content"] + MARK}
             return shared_length(self._render(marked, variables, ask=ask), rendered)
@@ -265,7 +259,7 @@ class ChatFormat:
         for match in self._control.finditer(text):
             token = self._controls[match[0]]
             plain = text[done : match.start()]
-            self._append_plain(ids, plain.rstrip() if self._swallows(token, "lstrip") else plain)
+            self._append_plain(ids, plain.rstrip() if self._strips_space(token, "lstrip") else plain)
             ids.append(token)
             done = match.end()
         self._append_plain(ids, text[done:])
@@ -273,16 +267,16 @@ class ChatFormat:
 
     def _append_plain(self, ids: list[int], text: str) -> None:
         after_control = bool(ids) and self.tokenizer.pieces[ids[-1]] == b""
-        if after_control and self._swallows(ids[-1], "rstrip"):
+        if after_control and self._strips_space(ids[-1], "rstrip"):
             text = text.lstrip()
-        first = not ids or (after_control and self._restarts)
+        first = not ids or (after_control and self._prefixes_every_text)
         for segment in self.tokenizer.segments([text.replace(_QUOTED, "")]):
             ids += self.tokenizer.encode_segment(segment, first=first)
             first = False
 
-    def _swallows(self, token: int, side: str) -> bool:
-        """Some control tokens take in the white space beside them."""
-        return getattr(self._added.get(token), side, False)
+    def _strips_space(self, token: int, side: str) -> bool:
+        """Whether a control token absorbs the white space on this side of it."""
+        return getattr(self._added_tokens.get(token), side, False)
 
 
 def shared_length(first: str, second: str) -> int:
@@ -292,7 +286,7 @@ def shared_length(first: str, second: str) -> int:
 
 
 def scored_parts(answer: str, message: dict[str, Any]) -> list[tuple[str, bool]]:
-    """All of a rendered answer, or the given ranges of its content and whatever follows the content."""
+    """An answer's stretches. With `train_detail`, only its ranges and the answer's ending are scored."""
     if "train_detail" not in message:
         return [(answer, True)]
     content = message["content"]

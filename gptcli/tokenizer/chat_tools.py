@@ -1,4 +1,4 @@
-"""How a chat template writes tool calls, found by having it write some."""
+"""Tool calls in chat templates: probing their format, and adding them to a template that has none."""
 
 import re
 from typing import NamedTuple
@@ -59,7 +59,7 @@ _TOOLS_AS_TEXT = r"""{% set plain = namespace(messages=[], text='', listing='') 
 
 
 class CallFormat(NamedTuple):
-    """An answer's calls are JSON objects, with fixed text before, between and after them."""
+    """The format of tool calls: JSON objects, with fixed text before, between and after them."""
 
     opening: str  # a tag and what follows it, or nothing, as in Llama 3
     arguments_key: str
@@ -72,16 +72,16 @@ class CallFormat(NamedTuple):
         return match[0] if (match := _TAG.match(self.opening)) else ""
 
     def head(self, name: str) -> str:
-        """A call up to its arguments."""
+        """The text of a call up to its arguments."""
         return f'{{"name": "{name}", "{self.arguments_key}": '
 
 
-# That of Hermes, Qwen and our own template.
+# The format of Hermes, Qwen and our own template.
 TAGGED = CallFormat("<tool_call>\n", "arguments", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
 
 
 def call_format(chat: ChatFormat) -> CallFormat | None:
-    """None if the template knows no tools, or writes a call as anything but a JSON object."""
+    """The template's call format. None if it knows no tools, or writes a call as anything but JSON."""
     one, two = answer_with_calls(chat, 1), answer_with_calls(chat, 2)
     if len(one) != 3 or (one[0] and not _TAG.match(one[0])):
         return None

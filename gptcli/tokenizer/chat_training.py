@@ -27,7 +27,7 @@ _EXCHANGES_AT_ONCE = 4
 
 
 class ChatSequence(NamedTuple):
-    messages: Messages  # those that it shows; an answer that another sequence scores has `weight` 0
+    messages: Messages  # an answer that another sequence scores has `weight` 0
     rendered: Rendered
 
 
@@ -35,16 +35,16 @@ class ChatTraining(ChatFormat):
     def sequences(
         self, messages: Messages, tools: Tools = (), options: dict[str, Any] | None = None
     ) -> list[ChatSequence]:
-        """Together they score each answer once, with its reasoning and a token that ends it."""
+        """The training sequences, which together score each answer once, with its reasoning and end token."""
         quoted, variables = self._quoted(messages), self._variables(tools, options)
         text = self._render(quoted, variables)
-        if stretches := self._in_blocks(quoted, variables, text):
+        if stretches := self._shared_in_blocks(quoted, variables, text):
             return [ChatSequence(messages, Rendered(stretches))]
-        stretches, apart = self._shared(quoted, variables, text)
+        stretches, apart = self._shared_sequence(quoted, variables, text)
         found = [
             ChatSequence(
                 [*as_context(messages[:index]), messages[index]],
-                Rendered(self._alone(quoted[: index + 1], variables)),
+                Rendered(self._own_sequence(quoted[: index + 1], variables)),
             )
             for index in apart
         ]
@@ -54,13 +54,13 @@ class ChatTraining(ChatFormat):
         return found
 
     def length(self, messages: Messages, tools: Tools = (), options: dict[str, Any] | None = None) -> int:
-        """The tokens of the whole conversation, without the work of finding its answers."""
+        """The number of tokens in the conversation, without the work of finding its answers."""
         return self._append([], self._render(self._quoted(messages), self._variables(tools, options)))
 
-    def _shared(
+    def _shared_sequence(
         self, messages: Messages, variables: dict[str, Any], text: str
     ) -> tuple[Stretches, list[int]]:
-        """The whole `text`, with the answers scored that it shows faithfully, and the others' places."""
+        """The stretches of `text`, with its faithful answers scored, and the indices of the others."""
         stretches, apart, done = [], [], 0
         for index, message in enumerate(messages):
             if not is_scored(message):
@@ -76,7 +76,7 @@ class ChatTraining(ChatFormat):
             apart.append(index)
         return [*stretches, (text[done:], False)], apart
 
-    def _alone(self, messages: Messages, variables: dict[str, Any]) -> Stretches:
+    def _own_sequence(self, messages: Messages, variables: dict[str, Any]) -> Stretches:
         """The prompt of the last message, and that answer with whatever the template leaves out of it."""
         *before, message = messages
         prompt, text = self._render(before, variables, ask=True), self._render(messages, variables)
@@ -97,8 +97,8 @@ class ChatTraining(ChatFormat):
             answer += self.tokenizer.control_names[self.tokenizer.end_id]
         return [(prompt, False), *scored_parts(answer, message)]
 
-    def _in_blocks(self, messages: Messages, variables: dict[str, Any], text: str) -> Stretches | None:
-        """`_shared` for a long conversation, in linear time. None if its answers cannot all share `text`.
+    def _shared_in_blocks(self, messages: Messages, variables: dict[str, Any], text: str) -> Stretches | None:
+        """A long conversation's shared sequence, in linear time. None if an answer cannot share `text`.
 
         Finding an answer takes a rendering of all that precedes it. So a few exchanges at a time follow
         just the first one, which may hold the system prompt and the tools, and the one before them.
@@ -114,7 +114,7 @@ class ChatTraining(ChatFormat):
             # A last answer may be written in a way of its own, so a block ends with the next question.
             block = [*as_context(lead), *messages[start : end + 1]]
             rendered = self._render(block, variables)
-            found, apart = self._shared(block, variables, rendered)
+            found, apart = self._shared_sequence(block, variables, rendered)
             if apart:
                 return None
             first = self._start_of(block, len(lead), variables, rendered) if number else 0
@@ -123,7 +123,7 @@ class ChatTraining(ChatFormat):
         return stretches if "".join(part for part, _ in stretches) == text else None
 
     def _start_of(self, messages: Messages, index: int, variables: dict[str, Any], text: str) -> int:
-        """Where the content of a message begins in `text`, which is their rendering."""
+        """The offset at which a message's content begins in `text`, the rendering of all the messages."""
         marked = messages[index] | {"content": MARK + messages[index]["content"]}
         other = self._render([*messages[:index], marked, *messages[index + 1 :]], variables)
         return shared_length(other, text)
@@ -142,7 +142,7 @@ def _between(stretches: Stretches, start: int, end: int) -> Stretches:
 
 
 def _reasoning(message: dict[str, Any]) -> str:
-    """That of its own field, or else of a block at the start of its content."""
+    """A message's reasoning: its `reasoning_content`, or a thinking block that opens its content."""
     inline = _END_THINK in message["content"] and _INLINE_REASONING.match(message["content"])
     return (message.get("reasoning_content") or (inline[1] if inline else "")).strip()
 

@@ -99,7 +99,8 @@ def test_of_examples_only_the_answers_are_scored(placement):
     checkpoint = tiny_checkpoint(tokenizer=byte_tokenizer())
     turns = [("user", "Who is it?"), ("assistant", "Me"), ("user", "Why?"), ("assistant", "So")]
     messages = [{"role": role, "content": content} for role, content in turns]
-    tokens, scored = ChatFormat(checkpoint.tokenizer, DEFAULT_TEMPLATE).example(messages)
+    chat = ChatFormat(checkpoint.tokenizer, DEFAULT_TEMPLATE)
+    tokens, scored = chat.encode(chat.render(messages).stretches)
     losses = [
         *np.array(slow_losses(checkpoint, tokens))[scored[1:]],
         *slow_losses(checkpoint, [*b"abc", 256])[1:],

@@ -14,7 +14,7 @@ QUESTION = [{"role": "user", "content": "Hi"}]
 
 
 def scored_runs(chat, messages):
-    pairs = zip(*chat.example(messages), strict=True)
+    pairs = zip(*chat.encode(chat.render(messages).stretches), strict=True)
     groups = itertools.groupby(pairs, key=lambda pair: pair[1])
     return [[token for token, _ in run] for scored, run in groups if scored]
 
@@ -49,7 +49,7 @@ def test_control_tokens_may_swallow_white_space():
 )
 def test_an_example_scores_the_answers_and_starts_as_their_prompt(style, template, ending):
     chat = ChatFormat(hub_tokenizer(style), template)
-    ids, scored = chat.example(CONVERSATION)
+    ids, scored = chat.encode(chat.render(CONVERSATION).stretches)
     assert ids[: scored.index(True)] == chat.prompt(CONVERSATION[:2])
     runs = scored_runs(chat, CONVERSATION)
     assert [(chat.tokenizer.decode(run), run[-1]) for run in runs] == [
@@ -62,7 +62,7 @@ def test_an_example_scores_the_answers_and_starts_as_their_prompt(style, templat
 @pytest.mark.parametrize("answer", ["", "The miller", "a<|endoftext|>b"])
 def test_an_example_is_its_prompt_its_answer_and_the_end_token(answer):
     chat = ChatFormat(tiny_tokenizer(), DEFAULT_TEMPLATE)
-    ids, _ = chat.example([*QUESTION, {"role": "assistant", "content": answer}])
+    ids, _ = chat.encode(chat.render([*QUESTION, {"role": "assistant", "content": answer}]).stretches)
     assert ids == [*chat.prompt(QUESTION), *chat.tokenizer.encode(answer), chat.tokenizer.end_id]
 
 
@@ -194,7 +194,7 @@ def test_a_template_without_control_tokens_scores_to_the_end_of_the_turn():
 def test_a_prompt_that_the_conversation_does_not_begin_with_cannot_be_learned():
     chat = ChatFormat(hub_tokenizer("qwen"), CHAT_TEMPLATE.replace("<s>assistant", "<s>helper"))
     with pytest.raises(InputError, match="before message 3"):
-        chat.example(CONVERSATION)
+        chat.encode(chat.render(CONVERSATION).stretches)
 
 
 @pytest.mark.parametrize(

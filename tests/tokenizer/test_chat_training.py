@@ -88,7 +88,7 @@ def test_a_long_conversation_gets_the_tokens_and_marks_of_one_rendering(template
     chat, messages = ChatTraining(hub_tokenizer("smollm"), template), conversation(31)
     messages[21]["weight"] = 0
     [sequence] = chat.sequences(messages)
-    assert chat.encode(sequence.rendered.stretches) == chat.example(messages)
+    assert chat.encode(sequence.rendered.stretches) == chat.encode(chat.render(messages).stretches)
 
 
 def test_the_work_grows_with_the_length_of_a_conversation_and_not_its_square(monkeypatch):
@@ -135,7 +135,9 @@ def test_a_template_that_knows_no_tools_is_extended_to_write_them_also_in_transf
         f"I will look.{written * 2}<|end|>",
         "Yes.<|end|>",
     ]
-    assert extended.example(conversation(3)) == plain.example(conversation(3))
+    assert extended.encode(extended.render(conversation(3)).stretches) == plain.encode(
+        plain.render(conversation(3)).stretches
+    )
 
     theirs = pytest.importorskip("transformers.utils.chat_template_utils")
     assert theirs.render_jinja_template([messages], tools, chat_template=template)[0] == [expected]

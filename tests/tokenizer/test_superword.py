@@ -183,7 +183,7 @@ def test_a_token_that_spans_query_and_answer_is_scored_with_the_answer():
 def test_a_chat_is_prompted_as_it_was_learned():
     chat = ChatFormat(superwords(), DEFAULT_TEMPLATE)
     messages = [{"role": "user", "content": "The miller"}, {"role": "assistant", "content": " at dawn."}]
-    ids, scored = chat.example(messages)
+    ids, scored = chat.encode(chat.render(messages).stretches)
     assert ids[: scored.index(True)] == chat.prompt(messages[:1])
 
 
