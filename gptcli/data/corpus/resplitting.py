@@ -6,9 +6,9 @@ That split is made before the tokenizer and the context are known, so in a small
 import io
 import itertools
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
 
 from gptcli.data.corpus.parts import BREAK, CorpusPart, contents
 from gptcli.data.corpus.preparing import add_example
@@ -37,9 +37,10 @@ def resplit_to_fit(corpus: Corpus, fit: Callable[[Document], Fitted]) -> None:
         _hold_out(corpus, {bytes(entry[-1]) for is_held, entry in split_examples(fitting) if is_held})
 
 
-def restore_split(corpus: Corpus, validation: Iterable[dict[str, Any]], *, is_partial: bool) -> None:
-    """Split the corpus as a run did, by its stored validation records, which may be only the first."""
-    held = [json.dumps(record).encode() for record in validation if "text" not in record]
+def restore_split(corpus: Corpus, validation: Path, *, is_partial: bool) -> None:
+    """Split the corpus as a run did, by its `validation` file, which may hold only the first examples."""
+    records = map(json.loads, validation.read_bytes().splitlines())
+    held = [json.dumps(record).encode() for record in records if "text" not in record]
     if held != list(contents(corpus.validation.examples))[: len(held) if is_partial else None]:
         _hold_out(corpus, set(held))
 
