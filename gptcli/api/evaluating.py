@@ -105,11 +105,7 @@ def _evaluate_text(
 
 
 def _grade(
-    model: LoadedModel,
-    items: Any,
-    reading: DataConfig,
-    options: ScoringConfig,
-    tell: Callable[[int], object],
+    model: LoadedModel, items: Any, reading: DataConfig, options: ScoringConfig, tell: Callable[[int], object]
 ) -> Graded:
     engine, checkpoint = model.engine, model.checkpoint
     examples = items.values() if isinstance(items, dict) else ()
@@ -125,9 +121,8 @@ def _grade(
 
 
 def _encoder(checkpoint: Checkpoint, reading: DataConfig, documents: Iterable[Document]) -> ExampleEncoder:
-    return encoder_of(
-        checkpoint, settle_control_tokens(reading.control_tokens, documents, checkpoint.tokenizer)
-    )
+    control_tokens = settle_control_tokens(reading.control_tokens, documents, checkpoint.tokenizer)
+    return encoder_of(checkpoint, control_tokens)
 
 
 def _read_as_in_training(reader: DocumentReader, model: str) -> None:

@@ -9,8 +9,10 @@ import sys
 from contextlib import suppress
 from typing import NoReturn
 
+from typer import Typer
+
 from gptcli.cli import terminal
-from gptcli.cli.parsing import App
+from gptcli.cli.parsing import Command
 from gptcli.cli.version import VersionFlag
 from gptcli.config.urls import without_secrets
 from gptcli.errors import GptcliError
@@ -26,9 +28,9 @@ _COMMANDS = {  # each with its function or group in gptcli.cli
 }
 
 
-def build_app(only: str | None = None) -> App:
+def build_app(only: str | None = None) -> Typer:
     """The program. If `only` is a command, the others are left out, as importing them takes time."""
-    app = App(
+    app = Typer(
         name="gptcli",
         callback=_root,
         no_args_is_help=True,
@@ -38,10 +40,10 @@ def build_app(only: str | None = None) -> App:
     )
     for name in [only] if only in _COMMANDS else _COMMANDS:
         command = pkgutil.resolve_name("gptcli.cli." + _COMMANDS[name])
-        if isinstance(command, App):
+        if isinstance(command, Typer):
             app.add_typer(command, name=name)
         else:
-            app.command(name)(command)
+            app.command(name, cls=Command)(command)
     return app
 
 

@@ -3,19 +3,13 @@
 from collections import Counter
 from typing import Any
 
-import typer
 from typer.core import TyperCommand
 
 from gptcli.errors import notes
 from gptcli.shell import expand_wildcards
 
 
-class App(typer.Typer):
-    def command(self, name: str | None = None, **settings: Any) -> Any:
-        return super().command(name, cls=_Command, **settings)
-
-
-class _Command(TyperCommand):
+class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if ctx.resilient_parsing:  # for the shell's completion
             return super().parse_args(ctx, args)

@@ -39,7 +39,7 @@ def serve(
       gptcli serve -m openai-community/gpt2 --quantize int8 --set generate.temperature=0.8
       GPTCLI_API_KEY=secret gptcli serve -m runs/bard --host 0.0.0.0 --port 8080
     """
-    from gptcli.serve.address import address_of, listen
+    from gptcli.serve.address import is_loopback, listen
     from gptcli.serve.limits import Limits
 
     config = flags.config("generate")
@@ -54,12 +54,14 @@ def serve(
         raise InputError('The server needs FastAPI and uvicorn. In a clone, run: pip install ".[serve]"')
 
     with listen(host, port) as listener:  # first, since a model can take minutes to fetch
-        address = address_of(listener)
-        if not address.is_local and api_key is None:
-            notes.warning(f"Anyone who can reach {address.url} can use the model. Guard it with --api-key.")
+        address, port = listener.getsockname()[:2]
+        url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        if not is_loopback(address) and api_key is None:
+            notes.warning(f"Anyone who can reach {url} can use the model. Guard it with --api-key.")
 
         from gptcli.api.loaded import LoadedModel
         from gptcli.cli.quantizing import fill_cache
+        from gptcli.serve.app import create_app
         from gptcli.serve.server import Server
         from gptcli.serve.service import Service
 
@@ -68,15 +70,16 @@ def serve(
 
         def announce() -> None:
             if flags.as_json:
-                terminal.result_json({"url": address.url, **address._asdict(), "model": service.name})
+                terminal.result_json({"url": url, "host": address, "port": port, "model": service.name})
             else:
-                terminal.result(f"Serving {service.name} at {address.url}")
-                terminal.note(f"The playground is there, and the API at {address.url}/v1. Ctrl-C ends it.")
+                terminal.result(f"Serving {service.name} at {url}")
+                terminal.note(f"The playground is there, and the API at {url}/v1. Ctrl-C ends it.")
 
         # Other commands put off collecting garbage. A server collects often, but only what is new.
         gc.freeze()
         gc.set_threshold(2000)
-        server = Server(service, listener, host=host, api_key=api_key, on_ready=announce)
+        app = create_app(service, local_name=host if is_loopback(address) else None, api_key=api_key)
+        server = Server(app, service.worker, announce)
         server.run([listener])
     raise typer.Exit(128 + server.signal)  # a shell starts `gptcli serve &` with SIGINT ignored
 

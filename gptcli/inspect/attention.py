@@ -32,12 +32,12 @@ class Steps(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionMaps:
-    """Keeps queries and keys, and makes each map on demand: all of them at once could fill the memory."""
+    """The queries and keys, from which each map is made on demand. All at once could fill the memory."""
 
     model: str
     prompt: str
     tokens: list[Token]
-    layers: list[int]  # those asked for
+    layers: list[int]  # the layers and heads to show
     heads: list[int]
     queries: dict[int, Tensor]  # for each layer, (heads, time, head_dim)
     keys: dict[int, Tensor]  # for each layer, (kv_heads, time, head_dim)
@@ -68,9 +68,7 @@ class AttentionMaps:
         """The maps of as many tokens as fit in a page or plot of `cells` cells."""
         room = min(math.isqrt(cells // (len(self.layers) * len(self.heads))), _TOKENS_IN_A_FILE)
         if room < len(self.tokens):
-            advice = (
-                "--json has all" if room == _TOKENS_IN_A_FILE else "--layer and --head leave room for more"
-            )
+            advice = "--json has all" if room == _TOKENS_IN_A_FILE else "--layer and --head make more room"
             notes.warning(f"The file shows the first {room:,} of {len(self.tokens):,} tokens. {advice}.")
         return self.first(room)
 

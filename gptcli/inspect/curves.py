@@ -63,12 +63,15 @@ def charts(histories: list[History]) -> list[Chart]:
     rates = [Curve(run.name, colour, *_means(run.steps["step"], run.steps["lr"])) for colour, run in runs]
     speeds = [Curve(run.name, colour, *_speeds(run)) for colour, run in runs]
     copies = [Curve(run.name, colour, *_copied(run), "dots") for colour, run in runs]
-    wanted = [
-        *(_losses_of_one(histories[0]) if len(histories) == 1 else _losses_of_several(histories)),
+    # Each kind of loss has charts of its own, since only losses of one kind can share an axis.
+    kinds = dict.fromkeys(run.logged_loss for run in histories)
+    if len(histories) == 1:
+        wanted = [_losses_of_one(histories[0])]
+    else:
+        wanted = [chart for kind in kinds for chart in _losses_of_a_kind(kind, histories)]
+    wanted += [
         Chart("Learning rate", "AdamW's. The other rates follow the same schedule.", "step", "rate", rates),
-        Chart(
-            "Speed", "Of the training steps alone, without evaluating and saving.", "step", "tokens/s", speeds
-        ),
+        Chart("Speed", "Of the training steps, without evaluating and saving.", "step", "tokens/s", speeds),
     ]
     if any(len(curve.x) > 1 and curve.y.any() for curve in copies):
         advice = "A rising share means that the model is learning its text by heart."
@@ -85,23 +88,14 @@ def tick_label(value: float) -> str:
     return f"{value:.6g}"
 
 
-def _losses_of_one(run: History) -> list[Chart]:
+def _losses_of_one(run: History) -> Chart:
     explanation = (
         "Lower is better. If validation loss rises while training loss falls, the model is overfitting. "
         f"The ring marks the best step. {_TRAINING_LOSS}"
     )
-    curves = [
-        _training(run, "training loss", 0, 1.0),
-        _validation(run, f"{run.logged_loss} (sample)", 1, 1.0),
-    ]
+    curves = [_training(run, "training loss", 0, 1), _validation(run, f"{run.logged_loss} (sample)", 1, 1)]
     unit = "nats a pair" if run.logged_loss == DPO_LOSS else "nats a token"
-    return [Chart("Loss", explanation, "step", unit, curves, from_zero=False)]
-
-
-def _losses_of_several(histories: list[History]) -> list[Chart]:
-    """Each kind of loss has charts of its own, since only losses of one kind can share an axis."""
-    kinds = dict.fromkeys(run.logged_loss for run in histories)
-    return [chart for kind in kinds for chart in _losses_of_a_kind(kind, histories)]
+    return Chart("Loss", explanation, "step", unit, curves, from_zero=False)
 
 
 def _losses_of_a_kind(kind: str, histories: list[History]) -> list[Chart]:

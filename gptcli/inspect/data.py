@@ -1,4 +1,4 @@
-"""What training would see of some data: each example with its scored parts, and counts over all of them."""
+"""A dataset as training would see it: each example with its scored parts, and counts over all of them."""
 
 import hashlib
 import json
@@ -28,13 +28,13 @@ _NEXT_SEQUENCE = "\n[another sequence of this example]\n"
 
 
 @dataclass(frozen=True)
-class Seen:
+class ShownExample:
     """An example or a document, as the model is given it."""
 
     stretches: Stretches
     tokens: int
     scored_tokens: int
-    rejected: "Seen | None" = None  # the other side of a preference pair
+    rejected: "ShownExample | None" = None  # the other side of a preference pair
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -44,7 +44,7 @@ class Seen:
             "scored_tokens": self.scored_tokens,
         } | ({"rejected": self.rejected.to_json()} if self.rejected else {})
 
-    def abridged(self) -> "Seen":
+    def abridged(self) -> "ShownExample":
         half = _SHOWN_CHARS // 2
         stretches = [
             (f"{text[:half]} […] {text[-half:]}" if len(text) > _SHOWN_CHARS else text, is_scored)
@@ -52,12 +52,12 @@ class Seen:
         ]
         return replace(self, stretches=stretches, rejected=self.rejected and self.rejected.abridged())
 
-    def sides(self) -> list[tuple[str, "Seen"]]:
+    def sides(self) -> list[tuple[str, "ShownExample"]]:
         return [("chosen", self), ("rejected", self.rejected)] if self.rejected else [("", self)]
 
 
 class DataView:
-    """Go through `items` once. The counts are then complete."""
+    """A dataset's examples and counts. The counts are complete once `items` has been read to its end."""
 
     def __init__(self, config: Config, model: ModelWithoutWeights, model_name: str | None) -> None:
         """The corpus, the encoder and the fitting are those of `train`, with `model` as its `--from`."""
@@ -67,7 +67,7 @@ class DataView:
         self.name = self._reader.name
         self._corpus: Corpus | None = None
         self.notes: list[Note] = []
-        self.shown: list[Seen] = []  # for the caller to fill
+        self.shown: list[ShownExample] = []  # for the caller to fill
         try:
             self._corpus = corpus = load_corpus(options, self._reader, val)
             self.notes += corpus.remarks
@@ -94,15 +94,15 @@ class DataView:
 
     @property
     def context(self) -> int | None:
-        """The window that training would choose. That of a new model also depends on its budget."""
+        """The window that training would choose. A new model's also depends on its budget."""
         arch, given = self._model.arch, self._config.model.context
         if given or arch is None:
             return given or (self._limit if self._needed > LONGEST_NEW_CONTEXT else None)
         window = min(arch.context, TEXT_WINDOW)
         return window if self._needed <= window else min(self._needed, self._limit)
 
-    def items(self, whole: int | None) -> Iterator[Seen]:
-        """In file order. Past the first `whole`, a long document comes with only its beginning."""
+    def items(self, whole: int | None) -> Iterator[ShownExample]:
+        """The examples in file order. Past the first `whole`, a long document has only its beginning."""
         corpus = self._corpus
         if corpus and self.are_examples:
             resplit_to_fit(corpus, self._fit)
@@ -141,23 +141,17 @@ class DataView:
         return "pair" if self._totals["pairs"] else "example" if self.are_examples else "document"
 
     def summary(self) -> dict[str, Any]:
-        lengths, report, corpus = np.array(self._lengths), self._reader.report, self._corpus
-        quantiles = (
-            np.quantile(lengths, [0, 0.5, 0.95, 1], method="inverted_cdf") if len(lengths) else [0] * 4
-        )
-        total = sum(self._fitted.values(), Counts(left_out=report.left_out))
+        lengths, report, corpus = self._lengths, self._reader.report, self._corpus
+        quantiles = np.quantile(lengths or [0], [0, 0.5, 0.95, 1], method="inverted_cdf")
+        if corpus:
+            parts = corpus.counts(self._fitted if self.are_examples else None)
+        else:
+            total = sum(self._fitted.values(), Counts(left_out=report.left_out))
+            parts = dict.fromkeys(("training_examples", "validation_examples"))
+            parts |= {"cut": total.cut, "left_out": total.left_out}
         return {
             "examples": len(lengths),
-            **(
-                corpus.counts(self._fitted if self.are_examples else None)
-                if corpus
-                else {
-                    "training_examples": None,
-                    "validation_examples": None,
-                    "cut": total.cut,
-                    "left_out": total.left_out,
-                }
-            ),
+            **parts,
             "ignored_fields": dict(report.ignored_fields),
             "skipped_files": dict(report.skipped),
             "pairs": self._totals["pairs"],
@@ -176,43 +170,31 @@ class DataView:
     def to_json(self) -> list[dict[str, Any]]:
         return [self.summary()]
 
-    def rows(self) -> list[tuple[str, str]]:
+    def rows(self) -> Iterator[tuple[str, str]]:
         """The summary in words."""
-        found = self.summary()
-        lengths = "{min:,} to {max:,} tokens, median {median:,}, 95% within {p95:,}".format(
-            **found["lengths"]
-        )
-        ignored = ", ".join(
-            f"{name} ({n:,})" for name, n in self._reader.report.ignored_fields.most_common(20)
-        )
-        rows = [
-            (f"{self.kind}s", f"{found['examples']:,}"),
-            ("left out", counts(Counter(found["left_out"])) or "none"),
-            *(
-                [("cut", f"{found['cut']:,} lose their oldest turns" if found["cut"] else "none")]
-                * self.are_examples
-            ),
-            ("ignored fields", ignored or "none"),
-            ("skipped files", counts(Counter(found["skipped_files"])) or "none"),
-            ("duplicates", f"{found['duplicates']:,}"),
-            ("tokens", f"{found['tokens']:,}, of which {found['scored_tokens']:,} are scored"),
-            ("lengths", lengths),
-        ]
+        found, report = self.summary(), self._reader.report
+        yield f"{self.kind}s", f"{found['examples']:,}"
+        yield "left out", counts(Counter(found["left_out"])) or "none"
+        if self.are_examples:
+            yield "cut", f"{found['cut']:,} lose their oldest turns" if found["cut"] else "none"
+        ignored = ", ".join(f"{name} ({count:,})" for name, count in report.ignored_fields.most_common(20))
+        yield "ignored fields", ignored or "none"
+        yield "skipped files", counts(report.skipped) or "none"
+        yield "duplicates", f"{found['duplicates']:,}"
+        yield "tokens", f"{found['tokens']:,}, of which {found['scored_tokens']:,} are scored"
+        lengths = "{min:,} to {max:,} tokens, median {median:,}, 95% within {p95:,}"
+        yield "lengths", lengths.format(**found["lengths"])
         if self.context:
-            rows.append(
-                ("over the context", f"{found['longer_than_context']:,} (it is {self.context:,} tokens)")
-            )
+            yield "over the context", f"{found['longer_than_context']:,} (it is {self.context:,} tokens)"
         if found["control_tokens"]:
-            rows.append(("control tokens", "those that the text spells out are read as tokens"))
+            yield "control tokens", "those that the text spells out are read as tokens"
         if corpus := self._corpus:
-            overlap = f"{corpus.overlap:.0%} also in the training part"
-            rows.append(("learned", f"{found['training_examples']:,}"))
-            rows.append(("held out", f"{found['validation_examples']:,}"))
-            rows.append(("validation", f"{corpus.val_bytes:,} bytes, {overlap}"))
-        return rows
+            yield "learned", f"{found['training_examples']:,}"
+            yield "held out", f"{found['validation_examples']:,}"
+            yield "validation", f"{corpus.val_bytes:,} bytes, {corpus.overlap:.0%} also in the training part"
 
     def histogram(self) -> list[tuple[str, int]]:
-        """How many have a length in each range. The ranges double."""
+        """The number of examples in each range of lengths. The ranges double."""
         powers = Counter((length - 1).bit_length() for length in self._lengths)
         return [
             (f"{(1 << power) // 2 + 1:,} to {1 << power:,}", powers[power])
@@ -247,17 +229,17 @@ class DataView:
             fitted = fit(document, self._encoder, self._limit)
         return fitted
 
-    def _example(self, document: Document, part: str) -> Seen | None:
+    def _example(self, document: Document, part: str) -> ShownExample | None:
         self._fitted[part].add(fitted := self._fit(document))
         self._totals["misses_controls"] += self._encoder.misses_controls(document)
         if fitted.left_out:
             return None
         if isinstance(document, Example) and document.rejected:
-            chosen, rejected = (_seen([side]) for side in fitted.sequences)
+            chosen, rejected = (_shown([side]) for side in fitted.sequences)
             return replace(chosen, rejected=rejected)
-        return _seen(fitted.sequences)
+        return _shown(fitted.sequences)
 
-    def _text(self, chunks: Iterable[str], digest: Any, whole: bool) -> Seen:
+    def _text(self, chunks: Iterable[str], digest: Any, whole: bool) -> ShownExample:
         encoder, kept, tokens = self._encoder.text, list[str](), 0
         for index, segment in enumerate(encoder.segments(chunks)):
             digest.update(segment.encode())
@@ -267,13 +249,13 @@ class DataView:
                 kept.append(segment)
             elif index == 1:
                 kept.append(" […]")
-        return Seen([("".join(kept), True)], tokens, tokens)
+        return ShownExample([("".join(kept), True)], tokens, tokens)
 
 
-def _seen(sequences: list[Encoded]) -> Seen:
+def _shown(sequences: list[Encoded]) -> ShownExample:
     stretches = [stretch for each in sequences for stretch in [(_NEXT_SEQUENCE, False), *each.stretches]]
     tokens = sum(len(each.marked.tokens) for each in sequences)
-    return Seen(stretches[1:], tokens, sum(int(each.marked.scored.sum()) for each in sequences))
+    return ShownExample(stretches[1:], tokens, sum(int(each.marked.scored.sum()) for each in sequences))
 
 
 def _key(document: Document) -> str:

@@ -1,4 +1,4 @@
-"""Where `--out` goes: checked before any work, and written whole or not at all."""
+"""The file that `--out` names: it is checked before any work, and written whole or not at all."""
 
 import importlib.util
 import os
@@ -27,9 +27,7 @@ def check_destination(out: Path) -> None:
         raise InputError(f"{out} is a folder. Give --out the name of a file.")
     check_parents(out)
     if exists(out.parent / CHECKPOINT_MANIFEST):
-        raise InputError(
-            f"{out.parent} is a checkpoint, which must stay as it is. Give --out another folder."
-        )
+        raise InputError(f"{out.parent} is a checkpoint, which must not change. Give --out another folder.")
     if exists(out) and exists(out.parent / "config.json") and any(out.parent.glob("*.safetensors")):
         raise InputError(f"{out} is a file of the model in {out.parent}. Give --out another name.")
 
@@ -43,8 +41,8 @@ def is_training_text(out: Path, data: DataConfig) -> bool:
     return any(source.path.resolve() == file for source in find_sources(around, data.exclude, Report()))
 
 
-def save(out: Path, subject: str, findings: Any, warnings: Sequence[str] = ()) -> None:
-    """`subject` is the subcommand, which is also the name of its page and of its plot."""
+def save(out: Path, subject: str, findings: Any, warnings: Sequence[str]) -> None:
+    """Write a page or a plot. `subject` is the subcommand, which also names the template and the module."""
     if out.suffix.lower() == ".html":
         from gptcli.inspect.pages import render
 

@@ -1,4 +1,4 @@
-"""What a run's folder says about it, finished or not. Nothing here imports torch or writes a file."""
+"""A run's history, read from its folder: metrics, samples and settings. This imports no torch."""
 
 import json
 import math
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gptcli.checkpoint.format import read_manifest
 from gptcli.checkpoint.runs import RunFolder, RunRecord
 from gptcli.config.schema import Config, DataConfig
 from gptcli.errors import InputError, notes
@@ -27,7 +28,7 @@ _ENDINGS = {"steps": "finished", "time": "finished on time", "early_stop": "stop
 
 
 @dataclass
-class Sample:
+class LoggedSample:
     step: int | None
     text: str
     final: bool = False  # from the best checkpoint, when the run ended
@@ -41,7 +42,7 @@ class Sample:
 
     @property
     def stretches(self) -> Iterator[tuple[str, bool]]:
-        """The whole text, in parts that are copied or not."""
+        """The whole text in parts, each with whether it is copied."""
         done = 0
         for start, end in self.copied_spans:
             yield self.text[done:start], False
@@ -57,8 +58,8 @@ class History:
     config: Config | None
     steps: dict[str, np.ndarray]  # a column for each field of metrics.jsonl
     evaluations: dict[str, np.ndarray]
-    samples: list[Sample]
-    held_out: Sample  # the start of the validation text: how much real text repeats the training text
+    samples: list[LoggedSample]
+    held_out: LoggedSample  # the start of the validation text: how much real text repeats the training text
     why_unmeasured: str | None = "it was not asked for."  # why the samples were not compared
 
     @property
@@ -104,7 +105,7 @@ class History:
 
     @cached_property
     def logged_loss(self) -> str:
-        """What the logged validation losses are of. The final score is always of the next token."""
+        """The kind of the logged validation loss. The final score is always the next-token loss."""
         if self.config and self.config.train.heads_only:
             return HEADS_LOSS
         has_pairs = "rejected" in next(_records(self.folder.validation), {})
@@ -127,10 +128,8 @@ class History:
     def edits(self) -> dict[str, str] | None:
         """The edits to the model's code that the last checkpoint records. None if there is none to read."""
         try:
-            manifest = self.folder.checkpoint(self.folder.saved_steps()[-1]) / "checkpoint.json"
-            edits = json.loads(manifest.read_bytes()).get("edits", {})
-            return {name: str(code) for name, code in edits.items()}
-        except (OSError, ValueError, LookupError, AttributeError, RecursionError):
+            return read_manifest(self.folder.checkpoint(self.folder.saved_steps()[-1])).edits
+        except (InputError, IndexError):
             return None
 
     @cached_property
@@ -180,29 +179,22 @@ def read_history(path: Path) -> History:
     if not folder.exists():
         raise InputError(f"{path} is not a run: it has no run.json. Name a folder that `gptcli train` made.")
     record = folder.read_record()
-    steps: list[list[float]] = []
-    evaluations: list[list[float]] = []
-    for line in _records(
-        folder.metrics, lambda line: all(_is_number(line.get(name)) for name in _fields(line))
-    ):
-        (steps if "train_loss" in line else evaluations).append([line[name] for name in _fields(line)])
-    history = History(
-        folder,
-        record,
-        _config(folder),
-        _columns(steps, _STEP_FIELDS),
-        _columns(evaluations, _EVALUATION_FIELDS),
-        [Sample(line["step"], line["text"]) for line in _records(folder.path / "samples.jsonl", _is_sample)],
-        Sample(None, _held_out_text(folder)),
-    )
+    metrics = list(_records(folder.metrics, _is_metric))
+    steps = _columns([line for line in metrics if "train_loss" in line], _STEP_FIELDS)
+    evaluations = _columns([line for line in metrics if "train_loss" not in line], _EVALUATION_FIELDS)
+    samples = [
+        LoggedSample(line["step"], line["text"]) for line in _records(path / "samples.jsonl", _is_sample)
+    ]
+    held_out = LoggedSample(None, _held_out_text(folder))
+    history = History(folder, record, _config(folder), steps, evaluations, samples, held_out)
     if isinstance(text := (record.summary or {}).get("sample"), str):
-        history.samples.append(Sample(history.figures["best_step"], text, final=True))
+        history.samples.append(LoggedSample(history.figures["best_step"], text, final=True))
     _warn_of_missing_parts(history)
     return history
 
 
 def _warn_of_missing_parts(history: History) -> None:
-    """Damage that leaves no bad line behind: a file that is gone, or cut short."""
+    """Warn of a file that is gone or cut short, which leaves no bad line to notice."""
     folder = history.folder
     logged, saved = int(history.steps["step"].max(initial=0)), max(folder.saved_steps(), default=0)
     if history.record.summary is not None and logged < saved:
@@ -214,8 +206,9 @@ def _warn_of_missing_parts(history: History) -> None:
             notes.warning(str(error).partition(" Copy it again")[0])
 
 
-def _fields(line: Line) -> tuple[str, ...]:
-    return _STEP_FIELDS if "train_loss" in line else _EVALUATION_FIELDS
+def _is_metric(line: Line) -> bool:
+    names = _STEP_FIELDS if "train_loss" in line else _EVALUATION_FIELDS
+    return all(_is_number(line.get(name)) for name in names)
 
 
 def _is_sample(line: Line) -> bool:
@@ -223,9 +216,6 @@ def _is_sample(line: Line) -> bool:
 
 
 def _config(folder: RunFolder) -> Config | None:
-    if not folder.config.is_file():
-        notes.warning(f"{folder.config} is missing, so the report has no settings for this run.")
-        return None
     try:
         return folder.read_config()
     except InputError as error:
@@ -237,9 +227,8 @@ def _held_out_text(folder: RunFolder) -> str:
     texts, size = [], 0
     for line in _records(folder.validation):
         messages = line.get("messages")
-        fields = (
-            [m.get("content") for m in messages if isinstance(m, dict)] if isinstance(messages, list) else []
-        )
+        turns = messages if isinstance(messages, list) else []
+        fields = [turn.get("content") for turn in turns if isinstance(turn, dict)]
         texts += [text for text in fields or line.values() if isinstance(text, str)]
         size += len(texts[-1]) if texts else 0
         if size >= _HELD_OUT_CHARS:
@@ -266,8 +255,8 @@ def _records(path: Path, is_sound: Callable[[Line], bool] = bool) -> Iterator[Li
         notes.warning(f"{path}: left out {damaged:,} damaged line{'s' * (damaged > 1)}.")
 
 
-def _columns(rows: list[list[Any]], names: tuple[str, ...]) -> dict[str, np.ndarray]:
-    return dict(zip(names, np.array(rows, np.float64).reshape(-1, len(names)).T, strict=True))
+def _columns(lines: list[Line], names: tuple[str, ...]) -> dict[str, np.ndarray]:
+    return {name: np.array([line[name] for line in lines], np.float64) for name in names}
 
 
 def _is_number(value: object) -> bool:

@@ -1,4 +1,4 @@
-"""Tokens as a reader can see them: no character is invisible, and none acts on a terminal or a page."""
+"""Labels for tokens and texts, with escapes for the characters that are invisible or act on a terminal."""
 
 import re
 import unicodedata
@@ -26,7 +26,7 @@ class Token:
 
     @classmethod
     def of(cls, tokenizer: "Tokenizer", token: int) -> Self:
-        """The token with this id. One that has no bytes gets its name in their place."""
+        """The token with this id. A control token has no bytes, so it gets its name in their place."""
         piece = tokenizer.pieces[token] if token < tokenizer.vocab_size else None
         return cls(token, piece or tokenizer.control_names.get(token, f"<{token}>").encode())
 
@@ -68,7 +68,7 @@ def escape(char: str) -> str:
 
 
 def shortened(text: str, length: int, *, keep_end: bool = False) -> str:
-    """At most `length` characters as a reader counts them, so that no emoji is cut into its parts."""
+    """The text, cut to `length` graphemes, so that no emoji is cut into its parts."""
     if len(text) <= length or len(characters := graphemes(text)) <= length:
         return text
     return "…" + "".join(characters[1 - length :]) if keep_end else "".join(characters[: length - 1]) + "…"
@@ -81,5 +81,5 @@ def graphemes(text: str) -> list[str]:
 
 
 def percent(share: float) -> str:
-    """A share as a percentage. One that is tiny but not 0 is shown as <0.1%."""
+    """A share as a percentage. A tiny share that is not 0 is shown as <0.1%."""
     return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"

@@ -10,7 +10,7 @@ from typing import Any
 
 from gptcli.data.corpus import Corpus, find_corpus
 from gptcli.errors import GptcliError, notes
-from gptcli.inspect.history import History, Sample
+from gptcli.inspect.history import History, LoggedSample
 
 NGRAM_WORDS = 8
 
@@ -21,7 +21,7 @@ _WORD = re.compile(rf"[^\s{_UNSPACED}]+|\S")  # in those scripts, each character
 _LINE = re.compile(r".+")
 
 Phrase = tuple[str, ...]
-ProgressListener = Callable[[float], object]  # hears the share of a text that has been read
+ProgressListener = Callable[[float], object]  # called with the share of a text that has been read
 
 
 def measure_memorisation(
@@ -48,7 +48,7 @@ def measure_memorisation(
             history.why_unmeasured = None
 
 
-def mark_copies(samples: list[Sample], texts: Iterable[str], *, by_line: bool = False) -> None:
+def mark_copies(samples: list[LoggedSample], texts: Iterable[str], *, by_line: bool = False) -> None:
     """Mark what the samples copy from `texts`: the training text in pieces or, with `by_line`, in lines."""
     wanted = {phrase for sample in samples for phrase, _ in _phrases(sample.text, by_line)}
     found: set[Phrase] = set()

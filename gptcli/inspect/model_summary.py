@@ -13,7 +13,6 @@ from torch import Tensor
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.errors import RunError
-from gptcli.model.architecture import Architecture
 from gptcli.model.frequencies import rope_amplitude
 from gptcli.model.mixers import MIXERS
 from gptcli.model.positions import RotaryEmbedding, rope_tables, sinusoids
@@ -35,8 +34,6 @@ _PARTS = {
 }
 _ORDER = ["token embedding", "position embedding", *MIXERS, "MLP", "norms", "head", "other", _FUTURE]
 _TYPE_NAMES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16", torch.float64: "f64"}
-
-
 _POSITIONS = {"rope": 128, "sinusoidal": 128, "learned": 1024}  # over more, the high frequencies would blur
 _EXPLANATIONS = {
     "rope": "Rotary: each pair of numbers in a query or key is turned by an angle that grows with the "
@@ -46,38 +43,30 @@ _EXPLANATIONS = {
 }
 
 
-@dataclass(frozen=True)
 class PositionEncoding:
-    explanation: str
-    values: Tensor  # (numbers, positions)
-
-    @property
-    def limit(self) -> float:
-        """The end of the colour scale: the 99th percentile, so that outliers do not wash out the rest."""
-        sizes = self.values.abs().flatten()
-        return float(sizes.kthvalue(max(round(0.99 * len(sizes)), 1)).values) or 1.0
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        arch = checkpoint.arch
+        positions = torch.arange(min(arch.context, _POSITIONS[arch.positions]))
+        if arch.positions == "learned":
+            values = checkpoint.weights["position_embedding.weight"][positions].float()
+        elif arch.positions == "sinusoidal":
+            values = sinusoids(positions, arch.width)
+        else:
+            rotation = RotaryEmbedding.at(positions, rope_tables(arch), rope_amplitude(arch))
+            values = torch.cat(rotation, dim=-1)[:, 0]
+        if not values.isfinite().all():
+            raise RunError("The position embedding holds NaN or infinity. The weights are broken.")
+        self.explanation = _EXPLANATIONS[arch.positions]
+        self.values = values.T  # (numbers, positions)
+        # The colour scale ends at the 99th percentile, so that outliers do not wash out the rest.
+        sizes = values.abs().flatten()
+        self.limit = float(sizes.kthvalue(max(round(0.99 * len(sizes)), 1)).values) or 1.0
 
     @property
     def similarity(self) -> Tensor:
         """(positions, positions): the cosine between the encodings of two positions."""
         unit = F.normalize(self.values, dim=0)
         return unit.T @ unit
-
-
-def position_encoding(checkpoint: Checkpoint) -> PositionEncoding:
-    arch = checkpoint.arch
-    positions = torch.arange(min(arch.context, _POSITIONS[arch.positions]))
-    if arch.positions == "learned":
-        values = checkpoint.weights["position_embedding.weight"][positions].float()
-    elif arch.positions == "sinusoidal":
-        values = sinusoids(positions, arch.width)
-    else:
-        values = torch.cat(RotaryEmbedding.at(positions, rope_tables(arch), rope_amplitude(arch)), dim=-1)[
-            :, 0
-        ]
-    if not values.isfinite().all():
-        raise RunError("The position embedding holds NaN or infinity. The weights are broken.")
-    return PositionEncoding(_EXPLANATIONS[arch.positions], values.T)
 
 
 @dataclass(frozen=True)
@@ -96,7 +85,7 @@ class TensorKind:
 
 
 @dataclass(frozen=True)
-class Part:
+class ModelPart:
     name: str
     tensors: list[TensorKind]  # none for a head that is the embedding again
 
@@ -105,30 +94,27 @@ class Part:
         return sum(tensor.parameters for tensor in self.tensors)
 
 
-@dataclass(frozen=True)
 class ModelSummary:
-    model: str
-    arch: Architecture
-    tokenizer: str
-    parts: list[Part]
-    stored_as: str
-    stored_bytes: int
-    weight_bytes: dict[str, int]  # in each format
-    future_bytes: int  # of the future-token heads, which are in neither of those
-    positions: PositionEncoding
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        checkpoint.check()
+        self.model, self.arch = checkpoint.source, checkpoint.arch
+        self.tokenizer = checkpoint.tokenizer.kind
+        with torch.device("meta"):  # shapes alone, and the same whether or not the checkpoint is quantised
+            plain = Transformer(self.arch)
+        future = checkpoint.build_future()
+        self.parts = _parts(plain.state_dict() | dict(future.named_parameters("future") if future else ()))
+        # As in `train`'s count, future-token heads are left out of the parameters and the weights' bytes.
+        self.parameters = sum(part.parameters for part in self.parts if part.name != _FUTURE)
+        types = {_TYPE_NAMES.get(tensor.dtype, str(tensor.dtype)) for tensor in checkpoint.weights.values()}
+        self.stored_as = checkpoint.quantization or " and ".join(sorted(types))
+        self.stored_bytes = _bytes(checkpoint.weights)
+        self.weight_bytes = _bytes_by_format(plain)
+        self.future_bytes = _bytes(checkpoint.future)
+        self.kv_bytes_per_token = 4 * self.arch.cached_per_token  # the keys and values, in float32
+        self.positions = PositionEncoding(checkpoint)
 
-    @property
-    def parameters(self) -> int:
-        """The parameter count as `train` gives it, which leaves out future-token heads."""
-        return sum(part.parameters for part in self.parts if part.name != _FUTURE)
-
-    def share(self, part: Part) -> float:
+    def share(self, part: ModelPart) -> float:
         return part.parameters / sum(each.parameters for each in self.parts)
-
-    @property
-    def kv_bytes_per_token(self) -> int:
-        """A key and a value for each attention layer and KV head, in float32."""
-        return 4 * self.arch.cached_per_token
 
     @property
     def facts(self) -> list[tuple[str, str]]:
@@ -180,30 +166,7 @@ class ModelSummary:
         }
 
 
-def summarise_model(checkpoint: Checkpoint) -> ModelSummary:
-    checkpoint.check()
-    arch = checkpoint.arch
-    with torch.device("meta"):  # shapes alone, and the same whether or not the checkpoint is quantised
-        plain = Transformer(arch)
-    future = checkpoint.build_future()
-    tensors = plain.state_dict() | dict(future.named_parameters("future") if future else ())
-    types = sorted(
-        {_TYPE_NAMES.get(tensor.dtype, str(tensor.dtype)) for tensor in checkpoint.weights.values()}
-    )
-    return ModelSummary(
-        model=checkpoint.source,
-        arch=arch,
-        tokenizer=checkpoint.tokenizer.kind,
-        parts=_parts(tensors),
-        stored_as=checkpoint.quantization or " and ".join(types),
-        stored_bytes=_bytes(checkpoint.weights),
-        weight_bytes=_bytes_by_format(plain),
-        future_bytes=_bytes(checkpoint.future),
-        positions=position_encoding(checkpoint),
-    )
-
-
-def _parts(tensors: Mapping[str, Tensor]) -> list[Part]:
+def _parts(tensors: Mapping[str, Tensor]) -> list[ModelPart]:
     alike: dict[str, list[Tensor]] = {}
     for name, tensor in tensors.items():
         alike.setdefault(re.sub(r"\.\d+\.", ".*.", name), []).append(tensor)
@@ -211,14 +174,12 @@ def _parts(tensors: Mapping[str, Tensor]) -> list[Part]:
     for name, group in alike.items():
         part = next(part for part, pattern in _PARTS.items() if re.search(pattern, name))
         kinds.setdefault(part, []).append(TensorKind(name, list(group[0].shape), len(group)))
-    return [Part(name, kinds[name]) for name in _ORDER if name in kinds]
+    return [ModelPart(name, kinds[name]) for name in _ORDER if name in kinds]
 
 
 def _bytes_by_format(plain: Transformer) -> dict[str, int]:
     def quantised(block_bits: int, other_bits: int) -> int:
-        bits = {
-            name: block_bits if name.startswith("blocks.") else other_bits for name in matrix_shapes(plain)
-        }
+        bits = {n: block_bits if n.startswith("blocks.") else other_bits for n in matrix_shapes(plain)}
         with torch.device("meta"):
             return _bytes(QuantizedTransformer(plain.arch, bits).state_dict())
 

@@ -1,4 +1,4 @@
-"""HTML pages that hold all they need: no script, font or picture comes from elsewhere."""
+"""Rendering findings as self-contained HTML pages: no script, font or picture comes from elsewhere."""
 
 import base64
 from collections.abc import Sequence
@@ -46,19 +46,18 @@ def render(subject: str, findings: Any, warnings: Sequence[str] = ()) -> str:
 
 
 def _printable(value: Any) -> Any:
-    """Control characters are spelled out wherever text is put in. Markup, a subclass of str, is ours."""
+    """Escape the control characters of any text in a template. Markup, a subclass of str, is left alone."""
     return labels.visible(value, keep="\n\t") if type(value) is str else value
 
 
 def _spread(items: list[Any]) -> list[Any]:
     """At most a dozen of the items, evenly spaced from the first to the last."""
-    return [
-        items[i] for i in np.linspace(0, len(items) - 1, min(len(items), _SAMPLES_SHOWN)).round().astype(int)
-    ]
+    places = np.linspace(0, len(items) - 1, min(len(items), _SAMPLES_SHOWN)).round().astype(int)
+    return [items[place] for place in places]
 
 
 def _packed(values: "Tensor") -> dict[str, Any]:
-    """Sixteen bits a number, for `unpack` in maps.js. As JSON they would take five times the room."""
+    """The values as 16-bit integers, for `unpack` in maps.js. As JSON they would be five times as long."""
     array = values.detach().numpy()
     unit = float(np.abs(array).max()) / 32767 or 1.0
     data = (array / unit).round().astype("<i2").tobytes()

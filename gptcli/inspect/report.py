@@ -1,8 +1,9 @@
-"""One or several runs, side by side."""
+"""The report on one or several runs: a table of figures, a verdict, and the settings that differ."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from gptcli.config.schema import KEYS
@@ -48,7 +49,7 @@ class Report:
 
     @cached_property
     def verdict(self) -> Verdict | None:
-        """Which of several runs has the lowest bits per byte, or why they cannot be ranked."""
+        """The run with the lowest bits per byte, or the reason why the runs cannot be ranked."""
         if len(self.runs) < 2:
             return None
         if reason := self._why_unranked():
@@ -120,21 +121,14 @@ class Report:
             return
         for kind in dict.fromkeys(run.logged_loss for run in self.runs):
             unit = "nats/pair" if kind == DPO_LOSS else "bits/byte"
-            losses = [
-                run.sampled_loss if kind == DPO_LOSS else run.sampled_bits_per_byte for run in self.runs
-            ]
-            yield (
-                f"{kind} (sample), {unit}",
-                [
-                    loss if run.logged_loss == kind else None
-                    for run, loss in zip(self.runs, losses, strict=True)
-                ],
-            )
+            loss = attrgetter("sampled_loss" if kind == DPO_LOSS else "sampled_bits_per_byte")
+            losses = [loss(run) if run.logged_loss == kind else None for run in self.runs]
+            yield f"{kind} (sample), {unit}", losses
         yield "validation loss (whole text), bits/byte", self._figures("val_bits_per_byte")
 
     @property
     def settings(self) -> dict[str, list[str]]:
-        """For each key that any run has, its value in each. Edits to the model's code count as one more."""
+        """Each config key that any run has, with its value in each. Edits to the model count as a key."""
         settings = [run.settings for run in self.runs]
         keys = [key for key in KEYS if any(key in run for run in settings)]
         values = {key: [_spelled(run.get(key)) for run in settings] for key in keys}

@@ -1,4 +1,4 @@
-"""The next token's distribution after each of the sampler's stages. Every number is the sampler's own."""
+"""The next token's distribution after each of the sampler's stages. The real sampler computes each."""
 
 import math
 import random
@@ -15,7 +15,6 @@ from gptcli.config.schema import ControlTokens, SamplingConfig
 from gptcli.config.values import SEED_LIMIT
 from gptcli.engines.base import Feed
 from gptcli.errors import notes
-from gptcli.generation.decoding import Decoder
 from gptcli.generation.logits import TokenChooser, sampler_settings
 from gptcli.generation.prompts import Prompt, text_prompt
 from gptcli.generation.search import JOINT_WIDTH, Branch, Continuations
@@ -95,7 +94,7 @@ class Outcome:
 
 
 class Ngram(NamedTuple):
-    tokens: list[Token]
+    tokens: list[Token]  # fewer than asked for, if the text ends within them
     probabilities: list[float]  # of each, given those before it
 
     @property
@@ -105,10 +104,12 @@ class Ngram(NamedTuple):
 
 @dataclass(frozen=True)
 class NextToken:
+    """The choice of the next token: its logits, and the outcome under each temperature."""
+
     model: str | None  # None for logits that were given by hand
     prompt: str | None
     logits: np.ndarray
-    candidates: list[Token]  # those to show, the likeliest first
+    candidates: list[Token]  # the tokens to show, the likeliest first
     outcomes: list[Outcome]
     draws: int
     seed: int | None
@@ -126,7 +127,7 @@ class NextToken:
         return [f"{logit:.2f}" if abs(logit) < 1e4 else f"{logit:.3g}" for logit in logits]
 
     def column(self, values: np.ndarray) -> list[Any]:
-        """From a value for each token: those of the candidates, then the sum of the rest."""
+        """A table's column from a value for each token: the candidates' values, then the rest's sum."""
         ids = [token.id for token in self.candidates]
         return values[ids].tolist() + [np.delete(values, ids).sum().item()] * (len(ids) < len(values))
 
@@ -163,9 +164,8 @@ def choice_from_logits(
     unset = {name: SamplingConfig.model_fields[name].default for name in _PENALTIES.values()}
     settings = [options.model_copy(update=unset) for options in settings]
     check_bias(settings[0].logit_bias, len(logits))
-    return _choice(
-        np.array(logits, np.float64), bias_and_penalties(settings[0], (), {}), settings, rows, draws
-    )
+    processors = bias_and_penalties(settings[0], (), {})
+    return _choice(np.array(logits, np.float64), processors, settings, rows, draws)
 
 
 def choice_after_prompt(
@@ -191,58 +191,33 @@ def choice_after_prompt(
     engine, window = model.engine, sequence.window
     with model.computing("Give a shorter prompt."):
         logits = engine.forward(engine.new_cache(1, len(window)), [Feed(0, 0, window)])
-        found = _likeliest(model, prompt, options, rows)
+        count, width = min(rows, _MOST_NGRAMS), options.joint_width or JOINT_WIDTH
+        ngrams = likeliest_ngrams(model, prompt, options.joint, count, width) if options.joint > 1 else []
 
     if options.presence_penalty or options.frequency_penalty:
         notes.info("The presence and frequency penalties count drawn tokens, so they change no first token.")
     chooser = TokenChooser(model.tokenizer, checkpoint.arch.vocab_size)
     choice = _choice(logits[0], chooser.processors(sequence), settings, rows, draws)
-    return replace(
-        choice,
-        model=model.name,
-        prompt=text,
-        candidates=[Token.of(model.tokenizer, token.id) for token in choice.candidates],
-        ngrams=[
-            Ngram(
-                [Token.of(model.tokenizer, token) for token in each.token_ids],
-                [*map(math.exp, each.logprobs)],
-            )
-            for each in found
-        ],
-    )
+    candidates = [Token.of(model.tokenizer, token.id) for token in choice.candidates]
+    return replace(choice, model=model.name, prompt=text, candidates=candidates, ngrams=ngrams)
 
 
-class NgramIds(NamedTuple):
-    token_ids: list[int]  # fewer than asked for, if the text ends within them
-    logprobs: list[float]  # of each, given those before it
-
-    @property
-    def logprob(self) -> float:
-        return sum(self.logprobs)
-
-
-def likeliest_ngrams(
-    decoder: Decoder, prompt: Prompt, length: int, count: int, width: int = JOINT_WIDTH
-) -> list[NgramIds]:
+def likeliest_ngrams(model: LoadedModel, prompt: Prompt, length: int, count: int, width: int) -> list[Ngram]:
     """The `count` likeliest n-grams of `length` tokens after the prompt, the best first.
 
     Only the `width` likeliest beginnings are followed at each place, or `count` if that is more.
     """
-    width = max(width, count)
-    (root,) = decoder.sequences([prompt], SamplingConfig(max_tokens=length))
-    slots = Slots(decoder.engine, width, root.capacity)
-    chooser = TokenChooser(decoder.checkpoint.tokenizer, decoder.engine.arch.vocab_size)
+    width, tokenizer = max(width, count), model.tokenizer
+    (root,) = model.decoder.sequences([prompt], SamplingConfig(max_tokens=length))
+    slots = Slots(model.engine, width, root.capacity)
+    chooser = TokenChooser(tokenizer, model.engine.arch.vocab_size)
     branches = [Branch(root)]
     for _ in range(length):
         branches = Continuations(branches, slots, chooser).best(width)
-    return [NgramIds(each.token_ids, each.logprobs) for each, _ in branches[:count]]
-
-
-def _likeliest(model: LoadedModel, prompt: Prompt, options: SamplingConfig, rows: int) -> list[NgramIds]:
-    if options.joint == 1:
-        return []
-    width = options.joint_width or JOINT_WIDTH
-    return likeliest_ngrams(model.decoder, prompt, options.joint, min(rows, _MOST_NGRAMS), width)
+    return [
+        Ngram([Token.of(tokenizer, token) for token in each.token_ids], [*map(math.exp, each.logprobs)])
+        for each, _ in branches[:count]
+    ]
 
 
 def _choice(
@@ -256,9 +231,8 @@ def _choice(
     scores = [("logits", "", logits)]
     for processor in processors:
         key = _PENALTIES.get(processor.name)
-        scores.append(
-            (processor.name, f"{getattr(settings[0], key):g}" if key else "", processor(scores[-1][2]))
-        )
+        setting = f"{getattr(settings[0], key):g}" if key else ""
+        scores.append((processor.name, setting, processor(scores[-1][2])))
     seed = secrets.randbelow(SEED_LIMIT) if settings[0].seed is None else settings[0].seed
     outcomes = []
     for options in settings:
@@ -278,9 +252,8 @@ def _stages(scores: list[tuple[str, str, np.ndarray]], options: SamplingConfig) 
         so_far[name] = value
         is_off = value == _OFF[name] and name != "temperature"
         if not (is_off and name == "min_p"):
-            steps.append(
-                (name, "off" if is_off else f"{value:g}", Sampler(**so_far).distribution(scores[-1][2]))
-            )
+            probabilities = Sampler(**so_far).distribution(scores[-1][2])
+            steps.append((name, "off" if is_off else f"{value:g}", probabilities))
     steps.append(("final", "", steps[-1][2]))
     return [Stage(*step, before[2]) for step, before in zip(steps, [steps[0], *steps], strict=False)]
 

@@ -26,7 +26,7 @@ class TokenLoss:
     size: int  # bytes of the text
     part_of: str  # the characters of which it has only some bytes
     bits: float | None  # -log2 of its probability; None for a first token that nothing predicts
-    likeliest: Token | None  # what the model expected most
+    likeliest: Token | None  # the token that the model expected most
 
     @property
     def probability(self) -> float | None:
@@ -98,20 +98,14 @@ def token_losses(
         raise InputError("There are no tokens in this text. Give some text, or - to read it from stdin.")
 
     with model.computing("Lower --context."):
-        found = list(_predictions(model.engine, parts, encoder.bos, options))
+        predicted = _predictions(model.engine, parts, encoder.bos, options)
+        found = [(bits, Token.of(tokenizer, likeliest)) for bits, likeliest in predicted]
     predictions = [*[(None, None)] * (len(ids) - len(found)), *found]
     pieces = [tokenizer.pieces[token] or b"" for token in ids]
+    split = _split_characters(pieces)
     losses = [
-        TokenLoss(
-            Token.of(tokenizer, token),
-            len(piece),
-            part_of,
-            bits,
-            None if likeliest is None else Token.of(tokenizer, likeliest),
-        )
-        for token, piece, part_of, (bits, likeliest) in zip(
-            ids, pieces, _split_characters(pieces), predictions, strict=True
-        )
+        TokenLoss(Token.of(tokenizer, token), len(piece), part_of, *prediction)
+        for token, piece, part_of, prediction in zip(ids, pieces, split, predictions, strict=True)
     ]
     return TokenLosses(model.name, losses)
 
@@ -119,7 +113,7 @@ def token_losses(
 def _predictions(
     engine: Engine, parts: list[Marked], bos: list[int], options: ScoringConfig
 ) -> Iterator[tuple[float, int]]:
-    """For each scored token: its loss in bits, and the likeliest token in its place."""
+    """Each scored token's loss in bits, and the likeliest token in its place."""
     context, stride = window_and_stride(engine, options)
     cache = engine.new_cache(1, min(context, sum(len(part.tokens) for part in parts)))
     for window in sliding_windows(parts, context, stride, bos):
@@ -134,7 +128,7 @@ def _predictions(
 
 
 def _split_characters(pieces: list[bytes]) -> Iterator[str]:
-    """For each piece, the characters that begin before it or end after it."""
+    """The characters that each piece shares with its neighbours, as it has only some of their bytes."""
     whole = b"".join(pieces)
 
     def is_inside(place: int) -> bool:

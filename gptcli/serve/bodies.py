@@ -106,7 +106,7 @@ class ResponseFormat(Body):
     @model_validator(mode="after")
     def _fits_type(self) -> Self:
         if (self.type == "json_schema") != (self.json_schema is not None):
-            raise ValueError('should have a json_schema if its type is "json_schema", and otherwise none')
+            raise ValueError('should have a JSON schema if its type is "json_schema", and otherwise none')
         return self
 
     @cached_property
@@ -243,13 +243,9 @@ class ChatBody(ConversationBody, ChoicesBody):
                 raise ApiError(400, "Give max_tokens or max_completion_tokens, not both.", param="max_tokens")
             self.max_tokens = self.max_completion_tokens
         if self.add_generation_prompt == self.continue_final_message:
-            raise _unsupported(
-                "add_generation_prompt", " It is false with continue_final_message, and else true."
-            )
+            raise _unsupported("add_generation_prompt", " Make it the opposite of continue_final_message.")
         if self.continue_final_message and self.messages[-1].tool_calls:
-            raise ApiError(
-                400, "A message with tool calls cannot be continued.", param="continue_final_message"
-            )
+            raise ApiError(400, "Tool calls cannot be continued.", param="continue_final_message")
         return self
 
     def conversation(self) -> list[dict[str, Any]]:

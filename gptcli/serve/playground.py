@@ -4,14 +4,15 @@ import asyncio
 import logging
 import secrets
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from gptcli.errors import notes
 from gptcli.generation.logits import TokenChooser, sampler_settings
@@ -46,19 +47,13 @@ class NextBody(SamplerBody):
     messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)] | None = None
     response_format: ResponseFormat | None = None
 
-    @model_validator(mode="after")
-    def _check_one_kind(self) -> Self:
-        if {"prompt", "messages"} <= self.model_fields_set:
-            raise ValueError("should have a prompt or messages, not both")
-        return self
-
 
 def routes(service: Service) -> APIRouter:
     router = APIRouter()
     next_token = CandidateLister(service)
     instance = secrets.token_hex(8)  # tells the page that the server was started again
     for url, path in FILES.items():
-        router.add_api_route(url, _file_handler(path), methods=["GET", "HEAD"])
+        router.add_route(url, partial(_static_file, path), methods=["GET"], name=path.name)
 
     @router.get("/playground/settings")
     async def settings() -> Response:
@@ -85,13 +80,8 @@ def routes(service: Service) -> APIRouter:
     return router
 
 
-def _file_handler(path: Path) -> Callable[[], Awaitable[Response]]:
-    content = path.read_bytes()
-
-    async def serve() -> Response:
-        return Response(content, headers=_HEADERS, media_type=_MEDIA_TYPES.get(path.suffix))
-
-    return serve
+async def _static_file(path: Path, request: Request) -> Response:
+    return Response(path.read_bytes(), headers=_HEADERS, media_type=_MEDIA_TYPES.get(path.suffix))
 
 
 class CandidateLister:
@@ -118,7 +108,7 @@ class CandidateLister:
         """The sequence that the request would begin, and the notes about its prompt."""
         service = self._service
         with _NOTES.caught() as logged:
-            if body.messages is not None:
+            if body.messages is not None:  # a chat refuses a prompt beside them
                 given = body.model_dump(exclude_unset=True, by_alias=True)
                 (sequence,), _ = service.for_chat(validated(given | {"max_tokens": 1}, ChatBody))
                 return sequence, logged

@@ -111,22 +111,18 @@ class CompletionReply(Reply):
     def _parts(self, events: list[Event]) -> Iterator[ChoicePart]:
         for event in events:
             index, prompt = event.sequence.index, event.sequence.prompt
-            if isinstance(event, PromptScores):
+            if event.sequence in self._to_echo:
                 self._to_echo.remove(event.sequence)
-                first = prompt.tokens[0]  # nothing predicts it
-                entries = [(self._names.name(first), None, None, self._offsets[index].advance(first))]
-                yield ChoicePart(
-                    index,
-                    _content(prompt.text),
-                    entries + [self._entry(index, each) for each in event.tokens],
-                )
-            elif event.sequence in self._to_echo:
-                self._to_echo.remove(event.sequence)
-                yield ChoicePart(index, _content(prompt.text))
+                part = ChoicePart(index, _content(prompt.text))
+                if isinstance(event, PromptScores):
+                    first = prompt.tokens[0]  # nothing predicts it
+                    offset = self._offsets[index].advance(first)
+                    part.logprobs = [(self._names.name(first), None, None, offset)]
+                    part.logprobs += (self._entry(index, each) for each in event.tokens)
+                yield part
             if isinstance(event, TokenDrawn):
-                yield ChoicePart(
-                    index, _content(event.text), [self._entry(index, event)] if self._with_logprobs else []
-                )
+                entries = [self._entry(index, event)] if self._with_logprobs else []
+                yield ChoicePart(index, _content(event.text), entries)
             elif isinstance(event, Finished):
                 yield _ending(event)
 
@@ -165,9 +161,8 @@ class ChatReply(Reply):
             parser = self._parsers[event.sequence.index]
             if isinstance(event, TokenDrawn):
                 was_reasoning = parser.is_reasoning
-                part = ChoicePart(
-                    event.sequence.index, parser.push(event.text + self._tags.get(event.id, ""))
-                )
+                deltas = parser.push(event.text + self._tags.get(event.id, ""))
+                part = ChoicePart(event.sequence.index, deltas)
                 self._reasoning_tokens += was_reasoning or parser.is_reasoning
                 if self._with_logprobs and event.id not in event.sequence.prompt.end_ids:
                     top = [self._entry(*other) for other in event.top]
@@ -204,11 +199,8 @@ class ChatReply(Reply):
         count = self._calls.get(part.index, 0)
         for kind, text in part.deltas:
             if kind == "call":
-                calls[count] = {
-                    "id": call_id(),
-                    "type": "function",
-                    "function": {"name": text, "arguments": ""},
-                }
+                function = {"name": text, "arguments": ""}
+                calls[count] = {"id": call_id(), "type": "function", "function": function}
                 count += 1
             elif kind == "arguments":
                 calls.setdefault(count - 1, {"function": {"arguments": ""}})["function"]["arguments"] += text

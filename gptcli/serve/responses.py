@@ -5,13 +5,13 @@ import re
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from gptcli.generation.events import Event
 from gptcli.serve.answers import Delta
 from gptcli.serve.bodies import ChatBody, validated
 from gptcli.serve.errors import ApiError, to_json
+from gptcli.serve.fields import without_nulls
 from gptcli.serve.replies import ChatReply, ChoicePart, Json, call_id
 from gptcli.serve.responses_body import ResponsesBody
 from gptcli.serve.service import Service
@@ -29,8 +29,10 @@ class ResponseReply(ChatReply):
     id_prefix = "resp_"
 
     def __init__(self, service: Service, body: ResponsesBody) -> None:
-        with _renaming_params():
+        try:
             super().__init__(service, validated(body.as_chat(), ChatBody))
+        except ApiError as error:
+            raise _renamed(error) from None
         self._numbers = itertools.count()
         self._items: list[Json] = []
         self._logprobs: list[Json] = []  # of tokens whose text is still held back
@@ -46,7 +48,7 @@ class ResponseReply(ChatReply):
             "temperature": options.temperature,
             "top_p": options.top_p,
             "metadata": body.metadata or {},
-            "text": {"format": {"type": "text"}} | body.text.model_dump(by_alias=True, exclude_none=True),
+            "text": {"format": without_nulls(body.text.format or {"type": "text"})},
             "store": False,
             "truncation": "disabled",
             **dict.fromkeys(("completed_at", "error", "incomplete_details", "previous_response_id", "usage")),
@@ -68,10 +70,8 @@ class ResponseReply(ChatReply):
 
     def failure(self, error: ApiError) -> str:
         details = {"code": "server_error", "message": str(error)}
-        failed = self._response | {"status": "failed", "error": details}
-        return self._frame("error", details | {"param": None}) + self._frame(
-            "response.failed", {"response": failed}
-        )
+        failed = {"response": self._response | {"status": "failed", "error": details}}
+        return self._frame("error", details | {"param": None}) + self._frame("response.failed", failed)
 
     def _frame(self, name: str, fields: Json) -> str:
         event = {"type": name, "sequence_number": next(self._numbers)} | fields
@@ -145,16 +145,14 @@ class ResponseReply(ChatReply):
         is_whole = self._parsers[0].has_whole_calls if is_call else status == "completed"
         yield from self._close("completed" if is_whole else "incomplete")
         counts = self._usage()
-        ending: Json = {
-            "status": status,
-            "usage": {
-                "input_tokens": counts["prompt_tokens"],
-                "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
-                "output_tokens": counts["completion_tokens"],
-                "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
-                "total_tokens": counts["total_tokens"],
-            },
+        usage = {
+            "input_tokens": counts["prompt_tokens"],
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "output_tokens": counts["completion_tokens"],
+            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+            "total_tokens": counts["total_tokens"],
         }
+        ending: Json = {"status": status, "usage": usage}
         if status == "completed":
             ending["completed_at"] = int(time.time())
         else:
@@ -167,16 +165,12 @@ class ResponseReply(ChatReply):
         return place | ({"content_index": 0} if "content" in item else {})
 
 
-@contextmanager
-def _renaming_params() -> Iterator[None]:
-    """Rename the parameter in an error from the chat API's name to the Responses API's."""
-    try:
-        yield
-    except ApiError as error:
-        param = theirs = error.details["param"]
-        if param is None:
-            raise
-        for pattern, own in _PARAM_NAMES.items():
-            param = re.sub(f"^{pattern}", own, param)
-        message = re.sub(rf"^{re.escape(theirs or '')}(?= )", lambda _: param, str(error))
-        raise ApiError(error.status, message, param=param, code=error.details["code"]) from error
+def _renamed(error: ApiError) -> ApiError:
+    """The error, with its parameter renamed from the chat API's name to the Responses API's."""
+    param = theirs = error.details["param"] or ""
+    if not param:
+        return error
+    for pattern, own in _PARAM_NAMES.items():
+        param = re.sub(f"^{pattern}", own, param)
+    message = re.sub(rf"^{re.escape(theirs)}(?= )", lambda _: param, str(error))
+    return ApiError(error.status, message, param=param, code=error.details["code"])

@@ -21,12 +21,12 @@ _REQUIRED_FIELDS = {
 Content = Annotated[Text, BeforeValidator(partial(joined, kinds=_TEXT_PARTS))]
 
 
-def stateless(param: str | None, status: int = 400) -> ApiError:
+def _stateless(param: str) -> ApiError:
     message = (
-        f"This server stores nothing, so it cannot honour {param or 'this request'}. "
+        f"This server stores nothing, so it cannot honour {param}. "
         "Send the whole conversation as input, with the output items of each earlier response."
     )
-    return ApiError(status, message, param=param, code="unsupported_parameter")
+    return ApiError(400, message, param=param, code="unsupported_parameter")
 
 
 class InputItem(Body):
@@ -47,7 +47,7 @@ class InputItem(Body):
     @classmethod
     def _no_reference(cls, fields: Any) -> Any:
         if isinstance(fields, dict) and (fields.get("type") == "item_reference" or list(fields) == ["id"]):
-            raise stateless("input")
+            raise _stateless("input")
         return fields
 
     @model_validator(mode="after")
@@ -58,24 +58,10 @@ class InputItem(Body):
         return self
 
 
-class TextFormat(Body):
-    type: Literal["text", "json_object", "json_schema"]
-    name: str | None = None
-    description: str | None = None
-    strict: bool | None = None
-    definition: JsonObject | None = Field(None, alias="schema")
-
-    @model_validator(mode="after")
-    def _fits_type(self) -> Self:
-        if (self.type == "json_schema") != (self.definition is not None):
-            raise ValueError('should have a schema if its type is "json_schema", and otherwise none')
-        return self
-
-
 class TextOptions(Body):
     ignored = ("verbosity",)
 
-    format: TextFormat | None = None
+    format: JsonObject | None = None  # checked as the chat's response_format
 
 
 class Reasoning(Body):
@@ -101,7 +87,7 @@ class ResponsesBody(ConversationBody):
     def _needs_no_state(cls, fields: dict[str, Any]) -> dict[str, Any]:
         for name in ("previous_response_id", "conversation", "prompt", "background", "store"):
             if fields.get(name):
-                raise stateless(name)
+                raise _stateless(name)
         return fields
 
     @field_validator("input", mode="before")
@@ -111,12 +97,12 @@ class ResponsesBody(ConversationBody):
 
     def as_chat(self) -> dict[str, Any]:
         """The body of the same request to /v1/chat/completions."""
-        fields = {
-            name: getattr(self, name) for name in self.model_fields_set & set(ConversationBody.model_fields)
-        }
+        shared = self.model_fields_set & set(ConversationBody.model_fields)
+        fields = {name: getattr(self, name) for name in shared}
         if form := self.text.format:
-            schema = None if form.definition is None else {"schema": form.definition, "strict": form.strict}
-            fields["response_format"] = {"type": form.type, "json_schema": schema}
+            named = {key: form[key] for key in form if key != "type"}
+            schema = None if form.get("schema") is None else named
+            fields["response_format"] = {"type": form.get("type"), "json_schema": schema}
         return fields | {
             "messages": self._messages(),
             "tools": [

@@ -6,37 +6,26 @@ from collections.abc import Callable
 from types import FrameType
 
 import uvicorn
+from starlette.types import ASGIApp
 
-from gptcli.serve.address import address_of
-from gptcli.serve.app import create_app
-from gptcli.serve.service import Service
+from gptcli.serve.worker import Worker
 
 
 class Server(uvicorn.Server):
     """`run([listener])` serves until a signal comes, and raises that again unless it was ignored."""
 
-    def __init__(
-        self,
-        service: Service,
-        listener: socket.socket,
-        *,
-        host: str,
-        api_key: str | None,
-        on_ready: Callable[[], object],
-    ) -> None:
-        app = create_app(service, local_name=host if address_of(listener).is_local else None, api_key=api_key)
-        super().__init__(
-            uvicorn.Config(
-                app,
-                lifespan="off",
-                ws="none",
-                log_config=None,
-                access_log=False,
-                proxy_headers=False,
-                server_header=False,
-            )
+    def __init__(self, app: ASGIApp, worker: Worker, on_ready: Callable[[], object]) -> None:
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
         )
-        self._worker = service.worker
+        super().__init__(config)
+        self._worker = worker
         self._on_ready = on_ready
         self.signal = 0
 

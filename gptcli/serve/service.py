@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 from functools import partial
 from pathlib import PurePath
-from typing import TYPE_CHECKING
+from typing import Any
 
 from gptcli import runtime
 from gptcli.api.loaded import LoadedModel
@@ -21,9 +21,6 @@ from gptcli.serve.errors import ApiError, blaming
 from gptcli.serve.grammar import AnswerForm
 from gptcli.serve.limits import Limits
 from gptcli.serve.worker import Worker
-
-if TYPE_CHECKING:
-    from gptcli.generation.constraints import Grammar
 
 _MOST_DEFAULT_SLOTS = 16
 
@@ -66,7 +63,7 @@ class Service:
         self._control_tokens = control_tokens
         self.limits = limits
         self.defaults = defaults.model_copy(update={"chat": False, "system": None})
-        self.created = int(time.time())
+        self._created = int(time.time())
         self.capacity = min(model.engine.arch.context, limits.context)
         self.names = TokenNames(model.decoder.spelling)
         self.system = defaults.system
@@ -84,6 +81,9 @@ class Service:
         """The model's name or, with an adapter, the adapter's."""
         return self.model.trained_as
 
+    def card(self) -> dict[str, Any]:
+        return {"id": self.name, "object": "model", "created": self._created, "owned_by": "gptcli"}
+
     def check_name(self, name: str | None) -> None:
         """Refuse a request for another model. The last part of this model's path counts as its name too."""
         if name not in (None, self.name, PurePath(self.name).name):
@@ -98,7 +98,8 @@ class Service:
         prompts = [self.prompt(prompt, options) for prompt in body.prompt]
         with blaming("response_format"):
             grammar = self.model.decoder.grammar(options)
-        return self._sequences(prompts, "prompt", options, grammar, body.logprobs or 0, score_prompt)
+        scoring = {"alternatives": body.logprobs or 0, "score_prompt": score_prompt}
+        return self._sequences(prompts, "prompt", options, grammar=grammar, **scoring)
 
     def for_chat(self, body: ChatBody) -> tuple[list[Sequence], AnswerForm]:
         options = self._options(body, 1)
@@ -112,7 +113,8 @@ class Service:
         if not form.is_free:
             with blaming("tools" if form.tools else "response_format"):
                 grammar = self.model.decoder.compiler.compile(form.lark(), "The form of the answer")
-        return self._sequences([prompt], "messages", options, grammar, body.top_logprobs, False), form
+        top = body.top_logprobs
+        return self._sequences([prompt], "messages", options, grammar=grammar, alternatives=top), form
 
     def prompt(self, given: str | list[int], options: SamplingConfig) -> Prompt:
         """A prompt from text or from token ids. Ids are taken as they are, with no BOS and no healing."""
@@ -163,13 +165,7 @@ class Service:
         return options.model_copy(update={"max_tokens": min(wanted, max(longest, 1))})
 
     def _sequences(
-        self,
-        prompts: list[Prompt],
-        param: str,
-        options: SamplingConfig,
-        grammar: "Grammar | None",
-        alternatives: int,
-        score: bool,
+        self, prompts: list[Prompt], param: str, options: SamplingConfig, **settings: Any
     ) -> list[Sequence]:
         options = self._bounded(prompts, options, param)
         total = options.num_samples * sum(len(prompt.tokens) + options.max_tokens for prompt in prompts)
@@ -184,11 +180,7 @@ class Service:
             self.worker.submit_call(partial(decoder.weigh, each)).result() if each.splits else each
             for each in prompts
         ]
-        return list(
-            decoder.sequences(
-                prompts, options, alternatives=alternatives, score_prompt=score, grammar=grammar
-            )
-        )
+        return list(decoder.sequences(prompts, options, **settings))
 
     def _fitting_slots(self) -> int:
         """The number of slots whose KV caches, when full, take a quarter of the memory."""

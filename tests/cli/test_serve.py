@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from gptcli.serve.address import listen
 from tests.rigged import saved
 
 pytest.importorskip("fastapi", reason="the extra `serve` is not installed")
@@ -38,6 +39,7 @@ def test_it_serves_what_generate_writes_until_a_signal(cli, monkeypatch, number)
         assert bound == {"url": bound["url"], "host": "127.0.0.1", "port": bound["port"], "model": "model"}
         assert http.get("/v1/models").status_code == 401
         http.headers["authorization"] = "Bearer sesame"
+        assert http.get("/v1/models", headers={"host": "example.test"}).status_code == 403
         (choice,) = http.post("/v1/completions", json={"prompt": "The"}).json()["choices"]
         assert choice["text"] == cli("generate", "The", *settings, "--json").json["text"]
 
@@ -70,6 +72,13 @@ main()
         process.terminate()
         assert (process.wait(timeout=30), process.stderr.read()) == (143, "")
         assert reply.result().status_code == 503
+
+
+def test_connections_send_small_writes_without_delay():
+    with listen("127.0.0.1", 0) as listener, socket.create_connection(listener.getsockname()):
+        connection, _ = listener.accept()
+        with connection:
+            assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
 def test_a_port_in_use_is_refused_before_the_model_is_looked_for(cli):

@@ -157,10 +157,14 @@ def test_a_joint_sample_repeats_from_its_seed():
 def test_the_likeliest_trigrams_equal_brute_force(placement):
     checkpoint = few_tokens()
     prompt = text_prompt("ab", checkpoint, SamplingConfig())
-    found = likeliest_ngrams(loaded(checkpoint, **placement)._loaded.decoder, prompt, 3, 6, width=25)
+    found = likeliest_ngrams(loaded(checkpoint, **placement)._loaded, prompt, 3, 6, width=25)
     texts = every_text(checkpoint, prompt.tokens, 3, TOKENIZER.stop_ids)
-    assert [tuple(ngram.token_ids) for ngram in found] == sorted(texts, key=texts.get, reverse=True)[:6]
-    assert [ngram.logprob for ngram in found] == pytest.approx(sorted(texts.values())[:-7:-1], abs=1e-3)
+    assert [tuple(token.id for token in ngram.tokens) for ngram in found] == sorted(
+        texts, key=texts.get, reverse=True
+    )[:6]
+    assert [math.log(ngram.probability) for ngram in found] == pytest.approx(
+        sorted(texts.values())[:-7:-1], abs=1e-3
+    )
 
 
 @pytest.mark.parametrize("search", [{"joint": 2}, {"beams": 2}])

@@ -1,13 +1,13 @@
 import pytest
 
-from gptcli.inspect.history import Sample
+from gptcli.inspect.history import LoggedSample
 from gptcli.inspect.memorisation import mark_copies
 
 TEXT = "one two three four five six seven eight nine ten eleven twelve"
 
 
 def marked(text, pieces, **options):
-    sample = Sample(1, text)
+    sample = LoggedSample(1, text)
     mark_copies([sample], pieces, **options)
     assert "".join(part for part, _ in sample.stretches) == text
     return [part for part, copied in sample.stretches if copied], sample.copied

@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 import torch
 
-from gptcli.inspect.model_summary import summarise_model
+from gptcli.inspect.model_summary import ModelSummary
 from gptcli.model.architecture import FAMILIES
 from gptcli.model.future import FutureHeads
 from gptcli.quantization.quantize import quantize_checkpoint
@@ -17,7 +17,7 @@ def counts(found):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_parts_add_up_to_the_module(family):
     checkpoint = tiny_checkpoint(family)
-    found, module = summarise_model(checkpoint), checkpoint.build_module()
+    found, module = ModelSummary(checkpoint), checkpoint.build_module()
     assert found.parameters == sum(weight.numel() for weight in module.parameters())
     assert counts(found)["MLP"] == 2 * sum(weight.numel() for weight in module.blocks[0].mlp.parameters())
     assert counts(found)["head"] == (0 if family == "gpt2" else 320 * 32)
@@ -26,8 +26,8 @@ def test_the_parts_add_up_to_the_module(family):
 
 def test_memory_is_what_quantising_and_the_cache_really_take():
     checkpoint = tiny_checkpoint(layers=4)
-    plain = summarise_model(checkpoint)
-    int8, int4 = (summarise_model(quantize_checkpoint(checkpoint, kind)) for kind in ("int8", "int4"))
+    plain = ModelSummary(checkpoint)
+    int8, int4 = (ModelSummary(quantize_checkpoint(checkpoint, kind)) for kind in ("int8", "int4"))
     assert counts(plain) == counts(int8) == counts(int4)
     assert (int8.stored_as, int8.stored_bytes) == ("int8", plain.weight_bytes["int8"])
     assert int4.stored_bytes == pytest.approx(plain.weight_bytes["int4"], rel=0.02)  # one layer
@@ -39,10 +39,10 @@ def test_memory_is_what_quantising_and_the_cache_really_take():
 def test_future_token_heads_are_a_part_of_their_own():
     checkpoint = tiny_checkpoint()
     future = FutureHeads(checkpoint.arch, 2)
-    found = summarise_model(dataclasses.replace(checkpoint, future=future.state_dict()))
+    found = ModelSummary(dataclasses.replace(checkpoint, future=future.state_dict()))
     size = sum(tensor.numel() for tensor in future.parameters())
-    assert counts(found) == counts(summarise_model(checkpoint)) | {"future-token heads": size}
-    assert found.parameters == summarise_model(checkpoint).parameters
+    assert counts(found) == counts(ModelSummary(checkpoint)) | {"future-token heads": size}
+    assert found.parameters == ModelSummary(checkpoint).parameters
     assert sum(map(found.share, found.parts)) == pytest.approx(1)
     assert found.stored_bytes == found.weight_bytes["f32"]
     assert dict(found.memory)["future-token heads"] >= 4 * size
@@ -55,6 +55,6 @@ def test_the_picture_is_what_the_model_adds_or_turns_by(family):
     module, tokens = checkpoint.build_module(), torch.zeros(1, 32, dtype=torch.int64)
     embedded, rotation = module.embed(tokens, torch.arange(32)[None])
     used = embedded - module.embedding(tokens) if rotation is None else torch.cat(rotation, dim=-1)[:, :, 0]
-    picture = summarise_model(checkpoint).positions
+    picture = ModelSummary(checkpoint).positions
     torch.testing.assert_close(picture.values, used[0].T)
     torch.testing.assert_close(picture.similarity.diagonal(), torch.ones(32))

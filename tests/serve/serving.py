@@ -15,7 +15,8 @@ from tests.rigged import loaded
 pytest.importorskip("fastapi", reason="the extra `serve` is not installed")
 httpx = pytest.importorskip("httpx")
 
-from gptcli.serve.address import address_of, listen  # noqa: E402
+from gptcli.serve.address import listen  # noqa: E402
+from gptcli.serve.app import create_app  # noqa: E402
 from gptcli.serve.limits import Limits  # noqa: E402
 from gptcli.serve.server import Server  # noqa: E402
 from gptcli.serve.service import Service  # noqa: E402
@@ -23,7 +24,7 @@ from gptcli.serve.service import Service  # noqa: E402
 
 class Served:
     def __init__(self, model, address, http):
-        self.model, self.address, self.url, self.http = model, address, address.url, http
+        self.model, self.address, self.url, self.http = model, address, str(http.base_url), http
         self._clients = {}
 
     def post(self, path="/v1/completions", headers=None, **body):
@@ -85,14 +86,16 @@ def serving(checkpoint=None, *, model=None, api_key=None, limits=None, port=0, *
     service = Service(model._loaded, options, Limits(**limits or {}))
     ready = threading.Event()
     with listen("127.0.0.1", port) as listener:
-        address = address_of(listener)
+        address = listener.getsockname()
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 15)  # so that little fills it
-        server = Server(service, listener, host="127.0.0.1", api_key=api_key, on_ready=ready.set)
+        app = create_app(service, local_name="127.0.0.1", api_key=api_key)
+        server = Server(app, service.worker, ready.set)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
             assert ready.wait(60)
-            with httpx.Client(base_url=address.url, timeout=60, trust_env=False, verify=False) as http:
+            url = f"http://127.0.0.1:{address[1]}"
+            with httpx.Client(base_url=url, timeout=60, trust_env=False, verify=False) as http:
                 yield Served(model, address, http)
         finally:
             server.should_exit = True

@@ -173,7 +173,7 @@ def test_what_needs_state_is_refused_as_that(server, fields, param):
 
 
 def test_no_response_can_be_fetched(server):
-    with pytest.raises(openai.NotFoundError, match="stores nothing"):
+    with pytest.raises(openai.NotFoundError, match="GET /v1/responses/resp_"):
         server.client().responses.retrieve(server.complete(PATH, input="a", store=False)["id"])
 
 

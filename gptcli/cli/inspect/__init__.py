@@ -1,7 +1,9 @@
 """`gptcli inspect`: a file for each subcommand, with its options and its printing."""
 
+from typer import Typer
+
 from gptcli.cli.inspect import attention, data, model, run, sampling, tokens
-from gptcli.cli.parsing import App
+from gptcli.cli.parsing import Command
 
 _HELP = """See inside a model, a run or a dataset.
 
@@ -15,6 +17,6 @@ Examples:
   gptcli inspect data chats.jsonl -m runs/bard
 """
 
-app = App(help=_HELP, no_args_is_help=True, rich_markup_mode=None)
+app = Typer(help=_HELP, no_args_is_help=True, rich_markup_mode=None)
 for command in (sampling.sampling, attention.attention, model.model, tokens.tokens, run.run, data.data):
-    app.command()(command)
+    app.command(cls=Command)(command)

@@ -43,7 +43,7 @@ def model(flags: Flags, out: Out = None) -> None:
 
     from gptcli import runtime
     from gptcli.checkpoint.locating import load_model, name_or_newest
-    from gptcli.inspect.model_summary import summarise_model
+    from gptcli.inspect.model_summary import ModelSummary
     from gptcli.quantization.quantize_key import check_calibration
     from gptcli.quantization.quantized_cache import quantize_once
 
@@ -54,7 +54,7 @@ def model(flags: Flags, out: Out = None) -> None:
     with runtime.torch_threads(threads):
         if settings.quantize is not None:
             checkpoint = quantize_once(checkpoint, settings.quantize, threads, settings.calibration)
-        deliver("model", summarise_model(checkpoint), _show, out, flags.as_json)
+        deliver("model", ModelSummary(checkpoint), _show, out, flags.as_json)
 
 
 def _show(found: "ModelSummary") -> None:

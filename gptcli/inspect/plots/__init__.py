@@ -32,7 +32,7 @@ _STYLE: Any = {
 }
 
 
-def draw(subject: str, findings: Any, path: Path, kind: str, warnings: Sequence[str] = ()) -> None:
+def draw(subject: str, findings: Any, path: Path, kind: str, warnings: Sequence[str]) -> None:
     with matplotlib.style.context(["default", _STYLE]):  # whatever the user's matplotlibrc says
         figure = importlib.import_module(f"{__name__}.{subject}").plot(findings)
         if warnings:

@@ -1,4 +1,4 @@
-"""Heat maps: every head that was asked for, or the three steps of one."""
+"""The plot of attention: a heat map for each head, or the three steps of one head."""
 
 import math
 from typing import Any
@@ -53,7 +53,7 @@ def _steps(maps: AttentionMaps) -> Figure:
 
 
 def _overview(maps: AttentionMaps) -> Figure:
-    """One image holds all the maps, since matplotlib is slow with hundreds of axes."""
+    """Draw all the maps as one image, since matplotlib is slow with hundreds of axes."""
     count, pairs = len(maps.tokens), [(layer, head) for layer in maps.layers for head in maps.heads]
     is_grid = len(maps.layers) > 1 and len(maps.heads) > 1
     columns = len(maps.heads) if is_grid else min(len(pairs), 4)
@@ -77,7 +77,7 @@ def _overview(maps: AttentionMaps) -> Figure:
 
 
 def _label(axes: Axes, maps: AttentionMaps, side: float, tops: list[int], lefts: list[int]) -> None:
-    """Every token, or every few where the labels would overlap."""
+    """Label the axes with every token, or with every few where the labels would overlap."""
     places = range(0, len(maps.tokens), math.ceil(len(maps.tokens) * _LABEL_INCHES / side - 1e-6))
     labels = [drawable(shortened(maps.tokens[place].label, 13)) for place in places]
     axes.set_yticks([top + place for top in tops for place in places], labels * len(tops))

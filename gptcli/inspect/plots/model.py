@@ -1,4 +1,4 @@
-"""Parameters by part, memory, and the position encoding."""
+"""The plot of a model summary: parameters by part, memory, and the position encoding."""
 
 import textwrap
 

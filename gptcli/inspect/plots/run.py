@@ -1,4 +1,4 @@
-"""The charts of a report, without its samples and its config."""
+"""The plot of a run's report: its charts, without the samples and the config."""
 
 import math
 import textwrap

@@ -1,4 +1,4 @@
-"""Bars for the candidates: a panel for each stage, or for each temperature."""
+"""The plot of the sampler's stages: the candidates as bars, in a panel for each stage or temperature."""
 
 import numpy as np
 from matplotlib.axes import Axes

@@ -1,4 +1,4 @@
-"""A bar for each token's loss, in rows that read like lines of text."""
+"""The plot of per-token loss: a bar for each token, in rows that read like lines of text."""
 
 from matplotlib.figure import Figure
 
