@@ -4,7 +4,6 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from gptcli.checkpoint.contents import Checkpoint
-from gptcli.errors import InputError
 from gptcli.tokenizer.base import END_OF_TEXT, Tokenizer
 from gptcli.tokenizer.bpe import BpeTokenizer, spell
 from gptcli.tokenizer.characters import CharTokenizer
@@ -19,12 +18,8 @@ _GPT2_SPLIT_KINDS = ("r50k_base", "p50k_base")
 def as_hub_tokenizer(tokenizer: Tokenizer) -> HubTokenizer:
     if isinstance(tokenizer, HubTokenizer):
         return tokenizer
-    if isinstance(tokenizer, BpeTokenizer):
-        backend = _bpe_backend(tokenizer)
-    elif isinstance(tokenizer, CharTokenizer):
-        backend = _char_backend(tokenizer)
-    else:
-        raise InputError(f"Other programs have no {tokenizer.kind} tokenizer. Use --format gptcli.")
+    assert isinstance(tokenizer, BpeTokenizer | CharTokenizer)
+    backend = _bpe_backend(tokenizer) if isinstance(tokenizer, BpeTokenizer) else _char_backend(tokenizer)
     return HubTokenizer(backend.to_str(), {"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT})
 
 

@@ -174,10 +174,8 @@ def _tokens_per_byte(folder: RunFolder) -> float:
 
 def read_history(path: Path) -> History:
     folder = RunFolder(path)
-    if folder.was_begun():
-        raise InputError(f"{path} is a run that is only starting, or that was stopped at its start.")
     if not folder.exists():
-        raise InputError(f"{path} is not a run: it has no run.json. Name a folder that `gptcli train` made.")
+        raise InputError(f"{path} is not a run: it has no run.json, which `gptcli train` writes first.")
     record = folder.read_record()
     metrics = list(_records(folder.metrics, _is_metric))
     steps = _columns([line for line in metrics if "train_loss" in line], _STEP_FIELDS)

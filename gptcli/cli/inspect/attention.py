@@ -5,18 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from gptcli.cli import options
 from gptcli.cli.inspect.output import Out, deliver
-from gptcli.cli.inspect.tables import (
-    BLUE,
-    BOLD,
-    DIM,
-    Styled,
-    bar,
-    columns,
-    headings,
-    shade,
-    show,
-    table,
-)
+from gptcli.cli.inspect.tables import BLUE, BOLD, DIM, Styled, bar, columns, headings, shade, show, table
 from gptcli.cli.options import Flags, argument, config_flags, option
 from gptcli.errors import InputError
 from gptcli.inspect.labels import percent, shortened

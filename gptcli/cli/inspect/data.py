@@ -3,19 +3,12 @@
 import sys
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from gptcli.cli import options, terminal
 from gptcli.cli.inspect.output import checked, deliver
-from gptcli.cli.inspect.tables import (
-    BOLD,
-    DIM,
-    GREEN,
-    Styled,
-    show,
-    table,
-)
-from gptcli.cli.options import argument, option
+from gptcli.cli.inspect.tables import BOLD, DIM, GREEN, Styled, show, table
+from gptcli.cli.options import argument, gather_config, option
 from gptcli.errors import InputError, notes
 
 if TYPE_CHECKING:
@@ -46,8 +39,8 @@ def data(
       gptcli inspect data faq.csv --set data.prompt_field=Q --set data.answer_field=A
       gptcli inspect data pairs.jsonl -m runs/tuned --out pairs.html
     """
-    sections: dict[str, Any] = {"data": {"path": paths, "val": val}, "model": {"context": context}}
-    config = options.gather_config(flags.config_file, flags.assignments, train=flags.keys, **sections)
+    source, window = {"path": paths, "val": val}, {"context": context}
+    config = gather_config(flags.config_file, flags.assignments, data=source, model=window, train=flags.keys)
     if not config.data.path:
         raise InputError("Name the data to look at, as in: gptcli inspect data chats.jsonl")
     if out is not None and out.suffix.lower() != ".html":

@@ -4,14 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from gptcli.cli.inspect.output import Out, deliver
-from gptcli.cli.inspect.tables import (
-    BLUE,
-    BOLD,
-    Styled,
-    headings,
-    show,
-    table,
-)
+from gptcli.cli.inspect.tables import BLUE, BOLD, Styled, headings, show, table
 from gptcli.cli.meter import Meter
 from gptcli.cli.options import Flags, argument, config_flags, option
 from gptcli.errors import InputError, notes

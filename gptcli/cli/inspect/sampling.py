@@ -8,18 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from gptcli.cli import options
 from gptcli.cli.inspect.output import Out, deliver
-from gptcli.cli.inspect.tables import (
-    BOLD,
-    DIM,
-    GREEN,
-    YELLOW,
-    Styled,
-    bar,
-    columns,
-    headings,
-    show,
-    table,
-)
+from gptcli.cli.inspect.tables import BOLD, DIM, GREEN, YELLOW, Styled, bar, columns, headings, show, table
 from gptcli.cli.options import Flags, config_flags, option, valued
 from gptcli.errors import InputError
 from gptcli.inspect.labels import percent
@@ -27,7 +16,6 @@ from gptcli.inspect.labels import percent
 if TYPE_CHECKING:
     from gptcli.inspect.stages import NextToken, Outcome, Stage
 
-_MOST_TEMPERATURES = 12
 _MOST_DRAWS = 100_000  # each is a pass over the vocabulary
 # The flags that --logits can go with. The others need a prompt or a model.
 _WITH_LOGITS = ("top_k", "top_p", "min_p", "logit_bias", "seed", "engine", "device", "threads")
@@ -70,8 +58,6 @@ def sampling(
       gptcli inspect sampling --logits 0.49,2.15,1.03 --top-k 2 --json
     """
     temperatures = [part.strip() for text in temperature or () for part in text.split(",")]
-    if len(temperatures) > _MOST_TEMPERATURES:
-        raise InputError(f"--temperature: at most {_MOST_TEMPERATURES} can stand side by side.")
     config = flags.config("generate", prompt=prompt)
     settings = [
         config.generate.model_copy(update={"temperature": checked.generate.temperature})

@@ -4,16 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from gptcli.cli import options
 from gptcli.cli.inspect.output import Out, deliver
-from gptcli.cli.inspect.tables import (
-    DIM,
-    YELLOW,
-    Styled,
-    bar,
-    headings,
-    show,
-    table,
-)
-from gptcli.cli.options import Flags, argument, config_flags
+from gptcli.cli.inspect.tables import DIM, YELLOW, Styled, bar, headings, show, table
+from gptcli.cli.options import Flags, argument, config_flags, gather_config
 from gptcli.errors import InputError
 from gptcli.inspect.labels import percent
 
@@ -35,9 +27,7 @@ def tokens(
       gptcli inspect tokens "naïve 你好" -m openai-community/gpt2 --json
       cat sonnet.txt | gptcli inspect tokens - --out sonnet.html
     """
-    config = options.gather_config(
-        flags.config_file, flags.assignments, eval=flags.keys, generate={"prompt": text}
-    )
+    config = gather_config(flags.config_file, flags.assignments, eval=flags.keys, generate={"prompt": text})
     if not (text := options.prompt_text(text, config)):
         raise InputError('Give some text to split, as in: gptcli inspect tokens "A rose by any other name"')
 
