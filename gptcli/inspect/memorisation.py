@@ -6,9 +6,11 @@ line is a document, on a line that is one of them. The samples are indexed and t
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from gptcli.data.corpus import Corpus, find_corpus
+from gptcli.data.corpus.resplitting import restore_split
 from gptcli.errors import GptcliError, notes
 from gptcli.inspect.history import History, LoggedSample
 
@@ -27,12 +29,13 @@ ProgressListener = Callable[[float], object]  # called with the share of a text 
 def measure_memorisation(
     histories: list[History], on_progress: ProgressListener = lambda share: None
 ) -> None:
-    """Mark the copied words in each run's samples. Runs on the same text share one pass over it."""
-    by_text: dict[str, list[History]] = {}
+    """Mark the copied words in each run's samples. Runs with the same split share one pass over it."""
+    by_text: dict[object, list[History]] = {}
     for history in histories:
         history.why_unmeasured = "there are no samples yet."
         if history.samples:
-            by_text.setdefault(history.record.data_fingerprint, []).append(history)
+            split = history.record.data_fingerprint, history.record.validation_sha256
+            by_text.setdefault(split, []).append(history)
     for group in by_text.values():
         corpus = next(filter(None, map(_training_text, group)), None)
         if corpus is None:
@@ -98,6 +101,10 @@ def _training_text(history: History) -> Corpus | None:
     if corpus.fingerprint != fingerprint:
         history.why_unmeasured = f"{corpus.name} has changed since the run."
         return None
+    if corpus.has_examples and not corpus.validation_is_given:
+        with suppress(GptcliError, ValueError):  # the report warns of a damaged file
+            is_partial = history.config.train.val_bytes is not None
+            restore_split(corpus, history.folder.verified_validation(), is_partial=is_partial)
     return corpus
 
 

@@ -5,13 +5,16 @@ from pathlib import Path
 import pytest
 
 from gptcli.checkpoint.runs import RunFolder
+from gptcli.config.schema import DataConfig
 from gptcli.config.yaml_file import dump_settings
+from gptcli.data.corpus import read_corpus
 from gptcli.inspect.curves import charts
-from gptcli.inspect.history import read_history
+from gptcli.inspect.history import LoggedSample, read_history
 from gptcli.inspect.memorisation import measure_memorisation
 from gptcli.inspect.pages import render
 from gptcli.inspect.report import Report
 from tests.inspect.made_runs import WORDS, made_run
+from tests.pretrained import CHAT_TEMPLATE
 from tests.support import ROOT
 from tests.training import tiny_runs
 
@@ -159,6 +162,21 @@ def test_memorisation_is_measured_in_a_moved_run():
     (run,) = read("elsewhere").runs
     assert [sample.copied for sample in run.samples] == [0, 0.5]
     assert run.copied == 10 / 23
+
+
+def test_memorisation_goes_by_the_second_split_where_a_run_made_one():
+    tiny_runs.make_base(CHAT_TEMPLATE)
+    answers = [" ".join(letter * 8) for letter in "abc"]
+    too_long = [tiny_runs.chat(f"{number}? " * 80, "No") for number in range(30)]
+    records = [*(tiny_runs.chat(answer[0], answer) for answer in answers), *too_long]
+    first_split = read_corpus(DataConfig(path=[tiny_runs.records_file(records)]))
+    assert all(example.text.endswith("No") for example in first_split.val)
+    tiny_runs.tune(records)
+    history = read_history(Path("run"))
+    history.samples = [LoggedSample(1, answer) for answer in answers]
+    measure_memorisation([history])
+    expected = [answer not in history.held_out.text for answer in answers]
+    assert [sample.copied for sample in history.samples] == expected and sum(expected) == 2
 
 
 def test_validation_text_is_no_training_text():
