@@ -45,6 +45,7 @@ LIMITS = {  # any other kind has the defaults
     # These cannot be made again, and a run or an export may depend on them.
     "downloads": Limits(math.inf),
     "bases": Limits(math.inf),
+    "timings": Limits(math.inf),  # a second timing might choose another precision for the same seed
 }
 
 

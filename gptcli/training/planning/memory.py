@@ -153,8 +153,9 @@ def footprint_on(
     """The footprint with the kernels that this device will use."""
     is_sharded = ranks > 1 and train.parallel == "fsdp"
     is_native = device.type == "cpu" and not (whole_logits or is_sharded or train.compile is True)
-    is_native = is_native and NativeBackend.supports(arch)
-    if is_native and kernels.extension() and not suits_replicas(arch, model.context or arch.context, 2):
+    is_native = is_native and NativeBackend.supports(arch) and kernels.extension() is not None
+    is_native = is_native and (train.precision == "auto" or bool(kernels.instruction_set(train.precision)))
+    if is_native and not suits_replicas(arch, model.context or arch.context, 2):
         chosen, _ = fastest_on_cpu("native" if train.quantize else train.engine, train.precision, arch.width)
         if chosen.engine == "native":
             return native_footprint(arch, model, train, extras, chosen.precision)

@@ -1,6 +1,7 @@
 """The timing behind `auto` is made once, is recorded, stands up to noise, and leaves a run as it is."""
 
 import json
+import os
 import random
 from pathlib import Path
 
@@ -8,8 +9,11 @@ import pytest
 import torch
 
 from gptcli.checkpoint.locating import load_model
+from gptcli.errors import InputError
 from gptcli.kernels import training as kernels
+from gptcli.storage.cache import cache_folder
 from gptcli.training.backends import timing
+from gptcli.training.planning import memory
 from tests.training.tiny_runs import train
 
 
@@ -46,9 +50,21 @@ def test_a_run_is_the_same_whether_it_times_the_machine_or_finds_the_timing(monk
         timing.pass_seconds.cache_clear()
         summary = train(name, steps=4, precision="auto", model={"width": 64, "dropout": 0.1})
         assert len(timed) == 1
+        for entry in (cache_folder() / "timings").iterdir():
+            os.utime(entry, (0, 0))  # however old it is
     first, second = (
         json.loads(Path(name, "run.json").read_text())["timings"] for name in ("empty", "filled")
     )
     assert first == second and {f"{summary.engine} {summary.precision}", "torch fp32"} <= first.keys()
     weights = [dict(load_model(name).weights) for name in ("empty", "filled")]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(kernels.extension() is None, reason="the training kernels are not built")
+@pytest.mark.parametrize(("engine", "precision"), [("auto", "int16"), ("native", "bf16"), ("native", "fp16")])
+def test_a_large_model_is_refused_a_precision_that_no_candidate_has(engine, precision, monkeypatch):
+    """The estimate of its memory asks for the fastest candidate before the request is checked."""
+    monkeypatch.setenv("GPTCLI_TRAINING_KERNELS", "baseline")
+    monkeypatch.setattr(memory, "suits_replicas", lambda *_: False)
+    with pytest.raises(InputError, match=precision):
+        train(engine=engine, precision=precision, model={"width": 64})
