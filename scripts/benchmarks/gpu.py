@@ -36,7 +36,9 @@ from gptcli.tokenizer.bpe import BpeTokenizer
 MEASURES = ("decoding", "fine-tuning", "training")
 BATCH, LR, RANK = 16, 1e-4, 8
 UNTIMED_STEPS, TIMED_STEPS = 10, 50
-PROMPT, SAMPLING = "Once upon a time", {"temperature": 0.8, "top_p": 0.9, "top_k": 0}
+PROMPT = "Once upon a time"
+# The device narrows a draw in one way with a filter, and in another without. transformers' own top_k is 50.
+SAMPLINGS = {"with no filter": {"top_k": 0}, "with top-p": {"temperature": 0.8, "top_p": 0.9, "top_k": 0}}
 
 
 def architecture(tiny: bool) -> Architecture:
@@ -213,11 +215,13 @@ def median_seconds(work: Callable[[], object]) -> float:
     return statistics.median(seconds[1:])
 
 
-def decoding_speeds(arch: Architecture, device: torch.device, scratch: Path) -> tuple[float, float | None]:
+def decoding_speeds(
+    arch: Architecture, device: torch.device, scratch: Path, sampling: dict[str, Any]
+) -> tuple[float, float | None]:
     """Whole calls, so ours pays for capturing its graphs. The peer has the better of its two types."""
     count = arch.context // 4
     ours = gptcli.load(scratch / "model", device=str(device))
-    our_seconds = median_seconds(lambda: ours.generate(PROMPT, max_tokens=count, ignore_eos=True, **SAMPLING))
+    our_seconds = median_seconds(lambda: ours.generate(PROMPT, max_tokens=count, ignore_eos=True, **sampling))
     if not find_spec("transformers"):
         return count / our_seconds, None
     ids = torch.tensor([ours.tokenizer.encode(PROMPT)], device=device)
@@ -227,7 +231,7 @@ def decoding_speeds(arch: Architecture, device: torch.device, scratch: Path) -> 
         model = peer(arch, device).to(dtype).eval()
         mask = torch.ones_like(ids)
         return median_seconds(
-            lambda: model.generate(ids, attention_mask=mask, **options, **SAMPLING).tolist()
+            lambda: model.generate(ids, attention_mask=mask, **options, **sampling).tolist()
         )
 
     return count / our_seconds, count / min(map(peer_seconds, (torch.float32, torch.bfloat16)))
@@ -270,7 +274,10 @@ def main(text: Path | None, device: torch.device, tiny: bool, measures: list[str
     arch = architecture(tiny)
     tokenizer = save_ours(arch, scratch / "model")
     if "decoding" in measures:
-        compare("decoding, against `generate`", *decoding_speeds(arch, device, scratch))
+        for label, sampling in SAMPLINGS.items():
+            compare(
+                f"decoding {label}, against `generate`", *decoding_speeds(arch, device, scratch, sampling)
+            )
     if "fine-tuning" in measures:
         speeds = fine_tuning_speeds(arch, device, scratch, tokenizer, 64 if tiny else 2048)
         compare("LoRA on uneven examples, against TRL", *speeds)
