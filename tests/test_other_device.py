@@ -14,8 +14,8 @@ from gptcli.generation.decoding import Decoder
 from gptcli.generation.prompts import text_prompt
 from tests.pretend_device import DEVICE, PretendDevice
 from tests.rigged import saved, with_heads
-from tests.support import tiny_checkpoint
-from tests.training.tiny_runs import chat, make_base, records_file, text_file, train
+from tests.support import ALL_FAMILIES, tiny_checkpoint
+from tests.training.tiny_runs import chat, interrupted, make_base, records_file, text_file, train
 
 CHATS = [chat(f"Count to {n}.", "one " * n) for n in range(1, 13)]
 PAIRS = [{"prompt": f"Count to {n}.", "chosen": "one " * n, "rejected": "no"} for n in range(1, 13)]
@@ -45,6 +45,8 @@ def test_the_device_has_the_rules_of_a_gpu():
     [
         pytest.param(None, {"optimizer": "muon", "average": 0.5}, id="muon"),
         pytest.param(None, {"optimizer": "adamw", "model": {"future_tokens": 2}}, id="future tokens"),
+        pytest.param(None, {"from": "base", "heads_only": True, "model": {"future_tokens": 2}}, id="heads"),
+        pytest.param(None, {"precision": "fp16", "activation_checkpointing": True}, id="loss scaling"),
         pytest.param(None, {"from": "base", "teacher": "base"}, id="distillation"),
         pytest.param(CHATS, {"from": "base"}, id="fine-tuning"),
         pytest.param(CHATS, {"from": "base", "lora": 2}, id="lora"),
@@ -57,6 +59,14 @@ def test_train(pretend, records, settings):
     summary = train(data=records and records_file(records), device=str(DEVICE), steps=2, **settings)
     assert summary.steps == 2
     assert pretend.products
+
+
+@pytest.mark.parametrize("records", [None, PAIRS], ids=["muon and an average", "dpo with lora"])
+def test_resume(records):
+    make_base()
+    keys = {"from": "base", "lora": 2} if records else {"optimizer": "muon", "average": 0.5}
+    interrupted(data=records and records_file(records), at=1, device=str(DEVICE), steps=3, **keys)
+    assert gptcli.train(resume="run").steps == 3
 
 
 @pytest.mark.parametrize("settings", [{}, {"lora": 2}])
@@ -84,7 +94,8 @@ def test_generate(pretend, options):
 
 @pytest.mark.parametrize("settings", [{"top_p": 0.9}, {"repetition_penalty": 1.2, "frequency_penalty": 1}])
 def test_the_cuda_engine_steps_and_narrows(pretend, settings):
-    checkpoint, options = tiny_checkpoint(vocab_size=2000), SamplingConfig(seed=1, max_tokens=8, **settings)
+    checkpoint = tiny_checkpoint("gemma3", vocab_size=2000)
+    options = SamplingConfig(seed=1, max_tokens=16, **settings)
     drawn = []
     for device in (DEVICE, torch.device("cpu")):
         decoder = Decoder(CudaGraphEngine(checkpoint, device, lambda step, device: step), checkpoint)
@@ -94,9 +105,11 @@ def test_the_cuda_engine_steps_and_narrows(pretend, settings):
     assert pretend.products
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
-def test_eval(pretend, quantize):
-    name, text = saved(), text_file()
+@pytest.mark.parametrize(
+    ("family", "quantize"), [*((name, None) for name in ALL_FAMILIES), ("modern", "int8")]
+)
+def test_eval(pretend, family, quantize):
+    name, text = saved(tiny_checkpoint(family)), text_file()
     there, here = (
         gptcli.load(name, device=device, engine="torch", quantize=quantize).evaluate(text).loss
         for device in (str(DEVICE), "cpu")

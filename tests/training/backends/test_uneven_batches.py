@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from gptcli.data.batches import Batch
 from gptcli.model.lora import add_lora
-from gptcli.model.mixers.attention import attend
+from gptcli.model.mixers.attention import attend, attend_in_window
 from gptcli.training.backends.base import Execution
 from gptcli.training.backends.pytorch import TorchBackend
 from gptcli.training.machine import Machine
@@ -55,6 +55,19 @@ def test_each_kind_of_attention_takes_two_graphs_and_the_loss_one(family, checkp
         )
         torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
     assert sum("scaled_dot_product" in graph for graph in graphs) == 2 * kinds == len(graphs) - 1
+
+
+@pytest.mark.filterwarnings("ignore:.*boxed")
+def test_a_gpu_masks_grouped_heads_in_one_graph_for_every_shape():
+    """The meta device takes a GPU's path through attention, which the CPU does not."""
+    graphs = []
+    compiled = counting(graphs)(attend_in_window)
+    for batch, time in [(3, 20), (2, 32), (5, 13)]:
+        q, k, v = (torch.empty(batch, heads, time, 8, device="meta") for heads in (4, 2, 2))
+        for tensor in (q, k, v):
+            torch._dynamo.maybe_mark_dynamic(tensor, [0, 2])
+        assert compiled(q, k, v, 11).shape == q.shape
+    assert len(graphs) == 1 and "enable_gqa = False" in graphs[0]
 
 
 def test_examples_are_planned_as_uneven_and_windows_of_text_are_not():
