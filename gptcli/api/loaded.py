@@ -1,6 +1,6 @@
 """A checkpoint with its engine and decoder, which `Model`, the commands, the server and inspectors share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Literal
@@ -16,7 +16,7 @@ from gptcli.generation.decoding import Decoder, Piece
 from gptcli.generation.defaults import ModelDefaults
 from gptcli.generation.prompts import Prompt, text_prompt
 from gptcli.generation.sequence import Sample
-from gptcli.quantization.quantize_key import check_calibration
+from gptcli.quantization.options import check_calibration
 from gptcli.quantization.quantized_cache import quantize_once
 from gptcli.shell import quoted
 
@@ -28,8 +28,7 @@ if TYPE_CHECKING:  # what a plain sample does not need is imported on first use,
 class LoadedModel:
     """A model that is ready to run. Unlike `Model`, it is no part of the public API."""
 
-    def __init__(self, options: WithModel, *, fill_cache: Callable[..., None] | None = None) -> None:
-        """`fill_cache` quantises in another process, so that this one need not import torch."""
+    def __init__(self, options: WithModel) -> None:
         check_calibration(options.quantize, options.calibration)
         self.device = runtime.pick_device_name(
             "cpu" if options.engine == "native" and options.device == "auto" else options.device
@@ -42,9 +41,9 @@ class LoadedModel:
         self.tokenizer = self.checkpoint.tokenizer
         with runtime.torch_threads(self.threads), runtime.out_of_memory_advice("Try --quantize int8."):
             if options.quantize is not None:  # here, so that the float weights are let go
-                how = (options.quantize, self.threads, options.calibration)
-                fill = fill_cache and partial(fill_cache, self.name, options.adapter, *how)
-                self.checkpoint = quantize_once(self.checkpoint, *how, fill_cache=fill)
+                kind, calibration = options.quantize, options.calibration
+                self.checkpoint = quantize_once(self.checkpoint, kind, self.threads, calibration)
+                runtime.release_freed_memory()
             self._use(
                 open_engine(self.checkpoint, engine=options.engine, device=self.device, threads=self.threads)
             )
@@ -59,7 +58,7 @@ class LoadedModel:
 
     def run_on(self, module: "Transformer") -> None:
         """Switch to an engine that runs this module, with any hooks and changes."""
-        choice = "torch" if self.engine.name == "torch" else self.engine_choice
+        choice: Literal["torch", "auto"] = "torch" if self.engine.name == "torch" else "auto"
         self._use(open_edited(module, "Model.module is in use", choice))
 
     @contextmanager

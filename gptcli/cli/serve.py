@@ -60,12 +60,11 @@ def serve(
             notes.warning(f"Anyone who can reach {url} can use the model. Guard it with --api-key.")
 
         from gptcli.api.loaded import LoadedModel
-        from gptcli.cli.quantizing import fill_cache
         from gptcli.serve.app import create_app
         from gptcli.serve.server import Server
         from gptcli.serve.service import Service
 
-        loaded = LoadedModel(settings, fill_cache=fill_cache)
+        loaded = LoadedModel(settings)
         service = Service(loaded, settings, Limits(), config.data.control_tokens)
 
         def announce() -> None:

@@ -12,7 +12,7 @@ from gptcli.generation.markers import Spelling
 from gptcli.generation.prompts import Prompt, last_tokens
 from gptcli.sampling.sampler import Sampler
 from gptcli.storage.hashing import derive_seed
-from gptcli.tokenizer.base import StreamDecoder
+from gptcli.tokenizer.base import utf8_decoder
 
 if TYPE_CHECKING:
     from gptcli.generation.constraints import Constraint, Grammar
@@ -117,7 +117,7 @@ class Sequence:
         self._context = context
         self._end_ids = frozenset() if options.ignore_eos else prompt.end_ids
         self.constraint: Constraint | None = grammar.start(self._end_ids) if grammar else None
-        self._decoder = StreamDecoder()
+        self._decoder = utf8_decoder()
         self._stops = StopMatcher(options.stop)
         self._texts: list[str] = []
 
@@ -172,7 +172,7 @@ class Sequence:
             self.window = last_tokens(self.window, max(self._context // 2, 1), self._spelling.tokenizer)
 
         is_last = is_end or not self.remaining
-        text = self._stops.push(self._decoder.push(piece) + (self._decoder.finish() if is_last else ""))
+        text = self._stops.push(self._decoder.decode(piece, is_last))
         if self._stops.stopped:
             self.finish_reason = "stop"
         elif is_last:

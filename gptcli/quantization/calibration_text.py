@@ -16,7 +16,7 @@ from gptcli.data.tokens import TextEncoder
 from gptcli.engines.base import Engine, Feed
 from gptcli.errors import InputError, notes
 from gptcli.model.architecture import Architecture
-from gptcli.quantization.quantize_key import calibration_reader
+from gptcli.quantization.options import calibration_reader
 from gptcli.tokenizer.base import Tokenizer
 
 _STRETCH = 128  # tokens from one sample or place; many short stretches cover more subjects than a few long

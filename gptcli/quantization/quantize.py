@@ -22,7 +22,7 @@ from gptcli.quantization.calibration import (
     sensitivities,
 )
 from gptcli.quantization.calibration_text import in_windows, own_text, token_count, users_text
-from gptcli.quantization.quantize_key import check_calibration
+from gptcli.quantization.options import check_calibration
 from gptcli.quantization.rounding import (
     Hessian,
     choose_scales,

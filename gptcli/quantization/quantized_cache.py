@@ -3,9 +3,6 @@
 import dataclasses
 import errno
 import functools
-import os
-from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from gptcli import runtime
@@ -15,7 +12,7 @@ from gptcli.checkpoint.weights import entries, load_tensors, origin_of
 from gptcli.errors import notes
 from gptcli.model.edits import find_edit
 from gptcli.model.shapes import Quantization
-from gptcli.quantization.quantize_key import calibration_reader
+from gptcli.quantization.options import calibration_reader
 from gptcli.storage import cache
 from gptcli.storage.atomic import fsync
 from gptcli.storage.checksums import checksum
@@ -25,17 +22,9 @@ _KIND = "quantized"
 
 
 def quantize_once(
-    checkpoint: Checkpoint,
-    kind: Quantization,
-    threads: int,
-    calibration: str | None = None,
-    *,
-    fill_cache: Callable[[], None] | None = None,
+    checkpoint: Checkpoint, kind: Quantization, threads: int, calibration: str | None = None
 ) -> Checkpoint:
-    """`quantize_checkpoint` for a model as it was loaded. Only the first time imports torch.
-
-    `fill_cache` has another process make a missing entry, which spares this one even that.
-    """
+    """Quantise a model as it was loaded, or read the result from the cache, which imports no torch."""
     if checkpoint.quantization == kind and calibration is None:
         return checkpoint
 
@@ -51,11 +40,6 @@ def quantize_once(
     if origin is None or checkpoint.quantization is not None or find_edit():
         return quantize()
     key, room = _key(checkpoint, origin(), kind, calibration), cache.LIMITS[_KIND].size
-    fits = 1.1 * checkpoint.arch.matrix_parameters < room  # at 8 bits, with the scales
-    with suppress(OSError):
-        is_missing = not cache.entry_path(_KIND, key).exists()
-        if fill_cache and fits and is_missing and os.access(cache.private_folder(_KIND), os.W_OK):
-            fill_cache()
 
     def write(folder: Path) -> None:
         weights = quantize().weights
@@ -66,9 +50,6 @@ def quantize_once(
 
     try:
         path = cache.built_once(_KIND, key, write, checksum) / WEIGHTS
-        if quantize.cache_info().currsize:  # it was made just now
-            checksum(path)  # so that the next start finds it remembered
-            return quantize()
     except OSError as error:
         quantized = quantize()
         notes.warning(

@@ -16,7 +16,7 @@ from gptcli.serve.answers import Delta
 from gptcli.serve.bodies import ChatBody, CompletionBody
 from gptcli.serve.errors import ApiError, to_json
 from gptcli.serve.service import Service, TokenNames
-from gptcli.tokenizer.base import StreamDecoder
+from gptcli.tokenizer.base import utf8_decoder
 
 Json = dict[str, Any]
 _LOWEST_LOGPROB = -9999.0  # what OpenAI writes for -inf, which JSON lacks
@@ -221,22 +221,22 @@ class _TextOffsets:
 
     def __init__(self, prompt: Prompt, names: TokenNames, echo: bool) -> None:
         self._names = names
-        self._decoder = StreamDecoder()
+        self._decoder = utf8_decoder()
         self._written = {token: name for token, name in names.controls.items() if name in prompt.text}
         self._in_prompt = len(prompt.tokens) if echo else 0  # the tokens still to come
         spelled = b"".join(map(self._as_written, prompt.tokens))
         # Below 0 where a tokenizer puts a space of its own before the text.
         self._offset = len(prompt.text) - len((spelled + prompt.unfinished).decode(errors="replace"))
         if not echo:
-            self._offset += len(self._decoder.push(spelled))
+            self._offset += len(self._decoder.decode(spelled))
 
     def advance(self, token: int) -> int:
         piece = self._as_written(token) if self._in_prompt > 0 else self._names.piece(token)
         self._in_prompt -= 1
         if piece and not 0x80 <= piece[0] < 0xC0:  # it starts a character, so an unfinished one is over
-            self._offset += len(self._decoder.finish())
+            self._offset += len(self._decoder.decode(b"", final=True))
         start = max(self._offset, 0)
-        self._offset += len(self._decoder.push(piece))
+        self._offset += len(self._decoder.decode(piece))
         return start
 
     def _as_written(self, token: int) -> bytes:

@@ -3,7 +3,7 @@
 import codecs
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from gptcli.tokenizer.prefixes import PieceIndex
 from gptcli.tokenizer.segments import segments
 
 END_OF_TEXT = "<|endoftext|>"
+# For streamed text: it holds back a character that is split over tokens.
+utf8_decoder = partial(codecs.getincrementaldecoder("utf-8"), "replace")
 
 
 class Tokenizer(ABC):
@@ -87,16 +89,3 @@ class Tokenizer(ABC):
     @cached_property
     def index(self) -> PieceIndex:
         return PieceIndex(self.pieces)
-
-
-class StreamDecoder:
-    """An incremental UTF-8 decoder, which holds back a character that is split over tokens."""
-
-    def __init__(self) -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-
-    def push(self, piece: bytes) -> str:
-        return self._decoder.decode(piece)
-
-    def finish(self) -> str:
-        return self._decoder.decode(b"", final=True)

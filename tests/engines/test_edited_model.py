@@ -236,11 +236,11 @@ def test_the_native_engine_runs_until_the_module_is_taken(quantize):
     assert (generated(model).engine, generated(model).token_ids) == ("torch", expected)
 
 
-def test_a_demand_for_the_native_engine_refuses_a_hook():
-    model = gptcli.load(saved(), engine="native")
-    model.module.norm.register_forward_hook(lambda *_: None)
-    with pytest.raises(gptcli.InputError, match=r"Model\.module is in use"):
-        generated(model)
+def test_a_model_loaded_for_the_native_engine_also_runs_its_module_once_that_is_taken(caplog):
+    model, calls = gptcli.load(saved(), engine="native"), []
+    model.module.norm.register_forward_hook(lambda *_: calls.append(1))
+    assert generated(model).engine == "torch" and calls
+    assert caplog.text.count(SLOWER) == 1
 
 
 def test_a_soft_cap_reaches_a_quantised_tied_head(monkeypatch):

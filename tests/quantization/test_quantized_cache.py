@@ -108,7 +108,7 @@ def test_an_edited_module_neither_reads_nor_fills_the_cache(made, monkeypatch):
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: data[:-1] + bytes([data[-1] ^ 1])])
 def test_a_damaged_entry_is_made_again(damage, made):
-    first = once(saved())
+    first = {name: tensor.clone() for name, tensor in once(saved()).items()}  # which map the file
     kept()[0].write_bytes(damage(kept()[0].read_bytes()))
     assert_same(once(), first)
     assert_same(once(), first)

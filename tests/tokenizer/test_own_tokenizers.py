@@ -11,7 +11,7 @@ import pytest
 
 from gptcli import InputError
 from gptcli.tokenizer import segments as segmenting
-from gptcli.tokenizer.base import END_OF_TEXT, StreamDecoder
+from gptcli.tokenizer.base import END_OF_TEXT, utf8_decoder
 from gptcli.tokenizer.learning import byte_tokenizer, learn_alphabet
 from gptcli.tokenizer.merges import within_memory
 from gptcli.tokenizer.storage import tokenizer_from_json
@@ -103,8 +103,8 @@ def test_a_character_that_was_never_seen_is_named():
 
 @pytest.mark.parametrize("data", ["é中🙂".encode(), b"\xf0\x9f\x99", b"a\xffb\xe4\xb8c"])
 def test_decoding_byte_by_byte_equals_decoding_at_once(data):
-    decoder = StreamDecoder()
-    streamed = "".join(decoder.push(bytes([byte])) for byte in data) + decoder.finish()
+    decoder = utf8_decoder()
+    streamed = "".join(decoder.decode(bytes([byte])) for byte in data) + decoder.decode(b"", final=True)
     assert streamed == byte_tokenizer().decode(data)
 
 

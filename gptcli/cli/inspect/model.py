@@ -44,7 +44,7 @@ def model(flags: Flags, out: Out = None) -> None:
     from gptcli import runtime
     from gptcli.checkpoint.locating import load_model, name_or_newest
     from gptcli.inspect.model_summary import ModelSummary
-    from gptcli.quantization.quantize_key import check_calibration
+    from gptcli.quantization.options import check_calibration
     from gptcli.quantization.quantized_cache import quantize_once
 
     check_calibration(settings.quantize, settings.calibration)
