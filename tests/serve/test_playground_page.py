@@ -423,7 +423,7 @@ def test_it_recovers_when_the_server_comes_back_with_another_model(browser):
             assert is_in_view(page, "#problem") and is_in_view(page, ".failed .ending")
             assert shown(page, 1) == [] and page.text_content("#model") == ""
 
-            with serving(model=new, port=served.address.port, temperature=0.5, ignore_eos=True):
+            with serving(model=new, port=served.address[1], temperature=0.5, ignore_eos=True):
                 page.wait_for_selector("#candidates tr")
                 assert page.text_content("#model").startswith(new.name) and page.is_visible("#modes")
                 assert page.text_content("#problem") == ""
