@@ -146,11 +146,11 @@ assert model.generate("The", temperature=0, max_tokens=1)[0].token_ids == [7]
     python(script)
 
 
-def test_the_server():
+def test_the_server(cli):
     pytest.importorskip("fastapi", reason="the extra `serve` is not installed")
     httpx = pytest.importorskip("httpx")
-    # The cache is empty, so another process has to quantise the model.
-    line = ["serve", "-m", saved(published()), "--quantize", "int8", "--port", "0", "--json"]
+    assert cli(*generate("-m", saved(published()), "--quantize", "int8")).status == 0  # fills the cache
+    line = ["serve", "-m", "model", "--quantize", "int8", "--port", "0", "--json"]
     command = [sys.executable, "-c", WITHOUT_TORCH + COMMANDS, json.dumps([line])]
     call = {"tools": [{"type": "function", "name": "f"}], "tool_choice": "required"}
     requests = {
