@@ -25,7 +25,7 @@ def rope_frequencies(
     if (scaling := arch.rope_scaling) is not None:
         table = _lerp(table, table / scaling.factor, _interpolation_weights(table, scaling, arch.rope_theta))
     if arch.sliding_rope_theta is None:
-        return table[None]
+        return np.stack([table])  # `table[None]` has a stride of 0, which DDP cannot broadcast into
     return np.stack((table, unscaled(arch.head_dim, arch.sliding_rope_theta)))
 
 
