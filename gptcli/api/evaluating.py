@@ -184,7 +184,7 @@ def _own_validation_text(model: str, options: ScoringConfig) -> tuple[list[str],
 
 
 def _check_can_write(out: Path, paths: Sequence[str], models: list[LoadedModel]) -> None:
-    """Refuse, before any work, a name for the mistakes that cannot be written or would destroy something."""
+    """Refuse, before any work, a --mistakes file that cannot be written or would destroy something."""
     nearest = next(parent for parent in out.absolute().parents if os.path.lexists(parent))
     if str(out) == STDIN or (out.exists() and not out.is_file()) or not nearest.is_dir():
         raise InputError(f"--mistakes needs the name of a file to write, and {out} cannot be one.")

@@ -1,4 +1,4 @@
-"""A checkpoint with its engine and decoder, which `Model`, the commands, the server and inspectors share."""
+"""`LoadedModel`: a checkpoint with its engine and decoder, behind `Model`, the commands and the server."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -89,7 +89,7 @@ class LoadedModel:
     def while_computing(
         self, events: Iterator[Piece | Sample], options: SamplingConfig
     ) -> Iterator[Piece | Sample]:
-        """The events, under `computing` with the advice that fits these options."""
+        """Yield the events inside `computing`, with out-of-memory advice that fits these options."""
         rows = "--beams" if options.beams > 1 else "--joint-width" if options.joint > 1 else "--batch-size"
         with self.computing(f"Lower {rows} or --max-tokens."):
             yield from events
@@ -108,7 +108,7 @@ class LoadedModel:
 
 
 def _open_draft(target: Checkpoint, beside: Engine, device: str, threads: int, name: str) -> Engine:
-    """The engine of a draft model: of the same kind as the target's, and quantised as that is."""
+    """Open a draft model's engine, of the same kind and quantisation as the target model's."""
     try:
         draft = load_model(name)
     except InputError as error:
