@@ -96,7 +96,7 @@ def run_of(name: str) -> RunFolder | None:
 
 
 def best_step(run: RunFolder, last: int) -> int:
-    """The step that stands for a run. Its last checkpoint names it, so no pointer can fall out of step."""
+    """A run's best step, or else its last. The last checkpoint records it, so it cannot go stale."""
     best = (read_manifest(run.checkpoint(last)).progress or {}).get("best_step")
     return best if type(best) is int else last
 

@@ -1,4 +1,4 @@
-"""Finding a run's data or an adapter's base after a move. Fingerprints and hashes refuse a wrong find."""
+"""Finding a run's data or an adapter's base model after files have moved. Hashes reject a wrong match."""
 
 import os
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from gptcli.storage import cache
 
 
 def relocated(stored: str, run: Path, first_place: str | None, since: float) -> str:
-    """The present place of a path that a run stored, when the run's folder was at `first_place`.
+    """The current location of a path that a run stored while its folder was at `first_place`.
 
     A file that has not changed `since` then is still the right one. Otherwise it may have moved with the run.
     """

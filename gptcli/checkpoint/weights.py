@@ -50,7 +50,7 @@ class Weights(UserDict[str, "Tensor"]):
     data: dict[str, Any]  # arrays, `Deferred` ones, and any tensors that were put in
 
     def __init__(self, entries: Any = (), origin: Callable[[], str] | None = None) -> None:
-        """`origin` gives a string that stands for the numbers as they were loaded, such as a file's hash."""
+        """Wrap the arrays. `origin` returns an identifier of the weights as loaded, such as a file's hash."""
         super().__init__(entries)
         self.origin = origin
 

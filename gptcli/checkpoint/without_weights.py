@@ -1,4 +1,4 @@
-"""A model's tokenizer, chat template and architecture, without reading or downloading its weights."""
+"""Loading a model's tokenizer, chat template and architecture, without reading or fetching its weights."""
 
 from pathlib import Path
 from typing import NamedTuple
