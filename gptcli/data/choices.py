@@ -1,4 +1,4 @@
-"""Multiple-choice records: the choices as a list of texts, and an answer that the prompt names."""
+"""Normalising multiple-choice records: listing the choices, and resolving an answer's letter or number."""
 
 import re
 import string
@@ -50,7 +50,7 @@ def gather_choices(fields: Fields, question: str, answer: Any) -> list[str] | No
 
 
 def with_named_keys(choices: Any, keys: list[str] | None, question: str, answer: Any) -> Any:
-    """The choices after their letters, if the answer says more than one letter, as `It is B.` does."""
+    """Prefix each choice with its letter, if the answer cites one in a sentence, as `It is B.` does."""
     listed = structure(choices)
     if not isinstance(listed, list) or not isinstance(answer, str) or _KEY.fullmatch(answer.strip()):
         return choices
@@ -103,7 +103,7 @@ class AnswerSpeller:
 
 
 def _is_named(key: str, texts: list[str], question: str) -> bool:
-    """Whether a choice stands after this key, in its own text or in the question."""
+    """Whether a choice is already labelled with this key, in its own text or in the question."""
     label = rf"(?i)(?<![\w.]){key}(?:[):\]]|\.(?!\d))\s*"
     after = [question[match.end() :] for match in re.finditer(label, question)]
     return any(

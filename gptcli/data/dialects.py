@@ -1,4 +1,4 @@
-"""Conversations as other programs spell them, respelled as the turns that `turns.read_turns` reads."""
+"""Converting other programs' chat formats, such as Anthropic's and Gemini's, for `turns.read_turns`."""
 
 import itertools
 import re
@@ -79,7 +79,7 @@ def is_answer_turns(value: Any) -> bool:
 
 
 def holds_reasoning(answer: Any, reasoning: Any) -> bool:
-    """Whether the answer has a block of reasoning with this in it, so that it would be learned twice."""
+    """Whether the answer's <think> block has this reasoning already, so that it would be learned twice."""
     if not isinstance(answer, str) or not isinstance(reasoning, str):
         return False
     block, end, _ = answer.partition("</think>")

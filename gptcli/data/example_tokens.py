@@ -23,7 +23,7 @@ Stretches = list[tuple[str, bool]]  # pieces of a text, each with whether it is 
 
 
 class Encoded(NamedTuple):
-    """One sequence of tokens."""
+    """One tokenized sequence, with its text and the document that it comes from."""
 
     marked: Marked
     stretches: Stretches  # the same as text, with control tokens spelled out

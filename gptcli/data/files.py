@@ -77,7 +77,7 @@ class FileReader(ABC):
         return [self._checksum(source) for source in self.sources]
 
     def settings(self) -> list[object]:
-        """The cache key: with `checksums` and `by_line`, all that decides what is read and reported."""
+        """The reader's settings for the cache key, which also has `checksums` and `by_line`."""
         options = self.options.model_dump(exclude={"path", "val", "documents", "control_tokens"})
         sources = [[source.suffix, source.in_folder, source.held_out] for source in self.sources]
         readmes = [is_about_the_data(source.name) for source in self.sources]
@@ -129,7 +129,7 @@ class FileReader(ABC):
             return file_sha256(source.path)
 
     def _first_files(self) -> Iterator[Source]:
-        """The files, with only the first members of an archive, as this is asked before the cache is."""
+        """The files, with only the first members of each archive, as this runs before the cache lookup."""
         for source in self.sources:
             with reading(source):
                 kind = archive_kind(source)

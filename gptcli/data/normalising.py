@@ -258,7 +258,7 @@ def _likely_prompt(fields: Fields, sides: tuple[Any, Any]) -> str | None:
 
 
 def _lacks_its_text(fields: Fields, shape: Shape) -> bool:
-    """Whether `text` is what an instruction is about. A ready-made one repeats it or its answer."""
+    """Whether `text` is input that the instruction needs, and not a formatted copy of the example."""
     if shape.answer is None or first_of(fields, *CONTEXT_FIELDS):
         return False
     text, question, answer = (fields[name] for name in ("text", *shape.required))
@@ -269,7 +269,7 @@ def _lacks_its_text(fields: Fields, shape: Shape) -> bool:
 
 
 def _text_as_context(fields: Fields, shape: Shape) -> None:
-    """Make `text` the context of a question, unless it is ready-made and holds the answer too."""
+    """Make `text` the question's context, unless it is a formatted copy of the question and answer."""
     if not isinstance(text := fields["text"], str):
         return
     parts = [

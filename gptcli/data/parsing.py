@@ -147,7 +147,7 @@ def _check_has_question(example: Example, fields: Fields) -> None:
 
 
 def _doubt_about_text(text: str, fields: Fields, spellings: dict[str, str]) -> str | None:
-    """Why a record that was read as plain text may be more, and the flags that would read it so."""
+    """A warning, with the flags to use, if a record read as plain text also has a role, question or label."""
     if role_of(fields):
         return "has a message in each record. To learn conversations, put each one's in a list, `messages`."
     asked = first_of(fields, *QUESTIONS, "input")

@@ -258,7 +258,7 @@ class ShapeParser:
         return [plain_turn("" if is_missing(value) else _field_text(value, f"{place}: {name!r}"), True)]
 
     def _opening(self, unread: dict[str, Any], place: str, *, has_system: bool) -> list[Turn]:
-        """The turns that `system` and `history` stand for. Earlier answers are context."""
+        """The turns from the record's `system` and `history` fields. Earlier answers are not scored."""
         turns = []
         if not has_system and (system := _take(unread, "system", "system_prompt")) is not None:
             turns.append({"role": "system", "content": as_text(system, f"{place}: the system prompt")})

@@ -1,4 +1,4 @@
-"""Encoding plain text, with the tokens between documents and the control tokens that a text spells out."""
+"""Tokenizing plain-text documents: BOS and end-of-text between them, and control tokens inside them."""
 
 import itertools
 import re
@@ -22,7 +22,7 @@ _FEW_DOCUMENTS = 10  # documents
 
 
 class Marked(NamedTuple):
-    """Tokens, of which only some are to be predicted."""
+    """Tokens with a loss mask: `scored` marks those that are to be predicted."""
 
     tokens: np.ndarray
     scored: np.ndarray  # bool; never the first, which nothing predicts
@@ -36,7 +36,7 @@ def begins_with_control_token(text: str, tokenizer: Tokenizer) -> bool:
 def settle_control_tokens(
     setting: ControlTokens | None, documents: Iterable[str | Example], tokenizer: Tokenizer
 ) -> ControlTokens:
-    """`data.control_tokens`, or if it is unset, whether most of the documents are formatted with them."""
+    """The control-token mode: `data.control_tokens` if set, or else on if most documents use them."""
     if setting is not None:
         return setting
     names = tuple(tokenizer.control_names.values())
@@ -85,7 +85,7 @@ class TextEncoder:
         return self.opening(first=first and not (self.bos or self.reads_controls))
 
     def without_start(self, text: str, opening: list[int]) -> str:
-        """A document without the last token of its `opening`, if it spells that out too."""
+        """Strip the last token of `opening` from a document's start, so that it does not occur twice."""
         return text.removeprefix(self.spell(opening[-1:])) if self.reads_controls else text
 
     def without_end(self, text: str) -> str:

@@ -23,7 +23,7 @@ TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 
 
 def structure(value: Any) -> Any:
-    """The list or object that a table's cell spells, as JSON or as pandas prints it, or else the value."""
+    """Parse a table's cell that holds a list or object, as JSON or as pandas prints it. Other values stay."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:

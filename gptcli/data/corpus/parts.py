@@ -1,4 +1,4 @@
-"""The training or the validation part of a corpus, as two flat files that need no index.
+"""`CorpusPart`: the storage of a corpus's training or validation split, as two flat files with no index.
 
 One has the texts in UTF-8 and the other the examples in JSON. In both, each document follows a byte that
 UTF-8 never uses.

@@ -67,7 +67,7 @@ class Corpus:
         return list(self.validation.documents())
 
     def controls_for(self, tokenizer: Tokenizer) -> ControlTokens:
-        """Which of the control tokens that the text spells out are read as tokens."""
+        """The control-token mode for this tokenizer: the user's setting, or else one detected in the text."""
         return self._vote(tokenizer) if self.control_tokens is None else self.control_tokens
 
     def has_formatted_records(self, tokenizer: Tokenizer) -> bool:
@@ -78,7 +78,7 @@ class Corpus:
         return bool(self._vote(tokenizer))
 
     def _vote(self, tokenizer: Tokenizer) -> ControlTokens:
-        """The documents' vote on reading control tokens. It is taken once for each set of those."""
+        """Detect whether the documents use control tokens. The result is cached for each set of those."""
         if (names := tuple(tokenizer.control_names.values())) not in self._votes:
             self._votes[names] = settle_control_tokens(None, self.training.beginnings(), tokenizer)
         return self._votes[names]

@@ -54,7 +54,7 @@ def _hold_out(corpus: Corpus, held: set[bytes]) -> None:
 
 
 def _with_examples(part: CorpusPart, examples: list[bytes]) -> CorpusPart:
-    """The part with these in place of its own examples."""
+    """A copy of the corpus part with its examples replaced."""
     new = CorpusPart(part.texts, b"".join(BREAK + each for each in examples), size=0)
     sizes = [len(text_of(document).encode()) for document in new.documents()]
     return replace(new, size=sum(sizes), count=len(sizes))

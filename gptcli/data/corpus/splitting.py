@@ -51,7 +51,7 @@ def _most_validation_bytes(total: int) -> float:
 def _first_groups(
     examples: SortedDocuments, key_bytes: int | None, largest: float, room: float
 ) -> set[bytes]:
-    """The keys of the first groups that fit in a tenth, or else that of the smallest, up to `largest`."""
+    """The keys of the groups to hold out: the first that fit in a tenth, or else the smallest group."""
     held: set[bytes] = set()
     wanted, smallest = max(round(examples.count / 10), 1), (largest, b"")
     for key, group in itertools.groupby(examples, lambda entry: entry[0][:key_bytes]):
@@ -69,7 +69,7 @@ def _first_groups(
 def _first_documents(
     documents: SortedDocuments, wanted: float, largest: float
 ) -> tuple[bytes, set[bytes], int]:
-    """The last held-out hash, the hashes before it of documents too large, and the bytes held out."""
+    """Choose documents to hold out. Returns the last hash, the hashes skipped as too large, and the bytes."""
     last, too_large, held = b"", set(), 0
     for digest, copies in itertools.groupby(documents, itemgetter(0)):  # copies stay on one side
         if held >= wanted:

@@ -1,4 +1,4 @@
-"""Stores: flat files that are built once, kept in the cache under a hash of their inputs, and mapped."""
+"""Stores: memory-mapped files of text or tokens, built once and cached under a hash of their inputs."""
 
 import io
 import json

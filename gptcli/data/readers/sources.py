@@ -60,7 +60,7 @@ def suffix_of(name: str) -> str:
 
 
 def is_about_the_data(name: str) -> bool:
-    """Whether the file is a README, a licence or the like."""
+    """Whether the file is documentation and not data: a README, a licence or the like."""
     return bool(_ABOUT_THE_DATA.fullmatch(os.path.basename(name).lower()))  # noqa: PTH119
 
 
