@@ -147,7 +147,7 @@ class CudaGraphEngine:
 
     @staticmethod
     def supports(arch: Architecture) -> bool:
-        """A graph steps idle slots too, and its warm-up repeats a step. Neither harms keys and values."""
+        """Whether all mixers are attention. Idle slots and the warm-up would corrupt a recurrent state."""
         return not arch.mixers_other_than("attention")
 
     def new_cache(self, slots: int, capacity: int) -> GraphCache:

@@ -1,4 +1,4 @@
-"""The engine for an edited module, whose code may not work with the cache.
+"""The engine for a model whose source code the user has edited, and which may not work with the cache.
 
 `module(tokens)` defines the model, as that is what training runs. An edit such as a token shift, or a
 mask built from the length of the queries, is right there and wrong when tokens arrive one at a time.

@@ -1,4 +1,4 @@
-"""Narrowing a draw down on the device, so that the host need not work through every logit.
+"""Sampling partly on the GPU, so that the host gets a few candidates and not every logit.
 
 The device applies the bias and penalties. For a sampler with a filter, it then sends the likeliest tokens.
 For one without, it finds the token at which the cumulative probability reaches the draw's random number.
@@ -56,7 +56,7 @@ def narrower(draws: Sequence[NextDraw], device: torch.device) -> Callable[[Tenso
 
 
 def _settled(packed: np.ndarray, next_draw: NextDraw) -> tuple[int, float] | None:
-    """The token and its log-probability, if the device's results leave no doubt."""
+    """The drawn token and its log-probability, or None if the host needs the whole row of logits."""
     rest, (ids, logits, logprobs) = packed.item(0), packed[1:].reshape(3, -1)
     if next_draw.sampler.has_filter:
         ids, logprobs = ids[2:], logprobs[2:]
@@ -67,7 +67,7 @@ def _settled(packed: np.ndarray, next_draw: NextDraw) -> tuple[int, float] | Non
 
 
 def _corrections(draws: Sequence[NextDraw], device: torch.device) -> list[tuple[Callable, Tensor]]:
-    """The rows' corrections in order, batched: each is a change, and entries of a row, id and amount."""
+    """The logit biases and penalties in order, batched: each is a function and (row, id, amount) rows."""
     batches = defaultdict(list)
     for row, each in enumerate(draws):
         for step, (_, ids, amounts, change) in enumerate(each.corrections):

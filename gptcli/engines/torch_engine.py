@@ -83,7 +83,7 @@ class TorchEngine:
 
     @torch.inference_mode()
     def states(self, cache: ModelCache, feeds: Sequence[Feed]) -> Tensor:
-        """`hidden`, left on the device."""
+        """The result of `hidden`, as a tensor left on the device."""
         computed = []
         for feed in feeds:  # a state that cannot go back to the feed's start is computed from the beginning
             continues = cache.write_tokens(feed.slot, feed.start, feed.tokens)
@@ -94,7 +94,7 @@ class TorchEngine:
 
     @torch.inference_mode()
     def head(self, states: Tensor) -> Tensor:
-        """`logits`, left on the device."""
+        """The result of `logits`, as a tensor left on the device."""
         return self.module.logits(states.to(self._dtype)).float()
 
     def _one_pass(self, cache: ModelCache, feeds: Sequence[Feed]) -> Tensor:

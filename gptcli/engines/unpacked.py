@@ -1,4 +1,4 @@
-"""A quantised model unpacked once, for a GPU, where torch has no kernel for the packed layout."""
+"""Dequantising a model once for a GPU, where torch has no kernel for the packed layout."""
 
 import torch
 import torch.nn.functional as F
