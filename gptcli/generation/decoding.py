@@ -52,7 +52,7 @@ class Decoder:
         open_draft: Callable[[str], Engine] | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        """`open_draft` returns the engine of a draft model, given its name. `clock` times drafts."""
+        """Set up decoding. `open_draft` opens a draft model's engine by name, and `clock` times drafts."""
         self.engine = engine
         self.checkpoint = checkpoint
         self.spelling = Spelling(checkpoint)

@@ -134,7 +134,7 @@ def _sample_guesses(
 
 
 def _confidence(logits: np.ndarray, token: int) -> float:
-    """The square root of the token's probability, since models agree more often than that says."""
+    """A draft token's confidence, √p, since models agree more often than its probability p says."""
     own = logits.item(token)
     rivals = logits[logits >= own - 6]  # the rest count for little
     return float(np.exp(np.minimum(rivals - own, 50)).sum()) ** -0.5

@@ -1,4 +1,4 @@
-"""How control tokens show in a sample's text: a template's markers are hidden, and labels are not."""
+"""Decoding control tokens: a chat template's markers are hidden, and the others show by their names."""
 
 from contextlib import suppress
 from functools import cached_property
@@ -11,7 +11,7 @@ _PROBE_ROLES = (("user", "assistant", "user"), ("system", "user"), ("user", "ass
 
 
 class Spelling:
-    """The text of each of a model's tokens."""
+    """The bytes that each token adds to a sample's text."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.tokenizer = checkpoint.tokenizer

@@ -1,4 +1,4 @@
-"""Timing whether a draft pays: a trial times some passes with the draft, and then a few without it."""
+"""Timing whether speculative decoding is faster: some passes with a draft, then a few without."""
 
 import math
 import statistics
@@ -15,7 +15,7 @@ _OUTLIERS = 2  # the slowest passes, such as the one in which a draft model read
 
 @dataclass
 class Payoff:
-    """The timing trials of a draft at one batch size. A verdict that repeats holds for twice as long."""
+    """Trials that time decoding with and without a draft. A repeated verdict holds for twice as long."""
 
     needed: float  # the speed-up at which the draft stays on
     speedup: float = 1.0  # in the last trial

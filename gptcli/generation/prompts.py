@@ -39,7 +39,7 @@ class Prompt(NamedTuple):
     is_chat: bool = False
 
     def steps(self, unfinished: bytes) -> tuple[bytes, ...]:
-        """The prompt's own next token, if any, when `unfinished` is left to draw.
+        """The prompt's own next token, if any, while healing has the bytes `unfinished` left to draw.
 
         Any other beginning of `unfinished` leads to a spelling that the model never saw.
         """

@@ -106,7 +106,7 @@ class Scheduler:
         return events
 
     def _last_tokens(self) -> list[tuple[int, int]] | None:
-        """Each slot and its sequence's last token, if there is nothing else to feed."""
+        """Each slot with its sequence's last token, or None unless this is a plain one-token step."""
         if self._speculation:
             return None
         tokens = []

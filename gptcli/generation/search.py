@@ -19,7 +19,7 @@ JOINT_WIDTH = 16
 
 
 def search_width(options: SamplingConfig, vocab_size: int) -> int:
-    """How many branches a sample needs at once; 0 without a search. Refuses what makes no sense."""
+    """The number of branches a sample needs at once, 0 without a search. Refuses conflicting options."""
     if options.joint > 1 and options.beams > 1:
         raise InputError("Give --joint or --beams, not both.")
     if options.joint_width and options.joint == 1:
@@ -143,7 +143,7 @@ class Search:
         return self._commit(sequence)
 
     def _unit_is_whole(self, sequence: Sequence) -> bool:
-        """Whether the token that is now being added is the last of the unit, or of the sample."""
+        """Whether the token being added ends the group of `joint` tokens, or the sample."""
         length = len(sequence.token_ids) + sequence.options.joint
         return all(
             each.finish_reason

@@ -59,7 +59,7 @@ class Slots:
     def extend(
         self, tokens: list[tuple[int, int]], forward: Callable[[Cache, list[Feed]], ResultT]
     ) -> ResultT:
-        """A pass for slots that each gain one token. It compares nothing, so it is quicker."""
+        """A forward pass that adds one token to each slot. It skips prefix matching, so it is quicker."""
         held, feeds = self._tokens, []
         for slot, token in tokens:
             feeds.append(Feed(slot, len(held[slot]), [token]))
