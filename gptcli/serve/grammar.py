@@ -1,4 +1,4 @@
-"""The form that a chat's answer must take: as a grammar for the sampler, and as a parser for the reply."""
+"""The grammar that constrains a chat's answer to text, JSON or tool calls, and the matching parser."""
 
 import json
 import re

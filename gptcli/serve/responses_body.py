@@ -1,4 +1,4 @@
-"""The body of a request to /v1/responses, and the chat that it stands for."""
+"""The body of a request to /v1/responses, and its translation into a chat request."""
 
 from functools import partial
 from typing import Annotated, Any, Literal, Self

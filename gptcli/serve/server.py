@@ -12,7 +12,7 @@ from gptcli.serve.worker import Worker
 
 
 class Server(uvicorn.Server):
-    """`run([listener])` serves until a signal comes, and raises that again unless it was ignored."""
+    """The uvicorn server. `run([listener])` serves until a signal, and raises that again unless ignored."""
 
     def __init__(self, app: ASGIApp, worker: Worker, on_ready: Callable[[], object]) -> None:
         config = uvicorn.Config(

@@ -1,4 +1,4 @@
-"""The served model, and how a request becomes sequences that fit its limits."""
+"""`Service`: the served model, which turns requests into sequences to generate within its limits."""
 
 import math
 import time
@@ -57,7 +57,7 @@ class Service:
         limits: Limits,
         control_tokens: ControlTokens | None = None,
     ) -> None:
-        """`control_tokens` is for raw prompts alone. In a message, their names stay text."""
+        """Set up the service. `control_tokens` applies to raw prompts only. In a message they stay text."""
         defaults = model.defaults.under(defaults.model_copy(update={"chat": True}))
         self.model = model
         self._control_tokens = control_tokens
