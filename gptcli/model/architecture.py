@@ -148,7 +148,7 @@ class Architecture:
         return self._sum_over_mixers(lambda spec: spec.cached_per_token) or 1
 
     def mixing_work(self, context: int) -> int:
-        """A token's multiplications beside those by weights. On average it looks back at half the context."""
+        """The mixers' multiplications per token, beyond those by weights, at half the context on average."""
         return self._sum_over_mixers(lambda spec: spec.work_per_token + spec.work_per_pair * context // 2)
 
     @property

@@ -1,4 +1,4 @@
-"""The cache: what each layer keeps of earlier tokens, so that each new token costs one step."""
+"""The inference cache: each layer's keys and values or recurrent state, so a new token costs one step."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,11 +15,11 @@ class LayerStates(Protocol):
     can_rewind: bool
 
     def copy(self, source: int, target: int, length: int, start: int) -> None:
-        """Copy a slot's states. Those that can rewind need only the tokens from `start` to `length`."""
+        """Copy a slot's states. States that can rewind need only the tokens from `start` to `length`."""
 
 
 class ModelCache:
-    """Room for `slots` sequences of `capacity` tokens. It keeps their ids too, to compute states again."""
+    """A cache for `slots` sequences of `capacity` tokens. It keeps their ids too, to recompute states."""
 
     def __init__(self, states: dict[str, LayerStates], slots: int, capacity: int) -> None:
         self.states, self.slots, self.capacity = states, slots, capacity  # the states by mixer

@@ -120,7 +120,7 @@ def fingerprints() -> dict[str, dict[str, str]]:
 
 
 def _probe_architecture(arch: Architecture) -> Architecture:
-    """Narrow, but with all the layers and switches, since an edit may apply to some of them only."""
+    """A narrow copy of `arch` with all its layers and switches, since an edit may apply to only some."""
     kv_heads = min(arch.kv_heads, 2)
     return dataclasses.replace(
         arch,

@@ -16,7 +16,7 @@ from gptcli.model.positions import RotaryEmbedding, rope_tables, sinusoids
 
 
 class Block(nn.Module):
-    """A mixer, usually attention, moves information between tokens. The MLP works on each token alone."""
+    """A transformer block: a mixer, usually attention, across tokens, and then an MLP on each token."""
 
     def __init__(self, arch: Architecture, layer: int, dropout: float) -> None:
         super().__init__()
