@@ -91,7 +91,7 @@ def call_format(chat: ChatFormat) -> CallFormat | None:
 
 
 def answer_with_calls(chat: ChatFormat, count: int) -> list[str]:
-    """The text around the calls, with the key of their arguments in the place of each."""
+    """Render an answer with `count` tool calls, and return the text around them and each arguments key."""
     answer = {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL] * count}
     try:
         rendered = chat.render([{"role": "user", "content": "a"}, answer], [_PROBE_TOOL])

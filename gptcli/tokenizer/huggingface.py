@@ -21,7 +21,7 @@ _SENTENCEPIECE_DECODERS = {"Replace", "ByteFallback", "Fuse", "Strip", "Metaspac
 
 
 class HubTokenizer(Tokenizer):
-    """BPE over bytes (GPT-2, Llama 3, Qwen), or over characters in SentencePiece's manner (Llama 2)."""
+    """A Hugging Face BPE, over bytes (GPT-2, Llama 3, Qwen) or SentencePiece's characters (Llama 2)."""
 
     kind = "huggingface"
 

@@ -1,4 +1,4 @@
-"""A pretrained model's tokenizer that is ready in milliseconds, from tables that an earlier start made.
+"""A fast-starting Hugging Face tokenizer, ready in milliseconds from merge tables that are cached.
 
 The `tokenizers` library takes longer to build a large vocabulary than the model takes to read a prompt. So
 at first it is built with the single characters alone. It then still normalises the text, splits it into
