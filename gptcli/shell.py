@@ -1,4 +1,4 @@
-"""What differs between shells: how a command is quoted, and who expands wildcards."""
+"""Portability between POSIX shells and Windows: quoting a command, and expanding wildcards."""
 
 import glob
 import os
