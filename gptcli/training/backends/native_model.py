@@ -238,7 +238,7 @@ class _Trunk(torch.autograd.Function):
 
 
 class _Head(torch.autograd.Function):
-    """The head under autograd. If frozen, it finds its gradients with the losses, and otherwise later."""
+    """The head under autograd. A frozen one computes its gradients in the forward pass."""
 
     @staticmethod
     def forward(
