@@ -26,7 +26,7 @@ _ALTERNATIVES = (
 
 
 def load_config(source: ConfigSource = None, *layers: Sequence[Setting]) -> Config:
-    """`source` is a file, a recipe's name, or a mapping of sections or of dotted keys."""
+    """Merge and check a config. `source` is a file, a recipe's name, or a mapping of sections or keys."""
     merged: dict[str, Setting] = {}
     for layer in (_settings_of(source), *layers):
         for keys in _ALTERNATIVES:

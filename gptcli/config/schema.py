@@ -38,12 +38,12 @@ ControlTokens = bool | Literal["outside-messages"]
 
 
 def key(default: Any, description: str, *, resumable: bool = False, **options: Any) -> Any:
-    """A `resumable` key says how a run is carried out and not what it learns, so a resume may change it."""
+    """Declare a config key. A resume may change a `resumable` one, as it does not affect what is learned."""
     return Field(default, description=description, json_schema_extra={"resumable": resumable}, **options)
 
 
 def _comma_list(value: Any) -> Any:
-    """A flag gives 0,3,5 where a file gives [0, 3, 5]."""
+    """Split a comma-separated list: a flag gives 0,3,5 where a file gives [0, 3, 5]."""
     return value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value
 
 

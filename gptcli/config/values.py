@@ -25,7 +25,7 @@ class Setting(NamedTuple):
 
 
 class Names(Enum):
-    """A mark on a type whose values name something on disk, which in a config file is relative to it."""
+    """An annotation for settings that name a path or a model. In a config file they are relative to it."""
 
     PATH = "a file or folder"
     MODEL = "a folder, or else a Hub id"
@@ -37,7 +37,7 @@ def _to_json_value(value: Any) -> Any:
 
 
 class Records(str):
-    """Records that are given in Python in the place of a file: a name for messages, with them as JSONL."""
+    """In-memory records in place of a file: the string is a name for messages, and `content` is JSONL."""
 
     content: bytes
 
@@ -113,7 +113,7 @@ def _json_schema(value: Any) -> dict[str, Any] | str:
 
 
 def _biases(value: Any) -> Any:
-    """Flags and files give ID=VALUE, where Python gives a dict."""
+    """Parse logit biases. Flags and files give ID=VALUE, where Python gives a dict."""
     if not isinstance(value := _one_or_many(value), list | tuple):
         return value
     if not all(isinstance(item, str) and re.fullmatch(r"\s*\d{1,12}\s*=.+", item) for item in value):
