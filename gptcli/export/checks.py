@@ -64,7 +64,7 @@ def check_range(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
 
 
 def _edit_that_matters(checkpoint: Checkpoint) -> str | None:
-    """An edit that is not known to leave the logits alone. The native engine stands for the stock model."""
+    """A description of any edit to the model's code that may change its logits, or None."""
     arch, edit = checkpoint.arch, edits.find_edit()
     if not native_is_built() or (edit and arch.context > edits.PROBE_CONTEXT):
         return edit  # there is no telling
