@@ -23,7 +23,7 @@ _TOKENS_IN_A_FILE = 1024
 
 
 class Steps(NamedTuple):
-    """One head's attention. Each tensor is (time, time): a row for each query, a column for each key."""
+    """One head's attention by stage. Each is (time, time): a row for each query, a column for each key."""
 
     scores: Tensor
     masked: Tensor

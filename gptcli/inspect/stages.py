@@ -73,7 +73,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Outcome:
-    """All the stages, under one temperature."""
+    """The sampler's stages at one temperature, and the counts of any draws."""
 
     options: SamplingConfig
     stages: list[Stage]

@@ -64,7 +64,7 @@ class TokenLosses:
 
     @property
     def most_bits(self) -> float:
-        """The end of the scale on which the losses are drawn."""
+        """The upper end of the scale on which losses are drawn, in bits."""
         return max(8.0, *(entry.bits or 0 for entry in self.losses))
 
     @property
@@ -128,7 +128,7 @@ def _predictions(
 
 
 def _split_characters(pieces: list[bytes]) -> Iterator[str]:
-    """The characters that each piece shares with its neighbours, as it has only some of their bytes."""
+    """For each piece, the characters that it splits with a neighbour, having only some of their bytes."""
     whole = b"".join(pieces)
 
     def is_inside(place: int) -> bool:
