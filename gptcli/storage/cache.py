@@ -31,7 +31,7 @@ _ENTRY_NAME = re.compile("[0-9a-f]{32}")  # whatever else lies in the cache is t
 
 
 class Limits(NamedTuple):
-    """When entries expire. Beyond `entries` or `size`, the least recently used go first."""
+    """The expiry rules of one kind of entry. Beyond `entries` or `size`, the least recently used go first."""
 
     days: float = 7  # since a value was written, or a folder was last used
     entries: float = math.inf
@@ -60,7 +60,7 @@ def entry_path(kind: str, key: object) -> Path:
 
 
 def remembered(kind: str, key: object, compute: Callable[[], bytes]) -> bytes:
-    """The result of `compute`, which `key` must decide. A cache that fails only costs time."""
+    """The cached result of `compute`, which `key` must determine. A failing cache only costs time."""
     entry = entry_path(kind, key)
     if (value := read_value(entry)) is None:
         write_value(entry, value := compute())
