@@ -28,7 +28,7 @@ class Verdict(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Report:
+class RunReport:
     runs: list[History]
 
     @cached_property

@@ -12,7 +12,7 @@ from gptcli.inspect.curves import charts
 from gptcli.inspect.history import LoggedSample, read_history
 from gptcli.inspect.memorisation import measure_memorisation
 from gptcli.inspect.pages import render
-from gptcli.inspect.report import Report
+from gptcli.inspect.report import RunReport
 from tests.inspect.made_runs import WORDS, made_run
 from tests.pretrained import CHAT_TEMPLATE
 from tests.support import ROOT
@@ -24,7 +24,7 @@ HALF_COPIED = " ".join(WORDS[:10] + WORDS[30:20:-1])
 def read(*names):
     histories = [read_history(Path(name)) for name in names]
     measure_memorisation(histories)
-    return Report(histories)
+    return RunReport(histories)
 
 
 def charts_of(report):
@@ -115,9 +115,9 @@ def test_runs_that_the_first_release_stored_are_compared():
     shutil.copytree(ROOT / "tests/formats/version_2_defaults", "old")
     lora, finished, dpo = (read_history(Path("old", name)) for name in ("lora", "finished", "dpo"))
     assert lora.bits_per_byte_per_nat == pytest.approx(finished.bits_per_byte_per_nat)
-    assert Report([finished, lora]).verdict.text.startswith(f"{lora.name} is ahead so far")
+    assert RunReport([finished, lora]).verdict.text.startswith(f"{lora.name} is ahead so far")
 
-    report = Report([dpo, finished])
+    report = RunReport([dpo, finished])
     assert report.verdict.best is None and "--task preference" in report.verdict.text
     line = next(report.to_json())
     assert (line["val_loss"], line["sample_bits_per_byte"]) == (None, None) and 0 < line["sample_loss"] < 0.7
@@ -126,7 +126,7 @@ def test_runs_that_the_first_release_stored_are_compared():
 def test_a_run_with_edited_code_has_a_page():
     run = read_history(Path(made_run()))
     run.edits = {"Attention.forward": "0123456789"}
-    assert "Attention.forward 01234567" in render("run", Report([run]))
+    assert "Attention.forward 01234567" in render("run", RunReport([run]))
 
 
 @pytest.mark.slow
@@ -220,7 +220,7 @@ def test_a_logged_loss_of_another_kind_has_its_own_row_and_charts_and_no_winner(
     pair = {"prompt": "a", "chosen": "b", "rejected": "c"}
     runs = made_run("plain", held_out=pair), made_run("other", held_out=pair, val_bits_per_byte=0.5)
     RunFolder(Path("other")).config.write_text(dump_settings({"train": {"from": "base"} | train}))
-    report = Report([read_history(Path(run)) for run in runs])
+    report = RunReport([read_history(Path(run)) for run in runs])
     rows = dict(report.rows)
     assert (rows["validation loss (sample), bits/byte"], rows[name]) == (["1.0000", "-"], ["-", cell])
     drawn = [(chart.y_label, [curve.name for curve in chart.curves]) for chart in charts(report.runs)]

@@ -12,7 +12,7 @@ from gptcli.inspect.labels import shortened
 
 if TYPE_CHECKING:
     from gptcli.inspect.history import History
-    from gptcli.inspect.report import Report
+    from gptcli.inspect.report import RunReport
 
 _HEIGHTS = "▁▂▃▄▅▆▇█"
 _SPARKLINE_LENGTH = 20
@@ -48,7 +48,7 @@ def run(
     from gptcli.inspect.destination import is_training_text
     from gptcli.inspect.history import read_history
     from gptcli.inspect.memorisation import measure_memorisation
-    from gptcli.inspect.report import Report
+    from gptcli.inspect.report import RunReport
 
     names = [*(runs or ()), *(models or ())] or ([configured] if configured else [])
     if not names:
@@ -61,13 +61,13 @@ def run(
     if memorisation:
         with Meter() as meter:
             measure_memorisation(histories, lambda share: meter.show(share, "searching the training text"))
-    report = Report(histories)
+    report = RunReport(histories)
     if report.warning:
         notes.warning(report.warning)
     deliver("run", report, _show, out, flags.as_json)
 
 
-def _show(report: "Report") -> None:
+def _show(report: "RunReport") -> None:
     rows = [headings("", *(history.name for history in report.runs))]
     rows += [[name, *cells] for name, cells in report.rows]
     rows.append(["validation curve", *(Styled(_sparkline(history), BLUE) for history in report.runs)])

@@ -8,12 +8,12 @@ from matplotlib.figure import Figure
 from gptcli.errors import InputError
 from gptcli.inspect.curves import charts, tick_label
 from gptcli.inspect.plots.fonts import drawable
-from gptcli.inspect.report import Report
+from gptcli.inspect.report import RunReport
 
 _HEADING_CHARACTERS = 105
 
 
-def plot(report: Report) -> Figure:
+def plot(report: RunReport) -> Figure:
     if not (all_charts := charts(report.runs)):
         raise InputError("There is nothing to draw: no steps have been logged yet.")
     rows = 1 + math.ceil((len(all_charts) - 1) / 2)
