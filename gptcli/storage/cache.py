@@ -30,7 +30,7 @@ _MANIFEST = ".checksums"
 _ENTRY_NAME = re.compile("[0-9a-f]{32}")  # whatever else lies in the cache is the user's own
 
 
-class Limits(NamedTuple):
+class CacheLimits(NamedTuple):
     """The expiry rules of one kind of entry. Beyond `entries` or `size`, the least recently used go first."""
 
     days: float = 7  # since a value was written, or a folder was last used
@@ -40,12 +40,12 @@ class Limits(NamedTuple):
 
 
 LIMITS = {  # any other kind has the defaults
-    "stores": Limits(30, entries=200, size=1 << 30, largest_counted=LARGE_BYTES),
-    "quantized": Limits(30, size=8 * 10**9),
+    "stores": CacheLimits(30, entries=200, size=1 << 30, largest_counted=LARGE_BYTES),
+    "quantized": CacheLimits(30, size=8 * 10**9),
     # These cannot be made again, and a run or an export may depend on them.
-    "downloads": Limits(math.inf),
-    "bases": Limits(math.inf),
-    "timings": Limits(math.inf),  # a second timing might choose another precision for the same seed
+    "downloads": CacheLimits(math.inf),
+    "bases": CacheLimits(math.inf),
+    "timings": CacheLimits(math.inf),  # a second timing might choose another precision for the same seed
 }
 
 
@@ -195,7 +195,7 @@ def why_unwritable(error: OSError, *, temporary: bool = False) -> str:
 
 def _prune(folder: Path) -> None:
     """Remove the entries beyond the folder's limits. A run that has one mapped keeps it until it ends."""
-    limits, last_used = LIMITS.get(folder.name, Limits()), {}
+    limits, last_used = LIMITS.get(folder.name, CacheLimits()), {}
     for path in filter(lambda path: _ENTRY_NAME.search(path.name), folder.iterdir()):
         with suppress(OSError):  # another process holds the lock, or is removing the entry
             if path.suffix == ".lock":
@@ -214,7 +214,7 @@ def _prune(folder: Path) -> None:
 
 
 def _has_expired(entry: Path) -> bool:
-    return time.time() - entry.stat().st_mtime > LIMITS.get(entry.parent.name, Limits()).days * 24 * 3600
+    return time.time() - entry.stat().st_mtime > LIMITS.get(entry.parent.name, CacheLimits()).days * 24 * 3600
 
 
 def _close_to_others(path: Path) -> None:

@@ -26,7 +26,7 @@ def test_small_entries_make_way_for_newer_ones_and_large_ones_go_by_age(monkeypa
     )
     (own := large.with_name("mine")).mkdir()
     aged(own, 99)
-    monkeypatch.setitem(cache.LIMITS, "stores", cache.Limits(30, largest_counted=1000, **limit))
+    monkeypatch.setitem(cache.LIMITS, "stores", cache.CacheLimits(30, largest_counted=1000, **limit))
     new = folder_entry("stores", "new", 500)
     assert set(new.parent.iterdir()) == {large, recent, own, new}
 
