@@ -21,7 +21,7 @@ _GRAMMARS_KEPT = 16
 _PARSER_LIMITS = LLParserLimits(max_items_in_row=5 * MOST_SUBSCHEMAS, verbose_errors=False)
 
 
-class Vocabulary:
+class GrammarVocabulary:
     """A tokenizer as llguidance reads it.
 
     After the model's own `size` ids come some that are never drawn: one for each byte that has no token,
@@ -72,7 +72,7 @@ class Vocabulary:
 class Constraint:
     """One sample's parser state in a grammar."""
 
-    def __init__(self, matcher: LLMatcher, vocabulary: Vocabulary, end_ids: Collection[int]) -> None:
+    def __init__(self, matcher: LLMatcher, vocabulary: GrammarVocabulary, end_ids: Collection[int]) -> None:
         self._matcher = matcher
         self._vocabulary = vocabulary
         self._end_ids = [token for token in end_ids if token < vocabulary.size]
@@ -153,7 +153,7 @@ class Constraint:
 class Grammar:
     """A grammar, compiled for one vocabulary. Any number of samples can start from it."""
 
-    def __init__(self, vocabulary: Vocabulary, tokenizer: LLTokenizer, lark: str, where: str) -> None:
+    def __init__(self, vocabulary: GrammarVocabulary, tokenizer: LLTokenizer, lark: str, where: str) -> None:
         self._vocabulary = vocabulary
         unescaped = lark.replace("\\", "")
         if any(name in unescaped for name in vocabulary.visible.values()):
@@ -180,7 +180,7 @@ class Compiler:
     def __init__(
         self, tokenizer: Tokenizer, vocab_size: int, visible: Mapping[int, str] | None = None
     ) -> None:
-        self._vocabulary = Vocabulary(tokenizer, vocab_size, visible or {})
+        self._vocabulary = GrammarVocabulary(tokenizer, vocab_size, visible or {})
         for_model = partial(Grammar, self._vocabulary, LLTokenizer(TokenizerWrapper(self._vocabulary)))
         self._compile = lru_cache(maxsize=_GRAMMARS_KEPT)(for_model)
 
