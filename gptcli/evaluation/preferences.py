@@ -20,7 +20,7 @@ from gptcli.evaluation.scoring import (
     score_windows,
     windows_at_once,
 )
-from gptcli.evaluation.tasks import ChoiceScore, Graded, accuracy_and_error
+from gptcli.evaluation.tasks import Graded, graded_choices
 
 _PAIRS_AT_ONCE = 64  # enough to batch windows of like length, and few enough to show progress
 
@@ -66,10 +66,7 @@ def score_preferences(
                 }
             )
         on_progress(len(batch))
-    score = ChoiceScore(
-        checkpoint.source, *accuracy_and_error(right), len(right), *accuracy_and_error(right_per_character)
-    )
-    return Graded(score, right, records)
+    return graded_choices(checkpoint, right, right_per_character, records)
 
 
 def _logprobs(

@@ -105,10 +105,6 @@ def accuracy_difference_interval(first: Sequence[bool], second: Sequence[bool]) 
     return max(wins - losses - margin, -1.0), min(wins - losses + margin, 1.0)
 
 
-def standard_error(accuracy: float, examples: int) -> float | None:
-    return math.sqrt(accuracy * (1 - accuracy) / (examples - 1)) if examples > 1 else None
-
-
 def perplexity(loss: float) -> float:
     return math.exp(min(loss, 700))  # stays finite, as strict JSON needs
 

@@ -14,7 +14,7 @@ from gptcli.data.prompts import Question
 from gptcli.engines.base import Engine, Feed, Scores
 from gptcli.errors import InputError, notes
 from gptcli.evaluation.scoring import longest_window, score_targets, windows_at_once
-from gptcli.evaluation.statistics import perplexity, standard_error
+from gptcli.evaluation.statistics import perplexity
 from gptcli.tokenizer.base import Tokenizer
 
 
@@ -47,7 +47,7 @@ class Graded(NamedTuple):
 
 def accuracy_and_error(right: Sequence[bool]) -> tuple[float, float | None]:
     accuracy = sum(right) / len(right)
-    return accuracy, standard_error(accuracy, len(right))
+    return accuracy, math.sqrt(accuracy * (1 - accuracy) / (len(right) - 1)) if len(right) > 1 else None
 
 
 class _EncodedQuestion(NamedTuple):
@@ -92,13 +92,14 @@ def score_task(
         right.append(int(totals.argmax()) == question.gold)
         right_per_character.append(int(per_character.argmax()) == question.gold)
         record["picked"] = question.choices[totals.argmax()]
-    choice = ChoiceScore(
-        checkpoint.source,
-        *accuracy_and_error(right),
-        len(questions),
-        *accuracy_and_error(right_per_character),
-    )
-    return Graded(choice, right, records)
+    return graded_choices(checkpoint, right, right_per_character, records)
+
+
+def graded_choices(
+    checkpoint: Checkpoint, right: list[bool], right_per_character: list[bool], records: list[dict[str, Any]]
+) -> Graded:
+    plain, normalised = accuracy_and_error(right), accuracy_and_error(right_per_character)
+    return Graded(ChoiceScore(checkpoint.source, *plain, len(right), *normalised), right, records)
 
 
 def _encode_all(questions: Sequence[Question], tokenizer: Tokenizer, window: int) -> list[_EncodedQuestion]:

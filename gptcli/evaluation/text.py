@@ -8,6 +8,7 @@ import itertools
 import lzma
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -49,27 +50,6 @@ class TextScore:
     future_losses: list[float | None]  # nats a token of each future-token head, if the model has any
 
 
-class Compressors:
-    """bzip2 and xz on the same text: the baseline that a model has to beat."""
-
-    def __init__(self) -> None:
-        self._streams: dict[str, bz2.BZ2Compressor | lzma.LZMACompressor] = {
-            "bzip2": bz2.BZ2Compressor(),
-            "xz": lzma.LZMACompressor(),
-        }
-        self._sizes = dict.fromkeys(self._streams, 0)
-
-    def add(self, data: bytes) -> None:
-        for name, stream in self._streams.items():
-            self._sizes[name] += len(stream.compress(data))
-
-    def finish(self) -> tuple[str, int]:
-        """The better compressor's name, and its output in bits."""
-        sizes = {name: self._sizes[name] + len(stream.flush()) for name, stream in self._streams.items()}
-        best = min(sizes, key=sizes.__getitem__)
-        return best, 8 * sizes[best]
-
-
 def score_text(
     engine: Engine,
     checkpoint: Checkpoint,
@@ -91,7 +71,9 @@ def score_text(
     sizes = np.array(checkpoint.tokenizer.byte_counts)
     # A compressor has to pay for the breaks between documents too.
     pieces = [piece or b"\n" for piece in checkpoint.tokenizer.pieces]
-    tally, compressors, future = LossTally(), Compressors(), FutureTally(engine, checkpoint)
+    compressors: dict[str, Any] = {"bzip2": bz2.BZ2Compressor(), "xz": lzma.LZMACompressor()}  # the baseline
+    compressed = dict.fromkeys(compressors, 0)  # bytes
+    tally, future = LossTally(), FutureTally(engine, checkpoint)
     cache, longest = None, context
     for numbered, capacity in _batches(windows, engine, options, context):
         batch = [window for _, window in numbered]
@@ -106,12 +88,14 @@ def score_text(
                 cells.add(number, own, sizes[window.tokens[window.scored]])
         for window, states in zip(batch, hidden, strict=True):
             future.add(window, states)
-        compressors.add(b"".join(map(pieces.__getitem__, targets.tolist())))
+        text = b"".join(map(pieces.__getitem__, targets.tolist()))
+        for name, stream in compressors.items():
+            compressed[name] += len(stream.compress(text))
         on_progress(int(sizes[targets].sum()))
 
     if not tally.bytes:
         raise InputError("There is nothing to score: the text is too short, or its examples have no answers.")
-    compressor, bits = compressors.finish()
+    size, compressor = min((compressed[name] + len(each.flush()), name) for name, each in compressors.items())
     loss = tally.nats / tally.tokens
     return TextScore(
         model=checkpoint.source,
@@ -120,7 +104,7 @@ def score_text(
         bits_per_byte=tally.bits_per_byte(),
         bits_per_byte_ci95=tally.interval(),
         compressor=compressor,
-        compressor_bits_per_byte=bits / tally.bytes,
+        compressor_bits_per_byte=8 * size / tally.bytes,
         tokens=tally.tokens,
         bytes=tally.bytes,
         context=longest,

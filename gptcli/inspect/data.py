@@ -208,11 +208,12 @@ class DataView:
         if model.context or arch is None:
             return model.context or LONGEST_NEW_CONTEXT
         from gptcli.training.distributed.ranks import Ranks
-        from gptcli.training.planning.execution import ExecutionPlanner
+        from gptcli.training.planning.memory import Footprint
         from gptcli.training.planning.sizing import Extras
 
         extras = Extras(rows=2 if self._corpus and self._corpus.has_pairs else 1)
-        return ExecutionPlanner(self._config, arch, extras, Ranks()).longest_window()
+        device = Ranks().device(self._config.train.device)
+        return Footprint(self._config, arch, device, extras=extras).longest_window()
 
     def _longer_than(self, context: int) -> int:
         if self.are_examples:

@@ -1,15 +1,28 @@
 """Building what a run trains: the model, with any LoRA adapters, inside its method's loss."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
 import torch
 
 from gptcli.model.lora import add_lora
 from gptcli.model.transformer import Transformer
-from gptcli.training.machine import seeded_layers
+from gptcli.training.machine import Machine
 from gptcli.training.methods.next_token import Method
 from gptcli.training.objective import Objective
 from gptcli.training.planning.plan import Plan
 from gptcli.training.policy import copies_weights
 from gptcli.training.precision import narrow_frozen_matrices
+from gptcli.training.state import TrainState, seeded_layers
+
+
+@contextmanager
+def train_state(plan: Plan, method: Method, machine: Machine) -> Iterator[TrainState]:
+    """Inside, the run's device is the current one. The caller's random state is left as it was."""
+    device = plan.execution.device
+    forked = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext(), forked:
+        yield TrainState(plan, machine.backend(build_objective(plan, method), plan.execution))
 
 
 def build_objective(plan: Plan, method: Method) -> Objective:

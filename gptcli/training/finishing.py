@@ -2,24 +2,44 @@
 
 import gc
 import math
+from collections.abc import Callable, MutableMapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from gptcli import runtime
-from gptcli.checkpoint.format import TRAINER_STATE, add_merged_weights, load_checkpoint, read_manifest
-from gptcli.checkpoint.locating import load_base
+from gptcli.checkpoint.contents import Checkpoint
+from gptcli.checkpoint.format import (
+    TRAINER_STATE,
+    WEIGHTS,
+    add_merged_weights,
+    load_checkpoint,
+    read_manifest,
+)
+from gptcli.checkpoint.locating import load_base, load_model
 from gptcli.checkpoint.runs import RunFolder
+from gptcli.checkpoint.weights import Deferred, Weights, entries, load_tensors
+from gptcli.engines.cuda_graph_engine import fits, may_use_bfloat16
 from gptcli.errors import notes
+from gptcli.training.backends.base import Execution
 from gptcli.training.logs.events import Summary
 from gptcli.training.machine import Machine
 from gptcli.training.methods.next_token import Method
 from gptcli.training.planning.describing import parameter_count
 from gptcli.training.planning.plan import Plan
-from gptcli.training.scoring import score_and_sample
+from gptcli.training.policy import engine_for
+from gptcli.training.samples import SAMPLE_TOKENS, draw_sample
 from gptcli.training.signals import caught_signals
 
 _NOTABLY_OFF_BUDGET = 0.1
+_SHORTEST_SAMPLE = 16
+_MOST_SECONDS_TO_SAMPLE = 2.0  # as estimated from the size of the model, not by a clock
+_SECONDS_A_WEIGHT_AND_TOKEN = 4e-10  # on a CPU that reads 10 GB/s
 
 
 def finish(
@@ -27,20 +47,20 @@ def finish(
 ) -> tuple[Summary, int | None]:
     """Score the best checkpoint, unless a signal has come or comes meanwhile. Also returns that signal."""
     progress, deadline = plan.start.progress, started + (plan.config.train.time or math.inf)
-    scores: dict[str, Any] = {
-        "val_loss": None,
-        "val_bits_per_byte": None,
-        "val_future_losses": [],
-        "sample": None,
-    }
+    scores: dict[str, Any] = {"val_future_losses": []}
+    scores |= dict.fromkeys(("val_loss", "val_bits_per_byte", "sample"))
     folder.prune(keep={progress.step, progress.kept_step})  # a kill may have cut the last pruning short
     if signal is None:
         with caught_signals(wait=False) as signals, suppress(KeyboardInterrupt):  # all is saved by now
-            _merge_best(folder, plan)
-            scores |= score_and_sample(folder, plan, method, lambda: deadline - machine.now())
+            steps = folder.saved_steps()
+            best = folder.checkpoint(progress.kept_step if progress.kept_step in steps else steps[-1])
+            _merge_adapters(best, plan)
+            scores |= _score_and_sample(best, plan, method, lambda: deadline - machine.now())
         signal = signals[0] if signals else None
     if signal is None:
-        _remove_trainer_states(folder)
+        for step in folder.saved_steps():  # the moments are up to twice the model, and `--from` needs none
+            with suppress(OSError):
+                (folder.checkpoint(step) / TRAINER_STATE).unlink()
     return Summary(
         run=str(folder.path),
         steps=progress.step,
@@ -57,30 +77,62 @@ def finish(
     ), signal
 
 
-def _merge_best(folder: RunFolder, plan: Plan) -> None:
+def _merge_adapters(checkpoint: Path, plan: Plan) -> None:
     """Give the best checkpoint of a LoRA run a merged copy of the model, so that it outlives its base."""
-    steps, best = folder.saved_steps(), plan.start.progress.kept_step
-    checkpoint = folder.checkpoint(best if best in steps else steps[-1])
     if not read_manifest(checkpoint).has_only_adapters:
         return
     gc.collect()  # the trained model goes before its base comes back
     runtime.release_freed_memory()
     adapters, name = load_checkpoint(checkpoint).adapters, plan.config.train.start_from
     assert adapters is not None and name is not None
-    base = plan.start.kept_base or load_base(replace(adapters.base, name=name), str(folder.path)).weights
+    run = str(checkpoint.parent.parent)
+    base = plan.start.kept_base or load_base(replace(adapters.base, name=name), run).weights
     add_merged_weights(checkpoint, adapters, base)
     del base
     runtime.release_freed_memory()
 
 
-def _remove_trainer_states(folder: RunFolder) -> None:
-    """Delete the optimizer's moments, which are up to twice the model's size. `--from` does not read them."""
-    for step in folder.saved_steps():
-        path = folder.checkpoint(step) / TRAINER_STATE
+def _score_and_sample(
+    best: Path, plan: Plan, method: Method, seconds_left: Callable[[], float]
+) -> dict[str, Any]:
+    """Score a checkpoint from its files, and sample from it for as long as the time allows."""
+    checkpoint = load_model(str(best.parent.parent))
+    checkpoint.tokenizer = plan.tokenizer  # a large one takes tens of megabytes once it is used
+    runtime.release_freed_memory()
+    device = scoring_device(checkpoint, plan.execution)
+    if checkpoint.adapters is not None and device.type == "cpu":
+        checkpoint.weights = _mapped_one_at_a_time(best / WEIGHTS, checkpoint.weights)
+    with engine_for(checkpoint, plan, str(device)) as engine:
+        results = method.score(engine, checkpoint, plan)
+        seconds = min(seconds_left(), _MOST_SECONDS_TO_SAMPLE)
+        affordable = seconds / (plan.arch.matrix_parameters * _SECONDS_A_WEIGHT_AND_TOKEN)
+        tokens = int(min(max(affordable, _SHORTEST_SAMPLE), 2 * SAMPLE_TOKENS))
         try:
-            path.unlink(missing_ok=True)
-        except OSError as error:
-            notes.warning(f"Could not remove {path}, which is no longer needed: {error.strerror}.")
+            results["sample"] = draw_sample(engine, checkpoint, plan, tokens) if method.writes_text else None
+        except Exception as error:  # whatever it was, the run is saved and scored
+            notes.warning(f"Could not draw a sample: {str(error).rstrip('.')}. The run itself is whole.")
+    return results
+
+
+def scoring_device(checkpoint: Checkpoint, execution: Execution) -> torch.device:
+    """The device for the final score. A card that held the model in 16 bits or in part may be too small."""
+    if (device := execution.device).type != "cuda":
+        return device
+    is_narrow = not execution.as_written and may_use_bfloat16(checkpoint, device)
+    if fits(checkpoint.arch, device, bytes_a_weight=2 if is_narrow else 4):
+        return device
+    notes.info("The final score is computed on the CPU, as the model does not fit the GPU.")
+    return torch.device("cpu")
+
+
+def _mapped_one_at_a_time(path: Path, loaded: MutableMapping[str, Tensor]) -> MutableMapping[str, Tensor]:
+    """Weights that map one matrix at a time. The whole file beside the engine's copy would be LoRA's peak."""
+
+    def later(name: str, array: np.ndarray) -> Deferred:
+        return Deferred(array.shape, array.dtype, lambda: entries(load_tensors(path))[name])
+
+    largest_first = sorted(entries(loaded).items(), key=lambda item: -item[1].nbytes)
+    return Weights({name: later(name, array) if array.ndim == 2 else array for name, array in largest_first})
 
 
 def explain_time(summary: Summary, plan: Plan, *, asked_for_steps: bool) -> None:

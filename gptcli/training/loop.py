@@ -2,12 +2,11 @@
 
 from gptcli.storage.hashing import derive_seed
 from gptcli.training.logs.run_log import Log
-from gptcli.training.machine import seed_device
 from gptcli.training.methods.next_token import Method
 from gptcli.training.policy import Policy
 from gptcli.training.schedule import Budget
 from gptcli.training.signals import caught_signals
-from gptcli.training.state import TrainState
+from gptcli.training.state import TrainState, seed_device
 
 
 def train(method: Method, state: TrainState, budget: Budget, log: Log) -> int | None:

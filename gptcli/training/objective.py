@@ -25,6 +25,7 @@ class ForwardPass(Protocol):
 
     def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
         """`head_loss(hidden(inputs), targets)`, which a backend may compute in one fused call."""
+        return self.head_loss(self.hidden(inputs), targets)
 
 
 class Objective(nn.Module):

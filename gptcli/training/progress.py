@@ -24,9 +24,7 @@ class Progress(pydantic.BaseModel, extra="forbid"):
     evaluations_since_lowest: int = 0
     early_cooldown: tuple[int, int] | None = None  # once patience has run out: that step, and the last one
     stop_reason: StopReason | None = None  # set once there is nothing left to train
-    computed_with: tuple[EngineName, Precision] | None = (
-        None  # so that a resume on another CPU can keep to it
-    )
+    computed_with: tuple[EngineName, Precision] | None = None  # a resume on another CPU keeps to it
 
     @property
     def tokens_per_second(self) -> float:

@@ -17,7 +17,7 @@ from gptcli.errors import InputError
 from gptcli.training.distributed.launching import launched
 from gptcli.training.distributed.ranks import Ranks
 from gptcli.training.logs.events import Estimate, Interrupted, Listener, Summary
-from gptcli.training.machine import Machine, current_device
+from gptcli.training.machine import Machine
 from gptcli.training.planning.request import Request, default_name, finished_summary
 from gptcli.training.planning.vocabulary import Vocabulary
 
@@ -133,14 +133,12 @@ def _train(
 ) -> int | None:
     """Build the model and run the loop. Returns the signal that stopped it, if one did."""
     from gptcli.training import loop
-    from gptcli.training.building import build_objective
+    from gptcli.training.building import train_state
     from gptcli.training.logs.run_log import RunLog
     from gptcli.training.planning.describing import describe
     from gptcli.training.schedule import Budget
-    from gptcli.training.state import TrainState
 
-    with current_device(plan.execution.device):
-        state = TrainState(plan, machine.backend(build_objective(plan, method), plan.execution))
+    with train_state(plan, method, machine) as state:
         budget = Budget(plan, machine.now, started)
         listener(describe(plan, method, str(folder.path)))
         with closing(RunLog(plan, folder, listener)) as log:

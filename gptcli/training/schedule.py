@@ -92,10 +92,8 @@ class Budget:
         if progress.stop_reason is not None or progress.early_cooldown is not None:
             return
         if self._config.cooldown:
-            progress.early_cooldown = (
-                progress.step,
-                progress.step + math.ceil(_EARLY_COOLDOWN * progress.step),
-            )
+            last = progress.step + math.ceil(_EARLY_COOLDOWN * progress.step)
+            progress.early_cooldown = progress.step, last
         else:
             progress.stop_reason = "early_stop"
 

@@ -13,9 +13,9 @@ from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.format import load_trainer_state
 from gptcli.errors import InputError
 from gptcli.model.lora import adapter_specs
+from gptcli.storage.hashing import derive_seed
 from gptcli.training.backends.base import Backend
 from gptcli.training.distributed import meta_device, sharding
-from gptcli.training.machine import seeded_layers
 from gptcli.training.optimizers import Optimizer
 from gptcli.training.planning.plan import Plan
 
@@ -143,3 +143,21 @@ class TrainState:
             return
         if not all(torch.allclose(w.float(), merged[name], atol=1e-4) for name, w in adapters.merged(base)):
             raise InputError(f"{self._config.start_from} has changed since this run began to adapt it.")
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    """Seed one device. `torch.manual_seed` would seed all the others as well."""
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
+    else:
+        torch.default_generator.manual_seed(seed)
+
+
+@contextmanager
+def seeded_layers(seed: int) -> Iterator[None]:
+    """Seed torch's global generator, from which any layer that an edit adds draws its first weights."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(derive_seed(seed, "added layers"))
+        yield

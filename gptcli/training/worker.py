@@ -12,18 +12,17 @@ from gptcli.data.corpus import find_corpus
 from gptcli.errors import GptcliError, InputError, notes
 from gptcli.tokenizer.storage import tokenizer_from_json
 from gptcli.training import loop
-from gptcli.training.building import build_objective
+from gptcli.training.building import train_state
 from gptcli.training.distributed.ranks import RankLost, Ranks
 from gptcli.training.logs.events import Summary
 from gptcli.training.logs.run_log import Log
-from gptcli.training.machine import Machine, current_device
+from gptcli.training.machine import Machine
 from gptcli.training.methods import choose_method
 from gptcli.training.methods.next_token import Method
 from gptcli.training.planning.memory import ADVICE
 from gptcli.training.planning.plan import Plan, dataset_of
 from gptcli.training.planning.start import Start, load_start
 from gptcli.training.schedule import Budget
-from gptcli.training.state import TrainState
 
 _BUILT_BY_EACH_RANK = ("start", "threads", "tokenizer", "corpus", "dataset", "train", "val")
 
@@ -59,9 +58,8 @@ class Assignment:
             )
         if (last := self.start.resumes) is not None and not last.is_dir():
             raise InputError(f"There is no {last} here. To resume, every node has to see the run's folder.")
-        start = replace(
-            load_start(config, last), progress=self.start.progress, is_legacy=self.start.is_legacy
-        )
+        start = load_start(config, last)
+        start.progress, start.is_legacy = self.start.progress, self.start.is_legacy
         method, tokenizer = choose_method(config, corpus, start), tokenizer_from_json(self.tokenizer)
         threads, reading_threads = ranks.threads(config.train.threads)
         dataset = dataset_of(corpus, config, start, tokenizer, template, self.answer_end, reading_threads)
@@ -91,9 +89,8 @@ def _train(assignment: Assignment, ranks: Ranks) -> None:
     with (
         runtime.torch_threads(plan.threads),
         runtime.out_of_memory_advice(ADVICE),
-        current_device(plan.execution.device),
+        train_state(plan, method, machine) as state,
     ):
-        state = TrainState(plan, machine.backend(build_objective(plan, method), plan.execution))
         loop.train(method, state, Budget(plan, machine.now, machine.now()), Log())
 
 

@@ -93,7 +93,7 @@ def test_the_policy_is_native_on_a_cpu_where_torch_takes_the_steps(keys, monkeyp
 def test_the_policy_shares_a_module_whose_frozen_matrices_are_in_16_bits(monkeypatch):
     monkeypatch.setattr(runtime, "has_bf16", lambda device: True)
     monkeypatch.setattr(choosing, "_obstacle", lambda *_: "this stands for a GPU")
-    monkeypatch.setattr(memory, "has_narrow_base", lambda *_, **__: True)
+    monkeypatch.setattr(memory.Footprint, "has_narrow_base", True)
     state, method = begin(lora=2, precision="bf16")
     update(state, method)
     with Policy(state).engine() as engine:

@@ -95,7 +95,7 @@ def test_a_log_that_cannot_be_written_costs_one_warning(name, caplog):
     assert sum(text.startswith("Could not write") for text in caplog.messages) == 1
 
 
-def test_lines_that_could_not_be_written_follow_once_they_can(caplog):
+def test_a_log_goes_on_once_it_can_be_written_again(caplog):
     def block_for_a_while(event):
         if isinstance(event, gptcli.Stepped) and event.step == 1:
             Path("run/metrics.jsonl").unlink()
@@ -105,4 +105,5 @@ def test_lines_that_could_not_be_written_follow_once_they_can(caplog):
 
     train("whole")
     train(on_event=block_for_a_while)
-    assert "Could not write" in caplog.text and metrics("run") == metrics("whole")
+    rest = metrics("run")
+    assert "Could not write" in caplog.text and rest and rest == metrics("whole")[-len(rest) :]

@@ -119,7 +119,7 @@ def test_the_sides_of_a_pair_over_the_context_lose_the_same_turns():
 
 def test_the_window_ends_where_the_memory_does(monkeypatch):
     make_base(CHAT_TEMPLATE, context=8192)
-    monkeypatch.setattr("gptcli.training.planning.memory.longest_sequence", lambda *_, **__: 700)
+    monkeypatch.setattr("gptcli.training.planning.memory.Footprint.longest_window", lambda *_, **__: 700)
     records = [chat("Who? " + prose(count), "The heron") for count in (55, 110)]
     _, plan = one_epoch([*records, *SHORT])
     assert (plan.config.model.context, plan.counts["training_examples"]) == (700, 9)

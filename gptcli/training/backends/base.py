@@ -1,7 +1,6 @@
 """The base class of backends: micro-batches, gradient accumulation, and sharing a batch among ranks."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -14,9 +13,8 @@ from torch import Tensor
 from gptcli.data.batches import IGNORED, Batch, PairBatch
 from gptcli.errors import notes
 from gptcli.model.architecture import Architecture
-from gptcli.training.cross_entropy import SoftTargets
 from gptcli.training.distributed.ranks import Ranks
-from gptcli.training.objective import Objective
+from gptcli.training.objective import ForwardPass, Objective
 from gptcli.training.precision import LossScale, Precision, autocast
 
 SHORT_SEQUENCE = 512  # tokens; up to here, sequences of any lengths may be padded to share a pass
@@ -52,7 +50,7 @@ class Execution:
         return self.parallel == "fsdp" and self.ranks.size > 1
 
 
-class Backend(ABC):
+class Backend(ForwardPass):
     """Computes an objective's loss and gradients. A subclass supplies the `ForwardPass` for that.
 
     With several ranks, all of them have to make the same calls.
@@ -71,19 +69,7 @@ class Backend(ABC):
         """Whether the backend computes such a model. PyTorch trains those that the kernels do not."""
         return True
 
-    @abstractmethod
-    def hidden(self, inputs: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def head_loss(self, hidden: Tensor, targets: Tensor, soft: SoftTargets | None = None) -> Tensor: ...
-
-    @abstractmethod
-    def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor: ...
-
-    def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        return self.head_loss(self.hidden(inputs), targets)
-
-    def warm_up(self, batch: Batch) -> None:  # noqa: B027
+    def warm_up(self, batch: Batch) -> None:
         """Do any work that only the first step needs, so that no step is timed with it."""
 
     def loss_and_gradients(self, batch: Batch) -> Tensor:
@@ -145,7 +131,27 @@ class Backend(ABC):
         return ranks.sum(mean)
 
     def _distribute(self) -> Distributed:
-        return _distribute(self.objective, self.execution)
+        """Put the objective on its devices. Returns what to call, and a context that defers averaging.
+
+        With DDP each rank holds the whole model, and the gradients are averaged once a step. With FSDP
+        each holds some rows of every weight, gradient and moment, and fetches a block only while it needs it.
+        """
+        objective, group, device = self.objective, self.execution.ranks.group, self.execution.device
+        if group is None:
+            return objective.to(device), nullcontext
+        if self.execution.parallel == "fsdp":
+            from torch.distributed.device_mesh import DeviceMesh
+            from torch.distributed.fsdp import fully_shard
+
+            mesh = DeviceMesh.from_group(group, device.type)
+            for part in (*objective.model.blocks, objective):  # each reaches the device as it is sharded
+                fully_shard(part, mesh=mesh, reshard_after_forward=True)
+            return objective, nullcontext  # to defer it, a rank would have to hold whole gradients
+
+        from torch.nn.parallel import DistributedDataParallel
+
+        replicated = DistributedDataParallel(objective.to(device), process_group=group)
+        return replicated, replicated.no_sync
 
     def _micro_batches(self, batch: Batch) -> list[Batch]:
         room, ranks = self.execution.derived_for_length, self.execution.ranks
@@ -186,27 +192,3 @@ def _split(batch: Batch, size: int, room: int, longest_kept: float) -> Iterator[
 
 def _rows_per_example(batch: Batch) -> int:
     return 2 if isinstance(batch, PairBatch) else 1
-
-
-def _distribute(objective: Objective, execution: Execution) -> Distributed:
-    """Put the objective on its devices. Returns what to call for it, and a context that defers averaging.
-
-    With DDP each rank holds the whole model, and the gradients are averaged once a step. With FSDP each
-    holds some rows of every weight, gradient and moment, and fetches a block only while it needs it.
-    """
-    group, device = execution.ranks.group, execution.device
-    if group is None:
-        return objective.to(device), nullcontext
-    if execution.parallel == "fsdp":
-        from torch.distributed.device_mesh import DeviceMesh
-        from torch.distributed.fsdp import fully_shard
-
-        mesh = DeviceMesh.from_group(group, device.type)
-        for part in (*objective.model.blocks, objective):  # each reaches the device only as it is sharded
-            fully_shard(part, mesh=mesh, reshard_after_forward=True)
-        return objective, nullcontext  # to defer it, a rank would have to hold whole gradients
-
-    from torch.nn.parallel import DistributedDataParallel
-
-    replicated = DistributedDataParallel(objective.to(device), process_group=group)
-    return replicated, replicated.no_sync

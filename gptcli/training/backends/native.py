@@ -70,9 +70,7 @@ class NativeBackend(Backend):
         )
 
     def _teacher_forward(self, teacher: Transformer) -> Callable[[Tensor], Tensor]:
-        if type(teacher) is not Transformer or not computes_as_module(
-            teacher.arch
-        ):  # such as a quantised one
+        if type(teacher) is not Transformer or not computes_as_module(teacher.arch):  # quantised, or edited
             return exempt_from_autocast(teacher).hidden
         native = NativeModel(teacher, self.execution.precision, longest_kept=self.execution.longest_kept)
         return lambda inputs: native.hidden(inputs, self._lengths.get(inputs))

@@ -83,12 +83,17 @@ def best_times(trials: Sequence[Callable[[], object]], clock: Callable[[], float
     return seconds
 
 
+def trial_pass(arch: Architecture, execution: Execution) -> Callable[[], float]:
+    """A function that takes one micro-batch forward and backward through a new model, and waits for it."""
+    model = Transformer(arch)
+    model.initialize(seed=0)
+    backend = (NativeBackend if execution.engine == "native" else TorchBackend)(Objective(model), execution)
+    tokens = np.arange(execution.micro_batch_size * arch.context).reshape(-1, arch.context) % arch.vocab_size
+    return lambda: backend.loss_and_gradients(Batch(tokens, tokens)).item()
+
+
 def _trial(candidate: Candidate, width: int) -> Callable[[], object]:
     sizes: dict[str, Any] = {"vocab_size": width, "context": 64, "layers": 1, "width": width}
     sizes |= {"mlp_width": 3 * width, "heads": width // 64, "kv_heads": width // 64, "head_dim": 64}
-    model = Transformer(Architecture(**FAMILIES["modern"] | sizes))
-    model.initialize(seed=0)
     execution = Execution(engine=candidate.engine, precision=candidate.precision, micro_batch_size=2)
-    backend = (NativeBackend if candidate.engine == "native" else TorchBackend)(Objective(model), execution)
-    tokens = np.arange(2 * 64).reshape(2, 64)
-    return functools.partial(backend.loss_and_gradients, Batch(tokens, tokens))
+    return trial_pass(Architecture(**FAMILIES["modern"] | sizes), execution)

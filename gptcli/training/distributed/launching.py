@@ -25,11 +25,8 @@ def launched(ranks: Ranks) -> Iterator[None]:
         with ranks.joined():
             yield
         return
-    with ExitStack() as stack:
-        stack.enter_context(_on_loopback())
-        address = (
-            Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gptcli-"))) / "store"
-        ).as_uri()
+    with _on_loopback(), tempfile.TemporaryDirectory(prefix="gptcli-") as folder, ExitStack() as stack:
+        address = Path(folder, "store").as_uri()
         workers = [stack.enter_context(_worker(rank, ranks.size, address)) for rank in range(1, ranks.size)]
         for rank, worker in enumerate(workers, 1):
             assert worker.stdout is not None

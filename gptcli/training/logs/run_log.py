@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -46,14 +45,14 @@ class RunLog(Log):
         self._plan, self._folder, self._progress, self._listener = plan, folder, plan.start.progress, listener
         self._pending: list[tuple[Stepped, Tensor, Tensor]] = []
         self._failed: set[str] = set()
-        self._metrics, self._samples = _JsonLines(folder.metrics), _JsonLines(folder.path / "samples.jsonl")
+        self._metrics, self._samples = folder.metrics, folder.path / "samples.jsonl"
         self._tensorboard: TensorBoard | None = None
 
         # Lines after the last checkpoint are dropped, as those steps will run again.
         kept = self._progress.step if folder.saved_steps() else -1
-        for file in (self._metrics, self._samples):
-            with self._optional(f"write {file.path}"):
-                file.rewind(kept)
+        for path in (self._metrics, self._samples):
+            with self._optional(f"write {path}"):
+                _drop_lines_after(path, kept)
         if plan.config.train.tensorboard:
             with self._optional("write for TensorBoard"):
                 self._tensorboard = TensorBoard(folder.path / "tensorboard", kept)
@@ -106,27 +105,19 @@ class RunLog(Log):
     def checkpoint(self, model: Checkpoint, norm: float, trainer_state: dict[str, Tensor] | None) -> None:
         folder, progress = self._folder, self._progress
         self.report_pending()
-        self._flush()
         self._require_finite(progress.step, norm)
         save_checkpoint(folder.checkpoint(progress.step), model, progress.model_dump(), trainer_state)
         folder.prune(keep={progress.step, progress.kept_step})
 
     def _report(self, event: Stepped | Evaluated | Sampled) -> None:
-        (self._samples if isinstance(event, Sampled) else self._metrics).add(event)
+        path, fields = self._samples if isinstance(event, Sampled) else self._metrics, dict(vars(event))
+        fields |= fields.pop("figures", {})
+        with self._optional(f"write {path}"), path.open("ab") as file:
+            file.write(json.dumps(fields).encode() + b"\n")
         if self._tensorboard is not None:
             with self._optional("write for TensorBoard"):
                 self._tensorboard.add(event)
         self._listener(event)
-        if not isinstance(event, Stepped):
-            self._flush()
-
-    def _flush(self) -> None:
-        for file in (self._metrics, self._samples):
-            with self._optional(f"write {file.path}"):
-                file.flush()
-        if self._tensorboard is not None:
-            with self._optional("write for TensorBoard"):
-                self._tensorboard.flush()
 
     @contextmanager
     def _optional(self, task: str) -> Iterator[None]:
@@ -140,56 +131,24 @@ class RunLog(Log):
             self._failed.add(task)
 
     def _require_finite(self, step: int, value: float) -> None:
-        if math.isfinite(value):
-            return
-        self._flush()
-        saved = self._folder.saved_steps()
-        kept = (
-            f"The checkpoint of step {saved[-1]} in {self._folder.path} stands."
-            if saved
-            else "Nothing was saved."
-        )
-        raise RunError(
-            f"Training diverged at step {step}: the loss is not finite. {kept} "
-            "Lower the learning rates, with --lr-scale 0.3 or so."
-        )
+        if not math.isfinite(value):
+            saved, run = self._folder.saved_steps(), self._folder.path
+            kept = f"The checkpoint of step {saved[-1]} in {run} stands." if saved else "Nothing was saved."
+            raise RunError(
+                f"Training diverged at step {step}: the loss is not finite. {kept} "
+                "Lower the learning rates, with --lr-scale 0.3 or so."
+            )
 
 
-class _JsonLines:
-    """metrics.jsonl or samples.jsonl, with a line for each event."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._lines: list[bytes] = []
-
-    def rewind(self, step: int) -> None:
-        """Drop the lines after that of `step`."""
-        with self.path.open("a+b") as file:
-            file.seek(0)
-            end = kept = 0
-            for line in file:
-                end += len(line)
-                if _step_of(line) <= step:
-                    kept = end  # a damaged line before this one stays, and costs no other
-            file.truncate(kept)
-
-    def add(self, event: Stepped | Evaluated | Sampled) -> None:
-        fields = dict(vars(event))
-        fields |= fields.pop("figures", {})
-        self._lines.append(json.dumps(fields).encode() + b"\n")
-
-    def flush(self) -> None:
-        """Append the lines that are waiting. If that fails, they wait for the next time."""
-        if not self._lines:
-            return
-        size = self.path.stat().st_size if self.path.exists() else 0
-        try:
-            with self.path.open("ab") as file:
-                file.writelines(self._lines)
-        except OSError:
-            os.truncate(self.path, size)
-            raise
-        self._lines.clear()
+def _drop_lines_after(path: Path, step: int) -> None:
+    with path.open("a+b") as file:
+        file.seek(0)
+        end = kept = 0
+        for line in file:
+            end += len(line)
+            if _step_of(line) <= step:
+                kept = end  # a damaged line before this one stays, and costs no other
+        file.truncate(kept)
 
 
 def _step_of(line: bytes) -> float:

@@ -20,7 +20,7 @@ class TensorBoard:
         from torch.utils.tensorboard import SummaryWriter
 
         self._writer = SummaryWriter(str(folder), purge_step=last_kept_step + 1)
-        self.flush, self.close = self._writer.flush, self._writer.close
+        self.close = self._writer.close
 
     def add(self, event: Stepped | Evaluated | Sampled) -> None:
         for name, value in getattr(event, "figures", {}).items():
@@ -32,5 +32,6 @@ class TensorBoard:
                     self._writer.add_scalar(f"train/{name}", getattr(event, name), event.step)
             case Evaluated():
                 self._writer.add_scalar("loss/validation", event.val_loss, event.step)
+                self._writer.flush()
             case Sampled():  # TensorBoard reads text as Markdown, in which an indent keeps it as it is
                 self._writer.add_text("sample", textwrap.indent(event.text, "    "), event.step)

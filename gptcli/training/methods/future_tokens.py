@@ -18,7 +18,7 @@ from gptcli.training.methods.distillation import Distillation
 from gptcli.training.methods.next_token import Method
 from gptcli.training.objective import ForwardPass, Objective, TeacherRunner
 from gptcli.training.planning.plan import Plan
-from gptcli.training.planning.recipes import Pretraining, Recipe, Workload
+from gptcli.training.planning.recipes import Recipe, Workload
 from gptcli.training.planning.sizing import Extras
 from gptcli.training.planning.start import Start
 
@@ -84,11 +84,14 @@ class HeadsOnlyRecipe(Recipe):
     def batch_size(self, work: Workload) -> float:
         return self._of_model.batch_size(work)
 
+    def dropout(self, epochs: float) -> float:
+        return 0.0
+
     def hyperparameters(
         self, train: TrainConfig, arch: Architecture, steps: int, epochs: float
     ) -> TrainConfig:
         plain = train.fill(token_splitting=0.0, token_noise=0.0)  # the heads see text as the model will
-        return Pretraining().hyperparameters(plain, arch, steps, epochs)
+        return super().hyperparameters(plain, arch, steps, epochs)
 
 
 class FutureTokens(Method):
@@ -142,10 +145,8 @@ class FutureTokens(Method):
     def _build_heads(self, model: Transformer, plan: Plan) -> FutureHeads:
         heads, states = FutureHeads(plan.arch, self._count), None
         if self.needs_whole_model:
-            count = min(
-                max(_TOKENS_TO_MEASURE_STATES // round(plan.sequence_length + 1), 1), plan.train.count
-            )
-            inputs = torch.from_numpy(plan.train.batch(range(count)).inputs)
+            count = max(_TOKENS_TO_MEASURE_STATES // round(plan.sequence_length + 1), 1)
+            inputs = torch.from_numpy(plan.train.batch(range(min(count, plan.train.count))).inputs)
             with torch.no_grad():
                 states = model.eval().hidden(inputs).flatten(0, 1)
         heads.initialize(self.config.train.seed, states)

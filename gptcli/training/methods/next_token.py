@@ -22,7 +22,7 @@ from gptcli.training.logs.events import Figures
 from gptcli.training.objective import Objective
 from gptcli.training.planning import sizing
 from gptcli.training.planning.plan import Plan
-from gptcli.training.planning.recipes import FineTuning, Pretraining, Recipe
+from gptcli.training.planning.recipes import FineTuning, Recipe
 from gptcli.training.planning.start import Start
 from gptcli.training.state import TrainState
 
@@ -64,8 +64,8 @@ class Method:
         """A run fine-tunes if it adds little to what its model has learned. Otherwise it pretrains."""
         train, base = self.config.train, self.start.checkpoint
         if base is None or not (train.start_from or train.teacher_layers):  # it began from random weights
-            return Pretraining()
-        return FineTuning() if base.imported or dataset.has_examples or train.lora else Pretraining()
+            return Recipe()
+        return FineTuning() if base.imported or dataset.has_examples or train.lora else Recipe()
 
     def sequences(self, dataset: Dataset, context: int) -> tuple[Sequences, Sequences]:
         """The training and the validation data, which become `Plan.train` and `Plan.val`."""

@@ -9,7 +9,6 @@ from gptcli.model.transformer import Transformer
 from gptcli.training.logs.events import Estimate, Started
 from gptcli.training.methods.next_token import Method
 from gptcli.training.planning import memory, sizing
-from gptcli.training.planning.execution import ExecutionPlanner
 from gptcli.training.planning.plan import Plan
 
 
@@ -59,7 +58,7 @@ def estimate(plan: Plan, method: Method, flops: float) -> Estimate:
     context = sizing.usual_context(config.model, plan.sequence_length)
     seconds = tokens * sizing.run_flops_per_token(plan.arch, context, config.train, extras) / flops
     at_once = min(execution.micro_batch_size, math.ceil(plan.batch_size / ranks.size) * extras.rows)
-    footprint = ExecutionPlanner(config, plan.arch, extras, ranks, execution.device).footprint()
+    footprint = memory.Footprint(config, plan.arch, execution.device, ranks, extras)
     return Estimate(
         plan=describe(plan, method, ""),
         tokens=tokens,

@@ -16,7 +16,7 @@ from gptcli.training.distributed.ranks import Ranks
 from gptcli.training.methods.next_token import Method
 from gptcli.training.planning import memory, sizing
 from gptcli.training.planning.answer_end import find_answer_end, stopping_at
-from gptcli.training.planning.execution import ExecutionPlanner
+from gptcli.training.planning.execution import plan_execution
 from gptcli.training.planning.plan import Plan, dataset_of
 from gptcli.training.planning.recipes import Workload
 from gptcli.training.planning.vocabulary import Vocabulary
@@ -69,7 +69,7 @@ class Planner:
         dataset = self._tokenize(tokenizer, base.chat_template, answer_end)
         window = self.method.recipe(dataset).context(arch)
         if dataset.needed_context() > window and self.config.model.context is None:
-            window = min(dataset.needed_context(), self._execution_planner(arch).longest_window())
+            window = min(dataset.needed_context(), self._footprint(arch).longest_window())
         context = self._fit_context(dataset, window)
         return self._complete_plan(arch, tokenizer, base.chat_template, dataset, context)
 
@@ -120,11 +120,10 @@ class Planner:
         assert train.lr is not None
         _warn_of_memorising(steps, batch_size, count)
         _warn_of_ignored_rates(self.config.train, train, arch)
-        _warn_of_uneven_batch(batch_size, ranks)
         self.config = self.config.updated(model=model.fill(dropout=recipe.dropout(epochs)), train=train)
 
-        planner = self._execution_planner(arch)
-        execution = planner.plan(batch_size, steps, length, dataset.has_examples, self.start.progress)
+        needs, progress = self._footprint(arch), self.start.progress
+        execution = plan_execution(needs, batch_size, steps, length, dataset.has_examples, progress)
         wanted = max(_EVALUATION_SHARE * eval_every * batch_size, _TOKENS_TO_EVALUATE / length, 8)
         in_time = 3 * _TIME_FOR_AN_EVALUATION * work.affordable / length
         wants_samples = method.writes_text and not extras.freezes_model  # or they would all be the same
@@ -164,11 +163,12 @@ class Planner:
         self.config = self.config.updated(model=model.fill(context=context))
         return context
 
-    def _execution_planner(self, arch: Architecture) -> ExecutionPlanner:
-        """The execution planner for the config so far. Making it settles `train.parallel`."""
-        planner = ExecutionPlanner(self.config, arch, self.method.extras(arch), self.ranks, self.device)
-        self.config = self.config.updated(train=planner.train)
-        return planner
+    def _footprint(self, arch: Architecture) -> memory.Footprint:
+        """The memory for the config so far. This also settles `train.parallel`."""
+        needs = memory.Footprint(self.config, arch, self.device, self.ranks, self.method.extras(arch))
+        needs = needs.with_parallelism()
+        self.config = needs.config
+        return needs
 
     def _generate_defaults(self, dataset: Dataset, extras: sizing.Extras) -> dict[str, Any]:
         """The model keeps its sampling settings, and is prompted as this run prompts it."""
@@ -203,14 +203,6 @@ def _steps_between_evaluations(steps: int, steps_per_epoch: float) -> int:
     """Ten to twenty evaluations in a run, and enough to see where a small text starts to be memorised."""
     evaluations = min(max(steps / 200, 10), 20)
     return math.ceil(max(min(steps / evaluations, 3 * steps_per_epoch, 2000), 10))
-
-
-def _warn_of_uneven_batch(batch_size: int, ranks: int) -> None:
-    if batch_size % ranks and batch_size < 4 * ranks:
-        notes.warning(
-            f"A batch of {batch_size} does not divide among {ranks} ranks, so some will "
-            f"wait. Set train.batch_size to a multiple of {ranks}."
-        )
 
 
 def _warn_of_memorising(steps: int, batch_size: int, sequences: int) -> None:

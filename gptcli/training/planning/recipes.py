@@ -1,7 +1,6 @@
 """Recipes: the defaults of a run that pretrains a model, and of one that fine-tunes it."""
 
 import math
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from gptcli.config.schema import TrainConfig
@@ -26,45 +25,24 @@ class Workload:
     on_gpu: bool
 
 
-class Recipe(ABC):
-    @abstractmethod
+class Recipe:
+    """The pretraining recipe: Muon at high rates, with more regularisation the more the text repeats."""
+
     def context(self, arch: Architecture) -> int:
         """The training window, for a model that exists already. Longer examples widen it."""
+        return arch.context
 
-    @abstractmethod
     def tokens(self, work: Workload) -> float:
         """The number of tokens to train on, if the time allows."""
+        return min(work.worthwhile, sizing.MOST_EPOCHS * work.epoch)
 
-    @abstractmethod
-    def batch_size(self, work: Workload) -> float: ...
-
-    @abstractmethod
-    def hyperparameters(
-        self, train: TrainConfig, arch: Architecture, steps: int, epochs: float
-    ) -> TrainConfig:
-        """Fill in the optimizer, its rates, the schedule and the augmentation."""
+    def batch_size(self, work: Workload) -> float:
+        tokens = min(self.tokens(work), work.affordable)
+        return sizing.batch_tokens(tokens, on_gpu=work.on_gpu) / work.sequence
 
     def step_limit(self, wanted: int, affordable: float) -> int | None:
         """Under a time budget, steps are a limit only where the time might outlast the text's use."""
         return wanted if wanted < 3 * affordable else None
-
-    def dropout(self, epochs: float) -> float:
-        return 0.0
-
-
-class Pretraining(Recipe):
-    """Muon at high rates, with more regularisation the more often the text repeats."""
-
-    def context(self, arch: Architecture) -> int:
-        return arch.context
-
-    def tokens(self, work: Workload) -> float:
-        return min(work.worthwhile, sizing.MOST_EPOCHS * work.epoch)
-
-    def batch_size(self, work: Workload) -> float:
-        return (
-            sizing.batch_tokens(min(self.tokens(work), work.affordable), on_gpu=work.on_gpu) / work.sequence
-        )
 
     def dropout(self, epochs: float) -> float:
         return round(0.1 * max(_repetition(epochs) - 0.5, 0), 2)
@@ -72,6 +50,7 @@ class Pretraining(Recipe):
     def hyperparameters(
         self, train: TrainConfig, arch: Architecture, steps: int, epochs: float
     ) -> TrainConfig:
+        """Fill in the optimizer, its rates, the schedule and the augmentation."""
         optimizer = train.optimizer or "muon"
         narrowness = (128 / arch.width) ** 0.5
         lr = _rounded(0.004 * narrowness)
@@ -113,6 +92,9 @@ class FineTuning(Recipe):
 
     def small_batch_size(self, work: Workload) -> float:
         return min(1024 / work.sequence, 16)
+
+    def dropout(self, epochs: float) -> float:
+        return 0.0
 
     def hyperparameters(
         self, train: TrainConfig, arch: Architecture, steps: int, epochs: float

@@ -41,38 +41,26 @@ class Extras:
 
 def compute_of(train: TrainConfig, corpus_bytes: int) -> float:
     """The operations that a run's budget stands for, if its time allows."""
-    if train.steps is not None:
-        return compute_for_steps(train.steps, corpus_bytes)
-    if train.epochs is not None:
-        return compute_for_epochs(train.epochs, corpus_bytes)
-    return default_compute(corpus_bytes) if train.time is None else useful_compute(corpus_bytes)
+    useful = useful_compute(corpus_bytes)
+    if train.steps is None and train.epochs is None:
+        return useful if train.time else min(12 * _TERA * (corpus_bytes / 1e6) ** 0.75, useful)
 
+    def is_enough(compute: float) -> bool:
+        """Whether the rule itself would choose as many steps, or else epochs, at this compute."""
+        tokens = _tokens_for(compute, _block_parameters(compute, corpus_bytes, fixed_steps=True))
+        if train.steps is not None:
+            return tokens / batch_tokens(tokens) >= train.steps
+        return tokens >= (train.epochs or 0) * corpus_bytes / _BYTES_A_TOKEN
 
-def default_compute(corpus_bytes: int) -> float:
-    return min(12 * _TERA * (corpus_bytes / 1e6) ** 0.75, useful_compute(corpus_bytes))
+    compute = 0.001 * _TERA
+    while compute < useful and not is_enough(compute):
+        compute *= 1.1
+    return compute
 
 
 def useful_compute(corpus_bytes: int) -> float:
     """The most compute worth spending: beyond it, more training only memorises the corpus."""
     return max(100 * _TERA * (corpus_bytes / 1e6) ** 1.5, 0.01 * _TERA)
-
-
-def compute_for_steps(steps: int, corpus_bytes: int) -> float:
-    """The compute at which the rule itself would choose this many steps."""
-    compute = 0.001 * _TERA
-    while compute < useful_compute(corpus_bytes) and _steps_for(compute, corpus_bytes) < steps:
-        compute *= 1.1
-    return compute
-
-
-def compute_for_epochs(epochs: float, corpus_bytes: int) -> float:
-    """The compute at which the rule itself would read the corpus this many times."""
-    compute, tokens = 0.001 * _TERA, epochs * corpus_bytes / _BYTES_A_TOKEN
-    while compute < useful_compute(corpus_bytes):
-        if _tokens_for(compute, _block_parameters(compute, corpus_bytes, fixed_steps=True)) >= tokens:
-            break
-        compute *= 1.1
-    return compute
 
 
 def largest_vocabulary(corpus_bytes: int) -> int:
@@ -129,14 +117,9 @@ def architecture_of(model: ModelConfig, vocab_size: int) -> Architecture:
     return Architecture(**preset | keys, vocab_size=vocab_size, head_dim=keys["width"] // keys["heads"])
 
 
-def weight_count(arch: Architecture) -> int:
-    """The weights that each token is multiplied by."""
-    return arch.block_parameters + arch.width * arch.vocab_size
-
-
 def flops_per_token(arch: Architecture, context: int) -> int:
     """Operations to train on one token, forward and backward."""
-    return 6 * (weight_count(arch) + arch.mixing_work(context))
+    return 6 * (arch.block_parameters + arch.width * arch.vocab_size + arch.mixing_work(context))
 
 
 def run_flops_per_token(arch: Architecture, context: int, train: TrainConfig, extras: Extras) -> float:
@@ -180,11 +163,6 @@ def _block_parameters(compute: float, corpus_bytes: int, *, fixed_steps: bool) -
 
 def _tokens_for(compute: float, block_parameters: float) -> float:
     return compute / (6 * 1.4 * block_parameters)  # the head adds about 0.4
-
-
-def _steps_for(compute: float, corpus_bytes: int) -> float:
-    tokens = _tokens_for(compute, _block_parameters(compute, corpus_bytes, fixed_steps=True))
-    return tokens / batch_tokens(tokens)
 
 
 def _head_count(width: int, kv_heads: int) -> int:

@@ -109,15 +109,9 @@ def load_start_and_corpus(request: Request) -> tuple[Config, Start, Corpus]:
             corpus.check_is_not_labelled()
     else:
         config, corpus = _inherit_data(config, name, run)
-    if (
-        start.checkpoint
-        and run
-        and run.saved_steps()
-        and corpus.fingerprint == run.read_record().data_fingerprint
-    ):
-        start.progress.sequences = _progress_of(
-            _last_checkpoint(run)
-        ).sequences  # go on to text that it has not seen
+    last = _last_checkpoint(run) if start.checkpoint and run and run.saved_steps() else None
+    if run and last and corpus.fingerprint == run.read_record().data_fingerprint:
+        start.progress.sequences = _progress_of(last).sequences  # go on to text that it has not seen
     return config, start, corpus
 
 
@@ -163,10 +157,9 @@ def _last_checkpoint(run: RunFolder) -> Path:
 
 
 def _progress_of(folder: Path) -> Progress:
+    stored = read_manifest(folder).progress
     try:
-        return Progress.model_validate(read_manifest(folder).progress)
-    except InputError:
-        raise
+        return Progress.model_validate(stored)
     except ValueError:
         raise InputError(f"{folder} does not say how far training had come, so it cannot go on.") from None
 

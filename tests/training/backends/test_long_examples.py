@@ -45,17 +45,12 @@ def config_of(context, **train):
 
 def sized(context, length=60, pairs=False, device=CPU, **train):
     """The execution and the footprint of a run on SmolLM2 with 16 examples a step."""
-    config = config_of(context, **train)
-    needs = memory.footprint_on(
-        CPU, SMOLLM2, config.model, config.train, 1, Extras(rows=1 + pairs), whole_logits=False
-    )
-    return memory.size_passes(Execution(device=device), needs, config.train, 16, length), needs
+    needs = memory.Footprint(config_of(context, **train), SMOLLM2, device, extras=Extras(rows=1 + pairs))
+    return needs.size_passes(Execution(device=device), 16, length), needs
 
 
 def longest(pairs=False):
-    config, extras = config_of(None), Extras(rows=1 + pairs)
-    needs = memory.footprint_on(CPU, SMOLLM2, config.model, config.train, 1, extras, whole_logits=False)
-    return memory.longest_sequence(needs, CPU, Ranks())
+    return memory.Footprint(config_of(None), SMOLLM2, CPU, extras=Extras(rows=1 + pairs)).longest_window()
 
 
 def test_the_longest_sequence_follows_the_memory_up_to_the_context(with_memory):
@@ -80,7 +75,8 @@ def test_a_large_window_leaves_the_passes_of_short_examples_as_they_are(pairs, w
     assert needs.peak(large, large.micro_batch_size) < 4e9
 
 
-def test_usual_sequences_are_recomputed_only_if_they_would_not_fit(with_memory):
+def test_usual_sequences_are_recomputed_only_if_they_would_not_fit(with_memory, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     with_memory(64)
     assert sized(8000, length=8000)[0].longest_kept == 8000
     assert sized(8000, device=torch.device("cuda"))[0].longest_kept == 8000

@@ -14,10 +14,9 @@ from gptcli.model.architecture import IMPORTED_FAMILIES, Architecture
 from gptcli.training.backends import choosing
 from gptcli.training.backends.base import Execution
 from gptcli.training.distributed.ranks import Ranks
+from gptcli.training.finishing import scoring_device
 from gptcli.training.planning import memory
-from gptcli.training.planning.sizing import Extras
 from gptcli.training.precision import autocast
-from gptcli.training.scoring import scoring_device
 from tests.support import tiny_checkpoint, tiny_model
 from tests.training.tiny_runs import Watched, interrupted, metrics, run_on, same_weights, train
 
@@ -51,7 +50,7 @@ def test_a_narrow_base_trains_resumes_and_merges_to_the_same_bits(family, stored
 
     wide = train("wide", machine=machine, **options)
     assert not narrow_weights()
-    monkeypatch.setattr(memory, "has_narrow_base", lambda *_, **__: True)
+    monkeypatch.setattr(memory.Footprint, "has_narrow_base", True)
     interrupted(machine=machine, **options)
     narrow = run_on(machine, resume="run")
 
@@ -72,9 +71,10 @@ def test_what_fits_a_card_with_a_narrow_base(arch, gigabytes, monkeypatch):
 
     def peak(**keys):
         config = load_config({"model": {"context": 2048}, "train": {"from": "base", "lora": 8} | keys})
-        needs = memory.footprint_on(CUDA, arch, config.model, config.train, 1, Extras(), whole_logits=False)
-        execution = memory.size_passes(Execution(device=CUDA), needs, config.train, 16, 300)
-        assert memory.longest_sequence(needs._replace(context=arch.context), CUDA, Ranks()) >= 1700
+        needs = memory.Footprint(config, arch, CUDA)
+        execution = needs.size_passes(Execution(device=CUDA), 16, 300)
+        unset = config.updated(model=config.model.updated(context=None))
+        assert memory.Footprint(unset, arch, CUDA).longest_window() >= 1700
         return needs.peak(execution, execution.micro_batch_size)
 
     assert 2 * arch.matrix_parameters < peak() < gigabytes * 10**9
@@ -113,10 +113,10 @@ def test_the_final_score_stays_on_a_card_that_has_room(
     ],
 )
 def test_which_runs_have_a_narrow_base(device, keys, ranks, as_written, is_narrow):
-    config = load_config({"train": {"from": "base", "lora": 8} | keys})
-    assert (
-        memory.has_narrow_base(torch.device(device), config.train, ranks, as_written=as_written) is is_narrow
-    )
+    engine = "torch" if as_written else "auto"
+    config = load_config({"train": {"from": "base", "lora": 8, "engine": engine} | keys})
+    needs = memory.Footprint(config, QWEN_7B, torch.device(device), Ranks(size=ranks))
+    assert needs.has_narrow_base is is_narrow
 
 
 @pytest.mark.parametrize("family", ["llama", "modern", "gemma3", "gpt2"])
@@ -135,5 +135,5 @@ def test_the_estimate_of_16_bit_activations_is_a_close_upper_bound(family):
         return sum(sizes.values())
 
     config, measured = load_config({}), saved_bytes(3) - saved_bytes(2)
-    estimate = memory.footprint(model.arch, config.model, config.train, narrow_activations=True).kept(16)
+    estimate = memory.Footprint(config, model.arch, CUDA).kept(16)
     assert measured < estimate < 2.2 * measured

@@ -10,8 +10,8 @@ from gptcli.checkpoint.format import save_checkpoint
 from gptcli.config.loading import load_config
 from gptcli.kernels import training as kernels
 from gptcli.model.architecture import FAMILIES, Architecture
+from gptcli.training.backends.base import Execution
 from gptcli.training.planning import memory
-from gptcli.training.planning.sizing import Extras
 from tests.support import tiny_checkpoint
 from tests.training.test_resuming import assert_resumed_equals_unbroken
 from tests.training.tiny_runs import metrics, records_file, train
@@ -71,15 +71,15 @@ def test_int16_is_refused_where_pytorch_would_train(changes):
     assert not Path("run").exists()
 
 
-def test_a_billion_weights_fit_8_gb_in_int8_and_not_in_fp32():
+def test_a_billion_weights_fit_8_gb_in_int8_and_not_in_fp32(monkeypatch):
+    monkeypatch.setattr("gptcli.runtime.total_memory", lambda _: 8 * 10**9)
     shape = {"vocab_size": 128_256, "context": 512, "layers": 16, "width": 2048, "mlp_width": 8192}
     heads = {"heads": 32, "kv_heads": 8, "head_dim": 64, "tied_head": True}
     arch, cpu = Architecture(**FAMILIES["llama"] | shape | heads), torch.device("cpu")
 
     def fitting(**changes):
         config = load_config({"train": {"from": "base", "lora": 8, "precision": "fp32"} | changes})
-        needs = memory.footprint_on(cpu, arch, config.model, config.train, 1, Extras(), whole_logits=False)
-        return memory.fitting_micro_batch(needs, config.train, cpu, 8 * 10**9)
+        return memory.Footprint(config, arch, cpu).size_passes(Execution(), 1, 512).micro_batch_size
 
     assert fitting(quantize="int8") >= 1
     with pytest.raises(InputError, match=r"needs about 1[12] GB"):

@@ -238,14 +238,16 @@ def test_out_of_memory_says_what_to_lower(room, micro_batch_size):
         train(micro_batch_size=micro_batch_size, machine=with_room_for(room))
 
 
-def test_the_micro_batch_follows_the_size_of_the_card():
+def test_the_micro_batch_follows_the_size_of_the_card(monkeypatch):
     shape = {"vocab_size": 50257, "layers": 12, "width": 768, "mlp_width": 3072, "head_dim": 192}
     arch = dataclasses.replace(tiny_model("gpt2").arch, **shape)
 
     def fitting(gigabytes, **keys):
         config = load_config({"model": {"context": 1024}, "train": keys})
-        needs = memory.footprint(arch, config.model, config.train)
-        return memory.fitting_micro_batch(needs, config.train, torch.device("cuda"), gigabytes * 10**9)
+        monkeypatch.setattr("gptcli.runtime.total_memory", lambda _: gigabytes * 10**9)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+        needs = memory.Footprint(config, arch, torch.device("cuda"))
+        return needs.size_passes(Execution(), 10**6, 1024).micro_batch_size
 
     assert 1 <= fitting(8) < fitting(24) < fitting(80) < fitting(80, activation_checkpointing=True) / 3
 
@@ -335,13 +337,11 @@ def test_a_gpu_run_leaves_the_random_state_and_scores_the_same_on_the_cpu(device
     ],
 )
 def test_the_estimate_knows_where_grouped_attention_keeps_its_scores(
-    kv_heads, precision, capability, falls_back
+    kv_heads, precision, capability, falls_back, monkeypatch
 ):
-    arch, config = tiny_model(kv_heads=kv_heads, context=1024).arch, load_config({})
-    math_attention = memory.uses_math_attention(arch, precision, capability)
-    fused, found = (
-        memory.footprint(arch, config.model, config.train, math_attention=way)
-        for way in (False, math_attention)
-    )
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    arch = tiny_model(kv_heads=kv_heads, context=1024).arch
+    config, device = load_config({"train": {"precision": precision}}), "cuda" if capability else "cpu"
+    needs = memory.Footprint(config, arch, torch.device(device))
     scores = 4 * arch.layers * arch.heads * 1024**2
-    assert (found.kept(1024) - fused.kept(1024) >= scores) == falls_back
+    assert (needs.kept(1024) - 1024 * needs.kept(1) >= scores) == falls_back

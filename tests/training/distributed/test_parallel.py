@@ -86,7 +86,7 @@ def test_fsdp_needs_less_memory_with_more_ranks_and_ddp_does_not():
 
     def fixed(parallel, ranks, precision="fp32"):
         config = load_config({"train": {"parallel": parallel, "precision": precision}})
-        return memory.footprint(arch, config.model, config.train, ranks).fixed
+        return memory.Footprint(config, arch, torch.device("cpu"), Ranks(size=ranks)).fixed
 
     assert fixed("fsdp", 16) < fixed("fsdp", 4) / 2 < fixed("fsdp", 1) / 4
     assert fixed("fsdp", 4096, "bf16") > 2 * arch.block_parameters > fixed("fsdp", 4096)

@@ -15,7 +15,7 @@ from gptcli.config.schema import ModelConfig, TrainConfig
 from gptcli.export.huggingface import export_huggingface
 from gptcli.training.methods.dpo import DpoRecipe
 from gptcli.training.planning import sizing
-from gptcli.training.planning.recipes import FineTuning, Pretraining, Workload
+from gptcli.training.planning.recipes import FineTuning, Recipe, Workload
 from tests.pretrained import hub_tokenizer
 from tests.support import tiny_checkpoint, tiny_model
 from tests.training.tiny_runs import text_file
@@ -43,7 +43,7 @@ def test_more_compute_never_gives_a_smaller_model(compute, corpus, more_compute,
 
 def test_fixed_steps_keep_their_model_as_a_smaller_one_would_get_no_more_of_them():
     def shape(corpus_bytes):
-        compute = sizing.compute_for_steps(1000, corpus_bytes)
+        compute = sizing.compute_of(TrainConfig(steps=1000), corpus_bytes)
         model = sizing.size_model(ModelConfig(), compute, corpus_bytes, fixed_steps=True)
         return model.layers, model.width
 
@@ -85,17 +85,17 @@ def test_what_is_set_is_kept_and_the_rest_fits_around_it(compute, corpus, layers
 @quickly
 @given(corpora, st.integers(1, 10**6), st.integers(1, 100))
 def test_more_steps_stand_for_more_compute_up_to_what_the_text_is_worth(corpus, steps, factor):
-    fewer, more = (sizing.compute_for_steps(count, corpus) for count in (steps, steps * factor))
+    fewer, more = (sizing.compute_of(TrainConfig(steps=count), corpus) for count in (steps, steps * factor))
     assert fewer <= more <= 1.1 * sizing.useful_compute(corpus)
-    assert sizing.default_compute(corpus) <= sizing.useful_compute(corpus)
+    assert sizing.compute_of(TrainConfig(), corpus) <= sizing.useful_compute(corpus)
 
 
 @quickly
 @given(st.integers(1, 10**6), st.floats(0.01, 200), st.floats(1, 10))
 def test_regularisation_grows_with_repetition_and_is_off_while_the_text_is_fresh(steps, epochs, factor):
     def strengths(epochs):
-        train = Pretraining().hyperparameters(TrainConfig(), tiny_model().arch, steps, epochs)
-        return Pretraining().dropout(epochs), train.token_noise, train.token_splitting
+        train = Recipe().hyperparameters(TrainConfig(), tiny_model().arch, steps, epochs)
+        return Recipe().dropout(epochs), train.token_noise, train.token_splitting
 
     assert all(a <= b < 0.5 for a, b in zip(strengths(epochs), strengths(epochs * factor), strict=True))
     assert epochs > 3 or not any(strengths(epochs))
@@ -110,7 +110,7 @@ def test_weight_decay_follows_the_rate_in_use(keys, steps):
     arch = dataclasses.replace(tiny_model().arch, width=128)
 
     def shrinkage(**keys):
-        train = Pretraining().hyperparameters(TrainConfig(**keys), arch, steps, epochs=4)
+        train = Recipe().hyperparameters(TrainConfig(**keys), arch, steps, epochs=4)
         return train.weight_decay * (train.muon_lr or train.lr) * train.lr_scale
 
     share = 0.2 if keys.get("optimizer") == "adamw" else 1
@@ -118,7 +118,7 @@ def test_weight_decay_follows_the_rate_in_use(keys, steps):
 
 
 def test_a_tiny_rate_does_not_get_a_huge_weight_decay():
-    train = Pretraining().hyperparameters(TrainConfig(muon_lr=1e-9), tiny_model().arch, 100, epochs=4)
+    train = Recipe().hyperparameters(TrainConfig(muon_lr=1e-9), tiny_model().arch, 100, epochs=4)
     assert train.weight_decay == 0.3
 
 
