@@ -41,12 +41,11 @@ def with_engine(
         return execution
     if execution.device.type == "cpu" and _cpu_has(Candidate(execution.engine, former.precision)):
         return replace(execution, precision=former.precision)
-    if not quiet:
-        notes.warning(
-            f"The run began in {former.precision} on the {former.engine} engine, and goes on in "
-            f"{execution.precision}, which is what the {execution.engine} engine offers on this "
-            f"{execution.device.type}. Its results will differ by rounding from those of an unbroken run."
-        )
+    notes.warning(
+        f"The run began in {former.precision} on the {former.engine} engine, and goes on in "
+        f"{execution.precision}, which is what the {execution.engine} engine offers on this "
+        f"{execution.device.type}. Its results will differ by rounding from those of an unbroken run."
+    )
     return execution
 
 

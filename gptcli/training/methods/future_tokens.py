@@ -18,7 +18,7 @@ from gptcli.training.methods.distillation import Distillation
 from gptcli.training.methods.next_token import Method
 from gptcli.training.objective import ForwardPass, Objective, TeacherRunner
 from gptcli.training.planning.plan import Plan
-from gptcli.training.planning.recipes import Recipe, Workload
+from gptcli.training.planning.recipes import FineTuning, Recipe
 from gptcli.training.planning.sizing import Extras
 from gptcli.training.planning.start import Start
 
@@ -70,19 +70,7 @@ class HeadsOnlyLoss(FutureTokensLoss):
 
 
 class HeadsOnlyRecipe(Recipe):
-    """As long a run as the frozen model would get, at pretraining's rates."""
-
-    def __init__(self, of_model: Recipe) -> None:
-        self._of_model = of_model
-
-    def context(self, arch: Architecture) -> int:
-        return self._of_model.context(arch)
-
-    def tokens(self, work: Workload) -> float:
-        return self._of_model.tokens(work)
-
-    def batch_size(self, work: Workload) -> float:
-        return self._of_model.batch_size(work)
+    """New heads learn at pretraining's rates, but without its regularisation."""
 
     def dropout(self, epochs: float) -> float:
         return 0.0
@@ -91,7 +79,11 @@ class HeadsOnlyRecipe(Recipe):
         self, train: TrainConfig, arch: Architecture, steps: int, epochs: float
     ) -> TrainConfig:
         plain = train.fill(token_splitting=0.0, token_noise=0.0)  # the heads see text as the model will
-        return super().hyperparameters(plain, arch, steps, epochs)
+        return Recipe().hyperparameters(plain, arch, steps, epochs)
+
+
+class ShortHeadsOnlyRecipe(HeadsOnlyRecipe, FineTuning):
+    """The same rates for the heads of a model that would be fine-tuned, in a run as short as that."""
 
 
 class FutureTokens(Method):
@@ -166,7 +158,9 @@ class HeadsOnly(FutureTokens):
         return bool(self.config.train.heads_only)
 
     def recipe(self, dataset: Dataset) -> Recipe:
-        return HeadsOnlyRecipe(super().recipe(dataset))
+        return (
+            ShortHeadsOnlyRecipe() if isinstance(super().recipe(dataset), FineTuning) else HeadsOnlyRecipe()
+        )
 
     def extras(self, arch: Architecture) -> Extras:
         return replace(super().extras(arch), freezes_model=True)

@@ -197,9 +197,8 @@ class Footprint:
     @property
     def _memory(self) -> int:
         """The bytes for one rank. Ranks on one machine's CPU share its memory."""
-        return runtime.total_memory(self.device) // (
-            self.ranks.local_size if self.device.type == "cpu" else 1
-        )
+        sharing = self.ranks.local_size if self.device.type == "cpu" else 1
+        return runtime.total_memory(self.device) // sharing
 
     @property
     def _room(self) -> float:
