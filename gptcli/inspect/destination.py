@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gptcli.config.schema import DataConfig
-from gptcli.data.readers.report import RunReport
+from gptcli.data.readers.report import Report
 from gptcli.data.readers.sources import CHECKPOINT_MANIFEST, find_sources
 from gptcli.errors import InputError
 from gptcli.storage.atomic import atomically, check_parents, write_text
@@ -38,7 +38,7 @@ def is_training_text(out: Path, data: DataConfig) -> bool:
         return False
     file = out.resolve()
     around = [path for path in (*data.path, *data.val) if file.is_relative_to(Path(path).resolve())]
-    return any(source.path.resolve() == file for source in find_sources(around, data.exclude, RunReport()))
+    return any(source.path.resolve() == file for source in find_sources(around, data.exclude, Report()))
 
 
 def save(out: Path, subject: str, findings: Any, warnings: Sequence[str]) -> None:
