@@ -1,4 +1,4 @@
-// Sizes and positions, and the arithmetic on them that both trees use.
+// The type of sizes and positions, and integer arithmetic on it.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +9,8 @@
 namespace gptcli {
 
 using Index = std::int64_t;
+
+constexpr Index kCacheLine = 64;  // in bytes
 
 GPTCLI_INLINE constexpr Index ceil_div(Index count, Index size) { return (count + size - 1) / size; }
 GPTCLI_INLINE constexpr Index round_up(Index n, Index multiple) { return ceil_div(n, multiple) * multiple; }

@@ -10,11 +10,11 @@
 #include <exception>
 #include <future>
 #include <mutex>
-#include <stdexcept>
 #include <system_error>
 #include <thread>
 #include <vector>
 
+#include "require.h"
 #include "simd/denormals.h"
 
 namespace gptcli {
@@ -26,9 +26,9 @@ using Clock = std::chrono::steady_clock;
 // A place to wait for something that is likely to happen within microseconds.
 class Signal {
 public:
-    // Spins, then offers the core to others, and once out of patience sleeps.
+    // Spins, then yields the core for `spin_time`, and then sleeps.
     template <typename Ready>
-    void wait(Clock::duration patience, const Ready& ready) {
+    void wait(Clock::duration spin_time, const Ready& ready) {
         for (int spin = 0; spin < 512; spin++) {
             if (ready()) return;
 #if defined(__x86_64__)
@@ -37,7 +37,7 @@ public:
             asm volatile("isb");
 #endif
         }
-        for (const auto end = Clock::now() + patience; Clock::now() < end; std::this_thread::yield()) {
+        for (const auto end = Clock::now() + spin_time; Clock::now() < end; std::this_thread::yield()) {
             if (ready()) return;
         }
         std::unique_lock lock(mutex_);
@@ -61,8 +61,7 @@ private:
 };
 
 Index checked_threads(Index threads) {
-    if (threads < 1 || threads > 4096)
-        throw std::invalid_argument("the number of threads must be from 1 to 4096");
+    require(1 <= threads && threads <= 4096, "the number of threads must be from 1 to 4096");
     return threads;
 }
 
@@ -78,10 +77,10 @@ struct ThreadPool::Team {
     std::vector<Share> shares;
     alignas(128) std::atomic<std::uint64_t> job = 0;  // counts up; odd while helpers may join
     std::atomic<int> joined = 0;
-    std::atomic<bool> disbanded = false;
+    std::atomic<bool> stopping = false;
     const void* context = nullptr;
     Call call = nullptr;
-    alignas(128) Signal opened, left;
+    alignas(128) Signal job_opened, helper_left;
 
     explicit Team(Index threads) : shares(threads) {}
 
@@ -96,13 +95,13 @@ struct ThreadPool::Team {
 
     void help(Index thread) {
         for (std::uint64_t done = 0, current = 0;; done = current) {
-            // Patient enough to outlast the sampling between two tokens.
-            opened.wait(5ms, [&] { return ((current = job) % 2 == 1 && current != done) || disbanded; });
-            if (disbanded) return;
+            // Long enough to outlast the sampling between two tokens.
+            job_opened.wait(5ms, [&] { return ((current = job) % 2 == 1 && current != done) || stopping; });
+            if (stopping) return;
             joined++;
             if (job == current) work(thread);  // else it closed while we were joining
             joined--;
-            left.notify();
+            helper_left.notify();
         }
     }
 };
@@ -118,11 +117,11 @@ ThreadPool::ThreadPool(Index threads)
 }
 
 ThreadPool::~ThreadPool() {
-    team_->disbanded = true;
-    team_->opened.notify();
+    team_->stopping = true;
+    team_->job_opened.notify();
 }
 
-void ThreadPool::borrow(Index threads, const std::function<void(ThreadPool&)>& program) {
+void ThreadPool::with_torch_threads(Index threads, const std::function<void(ThreadPool&)>& program) {
     const auto team = std::make_shared<Team>(checked_threads(threads));
     const auto caller = std::this_thread::get_id();
     std::atomic<Index> helpers = 0;
@@ -168,11 +167,11 @@ void ThreadPool::share(Index tasks, const void* context, Call call) {
     team.context = context;
     team.call = call;
     team.job++;
-    team.opened.notify();
+    team.job_opened.notify();
     team.work(0);
     team.job++;
     // A helper that takes long has lost its core in mid-task. Sleeping lets it have ours.
-    team.left.wait(100us, [&] { return team.joined == 0; });
+    team.helper_left.wait(100us, [&] { return team.joined == 0; });
 }
 
 }  // namespace gptcli

@@ -1,8 +1,8 @@
 // Threads that share out small tasks, hundreds of times for each token or training step.
 //
-// The caller works too and never waits for a helper to turn up: whoever is running takes the tasks
-// of whoever is not. So a core lost to another process costs no more than that core.
-// Linking OpenMP is no option, as a second copy of it beside PyTorch's aborts on macOS.
+// The caller works too, and never waits for a helper to start: running threads steal the tasks of the others.
+// So a core lost to another process costs no more than that core. Linking OpenMP is no option, as a second
+// copy of it beside PyTorch's aborts on macOS.
 #pragma once
 
 #include <functional>
@@ -21,11 +21,11 @@ public:
     // Calls `program` with a pool made of PyTorch's OpenMP threads, if the process has them. They spin
     // for a while after each torch operation, so threads of our own would have to fight them for the cores.
     // All of them flush denormal numbers to 0 meanwhile.
-    static void borrow(Index threads, const std::function<void(ThreadPool&)>& program);
+    static void with_torch_threads(Index threads, const std::function<void(ThreadPool&)>& program);
 
     Index threads() const { return threads_; }
 
-    // Calls work(task, thread) for each task in [0, tasks). It must not throw.
+    // Calls work(task, thread) for each task in [0, tasks). `work` must not throw.
     // `cost` is about how many multiply-adds they come to; small jobs stay on this thread.
     template <typename Work>
     void run(Index tasks, Index cost, const Work& work) {
@@ -38,7 +38,7 @@ public:
         });
     }
 
-    // The same, for tasks that are always worth sharing.
+    // `run` for tasks that are always worth sharing.
     template <typename Work>
     void run(Index tasks, const Work& work) {
         run(tasks, kWorthSharing, work);

@@ -7,22 +7,22 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
-build() { # TREE NAME TARGETS [CMAKE OPTIONS...]
-    local tree=$1 folder=build/checks/$2 targets=$3
-    shift 3
-    cmake -S "tests/kernels/$tree" -B "$folder" "$@" >/dev/null
+build() { # NAME TARGETS [CMAKE OPTIONS...]
+    local folder=build/checks/$1 targets=$2
+    shift 2
+    cmake -S tests/kernels -B "$folder" "$@" >/dev/null
     # shellcheck disable=SC2086
     cmake --build "$folder" --parallel "$(nproc)" --target $targets >/dev/null
 }
 
 sanitizers() {
     echo "AddressSanitizer and UBSan"
-    build inference sanitizers check -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+    build sanitizers check -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
     build/checks/sanitizers/check
 }
 
 x86() {
-    build inference x86 "check check_emulated_avx512" -DCMAKE_BUILD_TYPE=Release
+    build x86 "check check_emulated_avx512" -DCMAKE_BUILD_TYPE=Release
     echo "x86-64 without AVX, under qemu"
     qemu-x86_64 -cpu Nehalem build/checks/x86/check portable
     echo "This CPU"
@@ -34,13 +34,12 @@ x86() {
 arm() {
     local cross=(-DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64
         -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static)
-    build inference arm check "${cross[@]}"
-    build training arm-training check "${cross[@]}"
+    build arm "check check_training" "${cross[@]}"
     echo "Arm with the dot product, under qemu"
     qemu-aarch64 -cpu neoverse-n1 build/checks/arm/check neon
     echo "Arm without it, under qemu"
     qemu-aarch64 -cpu cortex-a53 build/checks/arm/check portable
-    qemu-aarch64 -cpu cortex-a53 build/checks/arm-training/check
+    qemu-aarch64 -cpu cortex-a53 build/checks/arm/check_training
 }
 
 [ $# -gt 0 ] || set -- sanitizers x86 arm

@@ -17,12 +17,12 @@ cmake --build $folder --parallel "$(nproc)" --target _training >/dev/null
 
 # The products of every instruction set that this CPU has, in shapes that no small model reaches.
 g++ -std=c++20 "${flags[@]}" -Igptcli/kernels/training tests/kernels/training/main.cpp \
-    $folder/gptcli/kernels/training/libtraining.a -o $folder/check
+    $folder/gptcli/kernels/libtraining.a -o $folder/check
 $folder/check
 
 # Python itself is not built with the sanitizer, so its runtime has to be loaded first.
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
-    "$python" - $folder/gptcli/kernels/training <<'PYTHON'
+    "$python" - $folder <<'PYTHON'
 import importlib.machinery
 import importlib.util
 import sys

@@ -1,68 +1,24 @@
 // The Python module gptcli.kernels._inference. engines/native_engine.py is its one user.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
+#include "../binding.h"
 
-#include <mutex>
+#include <nanobind/stl/map.h>
 
 #include "dispatch.h"
 #include "huge_pages.h"
 #include "model.h"
 
-namespace nb = nanobind;
-using namespace nb::literals;
 using namespace gptcli;
 
 namespace {
 
-using Arrays = std::map<std::string, nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>>;
-using Rows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-using Result = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Arrays = std::map<std::string, Array<nb::ro>>;
+using Rows = Array<const float, nb::ndim<2>>;
+using Result = Array<float, nb::ndim<2>>;
 using FeedTuples = std::vector<std::tuple<Index, Index, std::vector<Index>, Index>>;
 
-template <typename Value>
-Value choose(const std::string& name, const std::map<std::string, Value>& choices) {
-    if (!choices.contains(name)) throw std::invalid_argument("the native engine cannot run " + name);
-    return choices.at(name);
-}
-
-Architecture read_architecture(nb::handle arch, float rope_amplitude) {
-    const auto size = [&](const char* name) {
-        Index value = 0;
-        return nb::try_cast(arch.attr(name), value) ? value : -1;  // Weights refuses -1
-    };
-    const auto word = [&](const char* name) { return nb::cast<std::string>(arch.attr(name)); };
-    const auto flag = [&](const char* name) { return nb::cast<bool>(arch.attr(name)); };
-    using enum Positions;
-    using enum Activation;
-    return {
-        size("vocab_size"),
-        size("context"),
-        size("layers"),
-        size("width"),
-        size("heads"),
-        size("kv_heads"),
-        size("head_dim"),
-        size("mlp_width"),
-        choose<Positions>(word("positions"),
-                          {{"rope", rope}, {"learned", learned}, {"sinusoidal", sinusoidal}}),
-        choose<Activation>(word("mlp"),
-                           {{"swiglu", swiglu}, {"geglu", geglu}, {"gelu", gelu}, {"relu", relu}}),
-        choose<bool>(word("norm"), {{"layer", true}, {"rms", false}}),
-        flag("norm_first"),
-        flag("qk_norm"),
-        flag("tied_head"),
-        nb::cast<float>(arch.attr("norm_eps")),
-        rope_amplitude,
-        flag("sandwich_norm"),
-        flag("scaled_embedding"),
-        size("sliding_window"),
-        nb::cast<std::vector<Index>>(arch.attr("sliding_layers")),
-        arch.attr("sliding_rope_theta").is_none() ? 1 : 2,
-    };
+template <typename Number, typename... Traits>
+std::span<Number> flat(const nb::ndarray<Number, Traits...>& array) {
+    return {array.data(), array.size()};
 }
 
 Tensors describe(const Arrays& arrays) {
@@ -76,23 +32,15 @@ Tensors describe(const Arrays& arrays) {
     return tensors;
 }
 
-const Kernels& kernels_named(const std::string& name) {
-    for (const Kernels* kernels : usable_kernels()) {
-        if (name == kernels->name) return *kernels;
-    }
-    throw std::invalid_argument("this CPU cannot run the " + name + " kernels");
+Names kernel_names() {
+    Names names;
+    for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
+    return names;
 }
 
 // Models that take turns share their threads, or the idle ones would spin on the cores of the busy ones.
 struct Workers {
     explicit Workers(Index threads) : pool(threads) {}
-
-    template <typename Work>
-    void run(const Work& work) {
-        nb::gil_scoped_release other_python_threads_may_run;
-        std::lock_guard one_at_a_time(mutex);
-        work();
-    }
 
     ThreadPool pool;
     std::mutex mutex;
@@ -107,31 +55,31 @@ struct BoundFuture {
 };
 
 struct BoundModel {
-    BoundModel(nb::handle arch, float rope_amplitude, Arrays weights, const std::string& kernels,
-               std::shared_ptr<Workers> team)
+    BoundModel(nb::handle arch, float rope_amplitude, Arrays weights, Name kernels, Index threads,
+               const BoundModel* beside)
         : arrays(std::move(weights)),
-          workers(std::move(team)),
-          model(read_architecture(arch, rope_amplitude), describe(arrays), kernels_named(kernels),
-                workers->pool) {}
+          workers(beside ? beside->workers : std::make_shared<Workers>(threads)),
+          model(read_architecture(arch, rope_amplitude), describe(arrays),
+                *usable_kernels()[index_of(kernels, kernel_names())], workers->pool) {}
+
+    Cache new_cache(Index slots, Index capacity) const { return model.new_cache(slots, capacity); }
 
     template <auto Method>
     void feed(Cache& cache, FeedTuples tuples, const Result& out) {
         std::vector<Feed> feeds;
         for (auto& [slot, start, tokens, outputs] : tuples)
             feeds.push_back({slot, start, std::move(tokens), outputs});
-        workers->run([&] { (model.*Method)(cache, feeds, {out.data(), out.size()}); });
+        without_gil(workers->mutex, [&] { (model.*Method)(cache, feeds, flat(out)); });
     }
 
     void logits(const Rows& hidden, const Result& out, const std::vector<Index>& tiles) {
-        workers->run([&] { model.logits({hidden.data(), hidden.size()}, {out.data(), out.size()}, tiles); });
+        without_gil(workers->mutex, [&] { model.logits(flat(hidden), flat(out), tiles); });
     }
 
     void future(const BoundFuture& bound, Index head, const Rows& states, const std::vector<Index>& tokens,
                 const Result& out) {
-        workers->run([&] {
-            model.future(bound.weights, head, {states.data(), states.size()}, tokens,
-                         {out.data(), out.size()});
-        });
+        without_gil(workers->mutex,
+                    [&] { model.future(bound.weights, head, flat(states), tokens, flat(out)); });
     }
 
     Arrays arrays;  // keeps the weights' memory alive
@@ -144,15 +92,10 @@ struct BoundModel {
 NB_MODULE(_inference, module) {
     nb::set_leak_warnings(false);  // a model that lives until the process ends is no leak
 
-    module.def("usable_kernels", [] {
-        std::vector<std::string> names;
-        for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
-        return names;
-    });
-
+    module.def("usable_kernels", kernel_names);
     module.def(
         "move_to_huge_pages",
-        [](const nb::ndarray<std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>& mapped) {
+        [](const Array<std::uint8_t, nb::ndim<1>>& mapped) {
             move_to_huge_pages(mapped.data(), mapped.size());
         },
         "mapped"_a.noconvert());
@@ -165,17 +108,9 @@ NB_MODULE(_inference, module) {
     nb::class_<BoundFuture>(module, "Future").def(nb::init<Index, Index, Arrays>());
 
     nb::class_<BoundModel>(module, "Model")
-        .def(
-            "__init__",
-            [](BoundModel* self, nb::handle arch, float rope_amplitude, Arrays weights,
-               const std::string& kernels, Index threads, const BoundModel* beside) {
-                new (self) BoundModel(arch, rope_amplitude, std::move(weights), kernels,
-                                      beside ? beside->workers : std::make_shared<Workers>(threads));
-            },
-            "arch"_a, "rope_amplitude"_a, "weights"_a, "kernels"_a, "threads"_a,
-            "beside"_a.none() = nb::none())
-        .def("new_cache", [](const BoundModel& self, Index slots,
-                             Index capacity) { return self.model.new_cache(slots, capacity); })
+        .def(nb::init<nb::handle, float, Arrays, Name, Index, const BoundModel*>(), "arch"_a,
+             "rope_amplitude"_a, "weights"_a, "kernels"_a, "threads"_a, "beside"_a.none() = nb::none())
+        .def("new_cache", &BoundModel::new_cache)
         .def("forward", &BoundModel::feed<&Model::forward>, "cache"_a, "feeds"_a, "out"_a.noconvert())
         .def("hidden", &BoundModel::feed<&Model::hidden>, "cache"_a, "feeds"_a, "out"_a.noconvert())
         .def("logits", &BoundModel::logits, "hidden"_a, "out"_a.noconvert(), "tiles"_a = std::vector<Index>())

@@ -1,4 +1,4 @@
-// The keys and values of tokens already read, stored as the matrices that attention multiplies by.
+// The KV cache: the keys and values of earlier tokens, stored as the matrices that attention multiplies by.
 //
 // A float32 cache has one page for each head. An 8-bit cache has pages of kPage positions. Its values are
 // rounded as they come, with a scale for each position. Its keys need a scale for each channel, so they are
@@ -7,8 +7,10 @@
 #pragma once
 
 #include <cstdlib>
+#include <cstring>
 #include <memory>
 
+#include "huge_pages.h"
 #include "weights.h"
 
 namespace gptcli {
@@ -28,14 +30,52 @@ struct BytePage {
     std::int8_t* values;
 };
 
-// Whose keys and values are meant.
-struct Head {
+// One head of keys and values, in one layer of one sequence.
+struct CachedHead {
     Index slot, layer, head;
 };
 
+// Cuts `count` numbers off the front of the memory.
+template <typename Number>
+Number* take(std::byte*& memory, Index count) {
+    Number* const taken = reinterpret_cast<Number*>(memory);
+    memory += count * sizeof(Number);
+    return taken;
+}
+
 class Cache {
 public:
-    Cache(const Architecture& arch, Index slots, Index capacity, bool quantized);
+    Cache(const Architecture& arch, Index slots, Index capacity, bool quantized)
+        : slots(slots),
+          capacity(capacity),
+          layers(arch.layers),
+          kv_heads(arch.kv_heads),
+          head_dim(arch.head_dim),
+          quantized(quantized) {
+        require(slots > 0 && capacity > 0, "a cache needs a slot and room for a token");
+        if (double(slots) * layers * kv_heads * (double(capacity) + kPage) * (head_dim + 16.0) > 0x1p56) {
+            throw std::bad_alloc();
+        }
+        page_length_ = round_up(quantized ? std::min(capacity, kPage) : capacity, kTile);
+        pages_ = ceil_div(capacity, page_length_);
+        if (quantized) {
+            value_tile_stride_ = page_length_ * kTile;
+            const Index floats = 2 * round_up(head_dim, kTile) + 2 * page_length_;
+            page_bytes_ = key_count() * (sizeof(std::int16_t) + 1) + floats * sizeof(float) + value_count();
+        } else {
+            // An odd stride keeps the tiles from competing for the same lines of the CPU's cache.
+            value_tile_stride_ = (page_length_ / kTile | 1) * kTile * kTile;
+            page_bytes_ = (key_count() + value_count()) * sizeof(float);
+        }
+        const Index bytes = slots * layers * kv_heads * pages_ * page_bytes_;
+        memory_.reset(std::calloc(bytes + kCacheLine, 1));  // it costs nothing until it is written
+        if (!memory_) throw std::bad_alloc();
+        first_page_ = static_cast<std::byte*>(memory_.get()) +
+                      -reinterpret_cast<std::uintptr_t>(memory_.get()) % kCacheLine;
+        // An 8-bit cache fills from the front of a slot. A large float32 one that stays empty would waste
+        // huge pages.
+        if (quantized || bytes <= 128 << 20) ask_for_huge_pages(first_page_, bytes);
+    }
 
     const Index slots, capacity, layers, kv_heads, head_dim;
     const bool quantized;
@@ -44,27 +84,102 @@ public:
     Index key_tile_stride() const { return round_up(head_dim, 2) * kTile; }
     Index value_tile_stride() const { return value_tile_stride_; }
 
-    FloatPage float_page(const Head& head) const;
-    BytePage byte_page(const Head& head, Index page) const;
+    FloatPage float_page(const CachedHead& head) const {
+        std::byte* memory = page_start(head, 0);
+        return {take<float>(memory, key_count()), take<float>(memory, value_count())};
+    }
 
-    // `scratch` has room for a key, in whole tiles. Threads may store different heads at once.
-    void store(const Kernels& kernels, const Head& head, Index position, const float* key, const float* value,
-               std::int16_t* scratch);
+    BytePage byte_page(const CachedHead& head, Index page) const {
+        std::byte* memory = page_start(head, page);
+        const Index channels = round_up(head_dim, kTile);
+        return {take<std::int16_t>(memory, key_count()),
+                take<float>(memory, page_length_),
+                {take<std::int8_t>(memory, key_count()), take<float>(memory, channels),
+                 take<float>(memory, channels)},
+                take<float>(memory, page_length_),
+                take<std::int8_t>(memory, value_count())};
+    }
 
-    // The target must hold the first `start` tokens already.
-    void copy(Index source, Index target, Index length, Index start = 0);
+    // Stores a position's key and value. `scratch` has room for a key, in whole tiles. Threads may store
+    // different heads at once.
+    void store(const Kernels& kernels, const CachedHead& head, Index position, const float* key,
+               const float* value, std::int16_t* scratch) {
+        const Index at = position % page_length_, key_tile = at / kTile * key_tile_stride();
+        if (!quantized) {
+            const FloatPage page = float_page(head);
+            for (Index d = 0; d < head_dim; d++) page.keys[key_tile + d * kTile + at % kTile] = key[d];
+            for (Index d = 0; d < head_dim; d += kTile) {
+                std::copy_n(value + d, std::min(kTile, head_dim - d),
+                            page.values + d / kTile * value_tile_stride_ + at * kTile);
+            }
+            return;
+        }
+        const BytePage page = byte_page(head, position / page_length_);
+        page.key_scales[at] = kernels.round_to_shorts(key, head_dim, scratch);
+        for (Index d = 0; d < head_dim; d += 2) {
+            std::memcpy(page.keys + key_tile + paired(at % kTile, d), scratch + d, 2 * sizeof *scratch);
+        }
+        std::int8_t* codes = reinterpret_cast<std::int8_t*>(scratch);
+        page.value_scales[at] = kernels.round_to_bytes(value, head_dim, codes);
+        for (Index tile = 0; tile < ceil_div(head_dim, kTile); tile++) {
+            std::int8_t* column = page.values + tile * value_tile_stride_ + paired(0, at);
+            for (Index lane = 0; lane < kTile; lane++) column[2 * lane] = codes[tile * kTile + lane];
+        }
+        if (at == kPage - 1)
+            kernels.round_keys(page.keys, page.key_scales, ceil_div(head_dim, 2), page.rounded_keys);
+    }
+
+    // Copies the first `length` tokens of a slot to another, which must hold the first `start` already.
+    void copy(Index source, Index target, Index length, Index start = 0) {
+        require(0 <= source && source < slots && 0 <= target && target < slots && 0 <= start &&
+                    start <= length && length <= capacity,
+                "the copy reaches outside the cache");
+        if (source == target) return;
+        for (Index layer = 0; layer < layers; layer++) {
+            for (Index head = 0; head < kv_heads; head++) {
+                if (!quantized) {
+                    copy_positions(float_page({source, layer, head}), float_page({target, layer, head}),
+                                   start, length);
+                    continue;
+                }
+                for (Index page = start / page_length_; page * page_length_ < length; page++) {
+                    const BytePage from = byte_page({source, layer, head}, page);
+                    const BytePage to = byte_page({target, layer, head}, page);
+                    const Index first = std::max<Index>(start - page * page_length_, 0);
+                    const Index end = std::min(length - page * page_length_, page_length_);
+                    copy_positions(from, to, first, end);
+                    std::copy(from.key_scales + first, from.key_scales + end, to.key_scales + first);
+                    std::copy(from.value_scales + first, from.value_scales + end, to.value_scales + first);
+                    if (end < kPage) continue;
+                    std::copy_n(from.rounded_keys.codes, key_count(), to.rounded_keys.codes);
+                    std::copy_n(from.rounded_keys.scales, head_dim, to.rounded_keys.scales);
+                    std::copy_n(from.rounded_keys.centers, head_dim, to.rounded_keys.centers);
+                }
+            }
+        }
+    }
 
 private:
     Index key_count() const { return page_length_ / kTile * key_tile_stride(); }
     Index value_count() const { return ceil_div(head_dim, kTile) * value_tile_stride_; }
-    std::byte* page_start(const Head& head, Index page) const;
-    template <typename Page>
-    void copy_positions(const Page& from, const Page& to, Index start, Index end) const;
+    std::byte* page_start(const CachedHead& head, Index page) const {
+        return first_page_ +
+               (((head.slot * pages_ + page) * layers + head.layer) * kv_heads + head.head) * page_bytes_;
+    }
 
-    struct Free {
-        void operator()(void* memory) const { std::free(memory); }
-    };
-    std::unique_ptr<void, Free> memory_;
+    template <typename Page>
+    void copy_positions(const Page& from, const Page& to, Index start, Index end) const {
+        // Whole tiles. The source has the same before `start`, and what follows `end` is never read.
+        const Index first = start / kTile, tiles = ceil_div(end, kTile) - first;
+        std::copy_n(from.keys + first * key_tile_stride(), tiles * key_tile_stride(),
+                    to.keys + first * key_tile_stride());
+        for (Index tile = 0; tile < ceil_div(head_dim, kTile); tile++) {
+            const Index at = tile * value_tile_stride_ + first * kTile * kTile;
+            std::copy_n(from.values + at, tiles * kTile * kTile, to.values + at);
+        }
+    }
+
+    std::unique_ptr<void, void (*)(void*)> memory_{nullptr, std::free};
     std::byte* first_page_;
     Index page_length_, pages_, page_bytes_, value_tile_stride_;
 };

@@ -1,4 +1,4 @@
-// Which kernels this CPU can run.
+// Lists the builds of simd/ that this CPU can run.
 #pragma once
 
 #include <vector>

@@ -18,14 +18,15 @@ inline char* next_huge_page(void* memory) {
     return static_cast<char*>(memory) + -reinterpret_cast<std::uintptr_t>(memory) % kHugePage;
 }
 
-// For memory that has not been written yet.
+// Requests huge pages for memory that has not been written yet.
 inline void ask_for_huge_pages(void* memory, std::size_t bytes) {
     if (bytes >= 2 * kHugePage)
         madvise(next_huge_page(memory), (bytes / kHugePage - 1) * kHugePage, MADV_HUGEPAGE);
 }
 
-// For a private mapping of a file. Each stretch is copied, and the copy takes over its address, so
-// pointers stay valid and the process never holds the file twice. What cannot be moved stays mapped.
+// Moves a private mapping of a file into huge pages. Each page is copied, and the copy takes over its
+// address, so pointers stay valid and the process never holds the file twice. What cannot be moved stays
+// mapped.
 inline void move_to_huge_pages(void* memory, std::size_t bytes) {
     const char* end = static_cast<char*>(memory) + bytes;
     for (char* page = next_huge_page(memory); end - page >= std::ptrdiff_t(kHugePage); page += kHugePage) {

@@ -4,7 +4,7 @@
 // in the same order, and the lanes of a product hold different outputs, never parts of one.
 #pragma once
 
-#include "../index.h"
+#include "../architecture.h"
 
 namespace gptcli {
 
@@ -12,10 +12,10 @@ using Half = std::uint16_t;  // the bits of a float16
 
 constexpr Index kTile = 16;              // rows of a matrix that are stored interleaved, to be read together
 constexpr Index kGroup = 32;             // numbers in a row that share a scale
-constexpr Index kTileBytes = 4 * kTile;  // what a group of a tile takes for each bit of its codes
+constexpr Index kTileBytes = 4 * kTile;  // the bytes of a group of a tile, for each bit of its codes
 constexpr Index kPage = 256;             // positions of an 8-bit cache that are rounded, and read, together
 
-// Where a product goes: data[token * stride + row] = sum + bias[row] + shifts[token].
+// The destination of a product: data[token * stride + row] = sum + bias[row] + shifts[token].
 struct Output {
     float* data;
     Index stride;
@@ -64,7 +64,7 @@ struct alignas(64) UnpackedGroup {
     std::uint8_t quads[kGroup / 4][kTileBytes];
     float scales[kTile];
 };
-constexpr Index kPanelTiles = 3;  // the most tiles that it copies at a time
+constexpr Index kPanelTiles = 3;  // the most tiles that are unpacked at a time
 
 // Rounded inputs times a quantised matrix. model/quantized.py describes its layout.
 struct IntegerProduct {
@@ -76,7 +76,7 @@ struct IntegerProduct {
     Output output;
 };
 
-// What a quantised matrix does to its input first.
+// The centering and scaling that a quantised matrix applies to its input.
 struct InputTransform {
     const float *center, *column_scales, *mean_row;
     Index columns, bits;
@@ -88,12 +88,10 @@ struct RoundedKeys {
     float *scales, *centers;
 };
 
-// What a softmax needs to know of a stretch of scores: the sum of exp(score - largest).
+// The statistics of a partial softmax: the largest score, and the sum of exp(score - largest).
 struct Exponentials {
     float largest, total;
 };
-
-enum class Activation { swiglu, gelu, relu, geglu };
 
 struct Kernels {
     const char* name;
@@ -106,10 +104,10 @@ struct Kernels {
 
     // Rounds one token's input, and returns its shift (see Output).
     float (*round_input)(const InputTransform&, const float* x, InputGroup* groups);
-    // Each writes `size` codes, pads them with zeros to a multiple of kTile, and returns their scale.
+    // Both write `size` codes, pad them with zeros to a multiple of kTile, and return their scale.
     float (*round_to_shorts)(const float* x, Index size, std::int16_t* codes);
     float (*round_to_bytes)(const float* x, Index size, std::int8_t* codes);
-    // From a page of 16-bit keys with a scale for each position.
+    // Rounds a page of 16-bit keys, which have a scale for each position, to 8 bits.
     void (*round_keys)(const std::int16_t* keys, const float* scales, Index pairs, const RoundedKeys& out);
     // Scales a query to meet the codes of these keys, and returns the shift of its scores.
     float (*scale_query)(const RoundedKeys&, const float* query, Index head_dim, float* out);
@@ -117,12 +115,12 @@ struct Kernels {
     // LayerNorm if `centered`, else RMSNorm. `bias` may be null, and `out` may be `x`.
     void (*normalize)(const float* x, Index size, bool centered, float eps, const float* weight,
                       const float* bias, float* out);
-    // In place. SwiGLU and GeGLU read `size` gates and then `size` values.
+    // Activates in place. SwiGLU and GeGLU read `size` gates and then `size` values.
     void (*activate)(Activation, float* x, Index size);
     // Replaces each score by exp(score - largest), times its factor unless `factors` is null.
     Exponentials (*exponentiate)(float* scores, Index size, const float* factors);
 
-    void (*to_floats)(const Half* x, Index size, float* out);
+    float (*to_float)(Half);
 };
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512BwKernels, kAvx512Kernels, kNeonKernels;

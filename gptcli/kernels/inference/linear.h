@@ -1,12 +1,12 @@
-// Tokens times a matrix, shared among the threads. Only here does the type of the weights matter.
+// Linear layers, with the product shared among the threads. Only here does the type of the weights matter.
 #pragma once
 
 #include <algorithm>
 #include <span>
 #include <vector>
 
+#include "../buffer.h"
 #include "../thread_pool.h"
-#include "buffer.h"
 #include "weights.h"
 
 namespace gptcli {
@@ -34,7 +34,7 @@ public:
         multiply(m, inputs, stride, tokens, out, tiles);
     }
 
-    // The same, where prepare(token) writes that token's input, which is then rounded while it is at hand.
+    // `apply`, where prepare(token) writes that token's input, which is then rounded while it is at hand.
     template <typename Prepare>
     void apply_after(const Prepare& prepare, const Matrix& m, const float* inputs, Index stride, Index tokens,
                      float* out) {

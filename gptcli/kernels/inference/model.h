@@ -12,39 +12,256 @@
 
 namespace gptcli {
 
-// As in engines/base.py.
+// Enough tokens to be worth reading the weights for, and few enough to stay in the CPU's cache.
+constexpr Index kTokensPerPass = 256;
+
+// Tokens to append to one sequence of the cache. See engines/base.py.
 struct Feed {
     Index slot, start;
     std::vector<Index> tokens;
     Index outputs;
 };
 
-// For one caller at a time among the models that share a pool.
+// Only one caller at a time may use the models that share a pool.
 // Arguments that do not fit throw std::invalid_argument and change nothing.
 class Model {
 public:
-    Model(const Architecture& arch, const Tensors& tensors, const Kernels& kernels, ThreadPool& pool);
+    Model(const Architecture& arch, const Tensors& tensors, const Kernels& kernels, ThreadPool& pool)
+        : arch_(arch),
+          weights_(arch, tensors),
+          kernels_(kernels),
+          pool_(pool),
+          linear_(kernels, pool_),
+          attention_(arch_, kernels, pool_) {}
 
-    Cache new_cache(Index slots, Index capacity) const;
+    Cache new_cache(Index slots, Index capacity) const {
+        // Beside quantised weights, the rounding of an 8-bit cache is lost in the noise.
+        return Cache(arch_, slots, capacity, weights_.head.codes != nullptr);
+    }
 
-    void forward(Cache& cache, std::span<const Feed> feeds, std::span<float> logits);
-    void hidden(Cache& cache, std::span<const Feed> feeds, std::span<float> hidden);
+    void forward(Cache& cache, std::span<const Feed> feeds, std::span<float> out) {
+        const Index size = std::ssize(out) / arch_.vocab_size * arch_.width;
+        const std::span<float> rows(hidden_.room(size), size);
+        hidden(cache, feeds, rows);
+        logits(rows, out);
+    }
+
+    void hidden(Cache& cache, std::span<const Feed> feeds, std::span<float> out) {
+        std::vector<FedToken> tokens = checked_tokens(cache, feeds);
+        const Index wanted = std::ranges::count_if(tokens, &FedToken::wanted);
+        require(std::ssize(out) == wanted * arch_.width, "the result has the wrong size");
+        float* next = out.data();
+        for (Index first = 0; first < std::ssize(tokens); first += kTokensPerPass) {
+            const Index count = std::min(kTokensPerPass, std::ssize(tokens) - first);
+            next = pass(cache, std::span(tokens).subspan(first, count), next);
+        }
+    }
+
     // If `tiles` of the vocabulary are named, each once and in rising order, only their logits are written.
-    void logits(std::span<const float> hidden, std::span<float> logits, std::span<const Index> tiles = {});
+    void logits(std::span<const float> hidden, std::span<float> out, std::span<const Index> tiles = {}) {
+        const Index rows = std::ssize(hidden) / arch_.width;
+        require(std::ssize(hidden) == rows * arch_.width && std::ssize(out) == rows * arch_.vocab_size,
+                "the hidden states or the logits have the wrong size");
+        for (Index i = 0; i < std::ssize(tiles); i++) {
+            require((i ? tiles[i - 1] : -1) < tiles[i] && tiles[i] < weights_.head.tiles(),
+                    "the tiles must rise, within the vocabulary");
+        }
+        for (Index first = 0; first < rows; first += kTokensPerPass) {
+            linear_.apply(weights_.head, &hidden[first * arch_.width], arch_.width,
+                          std::min(kTokensPerPass, rows - first), &out[first * arch_.vocab_size], tiles);
+        }
+    }
 
-    // From states that predicted these tokens, one head's states that predict the tokens after them.
+    // Runs one future-token head: from the states that predicted `tokens` to states that predict the next.
     void future(const FutureWeights& weights, Index head, std::span<const float> states,
-                std::span<const Index> tokens, std::span<float> out);
+                std::span<const Index> tokens, std::span<float> out) {
+        const Index width = arch_.width, count = std::ssize(tokens);
+        require(weights.width == width && 0 <= head && head < std::ssize(weights.heads),
+                "there is no such head");
+        require(std::ssize(states) == count * width && out.size() == states.size(),
+                "the states have the wrong size");
+        for (Index token : tokens)
+            require(0 <= token && token < arch_.vocab_size, "a token is not in the vocabulary");
+        const auto& [mix, up, down] = weights.heads[head];
+        const std::vector<float> ones(width, 1);
+        const auto normalize = [&](const float* x, float* result) {
+            kernels_.normalize(x, width, false, 1e-6f, ones.data(), nullptr, result);
+        };
+        float* x = stream_.room(count * width);
+        float* branch = branch_.room(count * width);
+        float* wide = up_.room(count * 4 * width);
+
+        for (Index t = 0; t < count; t++) {
+            float *state = wide + t * 2 * width, *embedded = state + width;
+            for (Index i = 0; i < width; i++)
+                state[i] = (states[t * width + i] - weights.center[i]) / weights.scale[i];
+            weights_.embedding.read_row(kernels_, tokens[t], embedded);
+            normalize(state, state);
+            normalize(embedded, embedded);
+        }
+        linear_.apply(mix, wide, 2 * width, count, x);
+        for (Index t = 0; t < count; t++) normalize(x + t * width, branch + t * width);
+        linear_.apply(up, branch, width, count, wide);
+        for (Index t = 0; t < count; t++)
+            kernels_.activate(Activation::swiglu, wide + t * 4 * width, 2 * width);
+        linear_.apply(down, wide, 4 * width, count, branch);
+        for (Index i = 0; i < count * width; i++)
+            out[i] = weights.center[i % width] + weights.scale[i % width] * (x[i] + branch[i]);
+    }
 
 private:
-    std::vector<Token> checked_tokens(const Cache& cache, std::span<const Feed> feeds) const;
-    float* pass(Cache& cache, std::span<Token> tokens, float* out);
-    void embed(const Token& token, float* x, float* rotary) const;
-    void place_heads(const Block& block, const float* rotary, float* qkv) const;
-    void normalize(const Norm& norm, const float* x, float* out) const;
-    void start_branch(const Norm& norm, const Matrix& matrix, Index count, float* out);
-    void add_branch(const Norm& norm, const Norm& output_norm, Index count);
-    std::span<Token> keep_wanted(std::span<Token> tokens);
+    std::vector<FedToken> checked_tokens(const Cache& cache, std::span<const Feed> feeds) const {
+        require(cache.layers == arch_.layers && cache.kv_heads == arch_.kv_heads &&
+                    cache.head_dim == arch_.head_dim,
+                "the cache belongs to another model");
+        std::vector<FedToken> tokens;
+        std::vector<bool> taken(cache.slots);
+        for (const Feed& feed : feeds) {
+            const Index count = std::ssize(feed.tokens);
+            require(0 <= feed.slot && feed.slot < cache.slots && !taken[feed.slot],
+                    "each feed needs its own slot");
+            require(0 <= feed.start && feed.start <= cache.capacity - count,
+                    "the tokens do not fit the cache");
+            require(feed.start + count <= arch_.context, "the tokens do not fit the model's context");
+            require(0 <= feed.outputs && feed.outputs <= count,
+                    "a feed asks for more outputs than it has tokens");
+            taken[feed.slot] = true;
+            for (Index i = 0; i < count; i++) {
+                require(0 <= feed.tokens[i] && feed.tokens[i] < arch_.vocab_size,
+                        "a token is not in the vocabulary");
+                tokens.push_back({feed.tokens[i], feed.slot, feed.start + i, i >= count - feed.outputs});
+            }
+        }
+        return tokens;
+    }
+
+    // Takes tokens through all the blocks, writes the wanted ones' hidden states, and returns their end.
+    float* pass(Cache& cache, std::span<FedToken> tokens, float* out) {
+        const Index width = arch_.width, qkv_width = arch_.qkv_width(), up_width = arch_.up_width();
+        Index count = std::ssize(tokens);
+        float* stream = stream_.room(count * width);  // the residual stream
+        float* branch = branch_.room(count * width);
+        const Index rotary_width = arch_.rope_tables * arch_.head_dim;
+        float* rotary = rotary_.room(count * rotary_width);
+        float* qkv = qkv_.room(count * qkv_width);
+        float* attended = attended_.room(count * arch_.query_width());
+        float* up = up_.room(count * up_width);
+
+        for_each_token(pool_, count, width,
+                       [&](Index t) { embed(tokens[t], stream + t * width, rotary + t * rotary_width); });
+        for (Index layer = 0; layer < arch_.layers; layer++) {
+            const Block& block = weights_.blocks[layer];
+            const Index table = arch_.slides(layer) ? arch_.rope_tables - 1 : 0;
+
+            start_branch(block.attention_norm, block.qkv, count, qkv);
+            for_each_token(pool_, count, qkv_width, [&](Index t) {
+                normalize_and_rotate(block, rotary + t * rotary_width + table * arch_.head_dim,
+                                     qkv + t * qkv_width);
+            });
+            attention_.store(cache, layer, tokens, qkv);
+            if (layer == arch_.layers - 1) {  // of unwanted tokens, only the keys and values are needed
+                tokens = keep_wanted(tokens);
+                count = std::ssize(tokens);
+            }
+            attention_.attend(cache, layer, tokens, qkv, attended);
+            linear_.apply(block.out, attended, arch_.query_width(), count, branch);
+            add_branch(block.attention_norm, block.attention_output_norm, count);
+
+            start_branch(block.mlp_norm, block.up, count, up);
+            const auto activate = [&](Index t) {
+                kernels_.activate(arch_.mlp, up + t * up_width, arch_.mlp_width);
+            };
+            linear_.apply_after(activate, block.down, up, up_width, count, branch);
+            add_branch(block.mlp_norm, block.mlp_output_norm, count);
+        }
+        for_each_token(pool_, count, width, [&](Index t) {
+            if (arch_.norm_first) normalize(weights_.norm, stream + t * width, out + t * width);
+            else std::copy_n(stream + t * width, width, out + t * width);
+        });
+        return out + count * width;
+    }
+
+    // Writes a token's embedding, and its rotary embedding: for each table, its cosines and then its sines.
+    void embed(const FedToken& token, float* x, float* rotary) const {
+        weights_.embedding.read_row(kernels_, token.id, x);
+        if (arch_.scaled_embedding) {
+            const float scale = arch_.embedding_scale();
+            for (Index i = 0; i < arch_.width; i++) x[i] *= scale;
+        }
+        const auto angle = [&](Index pair) { return float(token.position) * weights_.frequencies[pair]; };
+        if (arch_.positions == Positions::learned) {
+            const float* position = weights_.position_embedding + token.position * arch_.width;
+            for (Index i = 0; i < arch_.width; i++) x[i] += position[i];
+        } else if (arch_.positions == Positions::sinusoidal) {
+            for (Index i = 0; i < arch_.width; i++)
+                x[i] += i % 2 ? std::cos(angle(i / 2)) : std::sin(angle(i / 2));
+        } else {
+            const Index pairs = arch_.head_dim / 2;
+            for (Index table = 0; table < arch_.rope_tables; table++, rotary += arch_.head_dim) {
+                for (Index i = 0; i < pairs; i++) {
+                    rotary[i] = std::cos(angle(table * pairs + i)) * arch_.rope_amplitude;
+                    rotary[pairs + i] = std::sin(angle(table * pairs + i)) * arch_.rope_amplitude;
+                }
+            }
+        }
+    }
+
+    // Normalises and rotates one token's queries and keys, if the model does either.
+    void normalize_and_rotate(const Block& block, const float* rotary, float* qkv) const {
+        const Index dim = arch_.head_dim, pairs = dim / 2;
+        for (Index head = 0; head < arch_.heads + arch_.kv_heads; head++) {
+            float* x = qkv + head * dim;
+            if (arch_.qk_norm) {
+                const Norm& norm = head < arch_.heads ? block.q_norm : block.k_norm;
+                kernels_.normalize(x, dim, false, arch_.norm_eps, norm.weight, nullptr, x);
+            }
+            if (arch_.positions != Positions::rope) continue;
+            for (Index i = 0; i < pairs; i++) {
+                const float first = x[i], second = x[pairs + i], cos = rotary[i], sin = rotary[pairs + i];
+                x[i] = first * cos - second * sin;
+                x[pairs + i] = second * cos + first * sin;
+            }
+        }
+    }
+
+    void normalize(const Norm& norm, const float* x, float* out) const {
+        kernels_.normalize(x, arch_.width, arch_.layer_norm, arch_.norm_eps, norm.weight, norm.bias, out);
+    }
+
+    // Applies the first matrix of a residual branch. A model normalises either the input of a branch, here,
+    // or the stream once the branch is added.
+    void start_branch(const Norm& norm, const Matrix& matrix, Index count, float* out) {
+        const Index width = arch_.width;
+        if (!arch_.norm_first) return linear_.apply(matrix, stream_.data(), width, count, out);
+        linear_.apply_after([&](Index t) { normalize(norm, &stream_[t * width], &branch_[t * width]); },
+                            matrix, branch_.data(), width, count, out);
+    }
+
+    void add_branch(const Norm& norm, const Norm& output_norm, Index count) {
+        for_each_token(pool_, count, arch_.width, [&](Index t) {
+            float* x = &stream_[t * arch_.width];
+            float* branch = &branch_[t * arch_.width];
+            if (arch_.sandwich_norm) normalize(output_norm, branch, branch);
+            for (Index i = 0; i < arch_.width; i++) x[i] += branch[i];
+            if (!arch_.norm_first) normalize(norm, x, x);
+        });
+    }
+
+    // Moves the wanted tokens to the front, with their rows of the stream and their queries.
+    std::span<FedToken> keep_wanted(std::span<FedToken> tokens) {
+        Index kept = 0;
+        for (Index t = 0; t < std::ssize(tokens); t++) {
+            if (!tokens[t].wanted) continue;
+            if (kept < t) {
+                tokens[kept] = tokens[t];
+                std::copy_n(&stream_[t * arch_.width], arch_.width, &stream_[kept * arch_.width]);
+                std::copy_n(&qkv_[t * arch_.qkv_width()], arch_.query_width(),
+                            &qkv_[kept * arch_.qkv_width()]);
+            }
+            kept++;
+        }
+        return tokens.first(kept);
+    }
 
     const Architecture arch_;
     const Weights weights_;
@@ -53,8 +270,8 @@ private:
     Linear linear_;
     Attention attention_;
 
-    // Each has a row for every token of a pass.
-    Buffer<float> stream_, branch_, rotary_, qkv_, mixed_, up_, hidden_;
+    // Activations, with a row for every token of a pass.
+    Buffer<float> stream_, branch_, rotary_, qkv_, attended_, up_, hidden_;
 };
 
 }  // namespace gptcli

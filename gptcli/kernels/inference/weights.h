@@ -1,37 +1,14 @@
-// A model's shape and weights. The weights stay in the caller's memory, which may be a mapped file.
+// A model's weights, found by name and checked. They stay in the caller's memory, which may be a mapped file.
 #pragma once
 
-#include <algorithm>
 #include <map>
 #include <string>
 #include <vector>
 
+#include "../require.h"
 #include "kernels.h"
 
 namespace gptcli {
-
-enum class Positions { rope, learned, sinusoidal };
-
-// The fields of model/architecture.py.
-struct Architecture {
-    Index vocab_size, context, layers, width, heads, kv_heads, head_dim, mlp_width;
-    Positions positions;
-    Activation mlp;
-    bool layer_norm, norm_first, qk_norm, tied_head;
-    float norm_eps, rope_amplitude;
-    bool sandwich_norm = false, scaled_embedding = false;
-    Index sliding_window = 0;
-    std::vector<Index> sliding_layers = {};
-    Index rope_tables = 1;  // a second table is for the sliding layers
-
-    bool slides(Index layer) const { return std::ranges::count(sliding_layers, layer) > 0; }
-    Index window(Index layer) const { return slides(layer) ? sliding_window : context; }
-    Index query_width() const { return heads * head_dim; }
-    Index qkv_width() const { return (heads + 2 * kv_heads) * head_dim; }
-    Index up_width() const {
-        return mlp_width * (mlp == Activation::swiglu || mlp == Activation::geglu ? 2 : 1);
-    }
-};
 
 struct Tensor {
     const void* data;
@@ -40,7 +17,7 @@ struct Tensor {
 };
 using Tensors = std::map<std::string, Tensor>;
 
-// Either floats or codes, both in tiles of rows.
+// A weight matrix, as floats or as quantised codes. Both are stored in tiles of rows.
 struct Matrix {
     Index rows = 0, columns = 0;
     const float* bias = nullptr;
@@ -51,7 +28,26 @@ struct Matrix {
 
     Index tiles() const { return ceil_div(rows, kTile); }
     Index groups() const { return ceil_div(columns, kGroup); }
-    void read_row(const Kernels& kernels, Index row, float* out) const;
+    void read_row(const Kernels& kernels, Index row, float* out) const {
+        const Index tile = row / kTile, lane = row % kTile, bits = transform.bits;
+        if (floats) {
+            for (Index column = 0; column < columns; column++) {
+                out[column] = floats[(tile * columns + column) * kTile + lane];
+            }
+            return;
+        }
+        float scale = 0;
+        for (Index column = 0; column < columns; column++) {
+            const Index group = tile * groups() + column / kGroup, quad = column % kGroup / 4;
+            if (column % kGroup == 0) scale = kernels.to_float(scales[group * kTile + lane]);
+            const std::uint8_t* first = codes + group * kTileBytes + lane * 4 + column % 4;
+            const auto byte = [&](Index plane) { return first[plane * tiles() * groups() * kTileBytes]; };
+            int code = bits == 8 ? byte(quad) : byte(quad % 4) >> (quad / 4 * 4) & 15;
+            if (bits == 6) code |= (byte(4 + quad % 4 / 2) >> (quad % 2 * 4 + quad / 4 * 2) & 3) << 4;
+            const float weight = float(code - (1 << (bits - 1))) * scale;
+            out[column] = weight * transform.column_scales[column] + transform.mean_row[column];
+        }
+    }
 };
 
 struct Norm {
@@ -63,9 +59,78 @@ struct Block {
     Matrix qkv, out, up, down;
 };
 
+struct TensorReader {
+    const Tensors& tensors;
+
+    template <typename Number = float>
+    const Number* required(const std::string& name, const std::vector<Index>& shape) const {
+        const auto found = tensors.find(name);
+        require(found != tensors.end(), "the tensor " + name + " is missing");
+        const Tensor& tensor = found->second;
+        require(tensor.item_size == sizeof(Number) && tensor.shape == shape &&
+                    std::uintptr_t(tensor.data) % alignof(Number) == 0,
+                "the tensor " + name + " has the wrong type, shape or alignment");
+        return static_cast<const Number*>(tensor.data);
+    }
+
+    const float* bias(const std::string& layer, Index size) const {
+        return tensors.contains(layer + ".bias") ? required(layer + ".bias", {size}) : nullptr;
+    }
+
+    Norm norm(const std::string& name, Index size) const {
+        return {required(name + ".weight", {size}), bias(name, size)};
+    }
+
+    Matrix matrix(const std::string& name, Index rows, Index columns) const {
+        Matrix m{.rows = rows, .columns = columns, .bias = bias(name, rows)};
+        const auto codes = tensors.find(name + ".codes");
+        if (codes == tensors.end()) {
+            m.floats = required(name + ".weight", {m.tiles(), columns, kTile});
+            return m;
+        }
+        const Index bits = codes->second.shape.empty() ? 0 : codes->second.shape[0];
+        require(bits == 4 || bits == 6 || bits == 8,
+                "the tensor " + name + ".codes does not have 4, 6 or 8 bits");
+        m.codes = required<std::uint8_t>(name + ".codes", {bits, m.tiles(), m.groups(), kTileBytes});
+        m.scales = required<Half>(name + ".scales", {m.tiles(), m.groups(), kTile});
+        m.transform = {required(name + ".center", {columns}), required(name + ".column_scales", {columns}),
+                       required(name + ".mean_row", {columns}), columns, bits};
+        return m;
+    }
+};
+
 struct Weights {
     // Throws std::invalid_argument unless every tensor has the type and shape that will be read.
-    Weights(const Architecture& arch, const Tensors& tensors);
+    Weights(const Architecture& arch, const Tensors& tensors) {
+        const TensorReader read{tensors};
+        embedding = read.matrix("embedding", arch.vocab_size, arch.width);
+        head = arch.tied_head ? embedding : read.matrix("head", arch.vocab_size, arch.width);
+        if (arch.positions == Positions::learned) {
+            position_embedding = read.required("position_embedding.weight", {arch.context, arch.width});
+        } else {
+            const Index size = arch.positions == Positions::rope ? arch.head_dim : arch.width;
+            frequencies = read.required("frequencies", {arch.rope_tables * ceil_div(size, 2)});
+        }
+        for (Index layer = 0; layer < arch.layers; layer++) {
+            const std::string name = "blocks." + std::to_string(layer) + ".";
+            const auto output_norm = [&](const char* branch) {
+                return arch.sandwich_norm ? read.norm(name + branch + "_output_norm", arch.width) : Norm{};
+            };
+            blocks.push_back({
+                .attention_norm = read.norm(name + "attention_norm", arch.width),
+                .q_norm = arch.qk_norm ? read.norm(name + "attention.q_norm", arch.head_dim) : Norm{},
+                .k_norm = arch.qk_norm ? read.norm(name + "attention.k_norm", arch.head_dim) : Norm{},
+                .mlp_norm = read.norm(name + "mlp_norm", arch.width),
+                .attention_output_norm = output_norm("attention"),
+                .mlp_output_norm = output_norm("mlp"),
+                .qkv = read.matrix(name + "attention.qkv", arch.qkv_width(), arch.width),
+                .out = read.matrix(name + "attention.out", arch.width, arch.query_width()),
+                .up = read.matrix(name + "mlp.up", arch.up_width(), arch.width),
+                .down = read.matrix(name + "mlp.down", arch.width, arch.mlp_width),
+            });
+        }
+        if (arch.norm_first) norm = read.norm("norm", arch.width);
+    }
 
     Matrix embedding, head;
     const float* position_embedding = nullptr;  // (context, width)
@@ -76,7 +141,17 @@ struct Weights {
 
 // The heads of model/future.py, checked as `Weights` are.
 struct FutureWeights {
-    FutureWeights(Index width, Index count, const Tensors& tensors);
+    FutureWeights(Index width, Index count, const Tensors& tensors) : width(width) {
+        const TensorReader read{tensors};
+        center = read.required("center", {width});
+        scale = read.required("scale", {width});
+        for (Index index = 0; index < count; index++) {
+            const std::string name = "heads." + std::to_string(index) + ".";
+            heads.push_back({read.matrix(name + "mix", width, 2 * width),
+                             read.matrix(name + "mlp.up", 4 * width, width),
+                             read.matrix(name + "mlp.down", width, 2 * width)});
+        }
+    }
 
     struct Head {
         Matrix mix, up, down;

@@ -1,4 +1,4 @@
-// What the CPU that runs us can do, which may be less than the one that built us could.
+// Detects the instruction sets of the running CPU, which may be fewer than those of the build machine.
 // Include this only from files compiled without instruction-set flags.
 #pragma once
 

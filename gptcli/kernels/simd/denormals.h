@@ -1,4 +1,4 @@
-// Numbers below 1e-38 take a slow path in many CPUs, and softmax makes plenty.
+// Flushes denormal numbers (below 1e-38) to zero. They are slow in many CPUs, and softmax makes plenty.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 namespace gptcli {
 
-// While this lives, its thread counts them as 0.
+// Applies to the current thread, for as long as the object lives.
 class FlushDenormals {
 public:
     FlushDenormals() : before(read()) { write(before | flush); }

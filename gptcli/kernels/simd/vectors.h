@@ -22,15 +22,31 @@ namespace {
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t Words __attribute__((vector_size(4 * kLanes)));  // four bytes a lane
+typedef std::int16_t Shorts __attribute__((vector_size(4 * kLanes)));  // two for each lane
 
 // Adding this to a small float leaves the nearest integer in the low bits of the result.
 constexpr float kRounder = 0x1.8p23f;
 
-// Of numbers or of vectors. It is b if either is NaN.
+// The maximum and the sum, of numbers or of vectors. The maximum is b if either is NaN.
 constexpr auto larger = [](auto a, auto b) { return a > b ? a : b; };
+constexpr auto plus = [](auto a, auto b) { return a + b; };
 
 inline Floats splat(float x) { return x - Floats{}; }
 inline Floats magnitude(Floats x) { return Floats(Words(x) & 0x7FFFFFFF); }
+inline Ints low_halves(Words x) { return Ints(x << 16) >> 16; }
+inline Ints high_halves(Words x) { return Ints(x) >> 16; }
+
+// Makes the compiler compute x here. Otherwise it may fuse the product that made x with a later sum, or put
+// off an addition until it runs out of registers.
+template <typename Vector>
+GPTCLI_INLINE Vector pinned(Vector x) {
+#if defined(__x86_64__)
+    asm("" : "+v"(x));
+#elif defined(__aarch64__)
+    asm("" : "+w"(x));
+#endif
+    return x;
+}
 
 template <typename Value>
 inline Value read(const void* source) {
@@ -50,7 +66,7 @@ inline Floats load(const float* source) { return read<Floats>(source); }
 inline __mmask16 first_lanes(Index count) { return count > 0 ? (1 << count) - 1 : 0; }
 #endif
 
-// For the ends of rows: these touch only the `left` numbers that exist.
+// A load and a store for the ends of rows. They touch only the `left` numbers that exist.
 inline Floats load(const float* source, Index left, float filler = 0) {
     if (left >= kLanes) [[likely]]
         return load(source);
@@ -75,9 +91,12 @@ inline void store(float* target, Floats x, Index left = kLanes) {
     }
 }
 
-// Asks for memory before its turn. A prefetch never faults.
+constexpr int kFirstCache = 3, kSecondCache = 2;  // the second is for memory whose turn is far off
+
+// Loads memory into a cache before it is needed. A prefetch never faults.
+template <int Level = kFirstCache>
 inline void prefetch(const void* now, Index bytes_ahead) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(now) + bytes_ahead));
+    __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(now) + bytes_ahead), 0, Level);
 }
 
 }  // namespace

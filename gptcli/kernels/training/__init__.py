@@ -54,7 +54,7 @@ class Update(NamedTuple):
     weight: Tensor
     gradient: Tensor
     mean: Tensor
-    square: Tensor | None  # AdamW with one, Muon without
+    square: Tensor | None  # the mean square of AdamW, or None for Muon
     rate: float
     weight_decay: float
 

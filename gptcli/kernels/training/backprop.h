@@ -1,4 +1,4 @@
-// A batch through the model and back: how it is cut into passes, and how the threads share it.
+// Runs a batch forward and backward: cuts it into passes, and shares them among the threads.
 //
 // There are two ways. With `replicas`, each thread takes its own sequences through its own copy of the
 // activations and gradients, which for a small model stay in its cache, and no thread waits between
@@ -21,7 +21,7 @@ public:
     Backprop(Architecture arch, const Operations& ops, Format format, bool checkpointing)
         : arch(std::move(arch)), weights(ops, format), ops(ops), checkpointing(checkpointing) {}
 
-    // The losses. Unless `gradients` is null, `scale` times those of their sum are added to it.
+    // Computes the losses. Unless `gradients` is null, adds to it `scale` times the gradients of their sum.
     void loss(const Batch& batch, Targets targets, float* gradients, float scale, Schedule schedule) {
         prepare(batch, schedule, false);
         run(gradients ? Repack::both : Repack::forward, gradients, scale, [&](Replica& own, float factor) {
@@ -34,7 +34,8 @@ public:
         });
     }
 
-    // The final hidden states. With `keep`, the whole batch is in memory at once, and `backward` may follow.
+    // Computes the final hidden states. With `keep`, the whole batch is in memory at once, and `backward` may
+    // follow.
     void forward(const Batch& batch, Matrix states, bool keep, Schedule schedule) {
         prepare(batch, schedule, keep);
         run(keep ? Repack::both : Repack::forward, nullptr, 1, [&](Replica& own, float) {
@@ -54,20 +55,19 @@ public:
         });
     }
 
-    // The head alone, as in `Head::score`. It leaves what `forward` has kept as it is.
+    // Runs the head alone, as in `Head::score`, and leaves the activations of `forward` intact.
     void score(Matrix states, Targets targets, bool backward, float* gradients, Index threads) {
-        if (!lone_head) lone_head = std::make_unique<LoneHead>(arch, weights);
-        auto& [work, head] = *lone_head;
-        if (backward && !head.weight.backward.data)
-            throw std::invalid_argument("the head has no backward pass");
-        ThreadPool::borrow(threads, [&](ThreadPool& pool) {
+        if (!standalone_head) standalone_head = std::make_unique<StandaloneHead>(arch, weights);
+        auto& [work, head] = *standalone_head;
+        require(!backward || head.weight.backward.data, "the head has no backward pass");
+        ThreadPool::with_torch_threads(threads, [&](ThreadPool& pool) {
             work.pool = &pool, work.gradients = gradients;
             if (head.weight.values.data || head.weight.bf16) weights.pack({&head.weight}, backward, pool);
             head.score(states, targets, backward, 1);
         });
     }
 
-    // Later passes get new buffers, as large as they need, and with this `Layout::checkpointing`.
+    // Later passes allocate new buffers, as large as they need, and checkpoint at this spacing.
     void free_buffers(Index checkpointing_from_now) {
         separate.clear(), shared.clear();
         checkpointing = checkpointing_from_now;
@@ -77,25 +77,23 @@ public:
     Weights weights;
 
 private:
-    enum class Repack {
-        none,
-        forward,
-        both
-    };  // which packed copies of the trained matrices a call needs anew
+    // The packed copies of the trained matrices that a call must bring up to date.
+    enum class Repack { none, forward, both };
 
     struct Replica {
-        Replica(const Architecture& arch, Weights& weights, Layout layout) : work(arch, weights, layout) {}
+        Replica(const Architecture& arch, Weights& weights, WorkspaceSizes sizes)
+            : work(arch, weights, sizes) {}
 
         Workspace work;
         Transformer trunk{work};
         Head head{work};
-        ThreadPool alone{1};
+        ThreadPool one_thread{1};
         float* gradients = nullptr;  // its own sums, if there are several replicas
         std::vector<Pass> passes;
     };
 
-    struct LoneHead {
-        LoneHead(const Architecture& arch, Weights& weights) : work(arch, weights, {.max_rows = 512}) {}
+    struct StandaloneHead {
+        StandaloneHead(const Architecture& arch, Weights& weights) : work(arch, weights, {.max_rows = 512}) {}
 
         Workspace work;
         Head head{work};
@@ -107,37 +105,37 @@ private:
     // Gives each replica about as many rows, in passes, and makes sure that it has room for them.
     void prepare(const Batch& batch, Schedule wanted, bool one_pass) {
         schedule = wanted;
-        busy = schedule.replicas ? smaller(schedule.threads, batch.sequences()) : 1;
+        active = schedule.replicas ? smaller(schedule.threads, batch.sequences()) : 1;
         const auto boundary = [&](Index share) {
-            return std::ranges::upper_bound(batch.starts, batch.starts.back() * share / busy) -
+            return std::ranges::upper_bound(batch.starts, batch.starts.back() * share / active) -
                    batch.starts.begin() - 1;
         };
-        Layout layout = replicas().empty() ? Layout{} : replicas()[0]->work.layout;
+        WorkspaceSizes sizes = replicas().empty() ? WorkspaceSizes{} : replicas()[0]->work.sizes;
         const auto grow = [&](Index& size, Index needed) {
             if (needed > size) size = needed, replicas().clear();
         };
         std::vector<std::vector<Pass>> shares;
-        for (Index i = 0; i < busy; ++i) {
+        for (Index i = 0; i < active; ++i) {
             const Range sequences = {boundary(i), boundary(i + 1) - boundary(i)};
             shares.push_back(
                 into_passes(batch, sequences, one_pass ? batch.starts.back() : schedule.rows_per_pass));
             for (const Pass& pass : shares.back())
-                grow(layout.max_rows,
+                grow(sizes.max_rows,
                      round_up(std::max(pass.rows().count,
                                        one_pass ? 0 : smaller(schedule.rows_per_pass, 2 * pass.rows().count)),
                               32));
         }
-        grow(layout.max_time, round_up(std::ranges::max(batch.positions) + 1, 32));
-        grow(layout.threads, schedule.replicas ? 1 : schedule.threads);
-        layout.checkpointing = weights.size == 0 ? 1 : checkpointing;
-        layout.keeps_attention = schedule.replicas && !layout.checkpointing;
-        while (std::ssize(replicas()) < busy) {
-            auto replica = std::make_unique<Replica>(arch, weights, layout);
+        grow(sizes.max_time, round_up(std::ranges::max(batch.positions) + 1, 32));
+        grow(sizes.threads, schedule.replicas ? 1 : schedule.threads);
+        sizes.checkpointing = weights.size == 0 ? 1 : checkpointing;
+        sizes.keeps_attention = schedule.replicas && !sizes.checkpointing;
+        while (std::ssize(replicas()) < active) {
+            auto replica = std::make_unique<Replica>(arch, weights, sizes);
             weights.require_all_used();
             if (schedule.replicas) replica->gradients = replica->work.memory.floats(weights.size);
             replicas().push_back(std::move(replica));
         }
-        for (Index i = 0; i < busy; ++i) replicas()[i]->passes = std::move(shares[i]);
+        for (Index i = 0; i < active; ++i) replicas()[i]->passes = std::move(shares[i]);
     }
 
     // The fewest passes that the limit allows, and about equal ones.
@@ -163,15 +161,15 @@ private:
     // Calls work(replica, factor), which must multiply its gradients by `factor`.
     template <class Work>
     void run(Repack repack, float* gradients, float scale, const Work& work) {
-        ThreadPool::borrow(schedule.threads, [&](ThreadPool& pool) {
+        ThreadPool::with_torch_threads(schedule.threads, [&](ThreadPool& pool) {
             if (repack != Repack::none) weights.repack(repack == Repack::both, pool);
             if (!schedule.replicas) {
                 shared[0]->work.pool = &pool, shared[0]->work.gradients = gradients;
                 return work(*shared[0], scale);
             }
-            pool.run(busy, [&](Index i, Index) {
+            pool.run(active, [&](Index i, Index) {
                 Replica& own = *separate[i];
-                own.work.pool = &own.alone, own.work.gradients = own.gradients;
+                own.work.pool = &own.one_thread, own.work.gradients = own.gradients;
                 if (gradients) std::fill_n(own.gradients, weights.size, 0.0f);
                 work(own, 1);
             });
@@ -179,7 +177,7 @@ private:
         });
     }
 
-    // Always in the order of the replicas, so that the rounding is the same in every run.
+    // Sums the replicas' gradients in a fixed order, so that the rounding is the same in every run.
     void add_up(float* gradients, float scale, ThreadPool& pool) const {
         constexpr Index kPiece = 4096;
         pool.run(ceil_div(weights.size, kPiece), [&](Index i, Index) {
@@ -187,7 +185,7 @@ private:
                 return Matrix{all + i * kPiece, 1, smaller(kPiece, weights.size - i * kPiece), 0};
             };
             const Matrix sum = piece(separate[0]->gradients);
-            for (Index r = 1; r < busy; ++r) ops.add(sum, piece(separate[r]->gradients));
+            for (Index r = 1; r < active; ++r) ops.add(sum, piece(separate[r]->gradients));
             ops.scale(sum, scale);
             ops.add(piece(gradients), sum);
         });
@@ -196,9 +194,9 @@ private:
     const Operations& ops;
     Index checkpointing;
     Replicas separate, shared;
-    std::unique_ptr<LoneHead> lone_head;
+    std::unique_ptr<StandaloneHead> standalone_head;
     Schedule schedule = {};
-    Index busy = 0;  // replicas that have a share of the batch
+    Index active = 0;  // replicas that have a share of the batch
 };
 
 }  // namespace gptcli::training

@@ -5,7 +5,7 @@
 
 namespace gptcli::training {
 
-// One of each for every row.
+// The inputs and the result of the loss, each with one number for every row.
 struct Targets {
     const Index* tokens;   // negative if the row is not scored
     const float* weights;  // of each loss in the gradient; null for all ones
@@ -20,7 +20,7 @@ public:
         : weight(work.weights.find_packed(name(work), work.arch.vocab_size, work.arch.width)),
           work(work),
           logits(work.memory.matrix(
-              smaller(work.layout.max_rows, std::max<Index>(64, kMostLogits / work.arch.vocab_size)),
+              smaller(work.sizes.max_rows, std::max<Index>(64, kMostLogits / work.arch.vocab_size)),
               work.arch.vocab_size)),
           gathered(work.memory.matrix(logits.rows, work.arch.width)),
           scored(logits.rows) {}

@@ -15,7 +15,7 @@ struct InstructionSet {
     std::vector<Format> formats;
 };
 
-// What the CPU says that it has, best first. On Arm, the compiler makes NEON of the baseline.
+// The instruction sets that the CPU reports, best first. On Arm, the compiler makes NEON of the baseline.
 inline std::vector<InstructionSet> claimed_instruction_sets() {
     using enum Format;
     std::vector<InstructionSet> sets;
@@ -31,7 +31,7 @@ inline std::vector<InstructionSet> claimed_instruction_sets() {
     return sets;
 }
 
-// Those that also give right results. A set that is wrong in one format is trusted in none.
+// The instruction sets that also pass the self-check. A set that is wrong in one format is trusted in none.
 inline const std::vector<InstructionSet>& instruction_sets() {
     static const auto checked = [] {
         std::vector<InstructionSet> sets = claimed_instruction_sets();

@@ -15,7 +15,7 @@ public:
           weight(work.weights.find_packed(name + ".weight", outputs, inputs)),
           bias(has_bias ? &work.weights.find(name + ".bias", 1, outputs) : nullptr) {
         for (const AdapterSpec& spec : work.weights.adapters[name])
-            if (spec.outputs.end() > outputs) throw std::invalid_argument(spec.b + " reaches past its layer");
+            require(spec.outputs.end() <= outputs, spec.b + " reaches past its layer");
         if (const JointAdapter* joint = work.weights.find_joint_adapter(name, weight))
             fused.emplace(work, name, *joint);
         else
@@ -24,29 +24,25 @@ public:
     }
 
     void forward(Matrix y, Matrix x, const Pass& pass) {
-        if (fused && pass.batch->adapters) fused->forward(y, x, weight);
+        if (fused) fused->forward(y, x, weight);
         else work.multiply(y, x, weight.forward);
         if (bias)
             work.by_rows(y.rows,
                          [&](Range rows) { work.ops.add(y[rows], bias->values.repeated(rows.count)); });
-        for (Adapter& adapter : active(pass)) adapter.forward(y, x, pass);
+        for (Adapter& adapter : adapters) adapter.forward(y, x, pass);
     }
 
     // Replaces x with its gradient.
     void backward(Matrix x, Matrix d_y, const Pass& pass) {
         work.add_bias_gradient(bias, d_y);
         work.add_gradient(weight, x, d_y);
-        if (fused && pass.batch->adapters) return fused->backward(x, d_y, weight);
-        for (Adapter& adapter : active(pass)) adapter.add_gradients(x, d_y, pass);
+        if (fused) return fused->backward(x, d_y, weight);
+        for (Adapter& adapter : adapters) adapter.add_gradients(x, d_y, pass);
         work.multiply(x, d_y, weight.backward);
-        for (Adapter& adapter : active(pass)) adapter.add_input_gradient(x, pass);
+        for (Adapter& adapter : adapters) adapter.add_input_gradient(x, pass);
     }
 
 private:
-    std::span<Adapter> active(const Pass& pass) {
-        return std::span(adapters).first(pass.batch->adapters ? adapters.size() : 0);
-    }
-
     Workspace& work;
     const Parameter& weight;
     const Parameter* bias;

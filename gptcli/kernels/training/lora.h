@@ -5,7 +5,7 @@
 
 namespace gptcli::training {
 
-// B has so few columns that they would fill only part of a vector, so this finds its gradient transposed.
+// The gradient of B, computed transposed, since B has too few columns to fill a vector.
 class NarrowGradient {
 public:
     NarrowGradient(Workspace& work, Index rank, Index outputs)
@@ -13,7 +13,7 @@ public:
           transposed(
               work.kept("gradient of rank " + std::to_string(rank), rank, outputs, padded_stride(outputs))) {}
 
-    // For y = scale u Bᵀ.
+    // Adds the gradient for y = scale u Bᵀ.
     void add(const Parameter& b, Matrix u, Matrix d_y, float scale) const {
         work.by_columns(d_y.columns, [&](Range outputs) {
             const Matrix found = transposed.top(u.columns).band(outputs), sums = work.gradient(b)[outputs];
@@ -54,7 +54,7 @@ public:
         work.add_gradient(a, with_dropout(x, pass), u);
     }
 
-    // Comes after `add_gradients`.
+    // Adds the adapter's part of the gradient of x. Call it after `add_gradients`.
     void add_input_gradient(Matrix d_x, const Pass& pass) {
         const Matrix d_u = low_rank.top(d_x.rows), d_dropped = work.dropped.part(0, 0, d_x.rows, d_x.columns);
         if (dropout(pass).rate == 0) return work.multiply(d_x, d_u, a.backward, true);
@@ -106,9 +106,10 @@ public:
     void backward(Matrix x, Matrix d_y, const Parameter& weight) const {
         const Packed input = work.pack_input(x);
         work.multiply(x, d_y, weight.backward, {joint.b.backward, joint.a.backward, d_u.top(x.rows)});
-        for (const JointAdapter::Part& part : joint.parts) {
-            work.add_gradient(*part.a, input, d_u.top(x.rows).band(part.ranks));
-            gradient_of_b.add(*part.b, u.top(x.rows).band(part.ranks), d_y.band(part.outputs), part.scale);
+        for (const JointAdapter::Member& member : joint.members) {
+            work.add_gradient(*member.a, input, d_u.top(x.rows).band(member.ranks));
+            gradient_of_b.add(*member.b, u.top(x.rows).band(member.ranks), d_y.band(member.outputs),
+                              member.scale);
         }
     }
 

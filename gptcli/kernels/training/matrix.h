@@ -34,16 +34,18 @@ struct Matrix {
     GPTCLI_INLINE Matrix repeated(Index times) const { return {data, times, columns, 0}; }
 };
 
-// What the factors of a product are rounded to.
+// The number format that the factors of a product are rounded to.
 enum class Format { fp32, bf16, int16, int8 };
 
 constexpr Index kGroup = 64, kLongGroup = 256;          // numbers that share a scale, in int8 and in int16
 constexpr Index kWidestVector = 16, kWidestPanel = 64;  // of any instruction set
 
 // The rows of a matrix that are packed together.
-GPTCLI_INLINE constexpr Index group_of(Format format) { return format == Format::int16 ? kLongGroup : kGroup; }
+GPTCLI_INLINE constexpr Index group_of(Format format) {
+    return format == Format::int16 ? kLongGroup : kGroup;
+}
 
-// For products too small or too ragged to repay finding scales.
+// The format for products too small or too ragged to repay finding scales.
 GPTCLI_INLINE constexpr Format unscaled(Format format) {
     return format == Format::bf16 ? Format::bf16 : Format::fp32;
 }

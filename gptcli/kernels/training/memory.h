@@ -1,4 +1,4 @@
-// Owns the matrices that are allocated once and reused at every step.
+// An arena for the matrices that are allocated once and reused at every step.
 #pragma once
 
 #ifdef _WIN32
@@ -27,11 +27,13 @@
 
 namespace gptcli::training {
 
-constexpr Index kLine = 16;  // floats in a cache line
+constexpr Index kLineFloats = kCacheLine / sizeof(float);
 
-// Leaves row slack, and puts rows an odd number of cache lines apart: at a power of two, all of a
-// column would compete for the same few places in the cache.
-inline Index padded_stride(Index columns) { return (ceil_div(columns + kRowSlack, kLine) | 1) * kLine; }
+// A stride that leaves row slack, and puts rows an odd number of cache lines apart: at a power of two, all of
+// a column would compete for the same few places in the cache.
+inline Index padded_stride(Index columns) {
+    return (ceil_div(columns + kRowSlack, kLineFloats) | 1) * kLineFloats;
+}
 
 // Cuts large mappings into pieces. They can have huge pages, which are faster to get and to look up, and
 // they go back to the system as soon as this is destroyed.
@@ -43,7 +45,8 @@ public:
 
     // Zeros, aligned to a cache line.
     float* floats(Index count) {
-        const Index taken = round_up(count, kLine) + kLine;  // the gap lets AddressSanitizer see an overrun
+        // The gap of a line lets AddressSanitizer see an overrun.
+        const Index taken = round_up(count, kLineFloats) + kLineFloats;
         if (taken > left) map(std::max(taken, kFloatsPerMapping));
         float* const start = next;
         next += taken, left -= taken;

@@ -58,7 +58,7 @@ public:
     }
 
 private:
-    // The product of all the polynomials. It uses up `gram` and lies in one of the other three.
+    // The product of all the polynomials. It overwrites `gram`, and is returned in one of the other three.
     Matrix iterate(Matrix gram, Matrix product, Matrix polynomial, Matrix spare) const {
         for (std::size_t step = 0; step < coefficients.size(); ++step) {
             const auto [a, b, c] = coefficients[step];

@@ -17,7 +17,7 @@ public:
           gain(work.weights.find(name + ".weight", 1, size)),
           bias(centered && work.arch.bias ? &work.weights.find(name + ".bias", 1, size) : nullptr),
           unit(work.kept(name + ".unit", groups * size)),
-          scales(work.kept(name + ".scales", work.layout.max_rows, groups, groups)) {}
+          scales(work.kept(name + ".scales", work.sizes.max_rows, groups, groups)) {}
 
     Norm(Workspace& work, const std::string& name)
         : Norm(work, name, work.arch.width, 1, work.arch.layer_norm) {}
@@ -28,13 +28,13 @@ public:
                           weights());
     }
 
-    // The last output again, which costs less than keeping it.
-    void repeat(Matrix y, Range rows) {
+    // Recomputes the last output, which costs less than keeping it.
+    void recompute(Matrix y, Range rows) {
         for (Index g = 0; g < groups; ++g)
             work.ops.norm_again(group(y[rows], g), group(unit[rows], g), weights());
     }
 
-    // Comes before `backward`.
+    // Adds the gradients of the gain and the bias. Call it before `backward`.
     void add_gradients(Matrix d) {
         work.add_bias_gradient(bias, d);
         if (!gain.is_trained()) return;
@@ -52,7 +52,7 @@ public:
                                    weights());
     }
 
-    // Both, for all rows.
+    // `add_gradients` and `backward`, for all rows.
     void backward(Matrix d) {
         add_gradients(d);
         work.by_rows(d.rows, [&](Range rows) { backward(d, rows); });

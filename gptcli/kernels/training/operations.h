@@ -1,8 +1,7 @@
 // The arithmetic of training. simd/ implements it, and is compiled once for each instruction set.
 #pragma once
 
-#include <cstdint>
-
+#include "../architecture.h"
 #include "matrix.h"
 
 namespace gptcli::training {
@@ -30,7 +29,7 @@ struct LowRank {
     Packed down, up;  // `down` has the format of `b`, and `up` is in floats
     Matrix middle;    // receives a down, unless its data is null
 
-    // For a block of c. Blocks side by side find the same `middle`, and the first of them writes it.
+    // The term for a block of c. Blocks side by side find the same `middle`, and the first of them writes it.
     GPTCLI_INLINE LowRank part(Range rows, Range columns) const {
         return {down, up.band(columns.first, columns.count),
                 middle.data && columns.first == 0 ? middle[rows] : Matrix{}};
@@ -40,8 +39,6 @@ struct LowRank {
 // Room for the operands that a product rounds or reorders on the way. Each thread has its own.
 constexpr Index kScratchFloats = 6 << 16;
 float* thread_scratch();
-
-enum class Activation { swiglu, geglu, gelu, relu };
 
 struct NormWeights {
     const float* gain;
@@ -59,7 +56,7 @@ struct Dropout {
     Dropout from(Range rows) const { return {rate, seed, first_row + rows.first}; }
 };
 
-// With the corrections for the moving averages' start at zero already worked in.
+// The constants of one AdamW step, with the bias corrections folded into `rate` and `eps`.
 struct AdamW {
     float keep, rate, beta1, beta2, eps;
 };
@@ -80,9 +77,9 @@ struct Operations {
 
     void (*copy)(Matrix to, Matrix from);
     void (*clear)(Matrix x);
-    // From bfloat16.
+    // Converts bfloat16 to floats.
     void (*widen)(Matrix to, const std::uint16_t* from, Index stride);
-    // A stride of 0 in `from` repeats its row, and one in `to` sums the rows.
+    // to += from. A stride of 0 in `from` repeats its row, and one in `to` sums the rows.
     void (*add)(Matrix to, Matrix from);
     // Adds x * y, summed over the rows.
     void (*add_products)(float* sums, Matrix x, Matrix y);
@@ -93,12 +90,12 @@ struct Operations {
     void (*adamw)(Matrix weight, Matrix gradient, Matrix mean, Matrix square, AdamW how);
     void (*dropout)(Matrix x, Dropout how);
 
-    // `unit` and the one column of `scales` keep what the backward pass needs.
+    // Saves for the backward pass the rows before their gain, in `unit`, and one column of `scales`.
     void (*norm)(Matrix y, Matrix x, Matrix unit, Matrix scales, NormWeights weights);
-    // The same `y` once more, from what was kept.
+    // Recomputes `y` from `unit`.
     void (*norm_again)(Matrix y, Matrix unit, NormWeights weights);
     void (*norm_backward)(Matrix d, Matrix unit, Matrix scales, NormWeights weights);
-    // A row of `table` holds the cosines and then the sines of a position. Direction -1 turns back.
+    // RoPE. A row of `table` holds a position's cosines and then its sines. Direction -1 turns back.
     void (*rotate)(Matrix heads, Matrix table, const Index* positions, float direction);
     void (*activate)(Matrix y, Matrix x, Activation kind);
     // Replaces x with its gradient.

@@ -1,41 +1,12 @@
-// One step for all parameters, shared out among the threads: see gptcli/training/optimizers.py.
+// One step of AdamW and Muon for all parameters, shared among the threads: see gptcli/training/optimizers.py.
 #pragma once
 
-#include <numeric>
 #include <optional>
 
 #include "../thread_pool.h"
 #include "muon.h"
 
 namespace gptcli::training {
-
-// Tasks of about a million numbers at most.
-inline std::vector<Matrix> into_pieces(const std::vector<Matrix>& matrices) {
-    std::vector<Matrix> pieces;
-    for (const Matrix m : matrices) {
-        const Index rows = ceil_div(1 << 20, m.columns);
-        for (Index row = 0; row < m.rows; row += rows)
-            pieces.push_back(m[Range{row, smaller(rows, m.rows - row)}]);
-    }
-    return pieces;
-}
-
-// The length of all their numbers, taken as one vector.
-inline double norm(const Operations& ops, const std::vector<Matrix>& matrices, Index threads) {
-    const std::vector<Matrix> pieces = into_pieces(matrices);
-    std::vector<double> sums(pieces.size());
-    ThreadPool::borrow(threads, [&](ThreadPool& pool) {
-        pool.run(std::ssize(pieces), [&](Index i, Index) { sums[i] = ops.sum_of_squares(pieces[i]); });
-    });
-    return std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0));
-}
-
-inline void scale(const Operations& ops, const std::vector<Matrix>& matrices, float factor, Index threads) {
-    const std::vector<Matrix> pieces = into_pieces(matrices);
-    ThreadPool::borrow(threads, [&](ThreadPool& pool) {
-        pool.run(std::ssize(pieces), [&](Index i, Index) { ops.scale(pieces[i], factor); });
-    });
-}
 
 class Optimizer {
 public:
@@ -62,7 +33,7 @@ public:
             ops.adamw(weight, gradient, mean, *square,
                       {keep, corrected_rate, float(beta1), float(beta2), corrected_eps});
         };
-        ThreadPool::borrow(threads, [&](ThreadPool& pool) { pool.run(std::ssize(tasks), run); });
+        ThreadPool::with_torch_threads(threads, [&](ThreadPool& pool) { pool.run(std::ssize(tasks), run); });
     }
 
 private:

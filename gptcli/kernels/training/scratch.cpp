@@ -1,12 +1,8 @@
-#include <memory>
-
+// Each thread's scratch memory. It is not in simd/, which must keep off the standard library's templates.
+#include "../buffer.h"
 #include "operations.h"
 
-// Not in simd/, where the code must keep off the standard library's templates.
 float* gptcli::training::thread_scratch() {
-    struct alignas(64) Scratch {
-        float floats[kScratchFloats];
-    };
-    thread_local const auto scratch = std::unique_ptr<Scratch>(new Scratch);
-    return scratch->floats;
+    thread_local Buffer<float> scratch;
+    return scratch.room(kScratchFloats);
 }

@@ -1,4 +1,4 @@
-// Holds an instruction set's products to plain loops, on the CPU in hand and before any training.
+// Checks an instruction set's products against plain loops, on the running CPU and before any training.
 //
 // The tests cannot try every CPU, hypervisor and compiler, and a wrong product would not crash a run. It
 // would only train a worse model.

@@ -12,12 +12,12 @@ class MLP {
 public:
     MLP(Workspace& work, const std::string& name, Index /* layer */)
         : work(work),
-          raised(work.kept(name + ".raised", work.arch.up_width())),
-          up(work, name + ".up", work.arch.width, raised.columns, work.arch.bias),
+          up_output(work.kept(name + ".up_output", work.arch.up_width())),
+          up(work, name + ".up", work.arch.width, up_output.columns, work.arch.bias),
           down(work, name + ".down", work.arch.mlp_width, work.arch.width, work.arch.bias) {}
 
     void forward(Matrix y, Matrix x, const Pass& pass) {
-        up.forward(raised.top(x.rows), x, pass);
+        up.forward(up_output.top(x.rows), x, pass);
         down.forward(y, activate(x.rows), pass);
     }
 
@@ -26,20 +26,20 @@ public:
         const Matrix hidden = activate(x.rows);
         down.backward(hidden, d_y, pass);
         work.by_rows(x.rows, [&](Range rows) {
-            work.ops.activate_backward(raised[rows], hidden[rows], work.arch.mlp);
+            work.ops.activate_backward(up_output[rows], hidden[rows], work.arch.mlp);
         });
-        up.backward(x, raised.top(x.rows), pass);
+        up.backward(x, up_output.top(x.rows), pass);
     }
 
 private:
     Matrix activate(Index count) const {
-        work.by_rows(count,
-                     [&](Range rows) { work.ops.activate(work.hidden[rows], raised[rows], work.arch.mlp); });
+        work.by_rows(
+            count, [&](Range rows) { work.ops.activate(work.hidden[rows], up_output[rows], work.arch.mlp); });
         return work.hidden.top(count);
     }
 
     Workspace& work;
-    const Matrix raised;
+    const Matrix up_output;
     Linear up, down;
 };
 
@@ -73,13 +73,13 @@ public:
     }
 
     void backward(Matrix d_stream, const Pass& pass) {
-        const bool is_changed = output_norm || pass.dropout(site).rate > 0;  // on its way into the layer
-        const Matrix x = input.top(d_stream.rows), d_branch = is_changed ? work.branch.top(x.rows) : d_stream;
+        const bool needs_copy = output_norm || pass.dropout(site).rate > 0;  // as the gradient changes
+        const Matrix x = input.top(d_stream.rows), d_branch = needs_copy ? work.branch.top(x.rows) : d_stream;
         if (!work.arch.norm_first) norm.backward(d_stream);
         work.by_rows(x.rows, [&](Range rows) {
-            if (is_changed) work.ops.copy(d_branch[rows], d_stream[rows]);
+            if (needs_copy) work.ops.copy(d_branch[rows], d_stream[rows]);
             work.ops.dropout(d_branch[rows], pass.dropout(site).from(rows));
-            if (work.arch.norm_first) norm.repeat(x, rows);
+            if (work.arch.norm_first) norm.recompute(x, rows);
         });
         if (output_norm) output_norm->backward(d_branch);
         layer.backward(x, d_branch, pass);
@@ -135,7 +135,7 @@ public:
             checkpoints.push_back(work.per_token(arch.width));
     }
 
-    // Where `forward` leaves the hidden states, and where `backward` expects their gradient.
+    // The buffer where `forward` leaves the hidden states, and where `backward` expects their gradient.
     Matrix states(const Pass& pass) const { return stream.top(pass.rows().count); }
 
     void forward(const Pass& pass) {
@@ -145,7 +145,7 @@ public:
         work.by_rows(x.rows, [&](Range rows) {
             for (Index i = rows.first; i < rows.end(); ++i) {
                 embedding.read(work.ops, x.row(i), pass.tokens()[i]);
-                if (arch.embedding_scale != 1) work.ops.scale(x.row(i), arch.embedding_scale);
+                if (arch.scaled_embedding) work.ops.scale(x.row(i), arch.embedding_scale());
                 if (arch.positions != Positions::rope)
                     work.ops.add(x.row(i), positions.row(pass.positions()[i]));
             }
@@ -168,7 +168,7 @@ public:
         }
         work.ops.dropout(d, pass.dropout(0));
         if (position_embedding) add_rows(*position_embedding, pass.positions(), d);
-        if (arch.embedding_scale != 1) work.ops.scale(d, arch.embedding_scale);
+        if (arch.scaled_embedding) work.ops.scale(d, arch.embedding_scale());
         add_rows(embedding, pass.tokens(), d);
     }
 
@@ -177,7 +177,7 @@ private:
         work.by_rows(from.rows, [&](Range rows) { work.ops.copy(to[rows], from[rows]); });
     }
 
-    // Brings back what a block kept, from the nearest checkpoint. The one after that is free to work in.
+    // Recomputes a block's activations from the nearest checkpoint. The next checkpoint serves as scratch.
     void recompute(Index block, const Pass& pass) {
         const Matrix x = checkpoints[block / spacing + 1].top(pass.rows().count);
         copy(x, checkpoints[block / spacing].top(x.rows));
@@ -196,8 +196,9 @@ private:
     std::vector<Block> blocks;
     std::optional<Norm> norm;
     const Matrix stream;
-    const Index spacing = work.weights.size > 0 ? work.layout.checkpointing : 0;  // of the checkpoints
-    std::vector<Matrix> checkpoints;  // and one spare
+    const Index spacing = work.weights.size > 0 ? work.sizes.checkpointing : 0;  // of checkpoints
+    // One more than are needed, as scratch for `recompute`.
+    std::vector<Matrix> checkpoints;
 };
 
 }  // namespace gptcli::training

@@ -1,35 +1,17 @@
-// The model as Python describes it: its architecture, and its parameters by the names torch gives them.
+// A model's parameters, by the names torch gives them, and their packed copies.
 #pragma once
 
 #include <map>
 #include <set>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "../require.h"
 #include "../thread_pool.h"
 #include "memory.h"
 #include "operations.h"
 
 namespace gptcli::training {
-
-enum class Positions { rope, learned, sinusoidal };
-
-// See gptcli/model/architecture.py.
-struct Architecture {
-    Index vocab_size, context, layers, width, heads, kv_heads, head_dim, mlp_width;
-    Positions positions;
-    Activation mlp;
-    bool layer_norm, norm_first, sandwich_norm, qk_norm, bias, qkv_bias, tied_head;
-    float norm_eps, embedding_scale;
-    std::vector<Index> windows;  // for each layer: how many tokens a query sees, or 0 for all
-
-    Index qkv_width() const { return (heads + 2 * kv_heads) * head_dim; }
-    Index widest_input() const { return std::max({width, mlp_width, heads * head_dim}); }
-    Index up_width() const {
-        return mlp_width * (mlp == Activation::swiglu || mlp == Activation::geglu ? 2 : 1);
-    }
-};
 
 struct Parameter {
     Matrix values;                        // torch's memory; a vector is one row
@@ -57,20 +39,20 @@ struct AdapterSpec {
 
 // All the adapters of a layer as one: their A one above the other, and their scaled B along a diagonal.
 struct JointAdapter {
-    struct Part {
+    struct Member {
         const Parameter *a, *b;
         Range ranks, outputs;
         float scale;
     };
 
-    std::vector<Part> parts;
+    std::vector<Member> members;
     Parameter a, b;
 
     void gather(const Operations& ops) const {
-        for (const Part& part : parts) {
-            const Matrix own_b = b.values[part.outputs].band(part.ranks);
-            ops.copy(a.values[part.ranks], part.a->values);
-            ops.mix(own_b, part.scale, part.b->values, 0, part.b->values);
+        for (const Member& member : members) {
+            const Matrix own_b = b.values[member.outputs].band(member.ranks);
+            ops.copy(a.values[member.ranks], member.a->values);
+            ops.mix(own_b, member.scale, member.b->values, 0, member.b->values);
         }
     }
 };
@@ -79,10 +61,10 @@ class Weights {
 public:
     Weights(const Operations& ops, Format format) : ops(ops), format(format) {}
 
-    // The caller keeps the parameter's memory alive.
+    // Adds a parameter, whose memory the caller keeps alive.
     void add(const std::string& name, Parameter parameter, bool trained) {
         if (trained) parameter.offset = size;
-        if (!by_name.emplace(name, parameter).second) throw std::invalid_argument(name + " repeats");
+        require(by_name.emplace(name, parameter).second, name + " repeats");
         if (trained) size += parameter.values.rows * parameter.values.columns;
     }
 
@@ -99,32 +81,32 @@ public:
 
     Format format_of(const std::string& name) const { return in_fp32.contains(name) ? Format::fp32 : format; }
 
-    // A parameter whose numbers the caller will read as floats.
+    // Finds a parameter whose numbers the caller will read as floats.
     Parameter& find(const std::string& name, Index rows, Index columns) {
         Parameter& found = find_any(name, rows, columns);
-        if (!found.values.data) throw std::invalid_argument(name + " must be float32");
+        require(found.values.data, name + " must be float32");
         return found;
     }
 
-    // One whose rows the caller will `read`.
+    // Finds an embedding table, whose rows the caller will `read`.
     Parameter& find_table(const std::string& name, Index rows, Index columns) {
         Parameter& found = find_any(name, rows, columns);
         return found.bf16 ? found : find(name, rows, columns);
     }
 
-    // One that the caller will multiply by.
+    // Finds the matrix of a product, and makes room for its packed copies.
     Parameter& find_packed(const std::string& name, Index outputs, Index inputs) {
         Parameter& weight = find_any(name, outputs, inputs);
         if (!weight.forward.data) {
             allocate(weight, format_of(name), format_of(name), true);
-            changing.push_back(&weight);
+            repacked.push_back(&weight);
         }
-        if (size > 0 && !weight.backward.data) throw std::invalid_argument(name + " has no backward pass");
+        require(size == 0 || weight.backward.data, name + " has no backward pass");
         return weight;
     }
 
-    // Null unless the layer's adapters can ride along with the products of its matrix. With dropout, each
-    // has an input of its own.
+    // Joins a layer's adapters, to be fused with the products of its matrix. Null where they cannot be, as
+    // with dropout, which gives each an input of its own.
     const JointAdapter* find_joint_adapter(const std::string& layer, const Parameter& matrix) {
         if (joints.contains(layer)) return &joints[layer];
         const Index outputs = matrix.values.rows, inputs = matrix.values.columns;
@@ -134,7 +116,7 @@ public:
             const Parameter& a = find_any(spec.a, spec.rank, inputs);
             const Parameter& b = find_any(spec.b, spec.outputs.count, spec.rank);
             if (spec.dropout > 0 || !a.is_trained() || !b.is_trained()) return nullptr;
-            joint.parts.push_back({&a, &b, {rank, spec.rank}, spec.outputs, spec.scale});
+            joint.members.push_back({&a, &b, {rank, spec.rank}, spec.outputs, spec.scale});
             rank += spec.rank;
         }
         if (rank == 0 || rank > LowRank::kMostRank) return nullptr;
@@ -143,14 +125,14 @@ public:
         allocate(joint.a, matrix.forward.format, unscaled(format), true);
         allocate(joint.b, unscaled(format), matrix.forward.format, true);
         JointAdapter& placed = joints[layer] = std::move(joint);
-        changing.insert(changing.end(), {&placed.a, &placed.b});
+        repacked.insert(repacked.end(), {&placed.a, &placed.b});
         return &placed;
     }
 
     // A parameter that no layer asked for would silently drop out of the model.
     void require_all_used() const {
         for (const auto& [name, parameter] : by_name)
-            if (!parameter.used) throw std::invalid_argument(name + " is not part of this architecture");
+            require(parameter.used, name + " is not part of this architecture");
     }
 
     void pack(const std::vector<Parameter*>& matrices, bool backward, ThreadPool& pool) const {
@@ -167,7 +149,7 @@ public:
         std::vector<const JointAdapter*> all;
         for (const auto& [layer, joint] : joints) all.push_back(&joint);
         if (!all.empty()) pool.run(std::ssize(all), [&](Index i, Index) { all[i]->gather(ops); });
-        pack(changing, backward, pool);
+        pack(repacked, backward, pool);
     }
 
     const Operations& ops;
@@ -179,9 +161,9 @@ public:
 private:
     Parameter& find_any(const std::string& name, Index rows, Index columns) {
         const auto found = by_name.find(name);
-        if (found == by_name.end() || found->second.values.rows != rows ||
-            found->second.values.columns != columns)
-            throw std::invalid_argument(name + " is missing or has the wrong shape");
+        require(found != by_name.end() && found->second.values.rows == rows &&
+                    found->second.values.columns == columns,
+                name + " is missing or has the wrong shape");
         found->second.used = true;
         return found->second;
     }
@@ -195,7 +177,7 @@ private:
 
     static Index piece_height(const Parameter& matrix) { return group_of(matrix.backward.format); }
 
-    // Both copies are made from a piece while it is in the cache.
+    // Makes both packed copies of a piece while it is in the cache.
     void pack_rows(const Parameter& matrix, Index row, bool backward) const {
         constexpr Index kColumns = 2 * kLongGroup;
         for (Index column = 0; column < matrix.values.columns; column += kColumns) {
@@ -211,7 +193,7 @@ private:
 
     std::map<std::string, Parameter> by_name;
     std::map<std::string, JointAdapter> joints;  // by the name of their layer
-    std::vector<Parameter*> changing;            // the matrices to pack anew at each step
+    std::vector<Parameter*> repacked;            // the matrices to pack anew at each step
     Memory memory;
 };
 

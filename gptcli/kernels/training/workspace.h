@@ -1,4 +1,4 @@
-// What the layers of one copy of the model have in common: memory, threads, and the tokens in hand.
+// The memory, threads and batch that the layers of one copy of the model share.
 //
 // The layers are written for a pool of threads. A small model has a copy for each thread, whose pool is
 // that thread alone. A large one has one copy, and the whole pool shares each operation.
@@ -6,7 +6,6 @@
 
 #include <array>
 #include <numeric>
-#include <span>
 
 #include "weights.h"
 
@@ -15,12 +14,12 @@ namespace gptcli::training {
 // Sequences of any lengths, end to end with no padding. Each attends only to itself.
 struct Batch {
     std::vector<Index> tokens, positions;  // one for each row
-    std::vector<Index> starts;             // of each sequence, and then the end of the last
+    std::vector<Index> starts = {0};       // each sequence's first row, and then the number of rows
     // A row for each position: sinusoids, or rotary cosines and sines. Layers with a window use the second.
     std::array<Matrix, 2> position_tables;
     float dropout;
     std::uint64_t seed;
-    bool adapter_dropout, adapters;  // whether these apply
+    bool adapter_dropout;  // whether the adapters apply theirs
 
     Index sequences() const { return std::ssize(starts) - 1; }
 };
@@ -30,12 +29,12 @@ struct Pass {
     const Batch* batch;
     Range sequences;
 
-    // Within the batch.
+    // The pass's rows within the batch.
     Range rows() const {
         return {batch->starts[sequences.first],
                 batch->starts[sequences.end()] - batch->starts[sequences.first]};
     }
-    // Within the pass.
+    // A sequence's rows within the pass.
     Range rows_of(Index sequence) const {
         const Index* start = &batch->starts[sequences.first + sequence];
         return {start[0] - rows().first, start[1] - start[0]};
@@ -46,9 +45,9 @@ struct Pass {
     Dropout dropout(Index site) const { return dropout(site, batch->dropout); }
 };
 
-struct Layout {
+struct WorkspaceSizes {
     Index max_rows = 0, max_time = 0, threads = 0;  // of a pass, of a sequence, and in the pool
-    bool keeps_attention = false;  // its probabilities, which the backward pass otherwise works out again
+    bool keeps_attention = false;                   // or else the backward pass recomputes the probabilities
     Index checkpointing = 0;  // if n > 0, keep only the input of every nth block (Chen et al., 2016)
 };
 
@@ -56,23 +55,23 @@ class Workspace {
 public:
     static constexpr Index kQueriesAtOnce = 256;
 
-    Workspace(const Architecture& arch, Weights& weights, Layout layout)
-        : ops(weights.ops), arch(arch), weights(weights), layout(layout) {
-        for (Index i = 0; i < 2 * layout.threads; ++i)
-            score_tiles.push_back(memory.matrix(smaller(kQueriesAtOnce, layout.max_time), layout.max_time));
+    Workspace(const Architecture& arch, Weights& weights, WorkspaceSizes sizes)
+        : ops(weights.ops), arch(arch), weights(weights), sizes(sizes) {
+        for (Index i = 0; i < 2 * sizes.threads; ++i)
+            score_tiles.push_back(memory.matrix(smaller(kQueriesAtOnce, sizes.max_time), sizes.max_time));
     }
 
-    Matrix per_token(Index columns) { return memory.matrix(layout.max_rows, columns); }
+    Matrix per_token(Index columns) { return memory.matrix(sizes.max_rows, columns); }
 
     // Room for what a layer keeps for its backward pass. With checkpointing, all blocks share it.
     Matrix kept(std::string name, Index rows, Index columns, Index stride) {
-        if (layout.checkpointing && name.starts_with("blocks.")) name.erase(0, name.find('.', 7));
+        if (sizes.checkpointing && name.starts_with("blocks.")) name.erase(0, name.find('.', 7));
         Matrix& matrix = kept_by_name[{name, columns}];
         if (!matrix.data) matrix = {memory.floats(rows * stride), rows, columns, stride};
         return matrix;
     }
     Matrix kept(const std::string& name, Index columns) {
-        return kept(name, layout.max_rows, columns, padded_stride(columns));
+        return kept(name, sizes.max_rows, columns, padded_stride(columns));
     }
 
     Matrix gradient(const Parameter& p) const {
@@ -85,10 +84,10 @@ public:
         in_pieces(rows, 16, work);
     }
 
-    // For sums over the rows, whose order then does not depend on the threads.
+    // Calls work(columns), for sums over the rows, whose order then does not depend on the threads.
     template <class Work>
     void by_columns(Index columns, const Work& work) const {
-        in_pieces(columns, round_up(ceil_div(columns, pool->threads()), kLine), work);
+        in_pieces(columns, round_up(ceil_div(columns, pool->threads()), kLineFloats), work);
     }
 
     // c = a b, or c += a b
@@ -148,7 +147,7 @@ public:
     const Operations& ops;
     const Architecture& arch;
     Weights& weights;
-    const Layout layout;
+    const WorkspaceSizes sizes;
     Memory memory;
 
     // Set before each use.
@@ -166,7 +165,7 @@ public:
 private:
     static constexpr Index kFloatsInCache = 1 << 16;
 
-    float* const packed_input = memory.floats(layout.max_rows * round_up(arch.widest_input(), kLine));
+    float* const packed_input = memory.floats(sizes.max_rows * round_up(arch.widest_input(), kLineFloats));
 
     template <class Work>
     void in_pieces(Index total, Index size, const Work& work) const {

@@ -173,16 +173,10 @@ void check_exponential(const Kernels& kernels) {
 }
 
 void check_halves(const Kernels& kernels) {
-    constexpr Index kFinite = 0x7C00;
-    for (Index first = 0; first < kFinite; first += 0x400) {
-        std::vector<Half> halves(0x3FF);
-        std::vector<float> found(0x3FF);
-        for (Index i = 0; i < 0x3FF; i++) halves[i] = Half((first + i) | i % 2 << 15);
-        kernels.to_floats(halves.data(), 0x3FF, found.data());
-        for (Index i = 0; i < 0x3FF; i++) {
-            const float size = first ? std::ldexp(0x400 + i, first / 0x400 - 25) : std::ldexp(i, -24);
-            CHECK(found[i] == (i % 2 ? -size : size));
-        }
+    for (Index bits = 0; bits < 0x7C00; bits++) {  // every finite one
+        const int exponent = bits / 0x400, fraction = bits % 0x400;
+        const float size = exponent ? std::ldexp(0x400 + fraction, exponent - 25) : std::ldexp(fraction, -24);
+        CHECK(kernels.to_float(Half(bits)) == size && kernels.to_float(Half(bits | 0x8000)) == -size);
     }
 }
 

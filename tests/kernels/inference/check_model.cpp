@@ -1,5 +1,6 @@
 // Whole models of random shape: the same bits however tokens are fed, and close to the portable result.
 #include <algorithm>
+#include <array>
 
 #include "checks.h"
 #include "model.h"
@@ -12,24 +13,23 @@ struct RandomModel {
 
     RandomModel(Index variant, Index bits) : bits_(bits) {
         const Index kv_heads = between(1, 3);
-        arch = {between(2, 70),
-                variant < 2 && bits == 8 ? 2 * kPage + 50
-                : variant == 0           ? 100
-                                         : between(2, 40),
-                2,
-                between(8, 50),
-                kv_heads * between(1, 3),
-                kv_heads,
-                2 * between(2, 12),
-                between(1, 70),
-                Positions(variant % 3),
-                Activation(variant / 2 % 4),
-                bool(between(0, 1)),
-                variant % 4 != 3,
-                bool(between(0, 1)),
-                variant % 2 == 1,
-                1e-5f,
-                1};
+        arch = {.vocab_size = between(2, 70),
+                .context = variant < 2 && bits == 8 ? 2 * kPage + 50
+                           : variant == 0           ? 100
+                                                    : between(2, 40),
+                .layers = 2,
+                .width = between(8, 50),
+                .heads = kv_heads * between(1, 3),
+                .kv_heads = kv_heads,
+                .head_dim = 2 * between(2, 12),
+                .mlp_width = between(1, 70),
+                .positions = Positions(variant % 3),
+                .mlp = std::array{Activation::swiglu, Activation::gelu, Activation::relu}[variant / 2],
+                .layer_norm = bool(between(0, 1)),
+                .norm_first = variant % 4 != 3,
+                .qk_norm = bool(between(0, 1)),
+                .tied_head = variant % 2 == 1,
+                .norm_eps = 1e-5f};
         if (variant % 4 < 2) {  // Gemma's switches
             arch.sandwich_norm = arch.scaled_embedding = true;
             arch.sliding_window = between(1, variant == 1 ? arch.context : 30);

@@ -142,14 +142,14 @@ void check_gradients(const Operations& ops, bool replicas) {
                                .mlp = replicas ? Activation::swiglu : Activation::geglu,
                                .layer_norm = false,
                                .norm_first = true,
-                               .sandwich_norm = true,
                                .qk_norm = true,
-                               .bias = false,
-                               .qkv_bias = true,
                                .tied_head = true,
+                               .qkv_bias = true,
+                               .sandwich_norm = true,
+                               .scaled_embedding = true,
                                .norm_eps = 1e-5f,
-                               .embedding_scale = 2,
-                               .windows = {9, 0}};
+                               .sliding_window = 9,
+                               .sliding_layers = {0}};
     Backprop backprop(arch, ops, Format::fp32, !replicas);
     std::vector<Matrix> parameters;
     const auto add = [&](const std::string& name, Index rows, Index columns) {
@@ -176,7 +176,7 @@ void check_gradients(const Operations& ops, bool replicas) {
         {"a", "b", 3, {7, 11}, 0.5f, replicas ? 0.2f : 0, 9});
 
     const Matrix table = randomized(memory.matrix(arch.context, arch.head_dim), 0, 0.7f);
-    Batch batch = {{}, {}, {0}, {table, table}, 0.1f, 7, true, true};
+    Batch batch = {{}, {}, {0}, {table, table}, 0.1f, 7, true};
     std::vector<Index> targets;
     for (const Index length : {5, 261, 1, 30}) {
         for (Index position = 0; position < length; ++position) {

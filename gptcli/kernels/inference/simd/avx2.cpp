@@ -26,15 +26,12 @@ inline void store(std::int8_t* target, Ints x) { write(target, _mm_packs_epi16(s
 inline void store(std::int16_t* target, Ints x) { write(target, shorts(x)); }
 
 inline Ints add_products(Ints sums, Words weights, Words inputs) {
-    typedef std::int16_t Shorts __attribute__((vector_size(sizeof sums)));
-    sums = Ints(Shorts(sums) + Shorts(_mm256_maddubs_epi16(__m256i(weights), __m256i(inputs))));
-    asm("" : "+x"(sums));  // add now: the compiler would rather put it off, and run out of registers
-    return sums;
+    return pinned(Ints(Shorts(sums) + Shorts(_mm256_maddubs_epi16(__m256i(weights), __m256i(inputs)))));
 }
 
 inline Ints add_pair_products(Ints sums, Words a, Words b) {
     sums += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-    asm("" : "+x"(sums));
+    asm("" : "+x"(sums));  // as `pinned`, which here costs a few moves between registers
     return sums;
 }
 

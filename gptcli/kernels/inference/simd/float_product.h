@@ -27,11 +27,13 @@ struct FloatPatch {
                     multiply_add(weights[v], input, sums[t][v]);
             }
         }
-        finish<Tokens, kVectors>(p.output, token, tile * kTile, p.rows, sums);
+        store_patch<Tokens, kVectors>(p.output, token, tile * kTile, p.rows, sums);
     }
 };
 
-void multiply_floats(const FloatProduct& p, Index first, Index last) { cover<FloatPatch>(p, first, last); }
+void multiply_floats(const FloatProduct& p, Index first, Index last) {
+    multiply_in_patches<FloatPatch>(p, first, last);
+}
 
 }  // namespace
 }  // namespace gptcli

@@ -22,12 +22,12 @@ struct QuadPair {
 
 // One group of a tile as it is stored. Vector v is kLanes of its rows.
 template <int Bits>
-struct Stored {
+struct StoredGroup {
     const std::uint8_t* codes;
     Index plane_size;
     const Half* scales;
 
-    Stored(const IntegerProduct& p, Index tile)
+    StoredGroup(const IntegerProduct& p, Index tile)
         : codes(p.codes + tile * p.groups * kTileBytes),
           plane_size(ceil_div(p.rows, kTile) * p.groups * kTileBytes),
           scales(p.scales + tile * p.groups * kTile) {}
@@ -36,7 +36,7 @@ struct Stored {
 
     Floats scale(Index v) const { return load(scales + v * kLanes); }
 
-    // Spread to a byte a code.
+    // Unpacks a pair of quads to one byte for each code.
     GPTCLI_INLINE QuadPair quads(Index v, Index pair) const {
         const auto plane = [&](Index index) {
             return read<Words>(codes + index * plane_size + v * sizeof(Words));
@@ -56,7 +56,7 @@ struct Stored {
 };
 
 // One group of a few tiles, unpacked already.
-struct Unpacked {
+struct PanelGroup {
     const UnpackedGroup* tiles;
 
     Floats scale(Index v) const {
@@ -119,16 +119,16 @@ constexpr Index kFewTokens = 32;
 template <int Bits, Index MostTokens>
 void stream_tile(const IntegerProduct& p, Index tile) {
     const Index tokens = MostTokens == 1 ? 1 : p.tokens, groups = p.groups;
-    Stored<Bits> stored(p, tile);
+    StoredGroup<Bits> stored(p, tile);
     constexpr Index kAhead =
         round_up(8192 / Bits, kTileBytes);  // enough on its way to hide the memory's latency
     Floats sums[MostTokens][kVectorsPerTile];
     std::memset(sums, 0, tokens * sizeof sums[0]);
     for (Index group = 0; group < groups; group++, stored.advance()) {
         UNROLLED for (Index plane = 0; plane < Bits; plane++) {
-            prefetch_far(stored.codes + plane * stored.plane_size, kAhead);
+            prefetch<kSecondCache>(stored.codes + plane * stored.plane_size, kAhead);
         }
-        prefetch_far(stored.scales, kAhead);
+        prefetch<kSecondCache>(stored.scales, kAhead);
         for (Index t = 0; t < tokens; t += 4) {
             // Hides from the compiler that the last tokens read the same codes, which it would copy to the
             // stack.
@@ -141,7 +141,7 @@ void stream_tile(const IntegerProduct& p, Index tile) {
         }
     }
     for (Index t = 0; t < tokens; t++)
-        finish<1, kVectorsPerTile>(p.output, t, tile * kTile, p.rows, sums + t);
+        store_patch<1, kVectorsPerTile>(p.output, t, tile * kTile, p.rows, sums + t);
 }
 
 // For many tokens, arithmetic sets the pace. So a few tiles are unpacked once, into a panel that stays in the
@@ -152,7 +152,7 @@ constexpr Index kPatchTokens = 4;
 
 template <int Bits>
 void unpack_tile(const IntegerProduct& p, Index tile, UnpackedGroup* out) {
-    Stored<Bits> stored(p, tile);
+    StoredGroup<Bits> stored(p, tile);
     for (Index group = 0, groups = p.groups; group < groups; group++, stored.advance(), out += kPatchTiles) {
         UNROLLED for (Index v = 0; v < kVectorsPerTile; v++) {
             store(out->scales + v * kLanes, stored.scale(v));
@@ -165,7 +165,7 @@ void unpack_tile(const IntegerProduct& p, Index tile, UnpackedGroup* out) {
     }
 }
 
-// Meanwhile it fetches `upcoming`, which is as long as a plane of the panel.
+// Computes one patch, and meanwhile prefetches `upcoming`, which is as long as a plane of the panel.
 template <int Bits>
 void multiply_patch(const IntegerProduct& p, const UnpackedGroup* panel, Index row, Index end_row,
                     Index token, const void* upcoming) {
@@ -174,16 +174,16 @@ void multiply_patch(const IntegerProduct& p, const UnpackedGroup* panel, Index r
     Floats sums[kPatchTokens][kPatchVectors] = {};
     for (Index group = 0; group < groups; group++) {
         UNROLLED for (Index i = 0; i < kPatchTiles; i++)
-            prefetch_far(upcoming, (group * kPatchTiles + i) * kTileBytes);
-        add_group<Bits, kPatchTokens>(Unpacked{panel + group * kPatchTiles}, inputs + group, groups, sums);
+            prefetch<kSecondCache>(upcoming, (group * kPatchTiles + i) * kTileBytes);
+        add_group<Bits, kPatchTokens>(PanelGroup{panel + group * kPatchTiles}, inputs + group, groups, sums);
     }
-    finish<kPatchTokens, kPatchVectors>(p.output, token, row, end_row, sums);
+    store_patch<kPatchTokens, kPatchVectors>(p.output, token, row, end_row, sums);
 }
 
 template <int Bits>
 void multiply_panel(const IntegerProduct& p, Index tile, Index last, UnpackedGroup* panel) {
     for (Index i = 0; i < kPatchTiles; i++) unpack_tile<Bits>(p, smaller(tile + i, last - 1), panel + i);
-    const Stored<Bits> next(p, smaller(tile + kPatchTiles, ceil_div(p.rows, kTile) - 1));
+    const StoredGroup<Bits> next(p, smaller(tile + kPatchTiles, ceil_div(p.rows, kTile) - 1));
     for (Index patch = 0; patch * kPatchTokens < p.tokens; patch++) {
         const void* upcoming = next.scales;
         if (patch < Bits) upcoming = next.codes + patch * next.plane_size;

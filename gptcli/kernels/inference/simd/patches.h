@@ -1,4 +1,4 @@
-// How a product is cut into patches whose sums stay in registers, so that each number loaded serves several.
+// Cuts a product into patches whose sums stay in registers, so that each number loaded serves several.
 #pragma once
 
 #include "primitives.h"
@@ -11,7 +11,7 @@ constexpr Index kMostTokens = 6;
 // Covers the tokens from `token` on with patches of `Tokens`, and what is left with narrower ones.
 // The fewer the tokens, the more tiles fit in the registers.
 template <typename Patch, Index Tokens = kMostTokens, typename Product>
-void cover(const Product& p, Index first, Index last, Index token = 0) {
+void multiply_in_patches(const Product& p, Index first, Index last, Index token = 0) {
     constexpr Index kFit = kRegisters * 3 / 4 / (Tokens * kVectorsPerTile);
     constexpr Index kTiles = kFit >= 4 ? 4 : kFit >= 2 ? 2 : 1;
     const Index end = p.tokens - (p.tokens - token) % Tokens;
@@ -27,7 +27,7 @@ void cover(const Product& p, Index first, Index last, Index token = 0) {
             for (Index t = token; t < end; t += Tokens) Patch::template multiply<1, Tokens>(p, tile, t);
         }
     }
-    if constexpr (Tokens > 1) cover<Patch, Tokens - 1>(p, first, last, end);
+    if constexpr (Tokens > 1) multiply_in_patches<Patch, Tokens - 1>(p, first, last, end);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// For any CPU, and the reference that the other instruction sets are tested against.
+// The kernels for any CPU, and the reference that the other instruction sets are tested against.
 constexpr int kLanes = 4, kRegisters = 16;
 constexpr bool kFusedMultiply = false, kSignedWeights = false, kShortSums = true;
 
@@ -6,8 +6,6 @@ constexpr bool kFusedMultiply = false, kSignedWeights = false, kShortSums = true
 
 namespace gptcli {
 namespace {
-
-typedef std::int16_t Shorts __attribute__((vector_size(sizeof(Ints))));
 
 // A float16 shifted into a float's place is too small by this factor, subnormals included.
 constexpr float kHalfToFloat = 0x1p112f;
@@ -34,7 +32,7 @@ inline void store(std::int8_t* target, Ints x) {
     for (Index i = 0; i < kLanes; i++) target[i] = std::int8_t(x[i]);
 }
 
-// In 16 bits, which any vector unit can multiply.
+// Multiplies in 16 bits, which any vector unit can do.
 inline Ints add_products(Ints sums, Words weights, Words inputs) {
     return Ints(Shorts(sums) + (Shorts(weights & 0x00FF00FF) * (Shorts(inputs << 8 & 0xFF00FF00) >> 8) +
                                 Shorts(weights >> 8 & 0x00FF00FF) * (Shorts(inputs) >> 8)));

@@ -36,27 +36,17 @@ inline Ints add_pair_products(Ints sums, Words a, Words b);
 // In each lane, `sums` plus the four products of weight bytes and signed input bytes.
 inline Ints add_products(Ints sums, Words weights, Words inputs);
 
-inline Ints low_halves(Words x) { return Ints(x << 16) >> 16; }
-inline Ints high_halves(Words x) { return Ints(x) >> 16; }
-
 // In each lane, `total` plus both 16-bit sums.
 inline Ints add_short_sums(Ints total, Ints sums) {
     return add_pair_products(total, Words(sums), Words{} + 0x10001);
 }
 
-// Like `prefetch`, for memory whose turn is too far off to give it room in the first-level cache.
-inline void prefetch_far(const void* now, Index bytes_ahead) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(now) + bytes_ahead), 0,
-                       2);
-}
-
-// Only the low bits count, so that even a NaN gives a number that is safe to add up.
+// Rounds to the nearest integer. Only the low bits count, so that even a NaN gives a number that is safe to
+// add up.
 template <int Bits = 8>
 inline Ints nearest(Floats x) {
     return Ints(Words(x + kRounder) << (32 - Bits)) >> (32 - Bits);
 }
-
-constexpr auto plus = [](auto a, auto b) { return a + b; };
 
 // Combines neighbouring lanes: a's pairs fill the first half of the result, and b's the second.
 template <typename Vector, typename Combine>
@@ -95,8 +85,8 @@ inline float sum(Floats x) {
 
 // Stores the sums for a patch of the output, from `token` and `row` on, in a matrix of `rows` rows.
 template <Index Tokens, Index Vectors>
-GPTCLI_INLINE void finish(const Output output, Index token, Index row, Index rows,
-                          const Floats (*sums)[Vectors]) {
+GPTCLI_INLINE void store_patch(const Output output, Index token, Index row, Index rows,
+                               const Floats (*sums)[Vectors]) {
     const auto write_all = [&](auto left) __attribute__((always_inline)) {
         UNROLLED for (Index v = 0; v < Vectors; v++) {
             if (left(v) <= 0) return;

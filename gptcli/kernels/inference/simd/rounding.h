@@ -1,4 +1,4 @@
-// From floats to narrower numbers: a layer's input, and the keys and values in the cache.
+// Rounds floats to integers: a layer's input, and the keys and values in the cache.
 #pragma once
 
 #include "primitives.h"
@@ -11,10 +11,10 @@ inline Floats swap_neighbours(Floats x) {
     return Floats(Pairs(x) << 32 | Pairs(x) >> 32);
 }
 
-// Its highest lane is the size that a group's codes must be scaled to. Where products with 8-bit weights go
-// into 16-bit sums, four inputs (two neighbours and the two half a group on) share one, so those of one sign
-// count together.
-inline Floats reach(const float (&values)[kGroup], Index bits) {
+// A vector whose highest lane is the range that a group's codes must cover. Where products with 8-bit weights
+// go into 16-bit sums, four inputs (two neighbours and the two half a group on) share one, so those of one
+// sign count together.
+inline Floats group_range(const float (&values)[kGroup], Index bits) {
     Floats largest = splat(1e-30f);
     UNROLLED for (Index i = 0; i < kGroup / 2; i += kLanes) {
         const Floats a = load(values + i), b = load(values + i + kGroup / 2);
@@ -34,16 +34,16 @@ inline Floats group_scales(Floats sizes) {
     return Floats((Words(sizes * (1.0f / 126)) + 3) & ~3u);
 }
 
-// Takes kLanes groups at a time, so that what is done once for a group is done in vectors too.
+// Rounds kLanes groups at a time, so that even the work done once for each group is in vectors.
 float round_input(const InputTransform& transform, const float* x, InputGroup* groups) {
     const auto [center, column_scales, mean_row, columns, bits] = transform;
     Floats shift = {};
     for (Index first = 0; first < columns; first += kLanes * kGroup, groups += kLanes) {
         const Index count = smaller(kLanes, ceil_div(columns - first, kGroup));
         float values[kLanes][kGroup];
-        Floats reaches[kLanes];
+        Floats ranges[kLanes];
         Ints totals[kLanes];
-        UNROLLED for (Index g = 0; g < kLanes; g++) reaches[g] = splat(1), totals[g] = Ints{};
+        UNROLLED for (Index g = 0; g < kLanes; g++) ranges[g] = splat(1), totals[g] = Ints{};
 
         for (Index g = 0; g < count; g++) {
             UNROLLED for (Index i = 0; i < kGroup; i += kLanes) {
@@ -52,9 +52,9 @@ float round_input(const InputTransform& transform, const float* x, InputGroup* g
                 shift = multiply_add(centered, load(mean_row + at, left), shift);
                 store(values[g] + i, centered * load(column_scales + at, left));
             }
-            reaches[g] = reach(values[g], bits);
+            ranges[g] = group_range(values[g], bits);
         }
-        const Floats scales = group_scales(fold_each(reaches, larger)), inverses = 1 / scales;
+        const Floats scales = group_scales(fold_each(ranges, larger)), inverses = 1 / scales;
         for (Index g = 0; g < count; g++) {
             UNROLLED for (Index i = 0; i < kGroup; i += kLanes) {
                 const Ints codes = nearest(load(values[g] + i) * inverses[g]);
@@ -134,12 +134,9 @@ float scale_query(const RoundedKeys& keys, const float* query, Index head_dim, f
     return sum(shift);
 }
 
-void to_floats(const Half* x, Index size, float* out) {
-    for (Index i = 0; i < size; i += kLanes) {
-        Half halves[kLanes] = {};
-        std::memcpy(halves, x + i, smaller(kLanes, size - i) * sizeof(Half));
-        store(out + i, load(halves), size - i);
-    }
+float to_float(Half x) {
+    const Half halves[kLanes] = {x};
+    return load(halves)[0];
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// What happens to one token's numbers between the products: norms, activations and the softmax.
+// Norms, activations and the softmax, on one token's row.
 #pragma once
 
 #include "primitives.h"

@@ -18,7 +18,7 @@ struct ShortPatch {
         Ints exact[Tokens][kVectors] = {};
         for (Index pair = 0; pair < p.pairs; pair++, matrix += 2 * kTile, inputs += 2) {
             UNROLLED for (Index i = 0; i < Tiles * kStep; i += 64) {
-                prefetch_far(p.upcoming, (tile * p.pairs + pair * Tiles) * kStep + i);
+                prefetch<kSecondCache>(p.upcoming, (tile * p.pairs + pair * Tiles) * kStep + i);
             }
             Words weights[kVectors];
             UNROLLED for (Index v = 0; v < kVectors; v++) {
@@ -41,13 +41,13 @@ struct ShortPatch {
                     __builtin_convertvector(exact[t][v], Floats) * row_scales * p.input_scales[token + t];
             }
         }
-        finish<Tokens, kVectors>(p.output, token, tile * kTile, p.rows, sums);
+        store_patch<Tokens, kVectors>(p.output, token, tile * kTile, p.rows, sums);
     }
 };
 
 template <typename Code>
 void multiply_shorts(const ShortProduct<Code>& p) {
-    cover<ShortPatch>(p, 0, ceil_div(p.rows, kTile));
+    multiply_in_patches<ShortPatch>(p, 0, ceil_div(p.rows, kTile));
 }
 
 }  // namespace

@@ -24,7 +24,7 @@ constexpr Kernels table(const char* name) {
             normalize,
             activate,
             exponentiate,
-            to_floats};
+            to_float};
 }
 
 }  // namespace

@@ -62,9 +62,8 @@ GPTCLI_INLINE Ints dot_bytes(Ints sum, Words unsigned_bytes, Words signed_bytes)
     return sum;
 #else
     typedef std::uint16_t Halves __attribute__((vector_size(sizeof sum)));  // their sums wrap around
-    typedef std::int16_t Signed __attribute__((vector_size(sizeof sum)));
     const auto u = Halves(unsigned_bytes), s = Halves(signed_bytes);
-    return Ints(Halves(sum) + (u & 255) * Halves(Signed(s << 8) >> 8) + (u >> 8) * Halves(Signed(s) >> 8));
+    return Ints(Halves(sum) + (u & 255) * Halves(Shorts(s << 8) >> 8) + (u >> 8) * Halves(Shorts(s) >> 8));
 #endif
 }
 
@@ -74,7 +73,7 @@ GPTCLI_INLINE Ints total_of(Ints sum) {
 #elif defined(__AVX2__)
     return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
 #else
-    return (Ints(Words(sum) << 16) >> 16) + (sum >> 16);
+    return low_halves(Words(sum)) + high_halves(Words(sum));
 #endif
 }
 

@@ -12,7 +12,7 @@ namespace {
 constexpr bool kHasDeepBlocks = kLanes == 16;
 constexpr Index kBlockRows = 144, kBlockWords = kHasDeepBlocks ? 768 : kHasInt16 ? 400 : 256;
 constexpr Index kBlockColumns = 256;  // of a `b` that is packed on the way
-// Between rows of `a`, which in int8 end in their scales.
+// The distance between rows of a packed `a`, which in int8 end in their scales.
 constexpr Index kNarrowStride = kBlockWords + round_up(4 * kBlockWords / kGroup, 16);
 static_assert(kBlockWords * kBlockColumns + kNarrowStride * (kBlockRows + 8) <= kScratchFloats);
 
@@ -21,7 +21,7 @@ constexpr Index per_word(Format format) {
 }
 
 // A second, shallow product, which a tile adds to its sums before it stores them.
-struct Tail {
+struct LowRankTail {
     static constexpr Index kStride = LowRank::kMostRank + 16;  // between rows of `a`
 
     const float* a;  // in words
@@ -31,15 +31,15 @@ struct Tail {
 struct Tile {
     float* c;
     const float *a, *b;
-    const float* ahead;  // memory to ask for meanwhile, a cache line for every four words of depth
+    const float* ahead;  // memory to prefetch meanwhile, a cache line for every four words of depth
     Index c_stride, a_stride, b_stride, depth;
     bool add;
-    Tail tail;  // without rows in `b`, there is none
+    LowRankTail tail;  // without rows in `b`, there is none
 };
 
 GPTCLI_INLINE Words repeat_word(const float* word) { return Words{} + read<std::uint32_t>(word); }
 
-// Of a column of words of `a` and a row of words of `b`.
+// Adds the outer product of a column of words of `a` and a row of words of `b`.
 template <Format format, int rows, int vectors>
 GPTCLI_INLINE void add_outer_product(Floats (&sums)[rows][vectors], const float* a, Index a_down,
                                      const float* b) {
@@ -101,7 +101,7 @@ GPTCLI_INLINE void sum_bytes(Floats (&sums)[rows][vectors], const Tile& tile) {
     }
 }
 
-// As in int8, but a group starts with its scale, and the last may be short.
+// Sums int16 as `sum_bytes` does int8, but a group starts with its scale, and the last may be short.
 template <bool transpose_a, int rows, int vectors>
 GPTCLI_INLINE void sum_shorts(Floats (&sums)[rows][vectors], const Tile& tile) {
     constexpr Index a_down = transpose_a ? 1 : kNarrowStride, a_along = transpose_a ? kBlockRows : 1;
@@ -134,14 +134,14 @@ GPTCLI_INLINE void sum_shorts(Floats (&sums)[rows][vectors], const Tile& tile) {
 }
 
 template <Format format, int rows, int vectors>
-GPTCLI_INLINE void sum_tail(Floats (&sums)[rows][vectors], const Tail& tail) {
+GPTCLI_INLINE void sum_tail(Floats (&sums)[rows][vectors], const LowRankTail& tail) {
     const Index stride = panel_width(tail.b.columns, format), depth = words_for(tail.b.rows, format);
 #pragma GCC unroll 1
     for (Index k = 0; k < depth; ++k)
-        add_outer_product<format>(sums, tail.a + k, Tail::kStride, tail.b.data + k * stride);
+        add_outer_product<format>(sums, tail.a + k, LowRankTail::kStride, tail.b.data + k * stride);
 }
 
-// Only the first `columns` are stored.
+// Computes one tile of the result, and stores its first `columns`.
 template <Format format, bool transpose_a, int rows, int vectors>
 [[gnu::noinline]] void multiply_tile(const Tile& tile, Index columns) {
     UNROLLED for (int i = 0; i < rows; ++i) {
@@ -199,7 +199,7 @@ GPTCLI_INLINE Panels panels_of(Packed b, Index near) {
     return {b.data, words_for(near, b.format), b.height(), 0};
 }
 
-// Eight rows are better cut in fours than into six and two single ones.
+// The rows of the next tile. Eight rows are better cut in fours than into six and two single ones.
 GPTCLI_INLINE Index tile_height(Index left) {
     return left >= kTileRows && (left != 8 || kTileRows == 8) ? kTileRows : left >= 4 ? 4 : 1;
 }
@@ -215,20 +215,20 @@ GPTCLI_INLINE Range nonzero_words(Range rows, Index depth, Product how) {
     return {first, ceil_div(end, per_word(format)) - first};
 }
 
-// `a` is in words, and `depth` in numbers.
+// Multiplies one block of `a`, which is in words. `depth` counts numbers.
 template <Format format, bool transpose_a>
-void multiply_block(Matrix c, Matrix a, Panels b, Index depth, Product how, Tail tail = {}) {
+void multiply_block(Matrix c, Matrix a, Panels b, Index depth, Product how, LowRankTail tail = {}) {
     const Index words = words_for(depth, format);
     for (Index j = 0; j < c.columns; j += kTileColumns) {
         const Matrix panel = b.at(j, c.columns - j, format);
-        // Large weights come from main memory, so the tiles of one panel share the asking for the next.
+        // Large weights come from main memory, so the tiles of one panel share the prefetching of the next.
         const Index after = c.columns - j - kTileColumns;
         const Matrix next = after > 0 ? b.at(j + kTileColumns, after, format) : panel;
-        const Index to_ask = b.height && after > 0 ? words * next.stride : 0;
+        const Index to_prefetch = b.height && after > 0 ? words * next.stride : 0;
         Tile tile = {.c_stride = c.stride, .a_stride = a.stride, .b_stride = panel.stride, .add = how.add};
         tile.tail.b = tail.b.band(j, c.columns - j);
         const Index top = how.triangle == Triangle::lower_result ? larger(Index(0), j - how.diagonal) : 0;
-        for (Index i = top, asked = 0, rows; i < c.rows; i += rows, asked += 4 * words) {
+        for (Index i = top, prefetched = 0, rows; i < c.rows; i += rows, prefetched += 4 * words) {
             rows = tile_height(c.rows - i);
             Index columns = smaller(kTileColumns, c.columns - j);
             if (how.triangle == Triangle::lower_result)
@@ -238,8 +238,8 @@ void multiply_block(Matrix c, Matrix a, Panels b, Index depth, Product how, Tail
             tile.a = transpose_a ? a[along.first] + i : a[i] + along.first;
             tile.b = panel[along.first];
             tile.depth = along.count;
-            tile.ahead = asked < to_ask ? next.data + asked : panel.data;
-            if (tail.a) tile.tail.a = tail.a + i * Tail::kStride;
+            tile.ahead = prefetched < to_prefetch ? next.data + prefetched : panel.data;
+            if (tail.a) tile.tail.a = tail.a + i * LowRankTail::kStride;
             multiply_tile<format, transpose_a>(tile, rows, columns);
         }
     }
@@ -247,7 +247,7 @@ void multiply_block(Matrix c, Matrix a, Panels b, Index depth, Product how, Tail
 
 // A block of `a` in words. Floats are read where they lie, unless that means going down long columns.
 template <Format format>
-GPTCLI_INLINE Matrix narrowed(Matrix a, Product how, bool is_large) {
+GPTCLI_INLINE Matrix pack_block(Matrix a, Product how, bool is_large) {
     float* const scratch = thread_scratch() + kBlockWords * kBlockColumns;  // after the room for `b`
     const Matrix to = {scratch, 0, 0, how.transpose_a ? kBlockRows : kNarrowStride};
     if constexpr (format == Format::fp32) {
@@ -287,7 +287,7 @@ void multiply_slice(Matrix c, Matrix a, Panels b, Index near, Index depth, Produ
         const Matrix result = c.part(top, 0, smaller(height, c.rows - top), c.columns);
         const Matrix block =
             how.transpose_a ? a.part(near, top, depth, result.rows) : a.part(top, near, result.rows, depth);
-        const Matrix words = narrowed<format>(block, how, b.height > 0);
+        const Matrix words = pack_block<format>(block, how, b.height > 0);
         if (!how.transpose_a) multiply_block<format, false>(result, words, b, depth, how);
         else if constexpr (format != Format::int8) multiply_block<format, true>(result, words, b, depth, how);
         how.diagonal += how.triangle == Triangle::lower_a && how.transpose_a ? -height : height;
@@ -316,15 +316,15 @@ void multiply_packed(Matrix c, Matrix a, Packed b, Product how) {
         multiply_slice(c, a, panels_of(b, near), near, smaller(depth, b.rows - near), how);
 }
 
-// For at most a block of rows. `down` is like a few more columns of `b`, and `up` like a few more rows.
+// Computes at most a block of rows. `down` is like a few more columns of `b`, and `up` a few more rows.
 template <Format format>
 void multiply_adapted_block(Matrix c, Matrix a, Packed b, LowRank low_rank) {
-    const Matrix middle = {thread_scratch(), c.rows, low_rank.down.columns, Tail::kStride};
+    const Matrix middle = {thread_scratch(), c.rows, low_rank.down.columns, LowRankTail::kStride};
     const Index most = slice_depth(b.rows, format);
     for (Index near = 0; near < b.rows; near += most) {
         const Index depth = smaller(most, b.rows - near);
         const Product how = {.format = format, .add = near > 0};
-        const Matrix words = narrowed<format>(a.band(near, depth), how, true);
+        const Matrix words = pack_block<format>(a.band(near, depth), how, true);
         multiply_block<format, false>(middle, words, panels_of(low_rank.down, near), depth, how);
         const bool is_last = near + depth == b.rows;
         for (Index i = 0; is_last && i < c.rows; ++i) {
@@ -332,7 +332,7 @@ void multiply_adapted_block(Matrix c, Matrix a, Packed b, LowRank low_rank) {
             if (low_rank.up.format == Format::bf16) pair_columns(middle[i], middle[i], middle.columns);
         }
         multiply_block<format, false>(c, words, panels_of(b, near), depth, how,
-                                      is_last ? Tail{middle.data, low_rank.up} : Tail{});
+                                      is_last ? LowRankTail{middle.data, low_rank.up} : LowRankTail{});
     }
 }
 

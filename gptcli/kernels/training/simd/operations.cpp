@@ -1,4 +1,4 @@
-// The build names OPERATIONS after the instruction set that it compiles this file for.
+// The table of operations. The build compiles it for each instruction set, and names OPERATIONS after it.
 #include "matmul.h"
 #include "rowwise.h"
 

@@ -27,7 +27,7 @@ GPTCLI_INLINE Index panel_width(Index left, Format format) {
 }
 
 #if defined(__AVX512F__)
-// Four perfect shuffles of the rows.
+// Transposes a square of 16 by four perfect shuffles of its rows.
 GPTCLI_INLINE void transpose_sixteen(float* to, Index to_stride, const float* from, Index stride) {
     const Ints low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
     Floats rows[16], mixed[16];
@@ -124,7 +124,7 @@ GPTCLI_INLINE void round_row(float* codes, float* scales, const float* from, Ind
             sizes = larger(sizes, Ints(magnitude(x[v])));
             squares[v / 2 % 2] += x[v] * x[v];
         }
-        float size = __builtin_bit_cast(float, largest_of(sizes));
+        float size = __builtin_bit_cast(float, highest(sizes));
         if constexpr (kSumsIn16Bits) {
             const float longer = __builtin_sqrtf(larger(fold(squares[0], plus), fold(squares[1], plus)));
             size = larger(longer * (127 / kLongestHalf), size);
@@ -195,15 +195,15 @@ GPTCLI_INLINE void round_row_to_shorts(float* to, const float* from, Index count
     }
 }
 
-// One group of at most a cache line of columns. `step` is the distance between two rows of `to`.
+// Rounds one group of at most a cache line of columns. `step` is the distance between two rows of `to`.
 template <int vectors>
 GPTCLI_INLINE void round_band_to_shorts(float* to, Index step, Matrix from) {
     const auto at = [&](Index i, int v) { return load(from[i] + v * kLanes, from.columns - v * kLanes); };
     const auto after = [&](Index i, int v) { return i + 1 < from.rows ? at(i + 1, v) : Floats{}; };
     Floats even[vectors] = {}, odd[vectors] = {}, inverse[vectors];
-    for (Index i = 0; i < from.rows; i += 2)
-        UNROLLED for (int v = 0; v < vectors; ++v) even[v] += at(i, v) * at(i, v),
-                                                   odd[v] += after(i, v) * after(i, v);
+    for (Index i = 0; i < from.rows; i += 2) UNROLLED for (int v = 0; v < vectors; ++v) {
+            even[v] += at(i, v) * at(i, v), odd[v] += after(i, v) * after(i, v);
+        }
     UNROLLED for (int v = 0; v < vectors; ++v) {
         Floats length = even[v] + odd[v] + kLeastSize * kLeastSize;
         for (int lane = 0; lane < kLanes; ++lane) length[lane] = __builtin_sqrtf(length[lane]);
@@ -239,7 +239,7 @@ GPTCLI_INLINE void pack_shorts(float* to, Index width, Matrix from, bool transpo
     transpose({to, words.columns, words.rows, width}, words);
 }
 
-// At most a group deep and a panel wide.
+// Packs a piece that is at most a group deep and a panel wide.
 GPTCLI_INLINE void pack_piece(float* to, Format format, Matrix from, bool transposed) {
     const Index rows = transposed ? from.columns : from.rows, columns = transposed ? from.rows : from.columns;
     const Index width = panel_width(columns, format);

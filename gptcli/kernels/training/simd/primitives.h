@@ -25,7 +25,7 @@ GPTCLI_INLINE float fold(Floats v, Combine combine) {
     return combine(four, Four{four[1], four[0], four[3], four[2]})[0];
 }
 
-GPTCLI_INLINE std::int32_t largest_of(Ints v) {
+GPTCLI_INLINE std::int32_t highest(Ints v) {
 #if defined(__AVX512F__)
     return _mm512_reduce_max_epi32(__m512i(v));
 #else
@@ -34,8 +34,6 @@ GPTCLI_INLINE std::int32_t largest_of(Ints v) {
     return most;
 #endif
 }
-
-constexpr auto plus = [](auto a, auto b) { return a + b; };
 
 GPTCLI_INLINE float sum(const float* x, Index n) {
     Floats totals = {};
@@ -56,19 +54,9 @@ GPTCLI_INLINE float dot(const float* x, const float* y, Index n) {
 }
 
 // The first `count` lanes of x, and `filler` in the others.
-GPTCLI_INLINE Floats first_of(Floats x, Index count, float filler) {
+GPTCLI_INLINE Floats keep_first_lanes(Floats x, Index count, float filler) {
     static constexpr std::int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return read<Ints>(kNumbers) < std::int32_t(count) ? x : splat(filler);
-}
-
-// Keeps the compiler from fusing the product that made x with a sum that takes it.
-GPTCLI_INLINE Floats unfused(Floats x) {
-#if defined(__x86_64__)
-    asm("" : "+v"(x));
-#elif defined(__aarch64__)
-    asm("" : "+w"(x));
-#endif
-    return x;
 }
 
 constexpr float log2_e = 1.44269504f;

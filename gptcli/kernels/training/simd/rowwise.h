@@ -1,4 +1,4 @@
-// Everything between the matrix products, forward and backward, one row at a time.
+// Norms, activations, softmax and the other operations on rows, forward and backward.
 #pragma once
 
 #include "../operations.h"
@@ -7,7 +7,7 @@
 namespace gptcli::training {
 namespace {
 
-// What a layer keeps has left the near caches by the time it is used, and its rows are too short for the
+// Saved activations have left the near caches by the time they are used, and their rows are too short for the
 // CPU to see a stream in them.
 GPTCLI_INLINE void prefetch_later_row(Matrix m, Index i) {
     constexpr Index kRowsAhead = 6;
@@ -201,7 +201,7 @@ constexpr Index kRowsTogether = 8;
 // Fills x up to the next whole vector with -infinity, and returns its largest number.
 GPTCLI_INLINE float pad_and_find_peak(float* x, Index n) {
     const Index last = (n - 1) / kLanes * kLanes;
-    Floats best = first_of(load(x + last), n - last, -__builtin_inff());
+    Floats best = keep_first_lanes(load(x + last), n - last, -__builtin_inff());
     store(x + last, best);
     for (Index j = 0; j < last; j += kLanes) best = larger(best, load(x + j));
     return fold(best, larger);
@@ -212,7 +212,7 @@ GPTCLI_INLINE float exponentiate(float* x, Index n, float peak, float scale) {
     Floats totals = {};
     for (Index j = 0; j < n; j += kLanes) {
         store(x + j, two_to_the((load(x + j) - peak) * (scale * log2_e)));
-        totals += unfused(load(x + j));
+        totals += pinned(load(x + j));
     }
     return fold(totals, plus);
 }
@@ -221,7 +221,7 @@ GPTCLI_INLINE void scale_vectors(float* x, Index n, float factor) {
     for (Index j = 0; j < n; j += kLanes) store(x + j, load(x + j) * factor);
 }
 
-// As far past a row's last whole vector as a tile of `multiply` reaches.
+// Writes zeros as far past a row's last whole vector as a tile of `multiply` reaches.
 GPTCLI_INLINE void clear_after(float* x, Index n) {
     for (Index j = 0; j < 8; j += kLanes) store(x + round_up(n, kLanes) + j, Floats{});
 }
@@ -252,7 +252,7 @@ void causal_softmax_backward(Matrix d, Matrix probabilities, float scale) {
         for (Index i = 0; i < count; ++i) {
             const Index last = (seen + i - 1) / kLanes * kLanes;
             float* row = d[top + i];
-            store(row + last, first_of(load(row + last), seen + i - last, 0));
+            store(row + last, keep_first_lanes(load(row + last), seen + i - last, 0));
             means[i] = dot(row, probabilities[top + i], last + kLanes);
         }
         for (Index i = 0; i < count; ++i) {

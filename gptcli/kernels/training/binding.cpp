@@ -1,51 +1,44 @@
-// The boundary with Python. Every shape and index is checked here, so the kernels need not.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
+// The Python module gptcli.kernels.training._training. It checks every shape and index for the kernels.
+#include "../binding.h"
+
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
 
-#include <mutex>
+#include <span>
 
 #include "backprop.h"
 #include "instruction_sets.h"
 #include "optimizer.h"
 
-namespace nb = nanobind;
-using namespace nb::literals;
-
 namespace gptcli::training {
 namespace {
 
-using Floats = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
-using Bf16s = nb::ndarray<const std::int16_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;  // their bits
-using Ids = nb::ndarray<const std::int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Floats = Array<float>;
+using Bf16s = Array<const std::int16_t, nb::ndim<2>>;  // as bits
+using Ids = Array<const std::int64_t, nb::ndim<1>>;
 constexpr std::int64_t kIgnored = -100;
 
-void require(bool condition, const char* message) {
-    if (!condition) throw std::invalid_argument(message);
+Names set_names() {
+    Names names;
+    for (const InstructionSet& set : instruction_sets()) names.push_back(set.name);
+    return names;
 }
 
-constexpr const char* kFormatNames[] = {"fp32", "bf16", "int16", "int8"};  // in the order of Format
+const InstructionSet& find_set(Name name) { return instruction_sets()[index_of(name, set_names())]; }
 
-const InstructionSet& find_set(const std::string& name) {
-    for (const InstructionSet& set : instruction_sets())
-        if (set.name == name) return set;
-    throw std::invalid_argument("this CPU cannot run " + name);
+Names format_names(Name set) {
+    constexpr const char* kNames[] = {"fp32", "bf16", "int16", "int8"};  // in the order of Format
+    Names names;
+    for (const Format format : find_set(set).formats) names.push_back(kNames[int(format)]);
+    return names;
 }
 
-const Operations& operations_for(const std::string& set) { return *find_set(set).operations; }
+const Operations& operations_for(Name set) { return *find_set(set).operations; }
 
-Format format_for(const std::string& set, const std::string& name) {
-    for (const Format format : find_set(set).formats)
-        if (name == kFormatNames[int(format)]) return format;
-    throw std::invalid_argument(set + " has no " + name + " on this CPU");
-}
+Format format_for(Name set, Name name) { return find_set(set).formats[index_of(name, format_names(set))]; }
 
-Format float_format_for(const std::string& set, const std::string& name) {
+Format float_format_for(Name set, Name name) {
     require(name != "int8", "only frozen matrices can be int8");
     return format_for(set, name);
 }
@@ -56,58 +49,12 @@ Matrix as_matrix(const Floats& array) {
     return {array.data(), Index(array.size()) / columns, columns, columns};
 }
 
-Architecture read_architecture(nb::handle arch) {
-    const auto size = [&](const char* name) {
-        const Index value = nb::cast<Index>(arch.attr(name));
-        require(value > 0 && value < 1 << 24, "a size of the model is out of range");
-        return value;
-    };
-    const auto flag = [&](const char* name) { return nb::cast<bool>(arch.attr(name)); };
-    const auto choice = [&](const char* name, const std::vector<std::string>& choices) {
-        const auto found = std::ranges::find(choices, nb::cast<std::string>(arch.attr(name)));
-        require(found != choices.end(), "the model has a part that the kernels do not know");
-        return int(found - choices.begin());
-    };
-    std::vector<Index> windows;
-    for (Index layer = 0; layer < size("layers"); ++layer)
-        windows.push_back(nb::cast<std::optional<std::uint32_t>>(arch.attr("window")(layer)).value_or(0));
-    require(size("heads") % size("kv_heads") == 0, "the heads do not fit together");
-    return {
-        .vocab_size = size("vocab_size"),
-        .context = size("context"),
-        .layers = size("layers"),
-        .width = size("width"),
-        .heads = size("heads"),
-        .kv_heads = size("kv_heads"),
-        .head_dim = size("head_dim"),
-        .mlp_width = size("mlp_width"),
-        .positions = Positions(choice("positions", {"rope", "learned", "sinusoidal"})),
-        .mlp = Activation(choice("mlp", {"swiglu", "geglu", "gelu", "relu"})),
-        .layer_norm = choice("norm", {"rms", "layer"}) == 1,
-        .norm_first = flag("norm_first"),
-        .sandwich_norm = flag("sandwich_norm"),
-        .qk_norm = flag("qk_norm"),
-        .bias = flag("bias"),
-        .qkv_bias = flag("bias") || flag("qkv_bias"),
-        .tied_head = flag("tied_head"),
-        .norm_eps = nb::cast<float>(arch.attr("norm_eps")),
-        .embedding_scale = flag("scaled_embedding") ? float(std::sqrt(size("width"))) : 1,
-        .windows = windows,
-    };
-}
-
 struct BoundBatch {
     BoundBatch(Ids tokens, Ids lengths, std::array<Floats, 2> tables, float dropout, std::uint64_t seed,
-               bool adapter_dropout, bool adapters)
-        : tables(tables),
-          batch{{tokens.data(), tokens.data() + tokens.size()},
-                {},
-                {0},
-                {as_matrix(tables[0]), as_matrix(tables[1])},
-                dropout,
-                seed,
-                adapter_dropout,
-                adapters} {
+               bool adapter_dropout, bool /* adapters: always true */)
+        : tables(tables), batch{.dropout = dropout, .seed = seed, .adapter_dropout = adapter_dropout} {
+        batch.tokens.assign(tokens.data(), tokens.data() + tokens.size());
+        batch.position_tables = {as_matrix(tables[0]), as_matrix(tables[1])};
         require(tokens.size() > 0, "the batch is empty");
         require(dropout >= 0 && dropout < 1, "dropout must be at least 0 and below 1");
         for (const Index length : std::span(lengths.data(), lengths.size())) {
@@ -125,37 +72,35 @@ struct BoundBatch {
 
 class BoundBackprop {
 public:
-    BoundBackprop(nb::handle arch, const std::string& instruction_set, const std::string& precision,
-                  bool checkpointing)
+    BoundBackprop(nb::handle arch, Name instruction_set, Name precision, bool checkpointing)
         : instruction_set(instruction_set),
           backprop(read_architecture(arch), operations_for(instruction_set),
                    float_format_for(instruction_set, precision), checkpointing) {}
 
     template <class Array>
-    void add(const std::string& name, Array values, bool trained) {
+    void add(Name name, Array values, bool trained) {
         require(!trained || std::is_same_v<Array, Floats>, "a trained parameter must be float32");
-        unused_weights().add(name, as_parameter(values), trained);
+        editable_weights().add(name, as_parameter(values), trained);
         held.emplace_back(values);
     }
 
     template <class Array>
-    void add_packed(const std::string& name, Array values, const std::string& format, bool backward,
-                    Index threads) {
+    void add_packed(Name name, Array values, Name format, bool backward, Index threads) {
         const Parameter matrix = as_parameter(values);
         const Format narrow = format_for(instruction_set, format);
-        ThreadPool::borrow(threads, [&](ThreadPool& pool) {
-            unused_weights().add_packed(name, matrix, narrow, backward, pool);
+        ThreadPool::with_torch_threads(threads, [&](ThreadPool& pool) {
+            editable_weights().add_packed(name, matrix, narrow, backward, pool);
         });
     }
 
-    void keep_in_fp32(const std::string& name) { unused_weights().in_fp32.insert(name); }
+    void keep_in_fp32(Name name) { editable_weights().in_fp32.insert(name); }
 
-    void add_adapter(const std::string& layer, const std::string& a, const std::string& b, Index rank,
-                     Index first, Index count, float scale, float dropout) {
+    void add_adapter(Name layer, Name a, Name b, Index rank, Index first, Index count, float scale,
+                     float dropout) {
         require(first >= 0 && first < 1 << 30 && count < 1 << 30, "an adapter's outputs are out of range");
         require(dropout >= 0 && dropout < 1, "dropout must be at least 0 and below 1");
         const Index site = 2 * backprop.arch.layers + ++adapters;
-        unused_weights().adapters[layer].push_back({a, b, rank, {first, count}, scale, dropout, site});
+        editable_weights().adapters[layer].push_back({a, b, rank, {first, count}, scale, dropout, site});
     }
 
     void loss(const BoundBatch& bound, Ids targets, Floats losses, std::optional<Floats> gradients,
@@ -181,9 +126,7 @@ public:
     }
 
     bool has_kept(const BoundBatch& bound) {
-        const nb::gil_scoped_release release;
-        const std::lock_guard lock(busy);
-        return kept.get() == &bound;
+        return without_gil(mutex, [&] { return kept.get() == &bound; });
     }
 
     void backward(const BoundBatch& bound, Floats d_states, Floats gradients) {
@@ -220,7 +163,7 @@ private:
         return {{nullptr, rows, columns, columns}, reinterpret_cast<const std::uint16_t*>(array.data())};
     }
 
-    Weights& unused_weights() {
+    Weights& editable_weights() {
         require(!has_run, "parameters must be added before the first pass");
         return backprop.weights;
     }
@@ -228,9 +171,7 @@ private:
     template <class Work>
     void run(const Work& work) {
         has_run = true;
-        const nb::gil_scoped_release release;
-        const std::lock_guard lock(busy);
-        work();
+        without_gil(mutex, work);
     }
 
     void require_known(Index token) const {
@@ -244,8 +185,7 @@ private:
         const bool rope = arch.positions == Positions::rope;
         require(time <= arch.context, "a sequence is longer than the context");
         for (const Matrix table : bound.batch.position_tables)
-            require(table.rows >= time && table.columns == (rope ? arch.head_dim / 2 * 2 : arch.width) &&
-                        !(rope && arch.head_dim % 2),
+            require(table.rows >= time && table.columns == (rope ? arch.head_dim : arch.width),
                     "a position table has the wrong shape");
         for (const Index token : bound.batch.tokens) require_known(token);
         require(schedule.threads > 0 && schedule.threads <= 4096 && schedule.rows_per_pass > 0,
@@ -281,7 +221,7 @@ private:
     Index adapters = 0;
     bool has_run = false;
     std::shared_ptr<const BoundBatch> kept;  // the batch whose activations are in memory
-    std::mutex busy;
+    std::mutex mutex;
 };
 
 class BoundOptimizer {
@@ -290,7 +230,7 @@ public:
     using Update = std::tuple<Floats, Floats, Floats, std::optional<Floats>, double, double>;
 
     BoundOptimizer(const Muon::Coefficients& coefficients, float momentum, std::array<double, 2> betas,
-                   double eps, const std::string& instruction_set, const std::string& precision)
+                   double eps, Name instruction_set, Name precision)
         : optimizer(operations_for(instruction_set),
                     {operations_for(instruction_set), coefficients, momentum,
                      float_format_for(instruction_set, precision)},
@@ -312,20 +252,43 @@ public:
             updates.push_back({w, alike(gradient), alike(mean), std::nullopt, rate, weight_decay});
             if (square) updates.back().square = alike(*square);
         }
-        const nb::gil_scoped_release release;
-        const std::lock_guard lock(busy);
-        optimizer.step(updates, count, threads);
+        without_gil(mutex, [&] { optimizer.step(updates, count, threads); });
     }
 
 private:
     Optimizer optimizer;
-    std::mutex busy;
+    std::mutex mutex;
 };
 
-std::vector<Matrix> as_matrices(const std::vector<Floats>& arrays) {
-    std::vector<Matrix> matrices;
-    for (const Floats& array : arrays) matrices.push_back(as_matrix(array));
-    return matrices;
+// Cuts arrays into tasks of about a million numbers at most.
+std::vector<Matrix> into_pieces(const std::vector<Floats>& arrays) {
+    std::vector<Matrix> pieces;
+    for (const Floats& array : arrays) {
+        const Matrix m = as_matrix(array);
+        const Index rows = ceil_div(1 << 20, m.columns);
+        for (Index row = 0; row < m.rows; row += rows)
+            pieces.push_back(m[Range{row, smaller(rows, m.rows - row)}]);
+    }
+    return pieces;
+}
+
+// The Euclidean norm of all the arrays, taken as one vector.
+double norm(const std::vector<Floats>& arrays, Name set, Index threads) {
+    const Operations& ops = operations_for(set);
+    const std::vector<Matrix> pieces = into_pieces(arrays);
+    std::vector<double> sums(pieces.size());
+    ThreadPool::with_torch_threads(threads, [&](ThreadPool& pool) {
+        pool.run(std::ssize(pieces), [&](Index i, Index) { sums[i] = ops.sum_of_squares(pieces[i]); });
+    });
+    return std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0));
+}
+
+void scale(const std::vector<Floats>& arrays, float factor, Name set, Index threads) {
+    const Operations& ops = operations_for(set);
+    const std::vector<Matrix> pieces = into_pieces(arrays);
+    ThreadPool::with_torch_threads(threads, [&](ThreadPool& pool) {
+        pool.run(std::ssize(pieces), [&](Index i, Index) { ops.scale(pieces[i], factor); });
+    });
 }
 
 }  // namespace
@@ -333,20 +296,10 @@ std::vector<Matrix> as_matrices(const std::vector<Floats>& arrays) {
 
 // noconvert: a silent copy of an array would take the results with it.
 NB_MODULE(_training, m) {
+    using namespace gptcli;
     using namespace gptcli::training;
-    using gptcli::Index;
-    using Name = const std::string&;
-    m.def("instruction_sets", [] {
-        std::vector<std::string> names;
-        for (const auto& set : instruction_sets()) names.push_back(set.name);
-        return names;
-    });
-    m.def("formats", [](Name instruction_set) {
-        std::vector<std::string> names;
-        for (const Format format : find_set(instruction_set).formats)
-            names.push_back(kFormatNames[int(format)]);
-        return names;
-    });
+    m.def("instruction_sets", set_names);
+    m.def("formats", format_names);
     nb::class_<Schedule>(m, "Schedule")
         .def(nb::init<Index, bool, Index>(), "threads"_a, "replicas"_a, "rows_per_pass"_a);
     nb::class_<BoundBatch>(m, "Batch")
@@ -376,16 +329,6 @@ NB_MODULE(_training, m) {
         .def(nb::init<const Muon::Coefficients&, float, std::array<double, 2>, double, Name, Name>(),
              "coefficients"_a, "momentum"_a, "betas"_a, "eps"_a, "instruction_set"_a, "precision"_a)
         .def("step", &BoundOptimizer::step, "updates"_a.noconvert(), "count"_a, "threads"_a);
-    m.def(
-        "norm",
-        [](const std::vector<Floats>& arrays, Name set, Index threads) {
-            return norm(operations_for(set), as_matrices(arrays), threads);
-        },
-        "arrays"_a, "instruction_set"_a, "threads"_a);
-    m.def(
-        "scale",
-        [](const std::vector<Floats>& arrays, float factor, Name set, Index threads) {
-            scale(operations_for(set), as_matrices(arrays), factor, threads);
-        },
-        "arrays"_a.noconvert(), "factor"_a, "instruction_set"_a, "threads"_a);
+    m.def("norm", norm, "arrays"_a, "instruction_set"_a, "threads"_a);
+    m.def("scale", scale, "arrays"_a.noconvert(), "factor"_a, "instruction_set"_a, "threads"_a);
 }

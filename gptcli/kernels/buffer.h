@@ -4,19 +4,19 @@
 #include <memory>
 #include <new>
 
-#include "../index.h"
+#include "index.h"
 
 namespace gptcli {
 
-// It starts on a line of the CPU's cache, so that no vector straddles two.
+// An array that only grows. It starts on a line of the CPU's cache, so that no vector straddles two.
 template <typename Item>
 class Buffer {
 public:
-    // Room for `size` items. What the buffer held may be lost.
+    // Makes room for `size` items. The old contents may be lost.
     Item* room(Index size) {
         if (size > size_) {
-            const Index wanted = size + size / 8;  // some needs creep up with every token
-            items_.reset(static_cast<Item*>(::operator new(wanted * sizeof(Item), kLine)));
+            const Index wanted = size + size_ / 8;  // some needs creep up with every token
+            items_.reset(static_cast<Item*>(::operator new(wanted * sizeof(Item), kAlignment)));
             size_ = wanted;
         }
         return data();
@@ -26,9 +26,9 @@ public:
     Item& operator[](Index index) const { return data()[index]; }
 
 private:
-    static constexpr std::align_val_t kLine{64};
+    static constexpr std::align_val_t kAlignment{kCacheLine};
     struct Free {
-        void operator()(Item* items) const { ::operator delete(items, kLine); }
+        void operator()(Item* items) const { ::operator delete(items, kAlignment); }
     };
     std::unique_ptr<Item, Free> items_;
     Index size_ = 0;
