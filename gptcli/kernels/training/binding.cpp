@@ -77,15 +77,15 @@ public:
           backprop(read_architecture(arch), operations_for(instruction_set),
                    float_format_for(instruction_set, precision), checkpointing) {}
 
-    template <class Array>
-    void add(Name name, Array values, bool trained) {
-        require(!trained || std::is_same_v<Array, Floats>, "a trained parameter must be float32");
+    template <class Values>
+    void add(Name name, Values values, bool trained) {
+        require(!trained || std::is_same_v<Values, Floats>, "a trained parameter must be float32");
         editable_weights().add(name, as_parameter(values), trained);
         held.emplace_back(values);
     }
 
-    template <class Array>
-    void add_packed(Name name, Array values, Name format, bool backward, Index threads) {
+    template <class Values>
+    void add_packed(Name name, Values values, Name format, bool backward, Index threads) {
         const Parameter matrix = as_parameter(values);
         const Format narrow = format_for(instruction_set, format);
         ThreadPool::with_torch_threads(threads, [&](ThreadPool& pool) {

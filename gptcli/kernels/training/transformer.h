@@ -73,7 +73,7 @@ public:
     }
 
     void backward(Matrix d_stream, const Pass& pass) {
-        const bool needs_copy = output_norm || pass.dropout(site).rate > 0;  // as the gradient changes
+        const bool needs_copy = output_norm || pass.dropout(site).rate > 0;  // which change the gradient
         const Matrix x = input.top(d_stream.rows), d_branch = needs_copy ? work.branch.top(x.rows) : d_stream;
         if (!work.arch.norm_first) norm.backward(d_stream);
         work.by_rows(x.rows, [&](Range rows) {
