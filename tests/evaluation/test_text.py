@@ -174,7 +174,5 @@ def test_progress_adds_up_to_its_total_however_the_text_is_stored(limit):
     Path("a.jsonl.gz").write_bytes(gzip.compress(records.encode()))
     heard = []
     options = ScoringConfig(limit=limit)
-    evaluate(
-        _current(loaded()), ["a.jsonl.gz"], DataConfig(), options, lambda *progress: heard.append(progress)
-    )
-    assert {total for _, total in heard} == {sum(more for more, _ in heard)}
+    evaluate(_current(loaded()), ["a.jsonl.gz"], DataConfig(), options, heard.append)
+    assert heard == sorted(heard) and heard[-1] == 1

@@ -158,9 +158,8 @@ class HeadsOnly(FutureTokens):
         return bool(self.config.train.heads_only)
 
     def recipe(self, dataset: Dataset) -> Recipe:
-        return (
-            ShortHeadsOnlyRecipe() if isinstance(super().recipe(dataset), FineTuning) else HeadsOnlyRecipe()
-        )
+        fine_tunes = isinstance(super().recipe(dataset), FineTuning)
+        return ShortHeadsOnlyRecipe() if fine_tunes else HeadsOnlyRecipe()
 
     def extras(self, arch: Architecture) -> Extras:
         return replace(super().extras(arch), freezes_model=True)
