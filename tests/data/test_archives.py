@@ -89,6 +89,14 @@ def test_an_archive_past_a_limit_is_refused_before_it_is_unpacked():
     assert "nested over 2 deep" in refusal(write("a.zip", nested))
 
 
+def test_compressed_members_count_together_at_their_unpacked_size(monkeypatch):
+    monkeypatch.setattr(archives, "BOMB_BYTES", 1 << 20)
+    members = {f"{number}.txt.gz": gzip.compress(b"a" * 400_000) for number in range(3)}
+    assert "unpacks to over 100 times" in refusal(write("a.zip", packed("zip", members)))
+    members.popitem()
+    assert read(write("a.zip", packed("zip", members))) == ["a" * 400_000] * 2
+
+
 @pytest.mark.slow
 def test_the_members_of_inner_archives_count_together():
     def folders(count):

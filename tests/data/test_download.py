@@ -187,6 +187,16 @@ def test_a_password_goes_to_its_own_server_and_to_no_other(server):
     assert (server.logins, other.logins) == (["ann:p@ss/é"] * 2, [""])
 
 
+@pytest.mark.parametrize("login", ["", "ann:own"])
+def test_no_password_is_taken_from_netrc(server, login, monkeypatch):
+    Path("netrc").write_text("default login bob password private")
+    monkeypatch.setenv("NETRC", "netrc")
+    with serving() as other:
+        server.redirects = {"/a.jsonl": "/b.jsonl", "/b.jsonl": f"{other.url}/c.jsonl"}
+        assert read(server.url.replace("//", f"//{login}@" if login else "//") + "/a.jsonl") == ["café"]
+    assert (server.logins, other.logins) == ([login] * 2, [""])
+
+
 def test_a_secret_is_in_nothing_that_a_run_writes_or_prints(server, cli):
     server.body, url, events = prose(60).encode(), with_secrets(server), []
     interrupted(data=url)

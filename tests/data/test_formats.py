@@ -89,6 +89,11 @@ def test_an_array_may_hold_nan_raw_tabs_and_long_numbers():
     assert read(write("a.json", f'[{{"text": "a\tb", "score": NaN, "id": {2**70}}}]')) == ["a\tb"]
 
 
+@pytest.mark.parametrize("text", ["BZh", "BZh9 is how a bzip2 file begins."])
+def test_a_text_may_begin_as_bzip2_does(text):
+    assert read(write("a.txt", text)) == read(write("a.bz2", bz2.compress(b"") + bz2.compress(text.encode())))
+
+
 def test_a_decompression_bomb_is_refused(monkeypatch):
     megabyte = zstandard.compress(b"a" * (1 << 20))
     assert read(write("a.zst", megabyte)) == ["a" * (1 << 20)]

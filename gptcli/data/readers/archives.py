@@ -43,8 +43,8 @@ class UnpackingLimit:
     members: int = 0
     size: int = 0
 
-    def add_member(self, size: int) -> None:
-        self.members += 1
+    def add(self, size: int, members: int = 0) -> None:
+        self.members += members
         self.size += size
         if self.members > MOST_MEMBERS:
             raise self.refusal(f"has over {MOST_MEMBERS:,} members")
@@ -66,7 +66,7 @@ class Archive:
         found = []
         with self._named_errors():
             for name, size, file in self._entries():
-                self._limit.add_member(size + len(name))
+                self._limit.add(size + len(name), members=1)
                 if not name.endswith("/"):
                     found.append((name, file is not None))
         return found
@@ -87,7 +87,12 @@ class Archive:
                         held_out=self._source.held_out or bool(chosen and chosen[name]),
                         depth=self._source.depth + 1,
                     )
-                    yield _with_content(member, file, Path(folder, "member"), head)
+                    member = _with_content(member, file, Path(folder, "member"), head)
+                    if head is None and is_compressed(member):  # it counts at its unpacked size
+                        with open_bytes(member) as unpacked:
+                            while block := unpacked.read(_IN_MEMORY_BYTES):
+                                self._limit.add(len(block))
+                    yield member
                 if head is not None and (head := head - size - tarfile.BLOCKSIZE) <= 0:
                     return
 

@@ -39,8 +39,11 @@ def _decompressed(file: Any) -> IO[bytes]:
     from xopen import xopen
 
     file.seek(0)
-    is_pzstd = file.read(4)[1:] == b"\x2a\x4d\x18"  # a frame to skip, which xopen does not recognise
+    start = file.read(10)
     file.seek(0)
+    if start.startswith(b"BZh") and start[4:] not in (b"1AY&SY", b"\x17rE8P\x90"):  # a text, and not bzip2
+        return file
+    is_pzstd = start[1:4] == b"\x2a\x4d\x18"  # a frame to skip, which xopen does not recognise
     getattr(file, "raw", file).name = None  # or xopen goes by .gz, which a browser keeps when it unpacks
     return xopen(file, "rb", threads=0, format="zst" if is_pzstd else None)
 

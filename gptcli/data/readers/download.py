@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote_to_bytes, urlsplit
 
 import requests
@@ -73,12 +74,22 @@ def _fetch_if_changed(url: Url, copy: Path | None, version: str, pinned: str) ->
     return fetched
 
 
+class _Session(requests.Session):
+    """A session that keeps a password from other servers, and adds none from ~/.netrc after a redirect."""
+
+    def rebuild_auth(self, prepared_request: Any, response: Any) -> None:
+        if self.should_strip_auth(response.request.url, prepared_request.url):
+            prepared_request.headers.pop("Authorization", None)
+
+
 def _request(url: Url) -> requests.Response:
-    """A response whose body is still unread. The password does not follow a redirect to another server."""
+    """A response whose body is still unread."""
     user, _, password = map(unquote_to_bytes, url.login.partition(":"))
     address = url.address.replace(f"//{url.login}@", "//", 1)
-    login = requests.auth.HTTPBasicAuth(user, password) if url.login else None
-    response = requests.get(address, headers=_HEADERS, auth=login, timeout=_TIMEOUT_SECONDS, stream=True)
+    # With no `auth` at all, requests would send the default login of ~/.netrc to any server.
+    login = requests.auth.HTTPBasicAuth(user, password) if url.login else lambda request: request
+    with _Session() as session:
+        response = session.get(address, headers=_HEADERS, auth=login, timeout=_TIMEOUT_SECONDS, stream=True)
     response.raise_for_status()
     return response
 
