@@ -45,7 +45,10 @@ class Ranks:
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
         if not all(name in os.environ for name in names):
             return cls()
-        rank, size, local_rank, local_size = (int(os.environ[name]) for name in names)
+        try:
+            rank, size, local_rank, local_size = (int(os.environ[name]) for name in names)
+        except ValueError:
+            raise InputError(f"{', '.join(names)} should be whole numbers, as torchrun sets them.") from None
         return cls(rank, size, local_rank, local_size, by_torchrun=True)
 
     @classmethod
