@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Machine:
-    """The clock, the speed and the backend. A subclass can stand for a slow machine, or a failing one."""
+    """A run's clock, measured speed and backend. A subclass can simulate a slow or failing machine."""
 
     def now(self) -> float:
         return time.monotonic()

@@ -1,4 +1,4 @@
-"""The policy: an inference engine on the weights that are being trained, for samples and rollouts."""
+"""`Policy`: an inference engine on the weights that are being trained, to sample from them during a run."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,13 +35,13 @@ def copies_weights(execution: Execution, arch: Architecture) -> bool:
 
 
 def is_cheap_to_sample(execution: Execution, arch: Architecture, has_adapters: bool) -> bool:
-    """A policy works at any size, but samples that only show progress must not set a run's peak memory."""
+    """Whether progress samples are affordable. They must not set a run's peak memory."""
     most = _MOST_WEIGHTS_TO_MERGE if has_adapters else _MOST_WEIGHTS_TO_COPY
     return not copies_weights(execution, arch) or arch.matrix_parameters <= most
 
 
 class Policy:
-    """The model as it is now. Make a new policy after each update. Nothing is written to disk."""
+    """The current weights, ready to sample from. Make a new one after each update. Nothing is saved."""
 
     def __init__(self, state: TrainState, *, on_every_rank: bool = True) -> None:
         """Every rank has to call this, as FSDP gathers the weights here. `engine` waits for no other rank."""

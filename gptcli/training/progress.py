@@ -36,7 +36,7 @@ class Progress(pydantic.BaseModel, extra="forbid"):
         return self.step if self.best_step is None else self.best_step
 
     def record_evaluation(self, loss: float) -> None:
-        """Lower is better, so a method that maximises a figure gives its negative."""
+        """Record a validation loss. Lower is better, so a figure to maximise is given as its negative."""
         if self.best_loss is None or loss < self.best_loss:
             self.best_step, self.best_loss = self.step, loss
         if self.step:

@@ -101,7 +101,7 @@ class Budget:
         return self._progress.stop_reason is not None or self._progress.step % self._plan.eval_every == 0
 
     def is_time_to_sample(self) -> bool:
-        """Samples come at the first evaluation and a few of the rest, if they are quick enough to draw."""
+        """Whether to sample now: at the first evaluation and a few later ones, if that is quick enough."""
         plan, step, weights = self._plan, self._progress.step, self._plan.arch.matrix_parameters
         if self._progress.stop_reason or not plan.draws_samples:
             return False
@@ -141,5 +141,5 @@ class Budget:
         return scoring + saving + min(sampling, _TIME_FOR_A_SAMPLE * self._most_seconds) + _SECONDS_TO_FINISH
 
     def _middle_of_next_step(self, fraction: float) -> float:
-        """The schedule is read mid-step, so that neither the first step nor the last has a rate of zero."""
+        """The run's fraction at mid-step, so that neither the first step nor the last has a rate of zero."""
         return fraction + min(self._pace, 1 - fraction) / 2

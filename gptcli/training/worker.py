@@ -71,7 +71,7 @@ class Assignment:
 
 
 def work(ranks: Ranks) -> tuple[Summary, int | None]:
-    """Do as rank 0 says, once the ranks have joined. Returns its summary, and the signal that stopped it."""
+    """Train on rank 0's assignments. Returns its summary, and the signal that stopped it."""
     was_quiet, notes.disabled = notes.disabled, True  # rank 0 has said it all
     try:
         while isinstance(message := ranks.broadcast(), Assignment):

@@ -76,7 +76,7 @@ def fastest_on_cpu(
 
 
 def _native_precisions() -> list[Precision]:
-    """The likeliest to win goes first: the narrowest format of the CPU's widest instructions."""
+    """The kernels' precisions, likely fastest first: the narrowest that the best instruction set has."""
     favoured = set(kernels.extension().formats(kernels.instruction_sets()[0]))
     if torch.cpu.get_capabilities().get("amx_bf16"):  # beside AMX, the vector instruction for bf16 is slow
         favoured.discard("bf16")

@@ -96,7 +96,7 @@ class NativeBackend(Backend):
         return self.objective, nullcontext
 
     def _micro_batches(self, batch: Batch) -> list[Batch]:
-        """A large model's fused call takes the whole batch, so that the kernels pack its weights once."""
+        """The micro-batches. A large model's fused call takes the whole batch, to pack its weights once."""
         execution, (sequences, time) = self.execution, batch.inputs.shape
         is_large = not suits_replicas(self.model.arch, time, torch.get_num_threads())
         if self._is_fused and is_large and execution.derived_for_length:

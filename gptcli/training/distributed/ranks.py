@@ -41,7 +41,7 @@ class Ranks:
 
     @classmethod
     def from_environment(cls) -> "Ranks":
-        """As torchrun sets it. WORLD_SIZE alone is also found in shells that launch nothing."""
+        """The ranks from torchrun's variables. All are needed, as ordinary shells may set WORLD_SIZE."""
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
         if not all(name in os.environ for name in names):
             return cls()

@@ -1,4 +1,4 @@
-"""The record of a new run: what was asked for, its resolved config, and the text that it must keep."""
+"""Recording a new run in its folder: run.json, the resolved config, and copies of piped data."""
 
 import os
 import shutil
@@ -66,7 +66,7 @@ def _denied_mode_bits(named: list[str], exclude: list[str]) -> int:
 
 
 def _restrict_folder(folder: Path, denied: int) -> None:
-    """The whole folder is closed, since the samples, the summary and the model can quote the data."""
+    """Clear the `denied` mode bits of the whole folder, as samples, summary and model can quote the data."""
     if (mode := folder.stat().st_mode) & denied:
         with suppress(OSError):  # a file system without modes
             folder.chmod(mode & ~denied)

@@ -81,7 +81,7 @@ class Distillation(Method):
         return self.start.teacher
 
     def size_model(self, compute: float) -> ModelConfig:
-        """Size a student as any model, but to at most a third of its teacher if the unset keys allow."""
+        """Size the student like any model, but to at most a third of its teacher if the unset keys allow."""
         teacher = self.teacher.arch
         while True:
             sized = super().size_model(compute)

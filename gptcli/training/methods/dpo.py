@@ -30,7 +30,7 @@ _PAIRS_AT_ONCE = 64  # for each rank, which splits them into micro-batches
 
 
 class DpoLoss(Objective):
-    """The reference is the model before its first step. Only its log-probabilities are kept."""
+    """DPO's loss. The reference is the model before its first step, of which only log-probabilities stay."""
 
     def __init__(self, model: Transformer, beta: float, pairs: int, device: torch.device) -> None:
         """`pairs` counts the training pairs and the validation pairs."""
@@ -54,7 +54,7 @@ class DpoLoss(Objective):
 
 
 class DpoRecipe(FineTuning):
-    """Lower rates, as DPO's loss also falls if the model forgets how to write either answer."""
+    """DPO's recipe. Its rates are lower, as the loss also falls if the model forgets both answers."""
 
     rate_share = 0.3
 
@@ -62,7 +62,7 @@ class DpoRecipe(FineTuning):
         return 8  # pairs, each of which says only one thing however long it is
 
     def step_limit(self, wanted: int, affordable: float) -> int:
-        """There is always a limit, as the reference scores at the start all that the run may read."""
+        """The step limit. DPO always has one, as the reference first scores all pairs that may be read."""
         return math.ceil(min(wanted, 1.5 * affordable))
 
 

@@ -61,7 +61,7 @@ class FutureTokensLoss(Objective):
 
 
 class HeadsOnlyLoss(FutureTokensLoss):
-    """The heads of a frozen model are for drafting, so they learn what the model will say."""
+    """The loss of heads on a frozen model. They are for drafting, so they learn the model's distribution."""
 
     def forward(self, run: ForwardPass, inputs: Tensor, targets: Tensor, *more: Tensor) -> Tensor:
         hidden = run.hidden(inputs)
@@ -91,7 +91,7 @@ class FutureTokens(Method):
 
     @staticmethod
     def settle(config: Config, corpus: Corpus, start: Start) -> Config:
-        """A run keeps its model's heads. One that adds heads trains them alone, unless it says otherwise."""
+        """Settle the keys: a run keeps its model's heads, and by default trains any new heads alone."""
         model, train, base = config.model, config.train, start.checkpoint
         if train.heads_only and (train.start_from is None or train.lora or train.teacher):
             raise InputError(

@@ -61,7 +61,7 @@ class Method:
         return derived
 
     def recipe(self, dataset: Dataset) -> Recipe:
-        """A run fine-tunes if it adds little to what its model has learned. Otherwise it pretrains."""
+        """Fine-tuning for a trained model that is imported or gets examples or LoRA, else pretraining."""
         train, base = self.config.train, self.start.checkpoint
         if base is None or not (train.start_from or train.teacher_layers):  # it began from random weights
             return Recipe()

@@ -20,7 +20,7 @@ _SECONDS_TO_LAUNCH_A_BLOCK = 1e-3
 def plan_execution(
     needs: Footprint, batch_size: int, steps: int, length: float, uneven: bool, progress: Progress
 ) -> Execution:
-    """`length` is that of an average example, and `uneven` says whether the lengths differ."""
+    """Plan the execution. `length` is an average example's, and `uneven` says whether lengths differ."""
     model, train, arch = needs.config.model, needs.config.train, needs.arch
     share = math.ceil(batch_size / needs.ranks.size)
     step_flops = share * length * sizing.flops_per_token(arch, sizing.usual_context(model, length))

@@ -36,7 +36,7 @@ _BYTES_PER_BATCH_TOKEN = 32  # its place in the text, and its id as an input and
 
 
 def trained_parameters(arch: Architecture, train: TrainConfig, extras: Extras, whole: int = 0) -> int:
-    """`whole` is the exact count of the model's parameters, where that of its matrices will not do."""
+    """The number of trained parameters. `whole` is the model's exact count, if its matrices' will not do."""
     adapters = lora_parameters(arch, train.lora or 0, train.lora_targets)
     is_frozen = train.lora or extras.freezes_model
     return extras.head_parameters + (adapters if is_frozen else whole or arch.matrix_parameters)

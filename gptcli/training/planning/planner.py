@@ -41,7 +41,7 @@ class Planner:
         self.compute = min(sizing.compute_of(self.config.train, self.corpus.train_bytes), affordable)
 
     def plan(self, vocabulary: Vocabulary | None = None) -> Plan:
-        """`vocabulary` is for a run that has no model to take its tokenizer from."""
+        """Plan the run. `vocabulary` is for a run that has no model to take its tokenizer from."""
         if (base := self.start.checkpoint) is not None:
             return self._for_existing_model(base)
         if (teacher := self.start.teacher) is not None:
@@ -171,7 +171,7 @@ class Planner:
         return needs
 
     def _generate_defaults(self, dataset: Dataset, extras: sizing.Extras) -> dict[str, Any]:
-        """The model keeps its sampling settings, and is prompted as this run prompts it."""
+        """The checkpoint's `generate` settings: inherited sampling, and this run's chat and system prompt."""
         inherited = self.start.checkpoint.generate if self.start.checkpoint else {}
         if extras.freezes_model:
             return inherited

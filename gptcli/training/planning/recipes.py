@@ -41,7 +41,7 @@ class Recipe:
         return sizing.batch_tokens(tokens, on_gpu=work.on_gpu) / work.sequence
 
     def step_limit(self, wanted: int, affordable: float) -> int | None:
-        """Under a time budget, steps are a limit only where the time might outlast the text's use."""
+        """The step limit under a time budget: `wanted`, or None if the time is sure to run out first."""
         return wanted if wanted < 3 * affordable else None
 
     def dropout(self, epochs: float) -> float:

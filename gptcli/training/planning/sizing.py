@@ -153,7 +153,7 @@ def least_gpu_batch_tokens(training_tokens: float) -> float:
 
 
 def _block_parameters(compute: float, corpus_bytes: int, *, fixed_steps: bool) -> float:
-    """While text stays fresh, a smaller model gains more from its extra steps than it loses in weights."""
+    """The number of weights in the blocks. It is lower while text is fresh, as more steps then gain more."""
     weights = 145_000 * (compute / _TERA) ** 0.5
     if not fixed_steps:
         epochs = _BYTES_A_TOKEN * _tokens_for(compute, weights) / corpus_bytes

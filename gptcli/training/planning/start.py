@@ -67,7 +67,7 @@ def load_start(config: Config, resumes: Path | None = None) -> Start:
 
 
 def _resumed_from_base(start: Start, name: str) -> Start:
-    """A LoRA run resumes from its base, and finds its adapters in its trainer state."""
+    """The start of a resumed LoRA run: its base's weights. Its adapters are in its trainer state."""
     own, base = start.checkpoint, Base(lasting_name(name))
     assert own is not None and start.resumes is not None
     if own.adapters is not None:
