@@ -64,7 +64,7 @@ def score_answers(
     encoder: ExampleEncoder | None = None,
     on_progress: Callable[[int], object] = lambda count: None,
 ) -> Graded:
-    """`examples` are keyed by their place in the data, and each ends with the answer to be written."""
+    """Generate and grade each example's last answer. `examples` are keyed by their place in the data."""
     cases = dict(zip(examples, _cases(checkpoint, examples, encoder or encoder_of(checkpoint)), strict=True))
     replies: dict[int, Reply] = {}
 

@@ -55,7 +55,7 @@ def compare_tasks(graded: Graded, baseline: Graded) -> Any:
 def _compared(
     score: Any, baseline: Any, difference: float, interval: tuple[float, float] | None, gain: int
 ) -> Any:
-    """`gain` is the sign of a difference that is good."""
+    """The score with its baseline and a verdict. `gain` is the sign of a difference that is good."""
     verdict: Verdict = "unknown"
     if interval is not None:
         is_noise = interval[0] <= 0 <= interval[1]

@@ -21,7 +21,7 @@ class FutureTally:
         return self._engine.future(self._checkpoint, exact=True)
 
     def add(self, window: Marked, states: np.ndarray) -> None:
-        """`states` are the hidden states that predict the window's last tokens."""
+        """Add a window's losses. `states` are the hidden states that predict its last tokens."""
         if states.shape[1] != self._engine.arch.width:  # an edited `forward` gives no hidden states
             return
         for index in range(min(self.heads, len(states) - 1)):

@@ -12,7 +12,7 @@ _JSON_START = re.compile(r"[{\[]")
 
 
 def is_same_answer(generated: str, expected: str, *, has_tool_calls: bool = False) -> bool:
-    """Case, punctuation and inner white space all count, as they do in code, labels and identifiers."""
+    """Whether two answers match. Case, punctuation and inner white space count, as they do in code."""
     generated, expected = _normalised(generated), _normalised(expected)
     if generated == expected:
         return True

@@ -34,7 +34,7 @@ def score_preferences(
     encoder: ExampleEncoder | None = None,
     on_progress: Callable[[int], object] = lambda count: None,
 ) -> Graded:
-    """`pairs` are keyed by their place in the data. A tie counts as wrong."""
+    """Grade preference pairs, which are keyed by their place in the data. A tie counts as wrong."""
     encoder = encoder or encoder_of(checkpoint)
     right, right_per_character, records = [], [], []
     waiting = iter(pairs.items())

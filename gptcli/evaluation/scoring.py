@@ -64,7 +64,7 @@ def longest_window(engine: Engine, options: ScoringConfig) -> int:
 
 
 def window_and_stride(engine: Engine, options: ScoringConfig) -> tuple[int, int]:
-    """The window for a text, whose far past matters too little to pay for, and the stride."""
+    """The sliding window and stride for a text. The default is capped, as distant context adds little."""
     context = min(longest_window(engine, options), options.context or _LONGEST_DEFAULT_CONTEXT)
     stride = options.stride or max(context // 2, 1)
     if stride > context:

@@ -56,7 +56,7 @@ class _EncodedQuestion(NamedTuple):
 
     @property
     def length(self) -> int:
-        """Tokens fed. An ending's last token is only predicted."""
+        """The number of tokens fed. An ending's last token is only predicted."""
         return len(self.context) + max(map(len, self.endings)) - 1
 
 
@@ -130,7 +130,7 @@ def _encode_all(questions: Sequence[Question], tokenizer: Tokenizer, window: int
 
 
 def _batches(engine: Engine, encoded: list[_EncodedQuestion], options: ScoringConfig) -> Iterator[list[int]]:
-    """Longest first, so that a batch has little padding and running out of memory shows at once."""
+    """Batches of indices, longest first, for little padding and so that a lack of memory shows at once."""
     order = iter(sorted(range(len(encoded)), key=lambda index: -encoded[index].length))
     for first in order:
         longest = encoded[first]
