@@ -21,7 +21,7 @@ from gptcli.data.prompts import read_examples, read_questions
 from gptcli.data.readers.sources import CHECKPOINT_MANIFEST, RUN_RECORD, STDIN
 from gptcli.data.tokens import TextEncoder, settle_control_tokens
 from gptcli.errors import InputError, notes
-from gptcli.evaluation.answers import AnswerScore, Reply, Request, score_answers
+from gptcli.evaluation.answers import AnswerRequest, AnswerScore, Reply, score_answers
 from gptcli.evaluation.comparison import compare_tasks, compare_texts
 from gptcli.evaluation.preferences import score_preferences
 from gptcli.evaluation.scoring import encoder_of
@@ -142,7 +142,7 @@ def _read_as_in_training(reader: DocumentReader, model: str) -> None:
 
 
 def _greedy_replies(
-    decoder: Decoder, batch_size: int | None, requests: Sequence[Request], max_tokens: int
+    decoder: Decoder, batch_size: int | None, requests: Sequence[AnswerRequest], max_tokens: int
 ) -> Iterator[tuple[int, Reply]]:
     options = SamplingConfig(temperature=0, max_tokens=max_tokens, batch_size=batch_size, seed=0)
     tokenizer = decoder.checkpoint.tokenizer

@@ -29,7 +29,7 @@ class AnswerScore(TaskScore):
     cut_short: int  # answers that had not ended at the limit of tokens, all of which count as wrong
 
 
-class Request(NamedTuple):
+class AnswerRequest(NamedTuple):
     """The prompt that the model gets for one example."""
 
     text: str  # a plain prompt, or a conversation's last message
@@ -44,11 +44,11 @@ class Reply(NamedTuple):
 
 
 # Given requests and the most tokens for each, yields each one's place in the list and its greedy reply.
-Generate = Callable[[Sequence[Request], int], Iterator[tuple[int, Reply]]]
+Generate = Callable[[Sequence[AnswerRequest], int], Iterator[tuple[int, Reply]]]
 
 
 class _Case(NamedTuple):
-    request: Request
+    request: AnswerRequest
     expected: str
     has_tool_calls: bool
     opening: str  # of a reasoning block, if the chat template ends the prompt with one
@@ -121,13 +121,13 @@ def _cases(
         try:
             if example.templated:
                 asked = _prompt_that_fits(example, encoder, checkpoint.arch.context)
-                request = Request(before[-1]["content"], asked, chat.stop_ids, True)
+                request = AnswerRequest(before[-1]["content"], asked, chat.stop_ids, True)
             else:
                 text = "".join(each["content"] for each in before)
                 blank = ({"role": "user", "content": text}, {"role": "assistant", "content": ""})
                 marked = encoder.whole(Example(blank, templated=False)).marked
                 stops = chat.stop_ids if encoder.control_tokens else tokenizer.stop_ids
-                request = Request(text, marked.tokens[~marked.scored].tolist(), stops, False)
+                request = AnswerRequest(text, marked.tokens[~marked.scored].tolist(), stops, False)
             expected = _rendered_answer(example, encoder) if turn.get("tool_calls") else turn["content"]
             if encoder.control_tokens or "tool_calls" in turn:
                 expected = _without_ending(expected.rstrip(), endings)
