@@ -21,7 +21,7 @@ from gptcli.data.prompts import read_examples, read_questions
 from gptcli.data.readers.sources import CHECKPOINT_MANIFEST, RUN_RECORD, STDIN
 from gptcli.data.tokens import TextEncoder, settle_control_tokens
 from gptcli.errors import InputError, notes
-from gptcli.evaluation.answers import AnswerRequest, AnswerScore, Reply, score_answers
+from gptcli.evaluation.answers import AnswerRequest, AnswerScore, GeneratedAnswer, score_answers
 from gptcli.evaluation.comparison import compare_tasks, compare_texts
 from gptcli.evaluation.preferences import score_preferences
 from gptcli.evaluation.scoring import encoder_of
@@ -143,7 +143,7 @@ def _read_as_in_training(reader: DocumentReader, model: str) -> None:
 
 def _greedy_replies(
     decoder: Decoder, batch_size: int | None, requests: Sequence[AnswerRequest], max_tokens: int
-) -> Iterator[tuple[int, Reply]]:
+) -> Iterator[tuple[int, GeneratedAnswer]]:
     options = SamplingConfig(temperature=0, max_tokens=max_tokens, batch_size=batch_size, seed=0)
     tokenizer = decoder.checkpoint.tokenizer
     spell = TextEncoder(tokenizer).spell
@@ -159,7 +159,7 @@ def _greedy_replies(
             ended = event.finish_reason == "eos"
             # A sample's own text lacks control tokens, of which some templates build their tool calls.
             text = event.text if tokenizer.spans_words else spell(event.token_ids[: -1 if ended else None])
-            yield event.index, Reply(text, ended)
+            yield event.index, GeneratedAnswer(text, ended)
 
 
 def _check_options_apply(options: ScoringConfig) -> None:

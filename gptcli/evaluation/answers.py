@@ -38,13 +38,13 @@ class AnswerRequest(NamedTuple):
     templated: bool
 
 
-class Reply(NamedTuple):
+class GeneratedAnswer(NamedTuple):
     text: str
     ended: bool  # by an end token, and not by the limit
 
 
 # Given requests and the most tokens for each, yields each one's place in the list and its greedy reply.
-Generate = Callable[[Sequence[AnswerRequest], int], Iterator[tuple[int, Reply]]]
+Generate = Callable[[Sequence[AnswerRequest], int], Iterator[tuple[int, GeneratedAnswer]]]
 
 
 class _Case(NamedTuple):
@@ -66,7 +66,7 @@ def score_answers(
 ) -> Graded:
     """Generate and grade each example's last answer. `examples` are keyed by their place in the data."""
     cases = dict(zip(examples, _cases(checkpoint, examples, encoder or encoder_of(checkpoint)), strict=True))
-    replies: dict[int, Reply] = {}
+    replies: dict[int, GeneratedAnswer] = {}
 
     def answer(limits: Mapping[int, int]) -> Iterator[int]:
         """Generate replies and yield their indexes. Examples with the same limit share batches."""

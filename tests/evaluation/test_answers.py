@@ -6,7 +6,7 @@ import pytest
 
 import gptcli
 from gptcli.data.examples import Example
-from gptcli.evaluation.answers import Reply, score_answers
+from gptcli.evaluation.answers import GeneratedAnswer, score_answers
 from gptcli.evaluation.matching import is_same_answer
 from gptcli.tokenizer.chat import DEFAULT_TEMPLATE
 from gptcli.tokenizer.learning import byte_tokenizer
@@ -127,7 +127,7 @@ def graded(example, written, template=DEFAULT_TEMPLATE):
     """Whether it is right for a model that writes this text, a byte a token."""
 
     def generate(requests, limit):
-        return enumerate([Reply(written[:limit], len(written) < limit)] * len(requests))
+        return enumerate([GeneratedAnswer(written[:limit], len(written) < limit)] * len(requests))
 
     checkpoint = dataclasses.replace(tiny_checkpoint(tokenizer=byte_tokenizer()), chat_template=template)
     return score_answers(checkpoint, {0: example}, generate).right[0]
