@@ -138,7 +138,7 @@ class Optimizer:
 
         self._native = None
         if native and all(not sharding.is_sharded(w) and kernels.can_use(w) for w in parameters.values()):
-            self._native = kernels.Optimizer(
+            self._native = kernels.NativeOptimizer(
                 NEWTON_SCHULZ, _MUON_MOMENTUM, _ADAMW_BETAS, _ADAMW_EPS, native_precision
             )
 

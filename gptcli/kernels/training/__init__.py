@@ -59,7 +59,7 @@ class Update(NamedTuple):
     weight_decay: float
 
 
-class Optimizer:
+class NativeOptimizer:
     def __init__(
         self,
         newton_schulz: Sequence[Sequence[float]],
