@@ -192,6 +192,20 @@ def test_the_guides_mixer_resumes_exactly_and_caches_rightly_and_slows_no_other_
     assert done.returncode == 0, done.stderr
 
 
+def test_the_check_of_the_stock_model_accepts_the_guides_mixer_and_no_edit():
+    def record(*arguments):
+        script = (ROOT / "scripts/record_stock_model.py").read_text(encoding="utf-8")
+        return subprocess.run([sys.executable, "-c", FIND_THE_COPY + script, *arguments]).returncode
+
+    shutil.copytree(ROOT / "gptcli", "gptcli", ignore=shutil.ignore_patterns("conv.py"))
+    assert record() == 0
+    for block in blocks((ROOT / "docs/guides/change-the-architecture.md").read_text(encoding="utf-8")):
+        edit_the_copy(*block)
+    assert record("--check") == 0
+    Path("gptcli/model/layers.py").write_text("edited = True")
+    assert record("--check") == 1
+
+
 def test_a_line_may_differ_in_its_numbers_but_not_in_its_words():
     printed = "Wrote a.gguf (1.2 MB).\n1 layer, loss 3.5 *"
     assert (
