@@ -2,6 +2,7 @@
 
 A few of Qwen2.5's heads have biases with lengths in the hundreds. Their scores are then in the thousands,
 while the softmax turns on differences of about 1, and 8 significant bits round those away.
+Biases that ruin the model itself spoil a bf16 gradient even so. Such a model needs train.precision=fp32.
 """
 
 from collections.abc import Iterable, Mapping

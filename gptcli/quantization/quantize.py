@@ -33,6 +33,7 @@ from gptcli.quantization.rounding import (
 
 _WEIGHTS_PER_SLICE = 2**17  # worked on together, within the CPU's cache
 _WEIGHTS_PER_GPTQ_SLICE = 2**22  # more, as each column of a slice takes a step in Python
+# A larger share lowers the loss, but each further eighth adds 3.3 MB to what SmolLM2-135M reads a token.
 SHARE_AT_SIX_BITS = 1 / 4  # of the blocks' weights, under int4
 
 
