@@ -51,7 +51,7 @@ Matrix as_matrix(const Floats& array) {
 
 struct BoundBatch {
     BoundBatch(Ids tokens, Ids lengths, std::array<Floats, 2> tables, float dropout, std::uint64_t seed,
-               bool adapter_dropout, bool /* adapters: always true */)
+               bool adapter_dropout)
         : tables(tables), batch{.dropout = dropout, .seed = seed, .adapter_dropout = adapter_dropout} {
         batch.tokens.assign(tokens.data(), tokens.data() + tokens.size());
         batch.position_tables = {as_matrix(tables[0]), as_matrix(tables[1])};
@@ -303,8 +303,8 @@ NB_MODULE(_training, m) {
     nb::class_<Schedule>(m, "Schedule")
         .def(nb::init<Index, bool, Index>(), "threads"_a, "replicas"_a, "rows_per_pass"_a);
     nb::class_<BoundBatch>(m, "Batch")
-        .def(nb::init<Ids, Ids, std::array<Floats, 2>, float, std::uint64_t, bool, bool>(), "tokens"_a,
-             "lengths"_a, "position_tables"_a, "dropout"_a, "seed"_a, "adapter_dropout"_a, "adapters"_a);
+        .def(nb::init<Ids, Ids, std::array<Floats, 2>, float, std::uint64_t, bool>(), "tokens"_a,
+             "lengths"_a, "position_tables"_a, "dropout"_a, "seed"_a, "adapter_dropout"_a);
     nb::class_<BoundBackprop>(m, "Backprop")
         .def(nb::init<nb::handle, Name, Name, bool>(), "arch"_a, "instruction_set"_a, "precision"_a,
              "checkpointing"_a)

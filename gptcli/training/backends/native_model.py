@@ -177,7 +177,7 @@ class NativeModel:
         seed = int(torch.randint(2**62, ())) if is_random else 0
         tables, lengths = [*map(shared, self._position_tables)], lengths[lengths > 0]
         native = kernels.extension().Batch(
-            shared(inputs[present]), shared(lengths), tables, dropout, seed, model.training, adapters=True
+            shared(inputs[present]), shared(lengths), tables, dropout, seed, model.training
         )
         return _PackedBatch(native, present, self._schedule(len(lengths), time), time > self._longest_kept)
 
