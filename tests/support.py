@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from gptcli.checkpoint.contents import Checkpoint
+from gptcli.data.classes import Classes
 from gptcli.model import edits
 from gptcli.model.architecture import FAMILIES, IMPORTED_FAMILIES, Architecture
 from gptcli.model.transformer import Transformer
@@ -64,6 +65,14 @@ def tiny_checkpoint(family="modern", tokenizer=None, **changes):
     tokenizer = tokenizer or tiny_tokenizer()
     module = tiny_model(family, **{"vocab_size": tokenizer.vocab_size} | changes)
     return Checkpoint(f"tiny-{family}", module.arch, module.state_dict(), tokenizer)
+
+
+def tiny_classifier(labels=("card", "cash", 7), template="{text}", **changes):
+    checkpoint = tiny_checkpoint(**changes)
+    weight = torch.randn(len(labels), checkpoint.arch.width, generator=torch.Generator().manual_seed(0))
+    checkpoint.classifier = {"weight": 0.3 * weight}
+    checkpoint.classes = Classes(tuple(labels), "label", template, checkpoint.arch.context)
+    return checkpoint
 
 
 def edit_model(monkeypatch, *patch):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from gptcli.checkpoint.adapters import Adapters
 from gptcli.checkpoint.weights import FLOAT_TYPES, entries, type_name
+from gptcli.data.classes import Classes
 from gptcli.errors import InputError
 from gptcli.model.architecture import Architecture
 from gptcli.model.edits import find_edit
@@ -38,6 +39,9 @@ class Checkpoint:
     # The model's own defaults for keys of the config's `generate` section, such as its temperature.
     generate: dict[str, Any] = field(default_factory=dict)
     answer_end: int | None = None  # the token that it ends answers with, if not the chat template's
+    classes: Classes | None = None  # set only for a classifier
+    # A classifier's head: "weight", of shape (classes, width), with its calibration's temperature folded in.
+    classifier: MutableMapping[str, "Tensor"] = field(default_factory=dict)
 
     @property
     def future_tokens(self) -> int:
@@ -103,6 +107,10 @@ class Checkpoint:
             heads = future_tensors(self.arch, self.future_tokens)
         self._check_tensors(self.weights, model, exact_types=self.quantization is not None)
         self._check_tensors(self.future, heads if self.future else {}, exact_types=False)
+        head = {"weight": TensorSpec((len(self.classes.labels), self.arch.width))} if self.classes else {}
+        self._check_tensors(self.classifier, head, exact_types=False)
+        if self.classes and not (self.classes.labels and 0 < self.classes.window <= self.arch.context):
+            raise InputError(f"{self.source}: the classifier has no labels, or a window outside its context.")
 
     def _check_tensors(
         self, weights: Mapping[str, "Tensor"], expected: dict[str, TensorSpec], *, exact_types: bool

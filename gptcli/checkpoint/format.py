@@ -20,6 +20,7 @@ from gptcli.checkpoint.reading import Damaged, read_json, reading
 from gptcli.checkpoint.runs import recovery_advice
 from gptcli.checkpoint.versioned import dump_versioned, read_versioned
 from gptcli.checkpoint.weights import Weights, load_tensors
+from gptcli.data.classes import Classes
 from gptcli.errors import InputError
 from gptcli.model.architecture import Architecture
 from gptcli.model.lora_targets import AdapterSpec
@@ -38,10 +39,20 @@ MANIFEST = "checkpoint.json"
 WEIGHTS = "model.safetensors"  # a LoRA run writes it only at its end
 ADAPTERS = "adapters.safetensors"
 FUTURE_HEADS = "future.safetensors"  # only if the model has them
+CLASSIFIER = "classifier.safetensors"  # a classifier's head
 VOCABULARY = "vocabulary.json"
 TRAINER_STATE = "trainer.safetensors"  # only resuming reads it
 # The fields that a `Checkpoint` and its `Manifest` share.
-_SETTINGS = ("chat_template", "documents", "quantization", "imported", "edits", "generate", "answer_end")
+_SETTINGS = (
+    "chat_template",
+    "documents",
+    "quantization",
+    "imported",
+    "edits",
+    "generate",
+    "answer_end",
+    "classes",
+)
 # Windows cannot rename or delete a mapped file, so a run could not prune a checkpoint that is loaded.
 MAY_MAP = os.name != "nt"
 
@@ -69,6 +80,7 @@ class Manifest(pydantic.BaseModel, extra="forbid", defer_build=True):
     edits: dict[str, str] = {}  # to the model's code, when it was trained; see model/edits.py
     generate: dict[str, Any] = {}
     answer_end: int | None = None
+    classes: Classes | None = None
     progress: dict[str, Any] | None = None  # how far training had come
     sha256: dict[str, str]
 
@@ -96,6 +108,8 @@ def save_checkpoint(
             save_tensors(partial / ADAPTERS, adapters.weights)
         if checkpoint.future:
             save_tensors(partial / FUTURE_HEADS, checkpoint.future)
+        if checkpoint.classifier:
+            save_tensors(partial / CLASSIFIER, checkpoint.classifier)
         if trainer_state is not None:
             save_tensors(partial / TRAINER_STATE, trainer_state)
         manifest = Manifest(
@@ -121,6 +135,8 @@ def load_checkpoint(folder: Path, *, mapped: bool = MAY_MAP) -> Checkpoint:
     if FUTURE_HEADS in manifest.sha256:
         future = _verified_tensors(folder / FUTURE_HEADS, manifest, mapped)
     settings = {name: getattr(manifest, name) for name in _SETTINGS}
+    if CLASSIFIER in manifest.sha256:
+        settings["classifier"] = _verified_tensors(folder / CLASSIFIER, manifest, mapped)
     version, has_template = manifest.format_version, manifest.chat_template is not None
     settings |= migrations.missing_settings(folder, version, tokenizer.kind, has_template)
     arch = manifest.architecture
