@@ -18,6 +18,7 @@ _NO_DELIMITER = "\ud800"  # in no text, so that a single column may hold commas 
 _TITLE_LINES = 20  # that a spreadsheet may have above its header
 _TRIED_ROWS = 3  # below a header, to tell a table from prose
 _HEADER_CHARS = 1 << 20
+_OPEN_QUOTE = r"""(?:[^"]|"[^"]*")*+(?<![^,;\t|"])"[^"]*"""  # a row that ends inside a quoted cell
 
 
 def read_csv(
@@ -25,13 +26,25 @@ def read_csv(
 ) -> Iterator[Record]:
     """The rows below the header. A column's name matches the layout's whatever its case."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
-    header_line, delimiter, header = _find_header(file, layout, "\t" + _DELIMITERS if tabs else _DELIMITERS)
+    found = _find_header(file, layout, "\t" + _DELIMITERS if tabs else _DELIMITERS)
+    header_line, delimiter, header, header_text = found
     for column in sorted(layout.names):
         if header.count(column) > 1:
             raise InputError(f"{name}, line {header_line}: two columns are named {column!r}. Rename one.")
     tabs |= delimiter == "\t" and not layout.is_legacy
-    rows = partial(_rows, file, name, header_line, delimiter)
+    spaced = delimiter + " " in header_text
+    if layout.verbatim:  # a space after a delimiter is part of the cell, unless the header has one after each
+        spaced &= header_text.count(delimiter) == header_text.count(delimiter + " ")
+    rows = partial(_rows, file, name, header_line, delimiter, spaced)
     quoted = not tabs or _follows_csv_quoting(rows, 1 if layout.is_legacy else len(header))
+    if layout.verbatim:
+        if (above := header_line - len(_lines(header_text))) > 0:
+            report.remark(
+                "title", f"{name}: the header is on line {above + 1}. What is above it is left out."
+            )
+        written = next(csv.reader([header_text], delimiter=delimiter, skipinitialspace=spaced), [])
+        yield from _verbatim_rows(rows(quoted=quoted), name, header, written)
+        return
     for number, row in rows(quoted=quoted):
         if not _is_filled(row):
             continue
@@ -48,6 +61,26 @@ def read_csv(
         yield Record(dict(zip(header, itertools.chain(row, itertools.repeat("")), strict=False)), place)
 
 
+def _verbatim_rows(
+    rows: Iterator[tuple[int, list[str]]], name: str, header: list[str], written: list[str]
+) -> Iterator[Record]:
+    """Every row, also a blank or a broken one. `written` is the header as it stands in the file."""
+    width, empty_lines = len(header), []
+    for number, row in rows:
+        if not row:  # an empty line is a blank cell of a single column, unless it ends the file
+            empty_lines += [(number, row)] * (width == 1)
+            continue
+        for line, cells in (*empty_lines, (number, row)):
+            problem = "this row repeats the header." if cells == written and width > 1 else None
+            if any(extra := cells[width:]):
+                problem = f"the header has {width} fields and this row {len(cells)}. The rest is {extra}."
+            padded = [*cells, *[""] * width]
+            fields = dict(zip(header, padded, strict=False))
+            named = tuple(zip(written, padded, strict=False))
+            yield Record(fields, f"{name}, line {line}", cells=named, problem=problem)
+        empty_lines = []
+
+
 def table_format(start: str, layout: RecordLayout) -> str | None:
     """`csv` or `tsv`, if a text begins with the header of a table of records and rows as wide as that."""
     for delimiter in "\t,;":
@@ -62,7 +95,7 @@ def table_format(start: str, layout: RecordLayout) -> str | None:
             for at, header in enumerate(rows[: titles + 1], 1):
                 if len(header) > 1 and {len(row) for row in rows[at : at + _TRIED_ROWS]} == {len(header)}:
                     names = _names(header, layout.names)
-                    if layout.fits([name for name in names if is_tab or name != "text"]):
+                    if layout.fits([name for name in names if is_tab or layout.verbatim or name != "text"]):
                         return "tsv" if is_tab else "csv"
     return None
 
@@ -71,24 +104,37 @@ def _is_filled(row: list[str]) -> bool:
     return any(map(str.strip, row))
 
 
-def _find_header(file: TextIO, layout: RecordLayout, delimiters: str) -> tuple[int, str, list[str]]:
-    """The header's line, delimiter and names. It is the first row, unless that is a title above it."""
-    lines = file.read(_HEADER_CHARS).split("\n", _TITLE_LINES)[:_TITLE_LINES]
+def _find_header(file: TextIO, layout: RecordLayout, delimiters: str) -> tuple[int, str, list[str], str]:
+    """The header's last line, delimiter, names and text. It is the first row, unless that is a title."""
+    lines = _lines(file.read(_HEADER_CHARS))
     first = None
     widest_above = dict.fromkeys(delimiters, 0)
-    for number, line in enumerate(lines, 1):
+    begun = ""
+    for number, end in enumerate(lines, 1):
+        line, begun = begun + end, ""
+        if layout.verbatim and re.fullmatch(_OPEN_QUOTE, line):  # a column's name may hold a line break
+            begun = line
+            continue
+        line = line.rstrip("\r\n")
         if not line.strip() or re.fullmatch("sep=.", line):  # Excel's hint
             continue
-        splits = {mark: _names(next(csv.reader([line], delimiter=mark)), layout.names) for mark in delimiters}
+        splits = {
+            mark: _names(next(csv.reader(_lines(line), delimiter=mark)), layout.names) for mark in delimiters
+        }
         for mark, names in sorted(splits.items(), key=lambda split: -len(split[1])):
-            header = number, mark if len(names) > 1 else _NO_DELIMITER, names
+            header = number, mark if len(names) > 1 else _NO_DELIMITER, names, line
             width = sum(map(bool, names))
             # pandas leaves the column of its index without a name.
             if width + (names[:1] == [""]) > widest_above[mark] and layout.fits(names):
                 return header
             first = first or header
             widest_above[mark] = max(widest_above[mark], width)
-    return first or (len(lines), ",", [])
+    return first or (len(lines), ",", [], "")
+
+
+def _lines(text: str) -> list[str]:
+    """The first lines of a text, with their ends."""
+    return list(itertools.islice(io.StringIO(text, newline=""), _TITLE_LINES))
 
 
 def _names(cells: list[str], wanted: Collection[str]) -> list[str]:
@@ -109,18 +155,17 @@ def _follows_csv_quoting(rows: Callable[..., Iterator[tuple[int, list[str]]]], w
 
 
 def _rows(
-    file: TextIO, name: str, header_line: int, delimiter: str, *, quoted: bool
+    file: TextIO, name: str, header_line: int, delimiter: str, spaced: bool, *, quoted: bool
 ) -> Iterator[tuple[int, list[str]]]:
     """The rows below the header, each with the line on which it begins."""
     file.seek(0)
-    lines = itertools.islice(bounded_lines(file, name), header_line - 1, None)
-    header = next(lines, "")
+    lines = itertools.islice(bounded_lines(file, name), header_line, None)
     reader = csv.reader(
         lines,
         delimiter=delimiter,
         strict=True,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=delimiter + " " in header,
+        skipinitialspace=spaced,
     )
     number = header_line + 1
     try:

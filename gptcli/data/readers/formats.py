@@ -55,9 +55,9 @@ def read_records(
     elif not choose([""]):
         return
     elif data_format == "parquet":
-        yield from read_parquet(source, layout.names)
+        yield from read_parquet(source, None if layout.verbatim else layout.names)
     else:
-        with open_text(source, encoding) as file:
+        with open_text(source, encoding, "" if layout.verbatim else None) as file:
             yield from read_csv(file, source.name, layout, report, tabs=data_format == "tsv")
 
 

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
-from gptcli.data.readers.records import LONGEST_RECORD, Record, RecordLayout, too_long
+from gptcli.data.readers.records import LONGEST_RECORD, Record, RecordLayout, SpelledNumber, too_long
 from gptcli.data.readers.report import Report
 from gptcli.data.readers.splits import names_splits, split_of
 from gptcli.errors import InputError
@@ -19,6 +19,7 @@ _CHUNK_CHARS = 1 << 16
 _LOOKAHEAD = 64  # characters, so that the end of a chunk never cuts a number short
 _MOST_KEYS = 200  # an object with more is no mere wrapper
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab in a string can only mean a tab
+_SPELLING_DECODER = json.JSONDecoder(strict=False, parse_float=SpelledNumber)
 _SPACE = re.compile(r"\s*")
 
 
@@ -37,7 +38,7 @@ def read_json(
         )
     if not (chosen := choose(lists if len(lists) > 1 else [""])):
         return
-    cursor = _Cursor(file, name)
+    cursor = _Cursor(file, name, _SPELLING_DECODER if layout.verbatim else _DECODER)
     if lists:
         for key in keys:
             if key not in lists:
@@ -55,7 +56,9 @@ def read_json(
 
 
 def _record(value: Any, place: str, is_whole_file: bool = False) -> Record:
-    return Record(value if isinstance(value, dict) else {}, place, is_whole_file)
+    if isinstance(value, dict):
+        return Record(value, place, is_whole_file)
+    return Record({}, place, is_whole_file, cells=(("value", value),))
 
 
 def _wrapped_lists(cursor: "_Cursor", layout: RecordLayout) -> tuple[list[str], list[str]]:
@@ -75,9 +78,9 @@ def _wrapped_lists(cursor: "_Cursor", layout: RecordLayout) -> tuple[list[str], 
 class _Cursor:
     """A place in a JSON file, from which one value is decoded at a time."""
 
-    def __init__(self, file: TextIO, name: str) -> None:
+    def __init__(self, file: TextIO, name: str, decoder: json.JSONDecoder = _DECODER) -> None:
         file.seek(0)
-        self._file, self._name = file, name
+        self._file, self._name, self._decoder = file, name, decoder
         self._text, self._at, self.line = "", 0, 1
 
     def peek(self) -> str:
@@ -96,7 +99,7 @@ class _Cursor:
         """The value that `peek` has reached."""
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
+                value, end = self._decoder.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self._text) - _LOOKAHEAD
                 if not (may_go_on and self._read_more()):

@@ -10,8 +10,11 @@ from gptcli.errors import InputError
 _BATCH_ROWS = 128
 
 
-def read_parquet(source: Source, wanted: Collection[str]) -> Iterator[Record]:
-    """The rows, with only the `wanted` columns loaded. The others are there by name, for messages."""
+def read_parquet(source: Source, wanted: Collection[str] | None) -> Iterator[Record]:
+    """The rows, with only the `wanted` columns loaded. The others are there by name, for messages.
+
+    None stands for every column, verbatim.
+    """
     try:
         import pyarrow
         import pyarrow.parquet
@@ -28,6 +31,9 @@ def read_parquet(source: Source, wanted: Collection[str]) -> Iterator[Record]:
                 file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
             ) as table,
         ):
+            if wanted is None:
+                yield from _verbatim_rows(table.iter_batches(_BATCH_ROWS, use_threads=False), source.name)
+                return
             unread = dict.fromkeys(table.schema_arrow.names, UNREAD)
             columns = [
                 name for name in unread if any(n in wanted for n in (name, name.lower(), folded(name)))
@@ -47,6 +53,23 @@ def read_parquet(source: Source, wanted: Collection[str]) -> Iterator[Record]:
             f"{source.name} is not a whole Parquet file ({reason:.120}). "
             "Unpack it first if it is compressed, or else copy or download it again."
         ) from None
+
+
+def _verbatim_rows(batches: Iterator[Any], name: str) -> Iterator[Record]:
+    from pyarrow import types
+
+    def values(column: Any) -> list[Any]:
+        is_time = types.is_temporal(column.type)  # Python's own types have no nanoseconds
+        return list((column.cast("string") if is_time else column).to_pylist())
+
+    number = 0
+    for batch in batches:
+        names = batch.schema.names
+        for at, row in enumerate(zip(*map(values, batch.columns), strict=True)):
+            number += 1
+            cells = tuple(zip(names, row, strict=True))
+            fields = {column: _without_nulls(value) for column, value in cells}
+            yield Record(fields, f"{name}, row {number}", cells=cells, arrow_row=batch.slice(at, 1))
 
 
 def _without_nulls(value: Any) -> Any:

@@ -20,16 +20,28 @@ class RecordLayout(NamedTuple):
     list_field: str | None = None  # the key of a JSON object that holds them
     unwrap: bool = True  # whether to look for that key at all
     is_legacy: bool = False  # read tables as 0.1.0 did, for a run that it began
+    verbatim: bool = False  # keep every row and column as it was, for a table that is written out again
 
     @classmethod
     def of(cls, *names: str, list_field: str | None = None) -> "RecordLayout":
         return cls(frozenset(names), lambda found: any(name in found for name in names), list_field)
 
 
+class SpelledNumber(float):
+    """A JSON number with its spelling, since a float would turn 1.10 into 1.1 and drop a 20th digit."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+
 class Record(NamedTuple):
     fields: dict[str, Any]
     place: str  # file and line, for messages
     is_whole_file: bool = False  # as a file of settings is
+    # With a `verbatim` layout:
+    cells: tuple[tuple[str, Any], ...] = ()  # each column's name and value as written; names may repeat
+    problem: str | None = None  # why the row cannot be used, though it keeps its place
+    arrow_row: Any = None  # of a Parquet file: the row as a record batch, with its types
 
     def text(self, name: str) -> str:
         """The text of a field that the record must have."""

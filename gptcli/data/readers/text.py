@@ -34,12 +34,12 @@ def reading(source: Source) -> Iterator[None]:
 
 
 @contextmanager
-def open_text(source: Source, named: str | None) -> Iterator[TextIO]:
-    """The file as text. `named` is `data.encoding`."""
+def open_text(source: Source, named: str | None, newline: str | None = None) -> Iterator[TextIO]:
+    """The file as text. `named` is `data.encoding`, and `newline` is as for `open`."""
     with reading(source), open_bytes(source) as file:
         encoding = _encoding_of(source, file.read(_BLOCK_SIZE), named)
         file.seek(0)
-        with io.TextIOWrapper(file, encoding) as text:
+        with io.TextIOWrapper(file, encoding, newline=newline) as text:
             try:
                 yield text
             except UnicodeError as error:

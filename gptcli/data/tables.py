@@ -1,0 +1,119 @@
+"""Reading a table's rows with every column as it was, and filling a template from them."""
+
+import base64
+import json
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from typing import Any
+
+from gptcli.config.schema import DataConfig
+from gptcli.data.documents import DocumentReader
+from gptcli.data.readers.records import Record, RecordLayout, SpelledNumber, as_text, is_missing
+from gptcli.data.readers.report import show
+from gptcli.data.readers.sources import RECORD_FORMATS, suffix_of
+from gptcli.errors import InputError
+
+_PLACE = re.compile(r"(\{\{|\}\}|\{[^{}]+\})")
+_LITERAL_BRACES = "For a brace itself, write it twice: {{ or }}."
+
+
+class Template:
+    """A text with `{column}` places. `{?column}` may be blank, and `{{` and `}}` are braces."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self._parts = _PLACE.split(text)  # plain text and places, in turn
+        if any("{" in part or "}" in part for part in self._parts[::2]):
+            raise InputError(
+                f"The template {text!r:.80} has a brace that is not around a column's name. {_LITERAL_BRACES}"
+            )
+        places = [part[1:-1] for part in self._parts[1::2] if part not in ("{{", "}}")]
+        self.columns = tuple(dict.fromkeys(place.removeprefix("?") for place in places))
+        if not self.columns:
+            raise InputError(
+                f"The template {text!r:.80} names no column. Put one in braces, as in 'Summarise: {{text}}'."
+            )
+
+    def fill(self, record: Record) -> str:
+        """The text for one row. Raises `InputError` if the row is broken, or a field is missing or blank."""
+        if record.problem:
+            raise InputError(f"{record.place}: {record.problem}")
+        return "".join(_filled(part, record) if at % 2 else part for at, part in enumerate(self._parts))
+
+
+def _filled(place: str, record: Record) -> str:
+    if place in ("{{", "}}"):
+        return place[0]
+    name = place[1:-1].removeprefix("?")
+    value = record.fields.get(name)
+    text = "" if is_missing(value) else as_text(cell_text(value), f"{record.place}: {name!r}")
+    if not text.strip() and place[1] != "?":
+        problem = f"{name!r} is blank" if name in record.fields else f"there is no field {name!r}"
+        raise InputError(f"{record.place}: {problem}.")
+    return text
+
+
+class Table:
+    """The rows of a file, as often as they are asked for. Each has `cells`, and none is left out.
+
+    `wanted` has the columns that will be read, or a layout. Each line of a text file is a row, whose one
+    column has the first of those names, or `line_field`.
+    """
+
+    def __init__(
+        self, location: str, data: DataConfig, wanted: Collection[str] | RecordLayout, line_field: str = ""
+    ) -> None:
+        if isinstance(wanted, RecordLayout):
+            layout, names = wanted, []
+        else:
+            names = list(wanted)
+            layout = RecordLayout.of(*names, list_field=data.list_field)
+        self._layout, self._wanted = layout._replace(verbatim=True), names
+        self._line_field = line_field or names[0]
+        # `data.format` may be meant for the training data, so the file's name comes first.
+        options = data.updated(format="auto") if suffix_of(location) in RECORD_FORMATS else data
+        self.reader = DocumentReader([location], options)
+
+    def __iter__(self) -> Iterator[Record]:
+        for record in self.reader.records(self._layout, self._line_field):
+            yield record if record.cells else record._replace(cells=tuple(record.fields.items()))
+
+    def check(self) -> int:
+        """Read the table through, so that a broken one is refused before any work. Returns its length."""
+        count, found = 0, dict[str, Any]()
+        for record in self:
+            count += 1
+            found |= record.fields
+        if not count:
+            raise InputError(f"There are no rows in {self.reader.name}.")
+        if missing := [name for name in self._wanted if name not in found]:
+            advice = "" if re.fullmatch(r"[\w .-]+", missing[0]) else f" {_LITERAL_BRACES}"
+            raise InputError(
+                f"{self.reader.name} has no column {missing[0]!r}. {Record(found, '').found()}{advice}"
+            )
+        for note in self.reader.report.notes():
+            show(note)
+        return count
+
+
+def cell_text(value: Any) -> str:
+    """A value as the text of a cell: null is empty, and a list or an object is JSON."""
+    if isinstance(value, bytes):
+        with suppress(UnicodeDecodeError):  # some writers of Parquet do not mark their strings as such
+            return value.decode()
+        return base64.b64encode(value).decode()
+    if isinstance(value, bool | int | float | list | tuple | dict):
+        return json_text(value)
+    return "" if value is None else str(value)
+
+
+def json_text(value: Any) -> str:
+    """A value as one line of JSON, in which numbers keep the spelling that they were read with."""
+    if isinstance(value, SpelledNumber):
+        return value.spelling
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json_text(key)}: {json_text(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(json_text, value)) + "]"
+    return json.dumps(value, ensure_ascii=False, default=cell_text)
