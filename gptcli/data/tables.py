@@ -49,7 +49,7 @@ def _filled(place: str, record: Record) -> str:
     value = record.fields.get(name)
     text = "" if is_missing(value) else as_text(cell_text(value), f"{record.place}: {name!r}")
     if not text.strip() and place[1] != "?":
-        problem = f"{name!r} is blank" if name in record.fields else f"there is no field {name!r}"
+        problem = f"the field {name!r} is blank" if name in record.fields else f"there is no field {name!r}"
         raise InputError(f"{record.place}: {problem}.")
     return text
 
