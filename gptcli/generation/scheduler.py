@@ -5,7 +5,7 @@ Sequences come and go between steps, each with its own options ("continuous batc
 """
 
 import time
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from functools import partial
 from typing import cast
 
@@ -21,6 +21,7 @@ from gptcli.generation.slots import SlotInput, Slots
 from gptcli.generation.speculation import Speculation
 
 PROMPT_TOKENS_PER_STEP = 128
+_SHORTEST_SHARED = 16  # tokens; a shorter prefix is not worth a copy, or a step's wait
 _FORCED_PER_STEP = 128  # of all sequences, since each token has a row of logits
 
 
@@ -139,10 +140,12 @@ class Scheduler:
         for sequence, slot in self._active.items():
             if sequence in self._prompt_scores:
                 behind[sequence] = len(self._prompt_scores[sequence])
-            elif not sequence.finish_reason:
+            elif not sequence.finish_reason and (known := self._cached(sequence, slot, behind)) is not None:
                 inputs[sequence] = SlotInput(sequence.window)
-                if (known := self.slots.cached(slot, sequence.window)) < len(sequence.window) - 1:
+                if known < len(sequence.window) - 1:
                     behind[sequence] = known
+                if sequence.cached_tokens is None:
+                    sequence.cached_tokens = known
         if behind:
             share = max(self._prompt_tokens_per_step // len({tuple(each.window) for each in behind}), 1)
             for sequence, start in behind.items():
@@ -154,6 +157,19 @@ class Scheduler:
         for sequence, guesses in self._guesses(inputs, behind).items():
             inputs[sequence] = SlotInput(sequence.window + guesses, 1 + len(guesses))
         return inputs
+
+    def _cached(self, sequence: Sequence, slot: int, prefilling: Iterable[Sequence]) -> int | None:
+        """The cached tokens of a sequence, after taking any prefix that another slot has.
+
+        None if it should wait, because one of the `prefilling` sequences is computing more of its prefix.
+        """
+        window, stem = sequence.window, sequence.window[:-1]
+        known = self.slots.share_prefix(slot, stem, _SHORTEST_SHARED)
+        if (end := known + _SHORTEST_SHARED) > len(stem):
+            return known
+        opening = window[:end]  # samples of one prompt need not wait, as a pass feeds that only once
+        waits = any(other.window[:end] == opening and other.window != window for other in prefilling)
+        return None if waits else known
 
     def _guesses(
         self, inputs: dict[Sequence, SlotInput], behind: Container[Sequence]

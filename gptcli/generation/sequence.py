@@ -108,6 +108,7 @@ class Sequence:
         self.logprobs: list[float] = []
         self.seen = set(prompt.tokens)  # for the penalty, which must not slow down as the sample grows
         self.counts: dict[int, int] = {}  # of the tokens drawn
+        self.cached_tokens: int | None = None  # of its prompt, when it was first fed
         self.passes = 0  # the forward passes that have given it tokens
         self.finish_reason: FinishReason | None = None if options.max_tokens else "length"
         self.started = self.prefilled = time.perf_counter()

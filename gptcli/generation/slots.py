@@ -45,6 +45,21 @@ class Slots:
         del self._tokens[slot][self.cached(slot, tokens) :]
         return slot
 
+    def share_prefix(self, slot: int, tokens: list[int], least: int) -> int:
+        """Copy the longest prefix of `tokens` that any slot has, if this one gains at least `least` tokens.
+
+        Returns the length that it has cached then. The native engine stores a shared page only once.
+        """
+        own = self.cached(slot, tokens)
+        if (end := own + least) > len(tokens):
+            return own
+        opening = tokens[:end]
+        if not (holders := [other for other, held in enumerate(self._tokens) if held[:end] == opening]):
+            return own
+        source = self.closest(holders, tokens)
+        self._copy(source, slot, own, tokens[: self.cached(source, tokens)])
+        return len(self._tokens[slot])
+
     def forward(self, inputs: Mapping[int, SlotInput]) -> np.ndarray:
         """One forward pass. Its logits have a row for each output, in the order of the inputs.
 
@@ -87,11 +102,14 @@ class Slots:
             slot = next(spare) if source in inputs else source
             start, length = self.cached(slot, window), self.cached(source, window[:-1])
             if start < length:
-                del self._tokens[slot][start:]
-                self.cache.copy(source, slot, length, start)
-                self._tokens[slot] = window[:length]
+                self._copy(source, slot, start, window[:length])
             inputs[slot] = SlotInput(window)
         return self.forward(inputs)
+
+    def _copy(self, source: int, slot: int, start: int, tokens: list[int]) -> None:
+        del self._tokens[slot][start:]  # still true if the copy is interrupted
+        self.cache.copy(source, slot, len(tokens), start)
+        self._tokens[slot] = tokens
 
     def _run(
         self, forward: Callable[[Cache, list[Feed]], np.ndarray], inputs: Mapping[int, SlotInput]

@@ -8,6 +8,7 @@ def move_to_huge_pages(mapped: np.ndarray) -> None: ...
 class Cache:
     slots: int
     capacity: int
+    pages_in_use: int
     def copy(self, source: int, target: int, length: int, start: int = 0) -> None: ...
 
 class Future:

@@ -95,7 +95,13 @@ class Reply(ABC):
             for each in self.sequences[:: self._body.n]
         )
         completion = sum(written)
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        cached = sum(each.cached_tokens or 0 for each in self.sequences[:: self._body.n])
+        return {
+            "prompt_tokens": prompt,
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+        }
 
 
 class CompletionReply(Reply):

@@ -147,7 +147,7 @@ class ResponseReply(ChatReply):
         counts = self._usage()
         usage = {
             "input_tokens": counts["prompt_tokens"],
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "input_tokens_details": counts["prompt_tokens_details"] | {"cache_write_tokens": 0},
             "output_tokens": counts["completion_tokens"],
             "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
             "total_tokens": counts["total_tokens"],

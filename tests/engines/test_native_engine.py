@@ -227,3 +227,31 @@ def test_the_8_bit_cache_matches_torch_beyond_its_first_page(changes, kernels):
     found = torch.from_numpy(all_logits(NativeEngine(checkpoint, 2, kernels), tokens))
     errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors[256:].median() < min(0.05, 1.5 * errors[:256].median())
+
+
+@pytest.mark.parametrize("kind", [None, "int8"])
+def test_slots_that_share_pages_give_the_bits_of_separate_ones(kind):
+    """Slots copy each other and go back at random, so that each writes into pages that others still read."""
+    engine = NativeEngine(stored_as(kind, tiny_checkpoint(context=700, layers=1)), 2)
+    rng, cache, held = random.Random(0), engine.new_cache(4, 700), [[] for _ in range(4)]
+    for turn in range(80):
+        source, slot = rng.sample(range(4), 2)
+        length = rng.choice([rng.randint(0, len(held[source])), min(len(held[source]), 512)])
+        start = rng.randint(0, len(os.path.commonprefix([held[source][:length], held[slot]])))  # noqa: RUF071
+        cache.copy(source, slot, length, start)
+        held[slot] = held[source][:length]
+        for each in (source, slot):
+            start = min(max(len(held[each]) - rng.choice([0, 0, 3, 200]), 0), 699)
+            held[each][start:] = some_tokens(min(rng.choice([1, 40, 300]), 700 - start), seed=turn)
+            found = engine.forward(cache, [Feed(each, start, held[each][start:])])
+            assert np.array_equal(found[0], all_logits(engine, held[each])[-1])
+
+
+def test_a_copied_prefix_is_stored_once():
+    engine = NativeEngine(tiny_checkpoint(context=700), 1)
+    cache = engine.new_cache(8, 700)
+    engine.forward(cache, [Feed(0, 0, some_tokens(600))])
+    for slot in range(1, 8):
+        cache.copy(0, slot, 600)
+    engine.forward(cache, [Feed(slot, 600, [slot]) for slot in range(8)])
+    assert cache.pages_in_use == 2 + 8  # two whole pages for all, and each slot's last

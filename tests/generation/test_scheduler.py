@@ -128,3 +128,25 @@ def test_a_prompt_may_be_spelled_again_in_several_tokens(respell, tokens, text):
     prompt = Prompt(">ab", [ord(">")], frozenset(), b"ab", respell)
     *_, sample = model._loaded.decoder.run([prompt], SamplingConfig(temperature=0, max_tokens=len(text)))
     assert (sample.token_ids, sample.text) == (tokens, text)
+
+
+@pytest.mark.parametrize(("slots", "per_step"), [(1, 1000), (4, 1000), (4, 7)])
+def test_a_prefix_that_prompts_share_is_computed_once(slots, per_step, placement):
+    model = loaded(tiny_checkpoint(context=128), **placement)
+    texts = [f"{'Say what this row is about. ' * 3}{row}" for row in ("abc", "de", "fghi", "j", "klm", "no")]
+    options, shared = {"max_tokens": 4, "temperature": 0}, len(texts[0]) - 3
+
+    def run(texts):
+        scheduler = Scheduler(Slots(model._loaded.engine, slots, 128), model._loaded.checkpoint, per_step)
+        sequences = [sequence_of(model, text, **options) for text in texts]
+        for first in range(0, len(sequences), slots):
+            finish(scheduler, *sequences[first : first + slots])
+        return sequences
+
+    alone = [run([text])[0].token_ids for text in texts]
+    fed = feeds_of(model)
+    together = run(texts)
+    assert [sequence.token_ids for sequence in together] == alone
+    assert together[0].cached_tokens == 0
+    assert all(shared - 16 < sequence.cached_tokens <= shared for sequence in together[1:])
+    assert sum(len(feed.tokens) for feed in fed) < shared + len(texts) * 8 + 3 * 16

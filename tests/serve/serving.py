@@ -118,3 +118,8 @@ class Gate:
             return forward(cache, feeds)
 
         model._loaded.engine.forward = gated
+
+
+def uncached(usage):
+    """The token counts, but for those that depend on earlier requests."""
+    return usage.model_dump(exclude={"prompt_tokens_details", "input_tokens_details"})

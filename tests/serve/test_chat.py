@@ -12,7 +12,7 @@ from gptcli.tokenizer.chat import DEFAULT_TEMPLATE
 from gptcli.tokenizer.learning import learn_alphabet
 from tests.rigged import loaded, reciting, saved
 from tests.serve.scripted import NO_TOOLS, QUESTION, published, scripted
-from tests.serve.serving import refusal, serving
+from tests.serve.serving import refusal, serving, uncached
 from tests.support import tiny_checkpoint
 from tests.training.tiny_runs import train
 
@@ -57,7 +57,7 @@ def test_streamed_equals_whole(served):
     entries = [entry.to_dict() for part in parts for entry in part.logprobs.content]
     assert entries == choice.logprobs.to_dict()["content"]
     assert {len(entry["top_logprobs"]) for entry in entries} == {3}
-    assert (parts[-1].finish_reason, last.usage) == (choice.finish_reason, whole.usage)
+    assert parts[-1].finish_reason == choice.finish_reason and uncached(last.usage) == uncached(whole.usage)
 
 
 def test_a_configured_system_message_is_a_default_for_chats_alone(served):

@@ -5,7 +5,7 @@ import pytest
 
 from gptcli.tokenizer.learning import byte_tokenizer
 from tests.rigged import next_logprobs, reciting
-from tests.serve.serving import refusal, serving
+from tests.serve.serving import refusal, serving, uncached
 from tests.support import tiny_checkpoint
 from tests.tokenizer.superwords import superwords
 
@@ -33,7 +33,7 @@ def test_streamed_equals_whole(served, more):
     create = served.client().completions.create
     whole = create(**request)
     *chunks, last = create(**request, stream=True, stream_options={"include_usage": True})
-    assert (last.choices, last.usage) == ([], whole.usage)
+    assert last.choices == [] and uncached(last.usage) == uncached(whole.usage)
     assert len({chunk.id for chunk in chunks}) == 1 and all(chunk.usage is None for chunk in chunks)
     for choice in whole.choices:
         parts = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
@@ -242,3 +242,10 @@ def test_a_model_of_lines_is_healed_as_generate_heals_it():
         choices = served.complete(prompt="The miller", n=24, seed=0, max_tokens=2, logprobs=1)["choices"]
         samples = served.model.generate("The miller", num_samples=24, seed=0, max_tokens=2)
     assert [choice["text"] for choice in choices] == [sample.text for sample in samples]
+
+
+def test_usage_says_how_much_of_a_prompt_was_cached(served):
+    def cached(prompt):
+        return served.complete(prompt=prompt, max_tokens=1)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached([201] * 20 + ending) for ending in ([1, 2], [3, 4], [3, 4])] == [0, 20, 21]

@@ -6,7 +6,7 @@ import pytest
 from gptcli.errors import RunError
 from gptcli.tokenizer.chat import DEFAULT_TEMPLATE
 from tests.serve.scripted import CHAT, CITY, QUESTION, TOOLS, scripted, tagged
-from tests.serve.serving import refusal
+from tests.serve.serving import refusal, uncached
 
 openai = pytest.importorskip("openai")
 
@@ -40,7 +40,7 @@ def without_ids(response):
     items = [
         {k: v for k, v in item.to_dict().items() if k not in ("id", "call_id")} for item in response.output
     ]
-    return items, response.status, response.usage
+    return items, response.status, uncached(response.usage)
 
 
 def test_a_response_is_the_chat_that_it_stands_for(served):

@@ -169,7 +169,7 @@ private:
     void attend_floats(const Cache& cache, Index layer, const Run& run, const PageSlice& slice,
                        const Partial& partial, const Scratch& scratch) const {
         const Index dim = arch_.head_dim, stride = slice.stride(), value_tiles = ceil_div(dim, kTile);
-        const FloatPage page = cache.float_page({run.tokens[0].slot, layer, run.head});
+        const FloatPage page = cache.float_page({run.tokens[0].slot, layer, run.head}, slice.page);
         const float* keys = page.keys + slice.skipped / kTile * cache.key_tile_stride();
         const float* values = page.values + slice.skipped * kTile;
         prefetch_tiles(keys, cache.key_tile_stride(), std::min<Index>(4, stride / kTile), 128);

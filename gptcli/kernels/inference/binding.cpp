@@ -103,6 +103,7 @@ NB_MODULE(_inference, module) {
     nb::class_<Cache>(module, "Cache")
         .def_ro("slots", &Cache::slots)
         .def_ro("capacity", &Cache::capacity)
+        .def_prop_ro("pages_in_use", &Cache::pages_in_use)
         .def("copy", &Cache::copy, "source"_a, "target"_a, "length"_a, "start"_a = 0);
 
     nb::class_<BoundFuture>(module, "Future").def(nb::init<Index, Index, Arrays>());

@@ -1,14 +1,17 @@
 // The KV cache: the keys and values of earlier tokens, stored as the matrices that attention multiplies by.
 //
-// A float32 cache has one page for each head. An 8-bit cache has pages of kPage positions. Its values are
-// rounded as they come, with a scale for each position. Its keys need a scale for each channel, so they are
-// rounded when their page is full, and only tokens in later pages read them so. The 16-bit keys stay for
-// the page's own tokens, to which a caller may go back.
+// It has pages of kPage positions, which slots with the same prefix share until one writes there (Kwon et
+// al., "PagedAttention", 2023). An 8-bit cache's values are rounded as they come, with a scale for each
+// position. Its keys need a scale for each channel, so they are rounded when their page is full, and only
+// tokens in later pages read them so. The 16-bit keys stay for the page's own tokens, to which a caller may
+// go back.
 #pragma once
 
 #include <cstdlib>
 #include <cstring>
 #include <memory>
+#include <numeric>
+#include <vector>
 
 #include "huge_pages.h"
 #include "weights.h"
@@ -56,7 +59,7 @@ public:
         if (double(slots) * layers * kv_heads * (double(capacity) + kPage) * (head_dim + 16.0) > 0x1p56) {
             throw std::bad_alloc();
         }
-        page_length_ = round_up(quantized ? std::min(capacity, kPage) : capacity, kTile);
+        page_length_ = round_up(std::min(capacity, kPage), kTile);
         pages_ = ceil_div(capacity, page_length_);
         if (quantized) {
             value_tile_stride_ = page_length_ * kTile;
@@ -72,9 +75,11 @@ public:
         if (!memory_) throw std::bad_alloc();
         first_page_ = static_cast<std::byte*>(memory_.get()) +
                       -reinterpret_cast<std::uintptr_t>(memory_.get()) % kCacheLine;
-        // An 8-bit cache fills from the front of a slot. A large float32 one that stays empty would waste
-        // huge pages.
-        if (quantized || bytes <= 128 << 20) ask_for_huge_pages(first_page_, bytes);
+        // Huge pages would round up the memory of every slot, which matters where there are many.
+        if (slots <= 8 || bytes <= 128 << 20) ask_for_huge_pages(first_page_, bytes);
+        page_table_.resize(slots * pages_);
+        std::iota(page_table_.begin(), page_table_.end(), 0);
+        users_.assign(slots * pages_, 1);
     }
 
     const Index slots, capacity, layers, kv_heads, head_dim;
@@ -84,20 +89,18 @@ public:
     Index key_tile_stride() const { return round_up(head_dim, 2) * kTile; }
     Index value_tile_stride() const { return value_tile_stride_; }
 
-    FloatPage float_page(const CachedHead& head) const {
-        std::byte* memory = page_start(head, 0);
-        return {take<float>(memory, key_count()), take<float>(memory, value_count())};
-    }
+    Index pages_in_use() const { return std::ssize(users_) - std::ssize(unused_); }
 
-    BytePage byte_page(const CachedHead& head, Index page) const {
-        std::byte* memory = page_start(head, page);
-        const Index channels = round_up(head_dim, kTile);
-        return {take<std::int16_t>(memory, key_count()),
-                take<float>(memory, page_length_),
-                {take<std::int8_t>(memory, key_count()), take<float>(memory, channels),
-                 take<float>(memory, channels)},
-                take<float>(memory, page_length_),
-                take<std::int8_t>(memory, value_count())};
+    FloatPage float_page(const CachedHead& head, Index page) const { return floats_at(start_of(head, page)); }
+    BytePage byte_page(const CachedHead& head, Index page) const { return bytes_at(start_of(head, page)); }
+
+    // Gives a slot pages of its own from `start` to `end`, so that it may store those positions.
+    void unshare(Index slot, Index start, Index end) {
+        for (Index page = start / page_length_; page * page_length_ < end; page++) {
+            const Index shared = page_table_[slot * pages_ + page];
+            if (users_[shared] > 1)
+                copy_page(shared, take_unused(slot, page), 0, std::max<Index>(start - page * page_length_, 0));
+        }
     }
 
     // Stores a position's key and value. `scratch` has room for a key, in whole tiles. Threads may store
@@ -106,7 +109,7 @@ public:
                const float* value, std::int16_t* scratch) {
         const Index at = position % page_length_, key_tile = at / kTile * key_tile_stride();
         if (!quantized) {
-            const FloatPage page = float_page(head);
+            const FloatPage page = float_page(head, position / page_length_);
             for (Index d = 0; d < head_dim; d++) page.keys[key_tile + d * kTile + at % kTile] = key[d];
             for (Index d = 0; d < head_dim; d += kTile) {
                 std::copy_n(value + d, std::min(kTile, head_dim - d),
@@ -135,36 +138,70 @@ public:
                     start <= length && length <= capacity,
                 "the copy reaches outside the cache");
         if (source == target) return;
-        for (Index layer = 0; layer < layers; layer++) {
-            for (Index head = 0; head < kv_heads; head++) {
-                if (!quantized) {
-                    copy_positions(float_page({source, layer, head}), float_page({target, layer, head}),
-                                   start, length);
-                    continue;
-                }
-                for (Index page = start / page_length_; page * page_length_ < length; page++) {
-                    const BytePage from = byte_page({source, layer, head}, page);
-                    const BytePage to = byte_page({target, layer, head}, page);
-                    const Index first = std::max<Index>(start - page * page_length_, 0);
-                    const Index end = std::min(length - page * page_length_, page_length_);
-                    copy_positions(from, to, first, end);
-                    std::copy(from.key_scales + first, from.key_scales + end, to.key_scales + first);
-                    std::copy(from.value_scales + first, from.value_scales + end, to.value_scales + first);
-                    if (end < kPage) continue;
-                    std::copy_n(from.rounded_keys.codes, key_count(), to.rounded_keys.codes);
-                    std::copy_n(from.rounded_keys.scales, head_dim, to.rounded_keys.scales);
-                    std::copy_n(from.rounded_keys.centers, head_dim, to.rounded_keys.centers);
-                }
-            }
+        for (Index page = start / page_length_; page * page_length_ < length; page++) {
+            const Index from = page_table_[source * pages_ + page], to = page_table_[target * pages_ + page];
+            const Index first = std::max<Index>(start - page * page_length_, 0);
+            const Index end = length - page * page_length_;
+            if (end >= page_length_) point(target, page, from);
+            else if (users_[to] > 1) copy_page(from, take_unused(target, page), 0, end);
+            else copy_page(from, to, first, end);
         }
     }
 
 private:
     Index key_count() const { return page_length_ / kTile * key_tile_stride(); }
     Index value_count() const { return ceil_div(head_dim, kTile) * value_tile_stride_; }
-    std::byte* page_start(const CachedHead& head, Index page) const {
-        return first_page_ +
-               (((head.slot * pages_ + page) * layers + head.layer) * kv_heads + head.head) * page_bytes_;
+
+    // A stored page holds every head of every layer.
+    std::byte* start_of(Index stored, Index head) const {
+        return first_page_ + (stored * layers * kv_heads + head) * page_bytes_;
+    }
+    std::byte* start_of(const CachedHead& head, Index page) const {
+        return start_of(page_table_[head.slot * pages_ + page], head.layer * kv_heads + head.head);
+    }
+
+    FloatPage floats_at(std::byte* memory) const {
+        return {take<float>(memory, key_count()), take<float>(memory, value_count())};
+    }
+    BytePage bytes_at(std::byte* memory) const {
+        const Index channels = round_up(head_dim, kTile);
+        return {take<std::int16_t>(memory, key_count()),
+                take<float>(memory, page_length_),
+                {take<std::int8_t>(memory, key_count()), take<float>(memory, channels),
+                 take<float>(memory, channels)},
+                take<float>(memory, page_length_),
+                take<std::int8_t>(memory, value_count())};
+    }
+
+    // Makes a slot's page this stored one.
+    void point(Index slot, Index page, Index stored) {
+        Index& entry = page_table_[slot * pages_ + page];
+        users_[stored]++;
+        if (--users_[entry] == 0) unused_.push_back(entry);
+        entry = stored;
+    }
+
+    // While any page is shared, another is unused.
+    Index take_unused(Index slot, Index page) {
+        const Index stored = unused_.back();
+        unused_.pop_back();
+        point(slot, page, stored);
+        return stored;
+    }
+
+    // Copies some positions of a page that is not full, and so has no rounded keys yet.
+    void copy_page(Index source, Index target, Index start, Index end) const {
+        for (Index head = 0; head < layers * kv_heads; head++) {
+            std::byte *const from = start_of(source, head), *const to = start_of(target, head);
+            if (!quantized) {
+                copy_positions(floats_at(from), floats_at(to), start, end);
+                continue;
+            }
+            const BytePage old = bytes_at(from), copied = bytes_at(to);
+            copy_positions(old, copied, start, end);
+            std::copy(old.key_scales + start, old.key_scales + end, copied.key_scales + start);
+            std::copy(old.value_scales + start, old.value_scales + end, copied.value_scales + start);
+        }
     }
 
     template <typename Page>
@@ -182,6 +219,9 @@ private:
     std::unique_ptr<void, void (*)(void*)> memory_{nullptr, std::free};
     std::byte* first_page_;
     Index page_length_, pages_, page_bytes_, value_tile_stride_;
+    std::vector<Index> page_table_;  // (slots, pages): the stored page that each reads
+    std::vector<Index> users_;       // for each stored page, the slots that read it
+    std::vector<Index> unused_;      // the stored pages that none reads
 };
 
 }  // namespace gptcli

@@ -13,7 +13,7 @@ using Half = std::uint16_t;  // the bits of a float16
 constexpr Index kTile = 16;              // rows of a matrix that are stored interleaved, to be read together
 constexpr Index kGroup = 32;             // numbers in a row that share a scale
 constexpr Index kTileBytes = 4 * kTile;  // the bytes of a group of a tile, for each bit of its codes
-constexpr Index kPage = 256;             // positions of an 8-bit cache that are rounded, and read, together
+constexpr Index kPage = 256;             // positions of the cache that are read, shared and rounded together
 
 // The destination of a product: data[token * stride + row] = sum + bias[row] + shifts[token].
 struct Output {

@@ -50,6 +50,9 @@ public:
         std::vector<FedToken> tokens = checked_tokens(cache, feeds);
         const Index wanted = std::ranges::count_if(tokens, &FedToken::wanted);
         require(std::ssize(out) == wanted * arch_.width, "the result has the wrong size");
+        for (const Feed& feed : feeds) {
+            if (!feed.tokens.empty()) cache.unshare(feed.slot, feed.start, feed.start + std::ssize(feed.tokens));
+        }
         float* next = out.data();
         for (Index first = 0; first < std::ssize(tokens); first += kTokensPerPass) {
             const Index count = std::min(kTokensPerPass, std::ssize(tokens) - first);
