@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 from gptcli.errors import GptcliError, InputError, RunError
 
 if TYPE_CHECKING:
+    from gptcli.api.classifying import Prediction
     from gptcli.api.model import Model, load
     from gptcli.api.training import train
     from gptcli.evaluation.answers import AnswerScore
+    from gptcli.evaluation.class_scores import ClassifierScore
     from gptcli.evaluation.comparison import Comparison
     from gptcli.evaluation.tasks import ChoiceScore, LastWordScore
     from gptcli.evaluation.text import TextScore
@@ -22,6 +24,7 @@ __version__ = "0.2.0"
 __all__ = [
     "AnswerScore",
     "ChoiceScore",
+    "ClassifierScore",
     "Comparison",
     "Evaluated",
     "GptcliError",
@@ -29,6 +32,7 @@ __all__ = [
     "Interrupted",
     "LastWordScore",
     "Model",
+    "Prediction",
     "RunError",
     "Sample",
     "Sampled",
@@ -42,9 +46,11 @@ __all__ = [
 
 # Names are imported on first use, so that `gptcli --help` does not wait for torch.
 _HOMES = {
+    "api.classifying": ("Prediction",),
     "api.model": ("Model", "load"),
     "api.training": ("train",),
     "evaluation.answers": ("AnswerScore",),
+    "evaluation.class_scores": ("ClassifierScore",),
     "evaluation.comparison": ("Comparison",),
     "evaluation.tasks": ("ChoiceScore", "LastWordScore"),
     "evaluation.text": ("TextScore",),

@@ -50,6 +50,8 @@ class LoadedModel:
 
     @cached_property
     def defaults(self) -> ModelDefaults:
+        """The model's own sampling settings. All generation asks for them first, so a classifier ends here."""
+        self.checkpoint.check_language_model()
         return ModelDefaults(self.checkpoint)
 
     def module(self) -> "Transformer":
@@ -113,6 +115,7 @@ def _open_draft(target: Checkpoint, beside: Engine, device: str, threads: int, n
         draft = load_model(name)
     except InputError as error:
         raise InputError(f"--draft takes none, lookup, heads or a model. {error}") from error
+    draft.check_language_model()
     if draft.tokenizer.pieces != target.tokenizer.pieces:
         raise InputError(
             f"{name} has another vocabulary than {target.source}, so it cannot draft for it. "

@@ -1,24 +1,32 @@
 """`gptcli.load`, and the model that it returns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from gptcli.api.loaded import LoadedModel
 from gptcli.config.loading import Data, StrPath, arguments, load_config, load_section
-from gptcli.config.schema import ControlTokens, DataConfig, SamplingConfig, ScoringConfig, WithModel
+from gptcli.config.schema import (
+    ClassifyingConfig,
+    ControlTokens,
+    DataConfig,
+    SamplingConfig,
+    ScoringConfig,
+    WithModel,
+)
 from gptcli.errors import InputError
 from gptcli.generation.decoding import Piece
 from gptcli.generation.prompts import text_prompt
 from gptcli.generation.sequence import Sample
 
 if TYPE_CHECKING:  # what a plain sample does not need is imported on first use, since it would delay that
+    from gptcli.api.classifying import Prediction
     from gptcli.api.evaluating import Score
     from gptcli.model.transformer import Transformer
 
 
 class Model:
-    """A loaded model. Keyword options are the keys of the config's `generate` and `eval` sections."""
+    """A loaded model. Keyword options are the keys of the config's section for each command."""
 
     def __init__(self, options: WithModel) -> None:
         self._loaded = LoadedModel(options)
@@ -55,6 +63,18 @@ class Model:
             raise InputError("stream() writes one sample. For several, use generate().")
         encoded = text_prompt(prompt, self._loaded.checkpoint, sampling, _validated(control_tokens))
         return self._pieces(_current(self).decode([encoded], sampling))
+
+    def classify(
+        self, texts: str | Mapping[str, Any] | Iterable[str | Mapping[str, Any]], **options: Any
+    ) -> "list[Prediction]":
+        """A prediction for each text, or for each dict of columns. A language model needs `choice`."""
+        from gptcli.api.classifying import MEMORY_ADVICE, Labeller
+
+        labeller = Labeller(_current(self), load_section(ClassifyingConfig, "classify", options))
+        items = [texts] if isinstance(texts, str | Mapping) else texts
+        rows = [labeller.encode(item, f"texts[{index}]") for index, item in enumerate(items)]
+        with self._loaded.computing(MEMORY_ADVICE):
+            return labeller.predict(rows)
 
     def evaluate(
         self,

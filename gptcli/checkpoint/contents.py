@@ -12,6 +12,7 @@ from gptcli.model.architecture import Architecture
 from gptcli.model.edits import find_edit
 from gptcli.model.mixers.spec import TensorSpec, tensor_specs
 from gptcli.model.shapes import BITS, MOST_HEADS, Quantization, future_tensors, model_tensors
+from gptcli.shell import quoted
 from gptcli.tokenizer.base import Tokenizer
 
 if TYPE_CHECKING:
@@ -87,6 +88,14 @@ class Checkpoint:
             raise InputError(
                 f"{self.source} is quantised, so {source} cannot be merged into it. "
                 "Name the model that it came from, and add --quantize."
+            )
+
+    def check_language_model(self) -> None:
+        """Refuse a classifier, for work that needs the next token's logits."""
+        if self.classes:
+            raise InputError(
+                f"{self.source} is a classifier, so it gives labels and predicts no text. "
+                f"Use: gptcli classify TEXT -m {quoted(self.source)}"
             )
 
     def check(self) -> None:

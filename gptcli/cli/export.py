@@ -59,12 +59,14 @@ def export(
 
     from gptcli import runtime
     from gptcli.checkpoint.locating import load_model, name_or_newest
-    from gptcli.export import huggingface, own_format, peft
+    from gptcli.export import checks, huggingface, own_format, peft
 
     runtime.pick_device(settings.device)
-    command = f"gptcli generate -m {quoted(out)}"
     with runtime.torch_threads(settings.threads or runtime.default_threads()):
         checkpoint = load_model(name_or_newest(settings.model or settings.adapter), settings.adapter)
+        command = f"gptcli {'classify TEXT' if checkpoint.classes else 'generate'} -m {quoted(out)}"
+        if kind not in ("hf", "gptcli"):
+            checks.check_no_classifier(checkpoint, f"--format {kind}")
         if kind == "gptcli":
             own_format.export_checkpoint(checkpoint, out, dtype, quantize, calibration)
         elif kind == "peft":

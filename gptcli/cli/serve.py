@@ -72,7 +72,10 @@ def serve(
                 terminal.result_json({"url": url, "host": address, "port": port, "model": service.name})
             else:
                 terminal.result(f"Serving {service.name} at {url}")
-                terminal.note(f"The playground is there, and the API at {url}/v1. Ctrl-C ends it.")
+                where = f"The playground is there, and the API at {url}/v1"
+                if loaded.checkpoint.classes:
+                    where = f"It is a classifier, so POST texts to {url}/v1/classify"
+                terminal.note(f"{where}. Ctrl-C ends it.")
 
         # Other commands put off collecting garbage. A server collects often, but only what is new.
         gc.freeze()

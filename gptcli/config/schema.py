@@ -283,6 +283,19 @@ class EvalConfig(ScoringConfig, WithModel):
     min_accuracy: Share | None = key(None, "Gate: exit with 3 if the accuracy is below this.")
 
 
+class ClassifyingConfig(Section):
+    template: Text | None = key(None, "Makes a row's text from its `{column}`s. Unset: the classifier's own.")
+    choice: Texts = key([], "The labels for a language model to choose among.")
+    chat: bool | None = key(None, "With `choice`: use the chat template. Unset: if the model has one.")
+    system: Text | None = key(None, "With `choice`: the system message of the chat.")
+    batch_size: Count | None = key(None, "Rows at once.")
+
+
+class ClassifyConfig(ClassifyingConfig, WithModel):
+    rows: Location | None = key(None, "A table to label, or a file with one text a line.")
+    out: Location | None = key(None, "A table to write: the rows, with `predicted` and `confidence`.")
+
+
 class Config(Section):
     data: DataConfig = Field(default_factory=lambda: DataConfig.model_construct())
     tokenizer: TokenizerConfig = Field(default_factory=lambda: TokenizerConfig.model_construct())
@@ -290,6 +303,7 @@ class Config(Section):
     train: TrainConfig = Field(default_factory=lambda: TrainConfig.model_construct())
     generate: GenerateConfig = Field(default_factory=lambda: GenerateConfig.model_construct())
     eval: EvalConfig = Field(default_factory=lambda: EvalConfig.model_construct())
+    classify: ClassifyConfig = Field(default_factory=lambda: ClassifyConfig.model_construct())
 
     def flat(self, *, only_set: bool = False) -> dict[str, Any]:
         """The settings by dotted key: {"train.lr": 0.004, ...}"""

@@ -21,6 +21,12 @@ def refusal(checkpoint: Checkpoint, reason: str, formats: str = "hf or gptcli") 
     return InputError(f"Cannot export {checkpoint.source}: {reason}. Use --format {formats}.")
 
 
+def check_no_classifier(checkpoint: Checkpoint, program: str) -> None:
+    if checkpoint.classes:
+        reason = f"it is a classifier, which `gptcli classify` runs, and {program} would lose its head"
+        raise refusal(checkpoint, reason)
+
+
 def check_exportable(checkpoint: Checkpoint, program: str) -> None:
     if checkpoint.quantization is not None:
         raise InputError(

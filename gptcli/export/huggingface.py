@@ -8,10 +8,11 @@ from torch import Tensor
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.format import save_tensors
-from gptcli.checkpoint.huggingface import files
+from gptcli.checkpoint.huggingface import classifier, files
 from gptcli.checkpoint.huggingface.config import DOCUMENTS, config_from_architecture
 from gptcli.checkpoint.huggingface.generation import generation_config
-from gptcli.checkpoint.huggingface.tensors import to_transformers
+from gptcli.checkpoint.huggingface.tensors import HEAD, to_transformers
+from gptcli.data.classes import Classes
 from gptcli.export.checks import DTYPES, check_exportable, converted, refusal
 from gptcli.export.destination import exporting
 from gptcli.export.vocabulary import as_hub_tokenizer, stop_ids
@@ -50,6 +51,27 @@ print(tokenizer.decode(ids[0], skip_special_tokens=True))
 Prompt and sample together should fit in the context. The model may repeat passages of the text it
 learned from, and what it writes need not be true.
 """
+_CLASSIFIER_CARD = """\
+---
+library_name: transformers
+pipeline_tag: text-classification
+tags:
+- gptcli
+---
+
+# {name}
+
+A text classifier with {count:,} labels, exported by gptcli. transformers loads it as `{model_class}`.
+
+```python
+from transformers import pipeline
+
+classify = pipeline("text-classification", {name!r}, truncation=True)
+print(classify({template!r}))
+```
+
+Put a row's columns in the places in braces. The model reads the first {window:,} tokens of a text.
+"""
 _CHAT_INPUTS = """\
 tokenizer.apply_chat_template(
     {messages},
@@ -68,9 +90,34 @@ def export_huggingface(checkpoint: Checkpoint, out: Path, dtype: str = "f32") ->
     config["torch_dtype"] = str(DTYPES[dtype]).removeprefix("torch.")
     if checkpoint.documents == "line":
         config[DOCUMENTS] = "line"
+    if checkpoint.classes:
+        tensors.pop(HEAD, None)
+        tensors |= converted({classifier.HEAD: checkpoint.classifier["weight"]}, dtype)
+        _export_classifier(checkpoint, checkpoint.classes, out, config, tensors)
+        return
     card = _model_card(checkpoint, out.name, config["architectures"][0], dtype)
     texts = {files.CONFIG: _json(config), "README.md": card}
     texts |= tokenizer_files(checkpoint) | generation_files(checkpoint)
+    write_folder(out, texts, files.WEIGHTS, tensors)
+
+
+def _export_classifier(
+    checkpoint: Checkpoint, classes: Classes, out: Path, config: dict[str, Any], tensors: dict[str, Tensor]
+) -> None:
+    # transformers reads the last token that is not padding, so a batch needs a pad token.
+    tokenizer = as_hub_tokenizer(checkpoint.tokenizer)
+    pad = next((token for token in (tokenizer.pad_id, tokenizer.end_id) if token is not None), None)
+    config |= classifier.classifier_config(classes, config["architectures"][0]) | {"pad_token_id": pad}
+    settings = {
+        "pad_token": None if pad is None else tokenizer.control_names[pad],
+        "padding_side": "right",
+        "model_max_length": classes.window,
+        "split_special_tokens": True,  # a text that spells a control token is plain text, as in training
+    }
+    card = _CLASSIFIER_CARD.format(
+        name=out.name, model_class=config["architectures"][0], count=len(classes.labels), **vars(classes)
+    )
+    texts = {files.CONFIG: _json(config), "README.md": card} | tokenizer_files(checkpoint, **settings)
     write_folder(out, texts, files.WEIGHTS, tensors)
 
 
@@ -84,7 +131,7 @@ def write_folder(
             (partial / name).write_text(text, encoding="utf-8", newline="\n")
 
 
-def tokenizer_files(checkpoint: Checkpoint) -> dict[str, str]:
+def tokenizer_files(checkpoint: Checkpoint, **changes: Any) -> dict[str, str]:
     tokenizer = as_hub_tokenizer(checkpoint.tokenizer)
     settings = tokenizer.roles | {
         # A model's own class, such as Qwen2Tokenizer, would replace the split in tokenizer.json by its own.
@@ -93,7 +140,7 @@ def tokenizer_files(checkpoint: Checkpoint) -> dict[str, str]:
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
-    return {files.TOKENIZER: tokenizer.definition, files.TOKENIZER_CONFIG: _json(settings)}
+    return {files.TOKENIZER: tokenizer.definition, files.TOKENIZER_CONFIG: _json(settings | changes)}
 
 
 def generation_files(checkpoint: Checkpoint) -> dict[str, str]:

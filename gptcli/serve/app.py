@@ -6,6 +6,7 @@ from starlette.exceptions import HTTPException
 from gptcli.errors import RunError
 from gptcli.serve import playground
 from gptcli.serve.bodies import ChatBody, CompletionBody, read_body
+from gptcli.serve.classifying import ClassifyRoute
 from gptcli.serve.delivery import Delivery
 from gptcli.serve.errors import ApiError, json_response
 from gptcli.serve.fields import Body
@@ -27,11 +28,13 @@ def create_app(service: Service, *, local_name: str | None, api_key: str | None)
         @app.post(path)
         async def generate(request: Request) -> Response:
             body = await read_body(request, schema)
+            service.check_generates()
             return Delivery(service.worker, await service.worker.in_thread(reply, service, body))
 
     add_api("/v1/completions", CompletionBody, CompletionReply)
     add_api("/v1/chat/completions", ChatBody, ChatReply)
     add_api("/v1/responses", ResponsesBody, ResponseReply)
+    app.add_api_route("/v1/classify", ClassifyRoute(service).answer, methods=["POST"])
 
     @app.get("/v1/models")
     async def models() -> Response:

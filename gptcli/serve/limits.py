@@ -9,6 +9,7 @@ class Limits:
     context: int = 8192  # the most tokens in a slot of the cache, whatever the model could take
     max_tokens: int = 4096  # of a completion, or of a chat that runs past the context
     choices: int = 64  # prompts times n
+    texts: int = 1024  # to classify in one request
     request_tokens: int = 65_536  # prompts and max_tokens, over all choices
     queue: int = 256  # choices that wait for a slot
     open_requests: int = 512  # also those that are still being received or sent

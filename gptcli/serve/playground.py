@@ -75,6 +75,7 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/playground/next")
     async def candidates(request: Request) -> Response:
+        service.check_generates()
         return json_response(await next_token.describe(await read_body(request, NextBody)))
 
     return router

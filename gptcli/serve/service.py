@@ -58,7 +58,8 @@ class Service:
         control_tokens: ControlTokens | None = None,
     ) -> None:
         """Set up the service. `control_tokens` applies to raw prompts only. In a message they stay text."""
-        defaults = model.defaults.under(defaults.model_copy(update={"chat": True}))
+        if not model.checkpoint.classes:
+            defaults = model.defaults.under(defaults.model_copy(update={"chat": True}))
         self.model = model
         self._control_tokens = control_tokens
         self.limits = limits
@@ -89,6 +90,11 @@ class Service:
         if name not in (None, self.name, PurePath(self.name).name):
             message = f"This server has the model {self.name!r}, not {name!r:.200}."
             raise ApiError(404, message, param="model", code="model_not_found")
+
+    def check_generates(self) -> None:
+        if self.model.checkpoint.classes:
+            message = f"{self.name} is a classifier, so it writes no text. Use POST /v1/classify."
+            raise ApiError(400, message, param="model", code="model_is_a_classifier")
 
     def for_completion(self, body: CompletionBody) -> list[Sequence]:
         options = self._options(body, len(body.prompt))

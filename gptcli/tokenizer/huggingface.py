@@ -61,7 +61,7 @@ class HubTokenizer(Tokenizer):
     def stop_ids(self) -> frozenset[int]:
         return super().stop_ids | self._stop_ids
 
-    @property
+    @cached_property
     def prompt_prefix(self) -> list[int]:
         probe = self._backend.encode(next(filter(None, self.pieces), b"").decode(errors="replace"))
         return probe.ids[: len(list(takewhile(lambda origin: origin is None, probe.sequence_ids)))]

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from gptcli.checkpoint.contents import Checkpoint
-from gptcli.checkpoint.huggingface import files, tensors
+from gptcli.checkpoint.huggingface import classifier, files, tensors
 from gptcli.checkpoint.huggingface.config import (
     DOCUMENTS,
     architecture_from_config,
@@ -15,7 +15,7 @@ from gptcli.checkpoint.huggingface.config import (
 )
 from gptcli.checkpoint.huggingface.generation import with_generation_config
 from gptcli.checkpoint.huggingface.vocabulary import read_chat_template, read_tokenizer
-from gptcli.checkpoint.weights import as_float32, entries, load_tensors
+from gptcli.checkpoint.weights import Weights, as_float32, entries, load_tensors
 from gptcli.model.architecture import Architecture
 from gptcli.storage.checksums import checksum_later
 
@@ -35,7 +35,9 @@ def load_huggingface(name_or_folder: str | Path) -> Checkpoint:
     for shard in files.shard_names(folder):
         stored |= tensors.with_full_names(entries(load_tensors(folder / shard)), arch)
         checksums.append(checksum_later(folder / shard))
-    arch = _settle_head(stored, arch)
+    head = stored.pop(tensors.full_name(classifier.HEAD, arch), None)
+    # A classifier has no head for the next token, so its embedding stands in for one.
+    arch = _settle_head(stored, arch if head is None else replace(arch, tied_head=True))
     weights = tensors.from_transformers(stored, arch, source)
     if (scale := query_scale(config, arch)) != 1:  # it fits into the weights of the queries' norm
         for name in [name for name in weights if name.endswith("q_norm.weight")]:
@@ -52,6 +54,9 @@ def load_huggingface(name_or_folder: str | Path) -> Checkpoint:
         imported=True,
         chat_template_file=template_file,
     )
+    if head is not None:
+        checkpoint.classes = classifier.read_classes(config, len(np.atleast_1d(head)), arch, source)
+        checkpoint.classifier = Weights({"weight": head})
     checkpoint.check()
     return with_generation_config(checkpoint, folder, source)
 

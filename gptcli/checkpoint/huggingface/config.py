@@ -25,7 +25,7 @@ _IRRELEVANT = (
     "architectures model_type dtype torch_dtype use_cache initializer_range pretraining_tp n_ctx n_special "
     "id2label label2id task_specific_params is_llama_config max_window_layers reorder_and_upcast_attn "
     "gradient_checkpointing return_dict do_sample max_length temperature top_k top_p tokenizer_class "
-    "cache_implementation"
+    "cache_implementation problem_type"
 )
 _IRRELEVANT_PREFIXES = ("_", "summary_", "output_", "transformers", "gptcli_")
 _IRRELEVANT_SUFFIXES = ("_token_id", "_pdrop", "_dropout", "_version")
