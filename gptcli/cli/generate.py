@@ -1,16 +1,22 @@
 """`gptcli generate`: continue prompts, or start a chat."""
 
 import sys
-from typing import Annotated, Any
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
 from gptcli.cli import options
 from gptcli.cli.options import Flags, config_flags, option, switch, valued
 from gptcli.errors import InputError
 
+if TYPE_CHECKING:
+    from gptcli.config.schema import Config
+
 
 @config_flags(
     **options.MODEL,
-    prompts=valued("FILE", "One prompt a line, JSONL with `prompt`, or conversations."),
+    prompts=valued("FILE", "One prompt a line, conversations, or a table: CSV, JSONL, Parquet."),
+    template=valued("TEXT", "Make each row's prompt: {column} stands for its value."),
+    out=valued("FILE", "Write the rows with their completions. It can be resumed."),
     temperature=valued("T", "0 takes the likeliest token. Default: the model's, or 1."),
     **options.FILTERS,
     **options.SHIFTS,
@@ -48,18 +54,28 @@ def generate(flags: Flags, prompt: options.Prompt = None) -> None:
       cat code.py | gptcli generate - -m HuggingFaceTB/SmolLM2-135M --draft lookup
       gptcli generate "Describe a ship." --chat --json-schema ship.json
       gptcli generate "Is it spam?" --chat --choice yes --choice no
+      gptcli generate --prompts rows.csv --template "Summarise: {text}" --chat --out done.csv
       gptcli generate --chat -m HuggingFaceTB/SmolLM2-135M-Instruct --temperature 0.3
     """
     if prompt is not None and flags.keys["prompts"] is not None:
         raise InputError("Give a prompt or --prompts, not both.")
     config = flags.config("generate", prompt=prompt)
     settings = config.generate
+    for name in ("template", "out"):
+        if settings.prompts is None and getattr(settings, name) is not None:
+            raise InputError(f"--{name} is for the rows of a file. Name that with --prompts.")
+    if settings.out is not None:
+        _write_table(config, flags.as_json)
+        return
 
     texts: list[Any] = []  # a file of prompts may also hold conversations
     if settings.prompts is not None:
-        from gptcli.data.prompts import read_prompts
+        from gptcli.data.prompts import PromptTable, read_prompts
 
-        texts = list[Any](read_prompts(settings.prompts, config.data))
+        if settings.template is None:
+            texts = list[Any](read_prompts(settings.prompts, config.data))
+        else:
+            texts = list[Any](PromptTable(settings.prompts, config.data, settings.template).prompts())
     elif settings.prompt is not None:
         texts = [options.prompt_text(prompt, config)]
 
@@ -81,3 +97,19 @@ def generate(flags: Flags, prompt: options.Prompt = None) -> None:
         events, texts, each = iter(found), [e.prompt for e in found if isinstance(e, Sample)], 1
     echoes = [text if settings.echo and not settings.chat and isinstance(text, str) else "" for text in texts]
     print_samples(events, echoes, each, flags.as_json)
+
+
+def _write_table(config: "Config", as_json: bool) -> None:
+    from gptcli.api.completing import complete_table
+    from gptcli.api.loaded import LoadedModel
+    from gptcli.api.tables import TableJob
+    from gptcli.cli.table_display import show_table_job
+    from gptcli.data.prompts import PromptTable
+
+    settings = config.generate
+    if settings.novel:
+        raise InputError("--novel may drop samples, but --out has a row for each. Leave out one of the two.")
+    rows = PromptTable(settings.prompts, config.data, settings.template)
+    job = TableJob(rows, settings.out)
+    loaded = LoadedModel(settings)
+    show_table_job(partial(complete_table, job, rows, loaded, loaded.defaults.under(settings)), as_json)

@@ -261,7 +261,9 @@ class SamplingConfig(Section):
 
 class GenerateConfig(SamplingConfig, WithModel):
     prompt: Text | None = key(None, "The text to continue.")
-    prompts: Location | None = key(None, "A file with one prompt a line, or JSONL with `prompt`.")
+    prompts: Location | None = key(None, "A file with one prompt a line, or a table of records.")
+    template: Text | None = key(None, "Makes each row's prompt. `{column}` stands for that column's value.")
+    out: Location | None = key(None, "A new .csv, .tsv, .jsonl or .parquet: each row with its completion.")
     echo: bool = key(True, "Print the prompt before its continuation.")
 
 

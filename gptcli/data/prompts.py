@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from gptcli.data.readers.records import Record, RecordLayout, as_text
 from gptcli.data.readers.report import Report, counts, show
 from gptcli.data.readers.sources import RECORD_FORMATS, STDIN, open_source, suffix_of
 from gptcli.data.readers.text import open_text
+from gptcli.data.tables import Table, Template
 from gptcli.data.turns import structure
 from gptcli.errors import InputError, notes
 from gptcli.tokenizer.messages import is_scored
@@ -34,24 +36,77 @@ def read_prompts(location: str, data: DataConfig) -> list[str | Example]:
     prompts: list[str | Example] = []
     for record in reader.records(parser.layout, options.prompt_field or "prompt"):
         try:
-            example = parser.document(record)
+            prompts.append(_prompt_of(record, parser))
         except LeftOut as reason:
             report.left_out[str(reason)] += 1
-            continue
-        if not isinstance(example, Example):
-            raise InputError(parser.unknown_shape(record))
-        asked = replace(example, messages=example.last_prompt, rejected=())
-        if not asked.messages:
-            report.left_out["with no prompt"] += 1
-        elif asked.templated:
-            prompts.append(asked)
-        else:
-            prompts.append("".join(turn["content"] for turn in asked.messages))
     if not prompts:
         raise InputError(f"There are no prompts in {location}.")
     for note in (*reader.report.notes(), *report.notes()):
         show(note)
     return prompts
+
+
+def _prompt_of(record: Record, parser: RecordParser) -> str | Example:
+    """The prompt of a record of a known shape. Raises `LeftOut`."""
+    example = parser.document(record)
+    if not isinstance(example, Example):
+        raise InputError(parser.unknown_shape(record))
+    asked = replace(example, messages=example.last_prompt, rejected=())
+    if not asked.messages:
+        raise LeftOut("with no prompt")
+    return asked if asked.templated else "".join(turn["content"] for turn in asked.messages)
+
+
+class PromptTable(Table):
+    """A table with a prompt in each row: a filled template, or else what `read_prompts` would read."""
+
+    def __init__(self, location: str, data: DataConfig, template: str | None) -> None:
+        self.data = data
+        self._template = None if template is None else Template(template)
+        self._parser = RecordParser(data, Report(), need_answers=False)
+        if self._template:
+            super().__init__(location, data, self._template.columns)
+        else:
+            super().__init__(location, data, self._parser.layout, data.prompt_field or "prompt")
+
+    def prompt(self, record: Record) -> str | Example:
+        """The row's prompt. Raises `InputError` if it has none."""
+        if self._template:
+            return self._template.fill(record)
+        if record.problem:
+            raise InputError(f"{record.place}: {record.problem}")
+        try:
+            prompt = _prompt_of(record, self._parser)
+        except LeftOut as reason:
+            raise InputError(f"{record.place}: this is a record {reason}.") from None
+        if isinstance(prompt, str) and not prompt.strip():
+            raise InputError(f"{record.place}: the prompt is blank.")
+        return prompt
+
+    def check(self) -> int:
+        """Also refuse a table in which no row has a prompt."""
+        count, first_error = super().check(), None
+        for prompt in self._prompts_or_errors():
+            if not isinstance(prompt, InputError):
+                return count
+            first_error = first_error or prompt
+        advice = "" if self._template else " Or make prompts of the columns: --template 'Summarise: {COLUMN}'"
+        raise InputError(f"No row has a prompt. {first_error}{advice}")
+
+    def prompts(self) -> list[str | Example]:
+        """The prompts of all the rows that have one."""
+        count = self.check()
+        found = list(self._prompts_or_errors())
+        if errors := [each for each in found if isinstance(each, InputError)]:
+            notes.warning(f"Left out {len(errors):,} of {count:,} rows. The first is {errors[0]}")
+        return [each for each in found if not isinstance(each, InputError)]
+
+    def _prompts_or_errors(self) -> Iterator[str | Example | InputError]:
+        for record in self:
+            try:
+                yield self.prompt(record)
+            except InputError as error:
+                yield error
 
 
 class Question(NamedTuple):

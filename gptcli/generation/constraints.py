@@ -85,6 +85,11 @@ class Constraint:
         return self._matcher.is_stopped()
 
     @property
+    def fits(self) -> bool:
+        """Whether the text so far fits the grammar."""
+        return self._matcher.is_accepting()
+
+    @property
     def forced(self) -> list[int]:
         """The next tokens, as far as the grammar leaves no choice."""
         if self._forced is None:

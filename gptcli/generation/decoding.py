@@ -73,7 +73,7 @@ class Decoder:
         stepper = stepper or self.stepper(options, count, capacity, spare)
         stepper.clear()  # the last answer may have been interrupted
         waiting = self.sequences([self.weigh(prompt) for prompt in prompts], options)
-        for event in self._decode(stepper, waiting, options):
+        for event in self.events(stepper, waiting, options):
             if isinstance(event, TokenDrawn) and event.text:
                 yield Piece(event.sequence.index, event.text)
             elif isinstance(event, Finished):
@@ -87,7 +87,7 @@ class Decoder:
             tell = notes.warning if options.constraints else notes.info
             tell(f"{'The sample was' if count == 1 else which} cut short by {cause}")
 
-    def _decode(
+    def events(
         self, stepper: Scheduler | Search, waiting: Iterator[Sequence], options: SamplingConfig
     ) -> Iterator[Event]:
         """The events of all the sequences.
@@ -102,7 +102,7 @@ class Decoder:
                 stepper.add(sequence)
             if outgrown and (waited > capacity or not stepper.active):  # by then they make a batch
                 longer = min(4 * capacity, self.engine.arch.context)
-                yield from self._decode(self.stepper(options, len(outgrown), longer), iter(outgrown), options)
+                yield from self.events(self.stepper(options, len(outgrown), longer), iter(outgrown), options)
                 outgrown, waited = [], 0
             if not stepper.active:
                 return
@@ -154,8 +154,9 @@ class Decoder:
         alternatives: int = 0,
         score_prompt: bool = False,
         grammar: "Grammar | None" = None,
+        start: int = 0,
     ) -> Iterator[Sequence]:
-        """`num_samples` sequences for each prompt, each with its index and its own seed.
+        """`num_samples` sequences for each prompt, each with its index, from `start`, and its own seed.
 
         A `grammar` from `compiler` takes the place of the options' constraint.
         """
@@ -167,10 +168,10 @@ class Decoder:
                 constrain_splits(each, grammar.start(), tokenizer) if each.splits else each
                 for each in prompts
             ]
-        for index in range(len(prompts) * options.num_samples):
+        for at, index in enumerate(range(start, start + len(prompts) * options.num_samples)):
             # The first sample takes the seed as it is, so any sample's seed, given back, repeats it.
             seed = derive_seed(first_seed, "sample", index) if index else first_seed
-            prompt = draw_split(prompts[index // options.num_samples], options, seed)
+            prompt = draw_split(prompts[at // options.num_samples], options, seed)
             yield Sequence(
                 index, prompt, options, seed, self.spelling, context, alternatives, score_prompt, grammar
             )
