@@ -15,7 +15,15 @@ from gptcli.generation.prompts import text_prompt
 from tests.pretend_device import DEVICE, PretendDevice
 from tests.rigged import saved, with_heads
 from tests.support import ALL_FAMILIES, tiny_checkpoint
-from tests.training.tiny_runs import chat, interrupted, make_base, records_file, text_file, train
+from tests.training.tiny_runs import (
+    chat,
+    interrupted,
+    labelled_rows,
+    make_base,
+    records_file,
+    text_file,
+    train,
+)
 
 CHATS = [chat(f"Count to {n}.", "one " * n) for n in range(1, 13)]
 PAIRS = [{"prompt": f"Count to {n}.", "chosen": "one " * n, "rejected": "no"} for n in range(1, 13)]
@@ -67,6 +75,16 @@ def test_resume(records):
     keys = {"from": "base", "lora": 2} if records else {"optimizer": "muon", "average": 0.5}
     interrupted(data=records and records_file(records), at=1, device=str(DEVICE), steps=3, **keys)
     assert gptcli.train(resume="run").steps == 3
+
+
+@pytest.mark.parametrize("lora", [None, 2])
+def test_a_classifier_is_probed_trained_and_scored(lora):
+    rows, base = labelled_rows(), saved(tiny_checkpoint(layers=5))
+    there, here = (
+        gptcli.train(rows, label="who", start_from=base, lora=lora, steps=2, device=device)
+        for device in (str(DEVICE), "cpu")
+    )
+    assert math.isclose(there.val_loss, here.val_loss, rel_tol=1e-3)
 
 
 @pytest.mark.parametrize("settings", [{}, {"lora": 2}])

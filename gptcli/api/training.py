@@ -28,6 +28,8 @@ def train(
     time: float | str | None = None,
     lr: float | None = None,
     start_from: StrPath | None = None,
+    label: str | None = None,
+    template: str | None = None,
     lora: int | None = None,
     quantize: str | None = None,
     teacher: StrPath | None = None,
@@ -58,7 +60,8 @@ def train(
     settings: dict[str, object] = {"steps": steps, "epochs": epochs, "time": time, "lr": lr}
     settings |= {"from": start_from, "lora": lora, "teacher": teacher}
     settings |= {"seed": seed, "device": device, "threads": threads, "engine": engine, "quantize": quantize}
-    given = load_config(config, arguments("data", {"path": data, "val": val}) + arguments("train", settings))
+    source = {"path": data, "val": val, "label_field": label, "template": template}
+    given = load_config(config, arguments("data", source) + arguments("train", settings))
     request = _request(given, out, resume, resume_if_exists)
     return run.run(request, ranks, Machine(), started, on_event or (lambda event: None))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from gptcli.checkpoint.adapters import Adapters
-from gptcli.checkpoint.weights import FLOAT_TYPES, entries, type_name
+from gptcli.checkpoint.weights import FLOAT_TYPES, Weights, entries, origin_of, type_name
 from gptcli.data.classes import Classes
 from gptcli.errors import InputError
 from gptcli.model.architecture import Architecture
@@ -165,3 +165,14 @@ class Checkpoint:
             for name, codes in entries(self.weights).items()
             if name.endswith(".codes") and len(codes.shape) == 4 and codes.shape[0] in BITS
         }
+
+
+def weights_for(arch: Architecture, base: Mapping[str, "Tensor"]) -> Weights:
+    """A base's weights without those that a model cut from it lacks: later blocks, and an untied head."""
+
+    def is_kept(name: str) -> bool:
+        part, index, *_ = f"{name}.".split(".")
+        return int(index) < arch.layers if part == "blocks" else not (part == "head" and arch.tied_head)
+
+    kept, origin = {name: entry for name, entry in entries(base).items() if is_kept(name)}, origin_of(base)
+    return Weights(kept, origin if len(kept) == len(base) else None)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gptcli.checkpoint.adapters import Base, has_merged
-from gptcli.checkpoint.contents import Checkpoint
+from gptcli.checkpoint.contents import Checkpoint, weights_for
 from gptcli.checkpoint.format import MANIFEST, load_checkpoint, read_manifest
 from gptcli.checkpoint.moving import likely_places
 from gptcli.checkpoint.reading import PICKLE_SUFFIXES, Damaged
@@ -143,7 +143,8 @@ def _load_own_format(name: str, onto: str | None, dependents: tuple[str, ...]) -
     adapters = replace(own.adapters, base=replace(own.adapters.base, name=base.source))
     if onto is not None:
         _check_unchanged(adapters.base, base, name)
-    return replace(own, weights=base.with_adapters(adapters, name).weights, adapters=adapters)
+    weights = weights_for(own.arch, base.with_adapters(adapters, name).weights)
+    return replace(own, weights=weights, adapters=adapters)
 
 
 def _load_hugging_face(

@@ -15,6 +15,8 @@ from gptcli.cli.options import argument, option, switch, valued
     steps=valued("N", "Budget in optimizer steps."),
     epochs=valued("N", "Budget in passes over the training data."),
     start_from=Annotated[str | None, option("MODEL", "Train a run or a pretrained model further.", "--from")],
+    label=valued("COLUMN", "With --from: train a classifier of this column of a table."),
+    template=valued("TEXT", "With --label: a row's text, from several columns: '{subject} {body}'."),
     lora=valued("RANK", "With --from: train only adapters of this rank."),
     quantize=valued("TYPE", "With --lora: int8 holds the frozen weights in 8 bits."),
     teacher=valued("MODEL", "Distil this model into a smaller one."),
@@ -57,6 +59,7 @@ def train(
       gptcli train --resume runs/bard
       gptcli train --from runs/bard --time 20m
       gptcli train chats.jsonl --from HuggingFaceTB/SmolLM2-135M --lora 8
+      gptcli train tickets.csv --from HuggingFaceTB/SmolLM2-135M --label category
       gptcli train --teacher runs/bard --out runs/small-bard
       gptcli train corpus/ -c gpt2 --nproc 8 --dry-run
     """
@@ -66,9 +69,8 @@ def train(
         raise typer.Exit(0 if dry_run else _run_other_rank())
     keys = {"from" if name == "start_from" else name: value for name, value in flags.keys.items()}
     model = {name: keys.pop(name) for name in ("family", "context")}
-    config = options.gather_config(
-        flags.config_file, flags.assignments, data={"path": data, "val": val}, model=model, train=keys
-    )
+    source = {"path": data, "val": val, "label_field": keys.pop("label"), "template": keys.pop("template")}
+    config = options.gather_config(flags.config_file, flags.assignments, data=source, model=model, train=keys)
 
     from gptcli.api import training
     from gptcli.cli.train_display import TrainDisplay, print_estimate

@@ -56,6 +56,8 @@ class TrainDisplay(Meter):
         run, plan = quoted(summary.run), self._started
         if summary.stop_reason == "signal":
             terminal.note(f"Go on with: gptcli train --resume {run}")
+        elif "val_macro_f1" in summary.figures:
+            terminal.note(f"Next: gptcli classify -m {run} --rows TABLE --out labelled.csv")
         elif plan and (plan.bare_prompts or plan.example):
             terminal.note(f"Next: gptcli generate -m {run} --temperature 0.7{' PROMPT' * plan.bare_prompts}")
         else:

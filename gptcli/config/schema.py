@@ -74,6 +74,8 @@ class DataConfig(Section):
     text_field: Text = key("text", "The field of a record, or the column, that holds the text.")
     prompt_field: Text | None = key(None, "The field or column that holds a question. Unset: by its name.")
     answer_field: Text | None = key(None, "The field or column that holds the answer to `prompt_field`.")
+    label_field: Text | None = key(None, "Train a classifier of this field or column. Needs `train.from`.")
+    template: Text | None = key(None, "With `label_field`: makes a row's text, with `{column}` places.")
     list_field: Text | None = key(None, "The key of a JSON object that holds the records, if several could.")
     control_tokens: ControlTokens | None = key(
         None,
@@ -103,7 +105,7 @@ class TokenizerConfig(Section):
 
 class ModelConfig(Section):
     family: Literal["modern", "llama", "gpt2", "classic"] | None = key(None, "The block. Unset: `modern`.")
-    layers: Count | None = key(None, "Blocks.")
+    layers: Count | None = key(None, "Blocks. A classifier keeps this many of its base's first ones.")
     mixers: Annotated[list[Text], BeforeValidator(_comma_list)] | None = key(
         None, "Names from `gptcli/model/mixers/`, repeated over the blocks. Unset: `attention`."
     )

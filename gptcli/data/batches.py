@@ -78,8 +78,38 @@ class PairBatch(Batch):
         return super().split(max(size - size % 2, 2), room)
 
 
+@dataclass(frozen=True)
+class LabelBatch(Batch):
+    """Texts to classify. A row's target is its class, at every place that is not padding."""
+
+    @classmethod
+    def of(cls, texts: Sequence[np.ndarray], classes: Sequence[int]) -> "LabelBatch":
+        """The rows, longest first, so that micro-batches need little padding."""
+        inputs = np.zeros((len(texts), max(map(len, texts))), dtype=np.int64)
+        targets = np.full_like(inputs, IGNORED)
+        for row, index in enumerate(sorted(range(len(texts)), key=lambda index: -len(texts[index]))):
+            length = len(texts[index])
+            inputs[row, :length], targets[row, :length] = texts[index], classes[index]
+        return cls(inputs, targets)
+
+    @property
+    def terms(self) -> int:
+        return len(self.inputs)
+
+    def with_dropped_tokens(self, share: float, seed: int, keep: int) -> "LabelBatch":
+        """The texts without a random share of their tokens. The first `keep` stay, and one more at least."""
+        present = self.targets != IGNORED
+        kept = present & (np.random.default_rng(seed).random(present.shape) >= share)
+        kept[:, :keep] = present[:, :keep]
+        kept = np.where(kept[:, keep:].any(axis=1, keepdims=True), kept, present)
+        texts = [row[places] for row, places in zip(self.inputs, kept, strict=True)]
+        return self.of(texts, self.targets[:, 0].tolist())
+
+
 class Sequences(Protocol):
-    count: int  # in one epoch
+    @property
+    def count(self) -> int:
+        """The sequences in one epoch."""
 
     def batch(self, numbers: Sequence[int]) -> Batch: ...
 
@@ -157,6 +187,29 @@ class PairRows:
     def _batch_of(self, indexes: np.ndarray) -> PairBatch:
         rows = _padded([_row(self._examples, *side) for index in indexes for side in self._rows[index]])
         return PairBatch(rows.inputs, rows.targets, (2 * (self._first + indexes[:, None]) + [0, 1]).ravel())
+
+
+@dataclass(frozen=True)
+class LabelledTexts:
+    """One text a row, with its class."""
+
+    tokens: list[np.ndarray]
+    classes: list[int]
+    seed: int = 0
+
+    @property
+    def count(self) -> int:
+        return len(self.tokens)
+
+    def batch(self, numbers: Sequence[int]) -> LabelBatch:
+        rows = [index for index, _ in _places(numbers, self.count, self.seed)]
+        return LabelBatch.of([self.tokens[row] for row in rows], [self.classes[row] for row in rows])
+
+    def first_rows(self, tokens: float, window: int) -> LabelBatch:
+        """The starts of the first texts, up to about this many tokens in all."""
+        starts = [text[:window] for text in self.tokens]
+        rows = 1 + int(np.searchsorted(np.cumsum([len(start) for start in starts]), tokens))
+        return LabelBatch.of(starts[:rows], self.classes[:rows])
 
 
 def _row(examples: Marked, start: int, end: int) -> Marked:

@@ -1,15 +1,20 @@
 """A corpus as tokens, ready to be cut into training sequences."""
 
 import itertools
+import sys
+from dataclasses import replace
 
 import numpy as np
 
-from gptcli.data.batches import ExampleRows, PairRows, Sequences, TextWindows
+from gptcli.data.batches import ExampleRows, LabelledTexts, PairRows, Sequences, TextWindows
+from gptcli.data.classes import Classes
 from gptcli.data.corpus import Corpus
 from gptcli.data.corpus.resplitting import resplit_to_fit
 from gptcli.data.corpus.token_stores import Examples, TokenStores
 from gptcli.data.example_tokens import ExampleEncoder
 from gptcli.data.fitting import Counts, fit
+from gptcli.data.labelled import LabelledRows, Row
+from gptcli.data.tables import cell_text
 from gptcli.data.tokens import SPELLED_NOTE
 from gptcli.errors import InputError, notes
 from gptcli.tokenizer.base import Tokenizer
@@ -129,7 +134,65 @@ class ExampleDataset:
         return rows.reshape(-1, 2, 2) if pairs else rows[::2] if self._corpus.has_pairs else rows
 
 
-Dataset = TextDataset | ExampleDataset
+class LabelledDataset:
+    """Texts and their classes, for a classifier."""
+
+    chat_template = None
+    has_examples = True
+
+    def __init__(self, rows: LabelledRows, tokenizer: Tokenizer) -> None:
+        self.encoder = ExampleEncoder(tokenizer, None)
+        parts = {"training": rows.training, "validation": rows.validation}
+        self.parts = {name: self.encode(part, rows, tokenizer, sys.maxsize) for name, part in parts.items()}
+        self.counts = self.counts_within(sys.maxsize)
+
+    @staticmethod
+    def encode(part: list[Row], rows: LabelledRows, tokenizer: Tokenizer, window: int) -> LabelledTexts:
+        classes = Classes(rows.labels, "", rows.template, window)
+        indexes = {cell_text(label): index for index, label in enumerate(rows.labels)}
+        tokens = [np.array(classes.tokens(tokenizer, row.text), np.uint32) for row in part]
+        if empty := [row.text for row, ids in zip(part, tokens, strict=True) if not len(ids)]:
+            raise InputError(f"The model's tokenizer makes no token of the text {empty[0]!r:.80}. Remove it.")
+        return LabelledTexts(tokens, [indexes[row.name] for row in part])
+
+    @property
+    def train_tokens(self) -> int:
+        return self.counts["training"].tokens
+
+    @property
+    def val_tokens(self) -> int:
+        return self.counts["validation"].tokens
+
+    def counts_within(self, window: int) -> dict[str, Counts]:
+        lengths = {name: np.array([*map(len, part.tokens)]) for name, part in self.parts.items()}
+        return {
+            name: Counts(len(each), int(each.clip(max=window).sum()), cut=int((each > window).sum()))
+            for name, each in lengths.items()
+        }
+
+    def first_example(self) -> tuple[tuple[str, bool], ...]:
+        return ()
+
+    def needed_context(self) -> int:
+        return 0  # the start of a long text is enough to label it
+
+    def fit_context(self, wanted: int, *, may_shrink: bool) -> int:
+        self.counts = self.counts_within(wanted)
+        if cut := sum(counts.cut for counts in self.counts.values()):
+            notes.warning(cut_warning(cut, wanted))
+        return wanted
+
+    def sequences(self, context: int, seed: int, *, pairs: bool = False) -> tuple[Sequences, Sequences]:
+        train, val = (replace(p, tokens=[text[:context] for text in p.tokens]) for p in self.parts.values())
+        return replace(train, seed=seed), val
+
+
+def cut_warning(count: int, window: int) -> str:
+    texts = "1 text is" if count == 1 else f"{count:,} texts are"
+    return f"{texts} longer than the window of {window:,} tokens, and read only that far. --context sets it."
+
+
+Dataset = TextDataset | ExampleDataset | LabelledDataset
 
 
 def tokenize(
@@ -141,6 +204,8 @@ def tokenize(
     answer_end: int | None = None,
     fine_tunes: bool = False,
 ) -> Dataset:
+    if corpus.labelled is not None:
+        return LabelledDataset(corpus.labelled, tokenizer)
     stores = TokenStores(corpus, tokenizer, threads)
     encoder = ExampleEncoder(tokenizer, chat_template, stores.control_tokens, answer_end)
     encoder.whole_texts = fine_tunes and corpus.has_formatted_records(tokenizer)

@@ -162,8 +162,9 @@ def _doubt_about_text(text: str, fields: Fields, spellings: dict[str, str]) -> s
     name = spellings.get(name, name)
     what, prompt, answer = ("answers", name, "text") if asked else ("labels", "text", name)
     prompt, answer = (spellings.get(each, each) if each == "text" else each for each in (prompt, answer))
+    classify = "" if asked else f"--label {quoted(name)} for a classifier. To write them as text, add "
     return (
         f"has the field {name!r} beside 'text', so it may hold {what} to learn or text to continue. To learn "
-        f"the {what}, add --set {quoted('data.prompt_field=' + prompt)} "
+        f"the {what}, add {classify}--set {quoted('data.prompt_field=' + prompt)} "
         f"--set {quoted('data.answer_field=' + answer)}."
     )

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gptcli import runtime
-from gptcli.checkpoint.contents import Checkpoint
+from gptcli.checkpoint.contents import Checkpoint, weights_for
 from gptcli.checkpoint.format import (
     TRAINER_STATE,
     WEIGHTS,
@@ -87,7 +87,7 @@ def _merge_adapters(checkpoint: Path, plan: Plan) -> None:
     assert adapters is not None and name is not None
     run = str(checkpoint.parent.parent)
     base = plan.start.kept_base or load_base(replace(adapters.base, name=name), run).weights
-    add_merged_weights(checkpoint, adapters, base)
+    add_merged_weights(checkpoint, adapters, weights_for(plan.arch, base))
     del base
     runtime.release_freed_memory()
 

@@ -19,7 +19,7 @@ def train(method: Method, state: TrainState, budget: Budget, log: Log) -> int | 
         log.report_pending()
         with budget.timing("evaluate"), state.averaged():
             loss, figures = method.evaluate(state)
-        progress.record_evaluation(-figures[method.maximises] if method.maximises else loss)
+        progress.record_evaluation(method.badness(loss, figures, state))
         if 0 < config.patience <= progress.evaluations_since_lowest:
             budget.stop_early()
         log.evaluation(loss, figures)
@@ -32,11 +32,12 @@ def train(method: Method, state: TrainState, budget: Budget, log: Log) -> int | 
     def save() -> None:
         progress.seconds = budget.elapsed
         with budget.timing("save"):
-            log.checkpoint(state.checkpoint(), state.norm(), None if progress.stop_reason else state.save())
+            model = method.checkpoint(state)
+            log.checkpoint(model, state.norm(), None if progress.stop_reason else state.save())
             ranks.barrier()
 
     method.prepare(state)
-    if config.start_from is not None and progress.best_step is None:
+    if config.start_from is not None and method.evaluates_start and progress.best_step is None:
         evaluate()  # so that the result is never worse than the model that it started from
         save()
     backend.warm_up(method.next_batch(state))

@@ -40,6 +40,7 @@ class Objective(nn.Module):
     def __init__(self, model: Transformer) -> None:
         super().__init__()
         self.model = model
+        self.rates: dict[str, float] = {}  # of the weights that have a peak learning rate of their own
 
     def forward(self, run: ForwardPass, inputs: Tensor, targets: Tensor, *more: Tensor) -> Tensor:
         """The summed loss of a micro-batch. `more` holds the further arrays of a subclass of `Batch`."""

@@ -4,6 +4,7 @@ Building a `torch.optim` optimizer imports the compiler, which takes longer than
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -116,6 +117,7 @@ class Optimizer:
         embedding_lr: float,
         weight_decay: float,
         muon_prefixes: tuple[str, ...] = ("blocks.",),
+        rates: Mapping[str, float] | None = None,
         native: bool = True,
         native_precision: str = "fp32",
     ) -> None:
@@ -134,6 +136,7 @@ class Optimizer:
                 slot.lr = muon_lr
             else:
                 slot.square = self.state[f"{name}.square"] = torch.zeros_like(parameter)
+            slot.lr = (rates or {}).get(name, slot.lr)
             self._slots.append(slot)
 
         self._native = None

@@ -44,6 +44,7 @@ class TrainState:
             embedding_lr=config.embedding_lr or plan.lr,
             weight_decay=config.weight_decay or 0.0,
             muon_prefixes=self.objective.muon_prefixes,
+            rates=self.objective.rates,
             native=config.engine != "torch",
             native_precision=execution.precision if execution.engine == "native" else "fp32",
         )

@@ -62,11 +62,13 @@ class Assignment:
         start.progress, start.is_legacy = self.start.progress, self.start.is_legacy
         method, tokenizer = choose_method(config, corpus, start), tokenizer_from_json(self.tokenizer)
         threads, reading_threads = ranks.threads(config.train.threads)
+        device = ranks.device(execution.device.type)
+        method.adapt_start(device)
         dataset = dataset_of(corpus, config, start, tokenizer, template, self.answer_end, reading_threads)
         train, val = method.sequences(dataset, dataset.fit_context(config.model.context, may_shrink=False))
         built = (start, threads, tokenizer, corpus, dataset, train, val)
         own = dict[str, Any](zip(_BUILT_BY_EACH_RANK, built, strict=True))
-        own["execution"] = replace(execution, ranks=ranks, device=ranks.device(execution.device.type))
+        own["execution"] = replace(execution, ranks=ranks, device=device)
         return Plan(**self.decided | own), method
 
 

@@ -52,6 +52,13 @@ def records_file(records, name="records.jsonl"):
     return name
 
 
+def labelled_rows():
+    """Sentences whose label, in the column `who`, follows from their last word."""
+    labels = {"river": 0, "orchard": "007", "boats": True}
+    starts = dict.fromkeys(" ".join(line.split()[:3]) for line in prose(200).split(".")[:-1])
+    return [{"body": f"{start} {end}", "who": label} for start in starts for end, label in labels.items()] * 2
+
+
 def config_file(name="tiny.yaml", **changes):
     Path(name).write_text(dump_settings(settings(**changes)), encoding="utf-8")
     return name

@@ -26,6 +26,8 @@ def data(
     model: Annotated[str | None, option("MODEL", _MODEL_HELP, "--model", "-m")] = None,
     val: Annotated[list[str] | None, option("PATH", "Validation data, as for train.", "--val")] = None,
     context: Annotated[str | None, option("N", "The window, as for train.")] = None,
+    label: Annotated[str | None, option("COLUMN", "The column of labels, as for train.")] = None,
+    template: Annotated[str | None, option("TEXT", "With --label: a row's text, as for train.")] = None,
     limit: Annotated[
         int | None, option("N", "Examples to show. Default: 3; 20 on a page; all with --json.", min=0)
     ] = None,
@@ -39,7 +41,8 @@ def data(
       gptcli inspect data faq.csv --set data.prompt_field=Q --set data.answer_field=A
       gptcli inspect data pairs.jsonl -m runs/tuned --out pairs.html
     """
-    source, window = {"path": paths, "val": val}, {"context": context}
+    source = {"path": paths, "val": val, "label_field": label, "template": template}
+    window = {"context": context}
     config = gather_config(flags.config_file, flags.assignments, data=source, model=window, train=flags.keys)
     if not config.data.path:
         raise InputError("Name the data to look at, as in: gptcli inspect data chats.jsonl")
@@ -49,6 +52,7 @@ def data(
     from gptcli.checkpoint.without_weights import ModelWithoutWeights, load_without_weights
     from gptcli.inspect.data import DataView
     from gptcli.inspect.destination import is_training_text
+    from gptcli.inspect.labelled_data import LabelledView
     from gptcli.tokenizer.learning import byte_tokenizer
 
     if out and is_training_text(out, config.data):
@@ -58,7 +62,7 @@ def data(
     else:
         notes.info("No model is named, so a token is a byte here. For a model's own tokens, add -m MODEL.")
         loaded = ModelWithoutWeights(byte_tokenizer(), None, None)
-    found = DataView(config, loaded, name)
+    found = (LabelledView if config.data.label_field else DataView)(config, loaded, name)
 
     to_keep = _ON_A_PAGE if limit is None else limit
     for index, seen in enumerate(found.items(whole=limit if flags.as_json else 0)):

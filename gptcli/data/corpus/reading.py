@@ -13,13 +13,14 @@ from typing import Any, Literal
 
 from gptcli.config.schema import ControlTokens, DataConfig
 from gptcli.data.corpus.overlap import shared_share
-from gptcli.data.corpus.parts import CorpusPart
+from gptcli.data.corpus.parts import BREAK, CorpusPart
 from gptcli.data.corpus.preparing import parts_of, prepare
 from gptcli.data.corpus.stores import Facts, Workspace, stored
 from gptcli.data.documents import DocumentReader
 from gptcli.data.examples import Document
 from gptcli.data.files import FileReader
 from gptcli.data.fitting import Counts
+from gptcli.data.labelled import LabelledRows, Row, read_labelled
 from gptcli.data.legacy import earlier_readers
 from gptcli.data.readers.report import Note, show
 from gptcli.data.readers.sources import Source
@@ -44,6 +45,7 @@ class Corpus:
     system: str | None = None  # the system prompt, if all examples have the same one
     control_tokens: ControlTokens | None = None  # as `data.control_tokens`
     label_warning: str | None = None  # says that a field beside the texts may hold labels
+    labelled: LabelledRows | None = None  # for a classifier: the texts of both parts, with their labels
     left_out: dict[str, int] = field(default_factory=dict)  # records that were not read, by reason
     validation_is_given: bool = False  # by the user or by a split, and not held out by us
     overlap: float = 0.0  # the share of the validation text that also occurs in the training text
@@ -121,7 +123,7 @@ def find_corpus(options: DataConfig, fingerprint: str) -> Corpus:
     with suppress(InputError):
         if (corpus := load_corpus(options, *readers)).fingerprint == fingerprint:
             return _with_remarks_shown(corpus)
-    for data, val in earlier_readers(*readers):
+    for data, val in () if options.label_field else earlier_readers(*readers):
         with suppress(InputError):
             if (old := load_corpus(options, data, val)).fingerprint == fingerprint:
                 notes.warning(
@@ -142,6 +144,8 @@ def load_corpus(options: DataConfig, data: FileReader, val: FileReader) -> Corpu
     """The corpus of these readers, from the cache if possible. Its remarks are not shown."""
     if options.val:
         data.leave_out(val, "given as validation text")
+    if options.label_field:
+        return _labelled_corpus(options, data, val)
     name = data.name or "the Python language reference"
     sources = data.sources + val.sources
     # Settled before the cache is asked, as a run's stored config says what `auto` came to.
@@ -193,11 +197,35 @@ def load_corpus(options: DataConfig, data: FileReader, val: FileReader) -> Corpu
     )
 
 
-def write_documents(path: Path, documents: Iterable[Document]) -> None:
+def write_documents(path: Path, documents: Iterable[Document], labelled: LabelledRows | None = None) -> None:
+    """Write a run's validation documents as records. `labelled` has their labels, if they have any."""
     with path.open("w", encoding="utf-8", newline="\n") as file:
-        for document in documents:
+        for index, document in enumerate(documents):
             record = {"text": document} if isinstance(document, str) else document.to_json()
+            if labelled is not None:
+                record = labelled.validation[index]._asdict()
             file.write(json.dumps(record, ensure_ascii=False) + "\n")
+
+
+def _labelled_corpus(options: DataConfig, data: FileReader, val: FileReader) -> Corpus:
+    def part(rows: list[Row]) -> CorpusPart:
+        texts = b"".join(BREAK + row.text.encode() for row in rows)
+        return CorpusPart(texts, b"", len(texts) - len(rows), len(rows))
+
+    rows = read_labelled(options, data, val)
+    return Corpus(
+        data.name,
+        part(rows.training),
+        part(rows.validation),
+        rows.fingerprint,
+        documents="file",
+        piped=[source for source in data.sources + val.sources if source.spool],
+        control_tokens=False,
+        labelled=rows,
+        left_out=dict(rows.report.left_out),
+        validation_is_given=rows.validation_is_given,
+        remarks=list(rows.report.notes()),
+    )
 
 
 def _with_remarks_shown(corpus: Corpus) -> Corpus:

@@ -53,7 +53,7 @@ def record_new_run(folder: RunFolder, given: Config, plan: Plan) -> RunRecord:
             shutil.copyfile(source.path, partial)
     with atomically(folder.validation) as partial:
         partial.touch(PRIVATE if is_private else 0o666 & ~denied)
-        write_documents(partial, plan.validation_documents())
+        write_documents(partial, plan.validation_documents(), corpus.labelled)
     write_text(folder.config, _HEADER + dump_settings(_portable_settings(plan.config, corpus, copies)))
     return folder.seal(record)
 

@@ -2,6 +2,7 @@
 
 from gptcli.config.schema import Config
 from gptcli.data.corpus import Corpus
+from gptcli.training.methods.classifier import Classification
 from gptcli.training.methods.distillation import Distillation
 from gptcli.training.methods.dpo import Dpo
 from gptcli.training.methods.future_tokens import DistilledFutureTokens, FutureTokens, HeadsOnly
@@ -10,6 +11,7 @@ from gptcli.training.planning.start import Start
 
 # A run takes the first that applies to it.
 METHODS: list[type[Method]] = [
+    Classification,
     Dpo,
     HeadsOnly,
     DistilledFutureTokens,

@@ -3,7 +3,10 @@
 This is pretraining and supervised fine-tuning alike. It is also the base class of every other method.
 """
 
+import math
 from typing import Any
+
+import torch
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.schema import Config, ModelConfig, ScoringConfig
@@ -36,6 +39,7 @@ class Method:
     name, loss_name = "next_token", "validation loss"
     maximises: str | None = None  # the figure of `evaluate` that picks the best step. None: the lowest loss.
     writes_text = True  # otherwise the run draws no samples
+    evaluates_start = True  # a run with `--from` may keep the model that it began with
     needs_whole_model = False  # `objective` runs the model, so FSDP cannot build that in shards
 
     def __init__(self, config: Config, corpus: Corpus, start: Start) -> None:
@@ -55,6 +59,13 @@ class Method:
         """The shape of a new model, for a budget of this many operations."""
         fixed = bool(self.config.train.steps or self.config.train.epochs)
         return sizing.size_model(self.config.model, compute, self.corpus.train_bytes, fixed_steps=fixed)
+
+    def adapt_start(self, device: torch.device, affordable: float = math.inf) -> Config:
+        """Reshape `start.checkpoint`, for a time budget of this many operations.
+
+        The config that it returns must hold any choice, so that a resume and the other ranks make none.
+        """
+        return self.config
 
     def window(self, derived: int) -> int:
         """The training window, where `model.context` is unset and the planner has derived this one."""
@@ -105,6 +116,14 @@ class Method:
     def evaluate(self, state: TrainState) -> tuple[float, Figures]:
         """A quick validation loss, and any further figures to log. Every rank must find the same."""
         return state.backend.validation_loss(self._validation), {}
+
+    def badness(self, loss: float, figures: Figures, state: TrainState) -> float:
+        """The best step is the one whose evaluation makes this lowest."""
+        return -figures[self.maximises] if self.maximises else loss
+
+    def checkpoint(self, state: TrainState) -> Checkpoint:
+        """The model to save."""
+        return state.checkpoint()
 
     def score(self, engine: Engine, checkpoint: Checkpoint, plan: Plan) -> dict[str, Any]:
         """The best checkpoint's final scores, as fields of the `Summary`. These are `gptcli eval`'s."""

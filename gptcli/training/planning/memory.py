@@ -39,7 +39,8 @@ def trained_parameters(arch: Architecture, train: TrainConfig, extras: Extras, w
     """The number of trained parameters. `whole` is the model's exact count, if its matrices' will not do."""
     adapters = lora_parameters(arch, train.lora or 0, train.lora_targets)
     is_frozen = train.lora or extras.freezes_model
-    return extras.head_parameters + (adapters if is_frozen else whole or arch.matrix_parameters)
+    embedding = 0 if extras.predicts_tokens or train.embedding_lr else arch.vocab_size * arch.width
+    return extras.head_parameters + (adapters if is_frozen else (whole or arch.matrix_parameters) - embedding)
 
 
 @dataclass(frozen=True)

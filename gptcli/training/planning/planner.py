@@ -42,8 +42,9 @@ class Planner:
 
     def plan(self, vocabulary: Vocabulary | None = None) -> Plan:
         """Plan the run. `vocabulary` is for a run that has no model to take its tokenizer from."""
-        if (base := self.start.checkpoint) is not None:
-            return self._for_existing_model(base)
+        if self.start.checkpoint is not None:
+            self.config = self.method.adapt_start(self.device, self.affordable)
+            return self._for_existing_model(self.start.checkpoint)
         if (teacher := self.start.teacher) is not None:
             return self._for_new_model(teacher.tokenizer, teacher.arch.vocab_size, teacher.chat_template)
         vocabulary = vocabulary or Vocabulary(self.corpus, self.config, self.reading_threads)
@@ -105,9 +106,8 @@ class Planner:
             train = train.fill(steps=limit, val_bytes=self._affordable_val_bytes(dataset, work))
         # A fine-tune's steps are so small that evaluating after every ten could take a quarter of the run.
         apart = min(_TOKENS_BETWEEN_EVALUATIONS / length, count) if train.start_from else 0
-        eval_every = train.eval_every or max(
-            _steps_between_evaluations(steps, count / batch_size), math.ceil(apart / batch_size)
-        )
+        usual = max(_steps_between_evaluations(steps, count / batch_size), math.ceil(apart / batch_size))
+        eval_every = train.eval_every or recipe.steps_between_evaluations(usual, steps)
         train = train.fill(batch_size=batch_size, eval_every=eval_every)
 
         seen = 0 if extras.freezes_model else self.start.progress.sequences  # by the weights that train
@@ -119,12 +119,13 @@ class Planner:
         train = recipe.hyperparameters(train, arch, steps, epochs)
         assert train.lr is not None
         _warn_of_memorising(steps, batch_size, count)
-        _warn_of_ignored_rates(self.config.train, train, arch)
+        _warn_of_ignored_rates(self.config.train, train, arch.tied_head and extras.predicts_tokens)
         self.config = self.config.updated(model=model.fill(dropout=recipe.dropout(epochs)), train=train)
 
         needs, progress = self._footprint(arch), self.start.progress
         execution = plan_execution(needs, batch_size, steps, length, dataset.has_examples, progress)
-        wanted = max(_EVALUATION_SHARE * eval_every * batch_size, _TOKENS_TO_EVALUATE / length, 8)
+        wanted = max(_EVALUATION_SHARE * eval_every * batch_size, _TOKENS_TO_EVALUATE / length)
+        wanted = max(wanted, recipe.least_evaluated)
         in_time = 3 * _TIME_FOR_AN_EVALUATION * work.affordable / length
         wants_samples = method.writes_text and not extras.freezes_model  # or they would all be the same
         return Plan(
@@ -214,7 +215,7 @@ def _warn_of_memorising(steps: int, batch_size: int, sequences: int) -> None:
         )
 
 
-def _warn_of_ignored_rates(given: TrainConfig, train: TrainConfig, arch: Architecture) -> None:
+def _warn_of_ignored_rates(given: TrainConfig, train: TrainConfig, is_tied: bool) -> None:
     if given.muon_lr is not None and train.optimizer != "muon":
         notes.warning("train.muon_lr is ignored, as the optimizer is adamw. Its rate is train.lr.")
     if given.lr is not None and given.muon_lr is None and train.optimizer == "muon":
@@ -222,6 +223,6 @@ def _warn_of_ignored_rates(given: TrainConfig, train: TrainConfig, arch: Archite
             f"Under Muon, train.lr sets only the rate of the head and the norms. The blocks' rate is "
             f"train.muon_lr ({train.muon_lr:g}). To scale every rate, use --lr-scale."
         )
-    if given.embedding_lr is not None and (arch.tied_head or train.lora):
+    if given.embedding_lr is not None and (is_tied or train.lora):
         reason = "LoRA freezes the embedding" if train.lora else "the embedding is also the head, at train.lr"
         notes.warning(f"train.embedding_lr is ignored, as {reason}.")

@@ -28,6 +28,8 @@ class Workload:
 class Recipe:
     """The pretraining recipe: Muon at high rates, with more regularisation the more the text repeats."""
 
+    least_evaluated = 8  # validation sequences in each evaluation
+
     def context(self, arch: Architecture) -> int:
         """The training window, for a model that exists already. Longer examples widen it."""
         return arch.context
@@ -44,6 +46,9 @@ class Recipe:
         """The step limit under a time budget: `wanted`, or None if the time is sure to run out first."""
         return wanted if wanted < 3 * affordable else None
 
+    def steps_between_evaluations(self, usual: int, steps: int) -> int:
+        return usual
+
     def dropout(self, epochs: float) -> float:
         return round(0.1 * max(_repetition(epochs) - 0.5, 0), 2)
 
@@ -53,7 +58,7 @@ class Recipe:
         """Fill in the optimizer, its rates, the schedule and the augmentation."""
         optimizer = train.optimizer or "muon"
         narrowness = (128 / arch.width) ** 0.5
-        lr = _rounded(0.004 * narrowness)
+        lr = rounded(0.004 * narrowness)
         # Decay makes the weights forget in 1 / (rate * decay) steps, where the rate is that of the blocks'
         # matrices. That should happen about once in a short run, and once in three epochs of a long one.
         usual, given = (_MUON_RATE, train.muon_lr) if optimizer == "muon" else (lr, train.lr)
@@ -64,9 +69,9 @@ class Recipe:
         return train.fill(
             optimizer=optimizer,
             lr=lr,
-            muon_lr=_rounded(_MUON_RATE * min(narrowness * 1.1, 1)) if optimizer == "muon" else None,
+            muon_lr=rounded(_MUON_RATE * min(narrowness * 1.1, 1)) if optimizer == "muon" else None,
             embedding_lr=None if arch.tied_head else 0.07,
-            weight_decay=_rounded(share * min(turnovers / (rate * steps), most)),
+            weight_decay=rounded(share * min(turnovers / (rate * steps), most)),
             warmup=0.01 if optimizer == "muon" else 0.05,
             cooldown=0.6,
             average=0.0,
@@ -100,11 +105,11 @@ class FineTuning(Recipe):
         self, train: TrainConfig, arch: Architecture, steps: int, epochs: float
     ) -> TrainConfig:
         optimizer = train.optimizer or "adamw"
-        lr = train.lr or _rounded(self.rate_share * (1e-3 if train.lora else 1e-4 * 768 / arch.width))
+        lr = train.lr or rounded(self.rate_share * (1e-3 if train.lora else 1e-4 * 768 / arch.width))
         return train.fill(
             optimizer=optimizer,
             lr=lr,
-            muon_lr=_rounded(5 * lr) if optimizer == "muon" else None,
+            muon_lr=rounded(5 * lr) if optimizer == "muon" else None,
             embedding_lr=None if arch.tied_head or train.lora else lr,
             weight_decay=0.0,
             warmup=0.05,
@@ -120,5 +125,5 @@ def _repetition(epochs: float) -> float:
     return min(math.log(max(epochs / 3, 1), 7), 2.0)
 
 
-def _rounded(value: float) -> float:
+def rounded(value: float) -> float:
     return float(f"{value:.2g}")

@@ -119,6 +119,11 @@ def _slug(name: str) -> str:
 
 def _checked_new_config(config: Config) -> Config:
     train = config.train
+    if config.data.label_field and train.start_from is None and train.teacher is None:
+        raise InputError(
+            "--label builds a classifier on a pretrained model. Name one, such as: "
+            "--from HuggingFaceTB/SmolLM2-135M"
+        )
     if train.lora is not None and train.start_from is None:
         raise InputError("--lora adapts a trained model. Name one with --from.")
     for key in ("lora_alpha", "lora_targets", "lora_dropout"):

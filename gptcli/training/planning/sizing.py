@@ -34,6 +34,7 @@ class Extras:
     heads: int = 0  # that each predict a further token at every position
     head_parameters: int = 0  # trained beside the model, in all
     freezes_model: bool = False  # so only the heads train
+    predicts_tokens: bool = True  # otherwise there are no logits, and the embedding needs a rate to train
     teacher: Architecture | None = None  # a second, frozen model that reads every batch
     rows: int = 1  # sequences in one example
     cost: float = 1.0  # the run's work, over that of its steps alone
@@ -128,7 +129,8 @@ def run_flops_per_token(arch: Architecture, context: int, train: TrainConfig, ex
     The forward pass, the activations' gradients and the weights' gradients cost a third each.
     """
     thirds = 1 if extras.freezes_model else 2 if train.lora else 3
-    own = flops_per_token(arch, context) * (thirds / 3) * (_COST_IN_INT8 if train.quantize else 1)
+    unused = 0 if extras.predicts_tokens else 6 * arch.width * arch.vocab_size
+    own = (flops_per_token(arch, context) - unused) * (thirds / 3) * (_COST_IN_INT8 if train.quantize else 1)
     heads = 6 * (extras.head_parameters + extras.heads * arch.width * arch.vocab_size)
     teacher = 0 if extras.teacher is None else flops_per_token(extras.teacher, context) / 3
     return (own + heads + teacher) * extras.cost

@@ -169,6 +169,8 @@ def _refuse_shape_changes(config: Config, checkpoint: Checkpoint, sections: tupl
     fixed = {f"model.{name}": getattr(arch, name) for name in ARCHITECTURE_KEYS - {"context"} | {"family"}}
     fixed["model.mixers"] = list(arch.mixers)
     fixed |= {"tokenizer.kind": tokenizer.kind, "tokenizer.vocab_size": tokenizer.vocab_size}
+    if config.data.label_field or checkpoint.classes:
+        del fixed["model.layers"]  # a classifier keeps only that many
     settings = config.flat()
     for key, value in sorted(fixed.items()):
         if key.startswith(sections) and settings[key] not in (None, value):

@@ -1,0 +1,184 @@
+"""`train --label`: a classifier learns, is saved as it was evaluated, and resumes exactly."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import gptcli
+from gptcli.checkpoint.format import save_checkpoint
+from gptcli.checkpoint.locating import load_model
+from gptcli.checkpoint.runs import RunFolder
+from gptcli.data.batches import IGNORED, LabelBatch
+from gptcli.errors import InputError
+from gptcli.training.machine import Machine
+from gptcli.training.methods import classifier
+from gptcli.training.planning.depth import leave_one_out_r2
+from tests.rigged import with_heads
+from tests.support import tiny_checkpoint
+from tests.training.tiny_runs import labelled_rows, metrics, records_file, run_on, same_weights, signal_at
+
+
+@pytest.fixture(autouse=True)
+def base():
+    save_checkpoint(Path("base"), tiny_checkpoint(layers=3, tied_head=False))
+    records_file(labelled_rows())
+
+
+def config(model=None, **train):
+    data = {"path": "records.jsonl", "label_field": "who"}
+    keys = {"from": "base", "steps": 9, "lr": 0.003, "device": "cpu"}
+    return {"data": data, "model": {"layers": 2} if model is None else model, "train": keys | train}
+
+
+def classify(out="run", on_event=None, **changes):
+    return gptcli.train(config=config(**changes), out=out, on_event=on_event)
+
+
+def same_heads(first, second):
+    return torch.equal(*(load_model(run).classifier["weight"] for run in (first, second)))
+
+
+@pytest.mark.parametrize("keys", [{"engine": "native"}, {"engine": "torch"}, {"lora": 4, "lr": 0.01}])
+def test_it_learns_and_the_saved_model_is_the_one_that_was_evaluated(keys):
+    summary = classify(steps=90, **keys)
+    (best,) = (line for line in metrics(having="val_loss") if line["step"] == summary.best_step)
+    assert summary.figures["val_accuracy"] == pytest.approx(best["val_accuracy"])
+    assert best["val_accuracy"] > 0.9 and summary.sample is None
+    assert summary.val_loss == pytest.approx(best["val_loss"], rel=1e-3)
+    assert summary.val_loss > 0.01  # a few rows that are all right do not make it certain
+
+    model, start = load_model("run"), load_model("base")
+    assert model.classes.labels == (0, "007", True) and model.classes.template == "{body}"
+    assert model.arch.layers == 2 and "head.weight" not in model.weights
+    assert torch.equal(model.weights["embedding.weight"], start.weights["embedding.weight"])
+    held_out = [json.loads(line) for line in Path("run/validation.jsonl").read_text().splitlines()]
+    assert all({"body": row["text"], "who": row["label"]} in labelled_rows() for row in held_out)
+
+
+def test_both_engines_take_the_same_steps():
+    for engine in ("native", "torch"):
+        classify(engine, engine=engine, micro_batch_size=5 if engine == "torch" else None)
+    native, in_torch = (
+        [line["train_loss"] for line in metrics(run, "train_loss")] for run in ("native", "torch")
+    )
+    assert native == pytest.approx(in_torch, rel=1e-3)
+
+
+@pytest.mark.parametrize("keys", [{}, {"engine": "torch", "average": 0.5}, {"lora": 2}, {"save_every": 2}])
+def test_a_resume_is_exact(keys):
+    classify("unbroken", **keys)
+    with pytest.raises(gptcli.Interrupted):
+        classify(on_event=signal_at(4), **keys)
+    load_model("run").check()  # of a LoRA run, adapters for the first layers of a deeper base
+    gptcli.train(resume="run")
+    assert same_weights("unbroken", "run") and same_heads("unbroken", "run")
+    assert metrics("unbroken") == metrics("run")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", [{}, {"engine": "torch"}, {"parallel": "fsdp"}])
+def test_two_ranks_take_the_steps_of_one(keys):
+    one = classify("one", **keys)
+    two = gptcli.train(config=config(**keys), out="two", nproc=2)
+    assert two.val_loss == pytest.approx(one.val_loss, rel=1e-3)
+
+
+def test_the_embedding_trains_if_it_has_a_rate(caplog):
+    classify(embedding_lr=0.01)
+    assert not torch.equal(*(load_model(name).weights["embedding.weight"] for name in ("run", "base")))
+    assert "ignored" not in caplog.text
+
+
+def test_a_lead_that_chance_explains_does_not_pick_an_early_step(monkeypatch):
+    for run, accuracies, best in (("noise", [0.95, 0.9, 0.9], 9), ("fall", [0.95, 0.6, 0.6], 3)):
+        figures = iter({"val_accuracy": accuracy} for accuracy in accuracies)
+        monkeypatch.setattr(classifier.Classification, "evaluate", lambda *_, f=figures: (1.0, next(f)))
+        assert classify(run).best_step == best
+
+
+@pytest.mark.parametrize(("fits", "layers"), [({1: 0.3, 2: 0.2}, 1), ({1: 0.2, 2: 0.3}, 2)])
+def test_the_probe_chooses_the_depth_once(monkeypatch, fits, layers):
+    monkeypatch.setattr(classifier, "_SHALLOW", 1)
+    monkeypatch.setattr(classifier, "_DEEP", 2)
+    monkeypatch.setattr(classifier, "probe", lambda model, *_: fits.pop(model.arch.layers))
+    with pytest.raises(gptcli.Interrupted):
+        classify(model={}, on_event=signal_at(2))
+    gptcli.train(resume="run")
+    assert load_model("run").arch.layers == RunFolder(Path("run")).read_config().model.layers == layers
+
+
+@pytest.mark.parametrize(("flops", "layers"), [(1e3, 1), (1e13, 3)])
+def test_a_time_budget_takes_the_depth_that_fits(flops, layers):
+    class Rated(Machine):
+        def flops(self, *_):
+            return flops
+
+    run_on(Rated(), config({}, time=600, steps=2), "run")
+    assert load_model("run").arch.layers == layers
+
+
+def test_the_probe_equals_refitting_without_each_row():
+    x = torch.randn(12, 5, generator=torch.Generator().manual_seed(0)).double()
+    x, classes = (x - x.mean(0)) / x.std(0, correction=0), torch.arange(12) % 3
+    y, errors = torch.eye(3).double()[classes], 0.0
+    for row in range(12):
+        a, b = (each[torch.arange(12) != row] for each in (x, y))
+        centred = a - a.mean(0)
+        weights = torch.linalg.solve(centred.T @ centred + 10 * torch.eye(5), centred.T @ b)
+        errors += float(((x[row] - a.mean(0)) @ weights + b.mean(0) - y[row]).square().sum())
+    assert leave_one_out_r2(x, classes, [2]) == pytest.approx(
+        1 - errors / float((y - y.mean(0)).square().sum())
+    )
+
+
+def test_dropping_tokens_leaves_bos_and_some_of_the_text():
+    batch = LabelBatch.of([np.array([9, 1]), np.array([9, *range(1, 8)])] * 50, [0, 1] * 50)
+    dropped = batch.with_dropped_tokens(0.5, seed=0, keep=1)
+    assert dropped.scored < 0.8 * batch.scored and (dropped.inputs[:, 0] == 9).all()
+    assert (dropped.targets[:, 1] != IGNORED).all() and dropped.targets[:, 0].sum() == 50
+
+
+def test_a_classifier_trains_further_only_as_a_classifier():
+    classify()
+    gptcli.train(start_from="run", out="further", steps=2)
+    assert load_model("further").classes == load_model("run").classes
+    Path("text.txt").write_text("The miller watches the river. " * 50)
+    for keys in ({"start_from": "run"}, {"teacher": "run"}):
+        with pytest.raises(InputError, match="is a classifier"):
+            gptcli.train("text.txt", steps=1, **keys)
+
+
+def test_future_token_heads_are_left_out(caplog):
+    save_checkpoint(Path("headed"), with_heads(tiny_checkpoint()))
+    classify(**{"from": "headed"})
+    assert not load_model("run").future and "left out" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"from": None}, "--from HuggingFaceTB"),
+        ({"teacher": "base"}, "Leave out --teacher"),
+        ({"model": {"future_tokens": 1}}, "model.future_tokens"),
+        ({"model": {"layers": 4}}, "at most 3"),
+    ],
+)
+def test_refusals(changes, message):
+    with pytest.raises(InputError, match=message):
+        classify(**changes)
+
+
+def test_the_command_and_inspect_data_agree(cli):
+    save_checkpoint(Path("deep"), tiny_checkpoint(layers=5))
+    flags = ("records.jsonl", "--label", "who", "--context", "12")
+    planned = json.loads(cli("train", *flags, "--from", "deep", "--dry-run", "--json").out)
+    seen = json.loads(cli("inspect", "data", *flags, "-m", "deep", "--json", "--limit", "0").out)
+    assert all(seen[key] == planned[key] for key in ("training_examples", "validation_examples", "cut"))
+    assert seen["cut"] and "classes" in cli("inspect", "data", *flags, "--out", "page.html").out
+
+    shown = cli("train", *flags, "--from", "deep", "--steps", "2", "--out", "run")
+    assert "a linear probe" in shown.err and "Next: gptcli classify" in shown.err
+    assert "macro f1" in shown.out and "calibration error" in shown.out
