@@ -76,7 +76,7 @@ public:
         first_page_ = static_cast<std::byte*>(memory_.get()) +
                       -reinterpret_cast<std::uintptr_t>(memory_.get()) % kCacheLine;
         // Huge pages would round up the memory of every slot, which matters where there are many.
-        if (slots <= 8 || bytes <= 128 << 20) ask_for_huge_pages(first_page_, bytes);
+        if (slots <= 16 || bytes <= 128 << 20) ask_for_huge_pages(first_page_, bytes);
         page_table_.resize(slots * pages_);
         std::iota(page_table_.begin(), page_table_.end(), 0);
         users_.assign(slots * pages_, 1);
