@@ -1,9 +1,10 @@
 """Completing every row of a table: the job behind `generate --out`."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 from gptcli.api.loaded import LoadedModel
-from gptcli.api.tables import ERROR, Added, Progress, TableJob, TableSummary
+from gptcli.api.tables import ERROR, Added, Progress, TableJob, TableSummary, failure
 from gptcli.config.schema import GenerateConfig, SamplingConfig
 from gptcli.data.prompts import PromptTable
 from gptcli.data.readers.records import Record
@@ -16,6 +17,9 @@ from gptcli.sampling.processors import check_bias
 
 _COLUMNS: dict[str, type] = {"completion": str, "finish_reason": str}
 _FOR_SPEED = {"batch_size", "draft", "draft_tokens"}  # keys that a job may change as it carries on
+# Torch's rounding depends on the batch. So the slots start empty after this many rows, and a job carries on
+# from such a row. The native engine gives the same bits in any batch.
+_TORCH_STRETCH = 512
 
 
 def complete_table(
@@ -29,11 +33,13 @@ def complete_table(
     if options.chat and checkpoint.chat_template is None:
         text_prompt("", checkpoint, options)
 
+    stretch = None if model.engine.name == "native" else _TORCH_STRETCH
+
     def encode(record: Record) -> Prompt | GptcliError:
         try:
             prompt = text_prompt(rows.prompt(record), checkpoint, options, control_tokens)
         except InputError as error:
-            return InputError(str(error).removeprefix(record.place).lstrip(":, "))
+            return InputError(failure(record, error)[ERROR])
         if len(prompt.tokens) > context:  # a cut would lose the instruction at its start
             return InputError(
                 f"the prompt has {len(prompt.tokens):,} tokens, but the context is {context:,}."
@@ -42,8 +48,11 @@ def complete_table(
 
     def work(records: Iterator[Record], first: int, seed: int) -> Iterator[list[Added]]:
         seeded = options.fill(seed=seed)
-        for outcomes in stream_samples(model.decoder, map(encode, records), seeded, first, job.total - first):
-            yield [_values(outcome) for outcome in outcomes]
+        prompts, length = map(encode, records), stretch or job.total
+        for start in range(first, job.total, length):
+            count = min(length, job.total - start)
+            for outcomes in stream_samples(model.decoder, islice(prompts, count), seeded, start, count):
+                yield [_values(outcome) for outcome in outcomes]
 
     settings = {
         name: getattr(options, name) for name in SamplingConfig.model_fields if name not in _FOR_SPEED
@@ -56,7 +65,7 @@ def complete_table(
         else grammar_for(options)[0],  # not its file's name
     }
     with model.computing("Lower --batch-size or --max-tokens."):
-        return job.run(model, settings, _COLUMNS, work, progress)
+        return job.run(model, settings, _COLUMNS, work, progress, stretch or 1)
 
 
 def _values(outcome: Outcome) -> Added:

@@ -211,6 +211,8 @@ class TableJob:
             yield from ((record, values) for values in result)
 
     def _publish(self, state: dict[str, Any], added: dict[str, type]) -> TableSummary:
+        if sum(1 for _ in self._journal) != self.total:
+            raise RunError(f"{self._folder} was changed while the job ran. Run the command again.")
         rows = failed = answered = 0
         for values in itertools.chain.from_iterable(self._journal):
             rows, failed = rows + 1, failed + (ERROR in values)

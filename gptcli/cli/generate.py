@@ -107,6 +107,7 @@ def _write_table(config: "Config", as_json: bool) -> None:
     from gptcli.data.prompts import PromptTable
 
     settings = config.generate
+    assert settings.prompts and settings.out
     if settings.novel:
         raise InputError("--novel may drop samples, but --out has a row for each. Leave out one of the two.")
     rows = PromptTable(settings.prompts, config.data, settings.template)

@@ -134,7 +134,7 @@ def test_lines_and_known_shapes_need_no_template(complete):
 
 
 def test_a_bad_row_keeps_its_place_says_why_and_is_counted(complete):
-    write("in.csv", f"id,text\n1,\n2,a\n,\n4,{'x' * 500}\n5,b,c\nid,text\n7\n8,d\n")
+    write("in.csv", f"id,text\n1,\n2,a\n\n  \n,\n4,{'x' * 500}\n5,b,c\nid,text\n7\n8,d\n")
     finished = complete("in.csv", "out.jsonl", "--json", "--num-samples", 2)
     assert (finished.status, finished.json) == (0, {"out": "out.jsonl", "rows": 16, "failed": 12})
     assert (
@@ -154,6 +154,11 @@ def test_a_bad_row_keeps_its_place_says_why_and_is_counted(complete):
     assert [row["completion"] for row in rows[::2]] == [None, "word", *[None] * 5, "word"]
     reasons = ["blank", "None", "blank", "context", "['c']", "header", "blank", "None"]
     assert all(reason in str(row["error"]) for reason, row in zip(reasons, rows[::2], strict=True))
+
+
+def test_an_empty_line_is_a_blank_cell_of_a_single_column(complete):
+    complete(write("in.csv", "text\na\n\nb, c\n\n"), "out.jsonl")
+    assert [row["text"] for row in json_rows("out.jsonl")] == ["a", "", "b, c"]
 
 
 def test_a_constraint_that_is_not_met_is_an_error_of_its_row(complete):

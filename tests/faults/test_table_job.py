@@ -12,11 +12,13 @@ from pathlib import Path
 
 import pytest
 
+from gptcli.api import completing
 from gptcli.api.loaded import LoadedModel
 from gptcli.api.tables import TableJob, in_batches
 from gptcli.cli.meter import Meter
 from gptcli.config.schema import DataConfig, WithModel
 from gptcli.data.tables import Table, Template
+from gptcli.generation.scheduler import Scheduler
 from tests.faults.failing_disk import FailingDisk
 from tests.rigged import saved
 from tests.support import tiny_checkpoint
@@ -68,6 +70,24 @@ def test_a_job_that_is_interrupted_again_and_again_equals_an_unbroken_one(job, s
         assert stopped.status == 130 and "carries on" in stopped.err and not Path(out).exists()
     assert "20 of 20 rows are done" in job(*flags, out=out).err
     assert same(out, f"whole.{suffix}")
+
+
+def test_on_torch_a_job_carries_on_with_the_batches_of_an_unbroken_one(job, monkeypatch):
+    monkeypatch.setattr(completing, "_TORCH_STRETCH", 8)
+    batches, step = [], Scheduler.step
+
+    def watched(self):
+        batches.append({each.index: (slot, len(each.window)) for each, slot in self._active.items()})
+        return step(self)
+
+    monkeypatch.setattr(Scheduler, "step", watched)
+    flags = ["--seed", 1, "--engine", "torch", "--batch-size", 3]
+    job(*flags, out="whole.csv")
+    unbroken = batches.copy()
+    job(*flags, at={12: interrupt})
+    batches.clear()
+    job(*flags)
+    assert min(batches[0]) == 8 and batches == unbroken[-len(batches) :] and same("out.csv", "whole.csv")
 
 
 def test_an_unset_seed_is_drawn_once_for_each_job(job):

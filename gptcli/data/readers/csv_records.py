@@ -67,7 +67,9 @@ def _verbatim_rows(
     """Every row, also a blank or a broken one. `written` is the header as it stands in the file."""
     width, empty_lines = len(header), []
     for number, row in rows:
-        if not row:  # an empty line is a blank cell of a single column, unless it ends the file
+        if len(row) < 2 and not _is_filled(
+            row
+        ):  # an empty line is a blank cell of a single column, unless it ends the file
             empty_lines += [(number, row)] * (width == 1)
             continue
         for line, cells in (*empty_lines, (number, row)):
