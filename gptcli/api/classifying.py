@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from gptcli.api.loaded import LoadedModel
-from gptcli.config.schema import ClassifyingConfig, SamplingConfig
-from gptcli.data.classes import Label
+from gptcli.config.schema import ClassifyingConfig, DataConfig, SamplingConfig
+from gptcli.data.classes import Classes, Label
 from gptcli.data.readers.records import Record
 from gptcli.data.tables import Template
 from gptcli.errors import InputError, notes
@@ -31,10 +31,12 @@ class Prediction:
 class Labeller:
     """A classifier, or a language model with choices, and the template that makes its texts."""
 
-    def __init__(self, model: LoadedModel, options: ClassifyingConfig) -> None:
+    def __init__(
+        self, model: LoadedModel, options: ClassifyingConfig, data: DataConfig | None = None
+    ) -> None:
         classes = model.checkpoint.classes
         self.classifier = _trained(model, options) if classes else _with_choices(model, options)
-        self.template = Template(options.template or (classes.template if classes else "{text}"))
+        self.template = template_for(classes, options.template, data)
         self._names = [label_name(label) for label in self.classifier.labels]
 
     def encode(self, item: str | Mapping[str, Any] | Record, place: str = "The input") -> list[int]:
@@ -67,6 +69,16 @@ class Labeller:
             Prediction(index, labels[best], row[best], dict(zip(self._names, row, strict=True)))
             for index, (best, row) in enumerate(pairs, first_index)
         ]
+
+
+def template_for(classes: Classes | None, given: str | None, data: DataConfig | None) -> Template:
+    """The user's template, or else the classifier's own, with `data.text_field` for its one column."""
+    if given := given or (data and data.template):
+        return Template(given)
+    own = Template(classes.template if classes else "{text}")
+    if data is None or "text_field" not in data.model_fields_set or len(own.columns) > 1:
+        return own
+    return Template(own.text.replace(f"{{{own.columns[0]}}}", f"{{{data.text_field}}}"))
 
 
 def _trained(model: LoadedModel, options: ClassifyingConfig) -> Classifier:

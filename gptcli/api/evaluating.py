@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from gptcli.api.evaluating_classes import HELD_OUT, grade_classifiers
 from gptcli.api.loaded import LoadedModel
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.locating import run_of
@@ -22,6 +23,7 @@ from gptcli.data.readers.sources import CHECKPOINT_MANIFEST, RUN_RECORD, STDIN
 from gptcli.data.tokens import TextEncoder, settle_control_tokens
 from gptcli.errors import InputError, notes
 from gptcli.evaluation.answers import AnswerRequest, AnswerScore, GeneratedAnswer, score_answers
+from gptcli.evaluation.class_scores import ClassifierScore
 from gptcli.evaluation.comparison import compare_tasks, compare_texts
 from gptcli.evaluation.preferences import score_preferences
 from gptcli.evaluation.scoring import encoder_of
@@ -33,7 +35,7 @@ from gptcli.generation.prompts import Prompt, text_prompt
 from gptcli.generation.sequence import Sample
 from gptcli.storage.atomic import atomically
 
-Score = TextScore | LastWordScore | ChoiceScore | AnswerScore
+Score = TextScore | LastWordScore | ChoiceScore | AnswerScore | ClassifierScore
 _FIELD_KEYS = ("text_field", "prompt_field", "answer_field", "list_field")
 ProgressListener = Callable[[float], object]  # called with the share of the work that is done
 
@@ -51,8 +53,14 @@ def evaluate(
         # As it is stored, so that a model can be compared with itself rounded or adapted.
         placement = {"device": model.device, "threads": model.threads, "engine": model.engine_choice}
         baseline = LoadedModel(load_section(WithModel, "generate", placement | {"model": options.baseline}))
-    _check_options_apply(options)
     models = [model] if baseline is None else [model, baseline]
+    if any(each.checkpoint.classes for each in models):
+        return _evaluate_classifiers(models, paths, reading, options, on_progress)
+    if reading.label_field or reading.template:
+        raise InputError(
+            f"--label and --template are for a classifier, and {model.name} is a language model."
+        )
+    _check_options_apply(options)
     if paths:
         reader = DocumentReader(paths, reading)
         _read_as_in_training(reader, model.trained_as)
@@ -70,6 +78,32 @@ def evaluate(
     if options.mistakes is not None:
         _write_mistakes(Path(options.mistakes), *graded)
     return compare_tasks(*graded) if baseline else graded[0].score
+
+
+def _evaluate_classifiers(
+    models: list[LoadedModel],
+    paths: Sequence[str],
+    reading: DataConfig,
+    options: ScoringConfig,
+    on_progress: ProgressListener,
+) -> ClassifierScore:
+    if "task" in options.model_fields_set:
+        name = next(model.name for model in models if model.checkpoint.classes)
+        raise InputError(
+            f"{name} is a classifier, which `gptcli classify` runs, so it has no --task {options.task}. "
+            "Leave that out, to score its labels."
+        )
+    for name in ("context", "stride", "max_tokens"):
+        if getattr(options, name) is not None:
+            notes.warning(f"--{name.replace('_', '-')} has no effect on a classifier.")
+    if not paths:
+        paths, reading = _own_validation_text(models[0].trained_as, options)[0], HELD_OUT
+    if options.mistakes is not None:
+        _check_can_write(Path(options.mistakes), paths, models)
+    graded = grade_classifiers(models, paths, reading, options, on_progress)
+    if options.mistakes is not None:
+        _write_mistakes(Path(options.mistakes), *graded)
+    return compare_tasks(*graded) if len(graded) > 1 else graded[0].score
 
 
 def _counting(on_progress: ProgressListener, total: int) -> Callable[[int], object]:

@@ -50,7 +50,7 @@ class LoadedModel:
 
     @cached_property
     def defaults(self) -> ModelDefaults:
-        """The model's own sampling settings. All generation asks for them first, so a classifier ends here."""
+        """The model's own sampling settings. Generation asks for them first, so it refuses a classifier."""
         self.checkpoint.check_language_model()
         return ModelDefaults(self.checkpoint)
 

@@ -1,6 +1,7 @@
 """`gptcli eval`: score each model, print the scores, and check the gates."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -11,7 +12,7 @@ import typer
 
 from gptcli.cli import options, terminal
 from gptcli.cli.meter import Meter
-from gptcli.cli.options import Flags, argument, config_flags, valued
+from gptcli.cli.options import Flags, argument, config_flags, option, valued
 from gptcli.errors import InputError, notes
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 GATE_MISSED = 3
 _GATES = {"max_loss": "loss", "max_bpb": "bits_per_byte", "min_accuracy": "accuracy"}
 # The figures that are shown when several models get a line each.
-_COMPARED = ("loss", "perplexity", "bits/byte", "accuracy", "normalised", "difference", "verdict")
+_COMPARED = ("loss", "perplexity", "bits/byte", "accuracy", "normalised", "macro-F1", "difference", "verdict")
 
 _VERDICTS = {
     "better": "better than the baseline, beyond noise",
@@ -50,8 +51,14 @@ def evaluate(
         list[str] | None, argument("DATA", "What to score. Default: the run's validation text.")
     ] = None,
     models: options.ModelNames = None,
+    label: Annotated[
+        str | None, option("COLUMN", "For a classifier: the true labels. Default: as trained.")
+    ] = None,
+    template: Annotated[
+        str | None, option("TEXT", "For a classifier: each row's text, from {column}s.")
+    ] = None,
 ) -> None:
-    """Score a model, or several, on text or on a task.
+    """Score a model, or several, on text or on a task, or a classifier on labelled rows.
 
     \b
     Examples:
@@ -60,12 +67,18 @@ def evaluate(
       gptcli eval other.txt -m runs/modern -m runs/classic
       gptcli eval test.jsonl --task answer --min-accuracy 0.9 --mistakes wrong.jsonl
       gptcli eval test.jsonl -m runs/tuned --baseline HuggingFaceTB/SmolLM2-135M-Instruct
+      gptcli eval test.csv -m runs/tickets --min-accuracy 0.9
       gptcli eval lambada.jsonl --task last-word -m openai-community/gpt2
     """
     names = list(dict.fromkeys(models or ()))
-    configs = [flags.config("eval", path=data, model=name) for name in names or (None,)]
+    gather = partial(options.gather_config, flags.config_file, flags.assignments)
+    reading = {"label_field": label, "template": template}
+    configs = [
+        gather(eval=flags.keys | {"path": data, "model": name}, data=reading) for name in names or (None,)
+    ]
     shared, several = configs[0].eval, len(configs) > 1
-    _check_gates_apply(shared)
+    if "task" in shared.model_fields_set:  # otherwise the model decides
+        _check_gates_apply(shared, is_classifier=False)
     assigned = {text.partition("=")[0] for text in flags.assignments or ()}
     if not shared.path and assigned & {"data.path", "data.val"}:
         raise InputError("data.path and data.val are for training. Name the text to score: gptcli eval FILE")
@@ -84,9 +97,12 @@ def evaluate(
     paths = [str(copies[path].path) if path in pipes else path for path in shared.path]
     missed = []
     for config in configs:
+        model = LoadedModel(config.eval)
+        _check_gates_apply(shared, is_classifier=model.checkpoint.classes is not None)
         with Meter() as meter:
             progress = partial(meter.show, status="scoring")
-            scored = evaluating.evaluate(LoadedModel(config.eval), paths, config.data, config.eval, progress)
+            scored = evaluating.evaluate(model, paths, config.data, config.eval, progress)
+        del model  # before the next one is loaded
         score = dataclasses.asdict(scored)
         with suppress(SystemExit):  # a closed pipe must not open a gate
             if flags.as_json:
@@ -96,6 +112,8 @@ def evaluate(
                 terminal.result("  ".join([score["model"].ljust(max(map(len, names))), *figures]))
             else:
                 terminal.result("\n".join(f"{label:<14} {text}" for label, text in _lines(score)))
+                if "classes" in score:
+                    _show_classes(score)
         missed += _missed_gates(shared, score, f" by {score['model']}" if several else "")
     for message in missed:
         terminal.note(message)
@@ -113,12 +131,14 @@ def _warn_of_different_texts(models: list[str]) -> None:
         )
 
 
-def _check_gates_apply(settings: "EvalConfig") -> None:
+def _check_gates_apply(settings: "EvalConfig", *, is_classifier: bool) -> None:
     """Refuse a gate on a measure that the task lacks, since it would pass a broken model."""
+    has_accuracy = is_classifier or settings.task != "text"
+    scored = "a classifier" if is_classifier else f"--task {settings.task}"
     for gate, measure in _GATES.items():
-        if getattr(settings, gate) is not None and (measure == "accuracy") == (settings.task == "text"):
+        if getattr(settings, gate) is not None and (measure == "accuracy") != has_accuracy:
             flag = "--" + gate.replace("_", "-")
-            raise InputError(f"{flag} does not apply: --task {settings.task} has no {measure}.")
+            raise InputError(f"{flag} does not apply: {scored} has no {measure}.")
 
 
 def _missed_gates(settings: "EvalConfig", score: dict[str, Any], by_whom: str) -> list[str]:
@@ -149,6 +169,8 @@ def _lines(score: dict[str, Any]) -> Iterator[tuple[str, str]]:
             if name in score:
                 error = score[f"{name}_stderr"]
                 yield label, f"{score[name]:.4f}" + ("" if error is None else f" ± {error:.4f}")
+        if "classes" in score:
+            yield from _classifier_lines(score)
         if score.get("cut_short"):
             yield "cut short", f"{score['cut_short']:,} did not end in time, and count as wrong"
         if "perplexity" in score:
@@ -158,6 +180,37 @@ def _lines(score: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "baseline", f"{baseline['model']}, {measure} {baseline[name]:.4f}"
         yield "difference", _with_interval(score, "difference", "+.4f")
         yield "verdict", _VERDICTS[score["verdict"]]
+
+
+def _classifier_lines(score: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "macro-F1", f"{score['macro_f1']:.4f}"
+    yield "calibration", f"{score['calibration_error']:.4f} between confidence and accuracy, on average"
+    for taken in score["coverage"]:
+        text = "no rows"
+        if taken["rows"]:  # the threshold is rounded down, so that it takes them all
+            least = math.floor(taken["threshold"] * 1e4) / 1e4
+            text = f"{taken['rows']:,} rows ({taken['share']:.1%}), with a confidence of {least:.4f} or more"
+        yield f"{taken['precision']:.0%} precision", text
+
+
+def _show_classes(score: dict[str, Any]) -> None:
+    from gptcli.cli.inspect.tables import headings, table
+    from gptcli.inspect.labels import shortened
+
+    rows = [
+        [
+            shortened(name, 50),
+            *(f"{each[key]:.3f}" for key in ("precision", "recall", "f1")),
+            f"{each['count']:,}",
+        ]
+        for name, each in score["classes"].items()
+    ]
+    table([[], headings("class", "precision", "recall", "F1", "count"), *rows], "<>")
+    if rows := [
+        [f"{each['count']:,}", shortened(each["label"], 50), shortened(each["predicted"], 50)]
+        for each in score["confusions"]
+    ]:
+        table([[], headings("mistakes", "true", "predicted"), *rows], "><")
 
 
 def _with_interval(score: dict[str, Any], name: str, spec: str) -> str:

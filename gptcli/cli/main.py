@@ -20,6 +20,7 @@ from gptcli.errors import GptcliError
 _COMMANDS = {  # each with its function or group in gptcli.cli
     "train": "train:train",
     "generate": "generate:generate",
+    "classify": "classify:classify",
     "eval": "evaluate:evaluate",
     "inspect": "inspect:app",
     "export": "export:export",

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from gptcli.evaluation.answers import AnswerScore
+from gptcli.evaluation.class_scores import ClassifierScore
 from gptcli.evaluation.statistics import LossCells, accuracy_difference_interval, loss_difference_interval
 from gptcli.evaluation.tasks import ChoiceScore, Graded, LastWordScore
 from gptcli.evaluation.text import TextScore
@@ -39,6 +40,10 @@ class ChoiceComparison(Comparison, ChoiceScore): ...
 
 @dataclass(frozen=True)
 class AnswerComparison(Comparison, AnswerScore): ...
+
+
+@dataclass(frozen=True)
+class ClassifierComparison(Comparison, ClassifierScore): ...
 
 
 def compare_texts(score: TextScore, cells: LossCells, baseline: TextScore, baseline_cells: LossCells) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor
 from gptcli.api.loaded import LoadedModel
 from gptcli.config.schema import ControlTokens, SamplingConfig
 from gptcli.errors import InputError, RunError, notes
+from gptcli.generation.defaults import ModelDefaults
 from gptcli.generation.prompts import last_tokens, text_prompt
 from gptcli.inspect.labels import Token
 from gptcli.model.edits import find_edit
@@ -98,7 +99,7 @@ def attention_maps(
     layers = [number for number in layers if arch.mixer(number) == "attention"]
     if not layers:
         raise InputError(f"{model.name} has no attention{'' if layer is None else f' in layer {layer}'}.")
-    options = model.defaults.under(options).model_copy(update={"heal": False})
+    options = ModelDefaults(model.checkpoint).under(options).model_copy(update={"heal": False})
     ids = text_prompt(text, model.checkpoint, options, control_tokens).tokens
     if len(ids) > arch.context:
         notes.warning(

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from gptcli.inspect.history import DPO_LOSS, HEADS_LOSS, NEXT_TOKEN_LOSS, History
+from gptcli.inspect.history import CLASS_LOSS, DPO_LOSS, HEADS_LOSS, NEXT_TOKEN_LOSS, History
 
 _POINTS = 240  # on a curve, however long the run
 _TRAINING_LOSS = "Training loss includes any dropout, noise, teacher or future-token heads."
@@ -15,7 +15,9 @@ _TRAINING_TITLES = {
     NEXT_TOKEN_LOSS: "Training loss",
     DPO_LOSS: "DPO training loss",
     HEADS_LOSS: "Heads' training loss",
+    CLASS_LOSS: "Labels' training loss",
 }
+_UNITS = {DPO_LOSS: "nats a pair", CLASS_LOSS: "nats a row"}
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ def charts(histories: list[History]) -> list[Chart]:
         wanted = [_losses_of_one(histories[0])]
     else:
         wanted = [chart for kind in kinds for chart in _losses_of_a_kind(kind, histories)]
+    wanted += _reliability(histories)
     wanted += [
         Chart("Learning rate", "AdamW's. The other rates follow the same schedule.", "step", "rate", rates),
         Chart("Speed", "Of the training steps, without evaluating and saving.", "step", "tokens/s", speeds),
@@ -94,7 +97,7 @@ def _losses_of_one(run: History) -> Chart:
         f"The ring marks the best step. {_TRAINING_LOSS}"
     )
     curves = [_training(run, "training loss", 0, 1), _validation(run, f"{run.logged_loss} (sample)", 1, 1)]
-    unit = "nats a pair" if run.logged_loss == DPO_LOSS else "nats a token"
+    unit = _UNITS.get(run.logged_loss, "nats a token")
     return Chart("Loss", explanation, "step", unit, curves, from_zero=False)
 
 
@@ -103,6 +106,8 @@ def _losses_of_a_kind(kind: str, histories: list[History]) -> list[Chart]:
     if kind == DPO_LOSS:
         unit, scales = "nats a pair", dict.fromkeys(own, 1.0)
         explanation = "Each run is measured against its own reference model, so a lower curve is no better."
+    elif kind == CLASS_LOSS:
+        unit, scales, explanation = _UNITS[kind], dict.fromkeys(own, 1.0), "Lower is better."
     else:
         unit = "bits per byte"
         scales = {colour: scale for colour, run in own.items() if (scale := run.bits_per_byte_per_nat)}
@@ -125,6 +130,18 @@ def _losses_of_a_kind(kind: str, histories: list[History]) -> list[Chart]:
         Chart(f"{title} against time", "Steps differ in cost.", "seconds", unit, by_time, False),
         Chart(_TRAINING_TITLES[kind], _TRAINING_LOSS, "step", unit, training, False),
     ]
+
+
+def _reliability(histories: list[History]) -> list[Chart]:
+    curves = [
+        Curve(run.name, colour, *100 * np.array(run.predictions.reliability()).T[:2], "dots")
+        for colour, run in enumerate(histories)
+        if run.predictions
+    ]
+    ends = np.array([0.0, 100.0])
+    diagonal = Curve("calibrated", 7, ends, ends)
+    explanation = "Held-out rows, grouped by confidence. Below the diagonal, the model is too sure of itself."
+    return [Chart("Reliability", explanation, "confidence, %", "% right", [diagonal, *curves])] * bool(curves)
 
 
 def _training(run: History, name: str, colour: int, scale: float) -> Curve:

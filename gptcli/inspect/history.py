@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,13 +15,18 @@ from gptcli.checkpoint.runs import RunFolder, RunRecord
 from gptcli.config.schema import Config, DataConfig
 from gptcli.errors import InputError, notes
 
+if TYPE_CHECKING:
+    from gptcli.evaluation.class_scores import Predictions
+
 Line = dict[str, Any]
 NEXT_TOKEN_LOSS, DPO_LOSS, HEADS_LOSS = "validation loss", "DPO validation loss", "heads' validation loss"
+CLASS_LOSS = "labels' validation loss"
 
 _STEP_FIELDS = ("step", "train_loss", "lr", "tokens", "tokens_per_second", "seconds")
 _EVALUATION_FIELDS = ("step", "val_loss", "best")
 _SUMMARY_NUMBERS = ("steps", "best_step", "tokens", "parameters", "seconds", "tokens_per_second")
 _SUMMARY_SCORES = ("train_loss", "val_loss", "val_bits_per_byte", "val_preference_accuracy")
+_CLASSIFIER_SCORES = ("val_accuracy", "val_macro_f1", "val_calibration_error")
 _HELD_OUT_CHARS = 100_000
 _BYTES_FOR_A_RATIO = 1_000_000
 _ENDINGS = {"steps": "finished", "time": "finished on time", "early_stop": "stopped early"}
@@ -61,6 +66,7 @@ class History:
     samples: list[LoggedSample]
     held_out: LoggedSample  # the start of the validation text: how much real text repeats the training text
     why_unmeasured: str | None = "it was not asked for."  # why the samples were not compared
+    predictions: "Predictions | None" = None  # a classifier's, for its held-out rows
 
     @property
     def name(self) -> str:
@@ -75,7 +81,8 @@ class History:
     @property
     def figures(self) -> dict[str, Any]:
         """The summary's numbers or, until there is one, what the metrics say so far."""
-        figures: dict[str, Any] = dict.fromkeys(_SUMMARY_NUMBERS + _SUMMARY_SCORES) | {"steps": 0}
+        figures: dict[str, Any] = dict.fromkeys(_SUMMARY_NUMBERS + _SUMMARY_SCORES + _CLASSIFIER_SCORES)
+        figures["steps"] = 0
         if len(self.steps["step"]):
             last = {name: column.item(-1) for name, column in self.steps.items()}
             figures |= {name: last[name] for name in ("seconds", "tokens_per_second", "train_loss")}
@@ -108,7 +115,10 @@ class History:
         """The kind of the logged validation loss. The final score is always the next-token loss."""
         if self.config and self.config.train.heads_only:
             return HEADS_LOSS
-        has_pairs = "rejected" in next(_records(self.folder.validation), {})
+        first = next(_records(self.folder.validation), {})
+        if "label" in first or (self.config and self.config.data.label_field):
+            return CLASS_LOSS
+        has_pairs = "rejected" in first
         is_dpo = has_pairs and (self.config is None or self.config.train.start_from is not None)
         return DPO_LOSS if is_dpo else NEXT_TOKEN_LOSS
 
@@ -135,7 +145,7 @@ class History:
     @cached_property
     def bits_per_byte_per_nat(self) -> float | None:
         """The factor that turns a logged loss into bits per byte, which does not depend on the tokenizer."""
-        if self.logged_loss == DPO_LOSS:  # which is a loss for each pair, and not for each token
+        if self.logged_loss in (DPO_LOSS, CLASS_LOSS):  # which are losses for each pair or row
             return None
         figures = self.figures
         if figures["val_bits_per_byte"] and figures["val_loss"]:

@@ -4,12 +4,16 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gptcli.config.schema import KEYS
-from gptcli.inspect.history import DPO_LOSS, HEADS_LOSS, History
+from gptcli.inspect.confusion import ConfusionMatrix
+from gptcli.inspect.history import CLASS_LOSS, DPO_LOSS, HEADS_LOSS, History
 from gptcli.inspect.labels import percent
 from gptcli.shell import quoted
+
+if TYPE_CHECKING:
+    from gptcli.evaluation.class_scores import Predictions
 
 _PROGRESS = {"steps": "steps", "best_step": "best step"}
 _COSTS = {
@@ -17,6 +21,12 @@ _COSTS = {
     "tokens": "tokens",
     "seconds": "seconds",
     "tokens_per_second": "tokens/s",
+}
+
+_CLASSIFIER = {
+    "val_accuracy": "accuracy",
+    "val_macro_f1": "macro-F1",
+    "val_calibration_error": "calibration error",
 }
 
 Row = tuple[str, list[str]]  # a name, and a cell for each run
@@ -54,6 +64,8 @@ class RunReport:
             return None
         if reason := self._why_unranked():
             return Verdict(f"No run can be called better, as {reason}")
+        if self.has_classifier:
+            return self._most_accurate()
         is_final = None not in (losses := self._figures("val_bits_per_byte"))
         if not is_final:
             losses = [run.sampled_bits_per_byte for run in self.runs]
@@ -68,6 +80,27 @@ class RunReport:
         standing = "is ahead so far" if not is_final else "is better" if len(ranked) == 2 else "is the best"
         scores = f"{lowest} bits/byte on {covered}, against {second} for {other.name}"
         return Verdict(f"{best.name} {standing}, with {scores}.", best)
+
+    @property
+    def has_classifier(self) -> bool:
+        return any(run.logged_loss == CLASS_LOSS for run in self.runs)
+
+    @cached_property
+    def confusions(self) -> dict[str, ConfusionMatrix]:
+        """The confusion matrix of each classifier, by its run's name."""
+        return {run.name: ConfusionMatrix.of(run.predictions) for run in self.runs if run.predictions}
+
+    def _most_accurate(self) -> Verdict:
+        if unscored := [run.name for run in self.runs if run.figures["val_accuracy"] is None]:
+            return Verdict(f"No run can be called better, as {unscored[0]} has no accuracy.")
+        best, other, *_ = sorted(self.runs, key=lambda run: -run.figures["val_accuracy"])
+        highest, second = (f"{run.figures['val_accuracy']:.4f}" for run in (best, other))
+        if highest == second:
+            return Verdict(
+                f"{best.name} and {other.name} tie, at an accuracy of {highest} on the held-out rows."
+            )
+        scores = f"an accuracy of {highest} on the held-out rows, against {second} for {other.name}"
+        return Verdict(f"{best.name} is ahead, with {scores}.", best)
 
     def _why_unranked(self) -> str | None:
         kinds = {run.logged_loss for run in self.runs}
@@ -94,6 +127,7 @@ class RunReport:
         if self.warning:
             rows.append(("validation text (differs)", [label or "-" for label in self.validation_texts]))
         rows += [(name, _cells(losses, "{:.4f}".format)) for name, losses in self._losses()]
+        rows += [(name, _cells(self._figures(key), "{:.4f}".format)) for key, name in _CLASSIFIER.items()]
         rows += [
             ("preference accuracy", _cells(self._figures("val_preference_accuracy"), percent)),
             *self._counts(_COSTS),
@@ -120,8 +154,8 @@ class RunReport:
             yield "bits/byte", self._figures("val_bits_per_byte")
             return
         for kind in dict.fromkeys(run.logged_loss for run in self.runs):
-            unit = "nats/pair" if kind == DPO_LOSS else "bits/byte"
-            loss = attrgetter("sampled_loss" if kind == DPO_LOSS else "sampled_bits_per_byte")
+            unit = {DPO_LOSS: "nats/pair", CLASS_LOSS: "nats/row"}.get(kind, "bits/byte")
+            loss = attrgetter("sampled_bits_per_byte" if unit == "bits/byte" else "sampled_loss")
             losses = [loss(run) if run.logged_loss == kind else None for run in self.runs]
             yield f"{kind} (sample), {unit}", losses
         yield "validation loss (whole text), bits/byte", self._figures("val_bits_per_byte")
@@ -165,7 +199,16 @@ class RunReport:
                 "edits": run.edits,
                 "differences": differences,
                 "validation_texts_differ": self.warning is not None,
-            }
+            } | (_classifier_json(run.predictions) if run.predictions else {})
+
+
+def _classifier_json(found: "Predictions") -> dict[str, Any]:
+    matrix = ConfusionMatrix.of(found, len(found.names))
+    fields = ("confidence", "accuracy", "rows")
+    return {
+        "confusion": {"labels": matrix.names, "counts": matrix.counts.tolist()},
+        "reliability": [dict(zip(fields, each, strict=True)) for each in found.reliability()],
+    }
 
 
 def _cells(values: Iterable[float | None], spell: Callable[[float], str]) -> list[str]:

@@ -88,6 +88,7 @@ class TokenLosses:
 def token_losses(
     model: LoadedModel, text: str, options: ScoringConfig, reading: DataConfig | None = None
 ) -> TokenLosses:
+    model.checkpoint.check_language_model()
     tokenizer, reading = model.tokenizer, reading or DataConfig()
     by_line = (model.checkpoint.documents if reading.documents == "auto" else reading.documents) == "line"
     documents = [line for line in text.split("\n") if line.strip()] if by_line else [text]

@@ -25,7 +25,7 @@ class ClassifyBody(Body):
         Field(min_length=1, fail_fast=True),
         BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
     ]
-    choice: Annotated[list[Annotated[Text, Field(max_length=256)]], Field(fail_fast=True)] = []
+    choice: Annotated[list[Annotated[Text, Field(max_length=256)]], Field(fail_fast=True, default=[])]
     user: str | None = None  # a label for the caller's own records
 
 
@@ -68,8 +68,6 @@ class ClassifyRoute:
             raise ApiError(400, message, param="input", code="context_length_exceeded")
         label_tokens = len(body.choice) * getattr(labeller.classifier, "room", 0)
         if (total := sum(len(row) + label_tokens for row in rows)) > limits.request_tokens:
-            message = (
-                f"The request comes to {total:,} tokens, but may have at most {limits.request_tokens:,}."
-            )
+            message = f"The request has {total:,} tokens, but may have at most {limits.request_tokens:,}."
             raise ApiError(400, message, param="input")
         return labeller, rows

@@ -42,9 +42,11 @@ def run(
       gptcli inspect run runs/bard --out report.html
       gptcli inspect run runs/modern runs/classic --out comparison.html
     """
-    configured = flags.config("generate").generate.model
+    settings = flags.config("generate").generate
+    configured = settings.model
 
     from gptcli.checkpoint.runs import newest_run
+    from gptcli.inspect.confusion import predict_held_out
     from gptcli.inspect.destination import is_training_text
     from gptcli.inspect.history import read_history
     from gptcli.inspect.memorisation import measure_memorisation
@@ -61,6 +63,7 @@ def run(
     if memorisation:
         with Meter() as meter:
             measure_memorisation(histories, lambda share: meter.show(share, "searching the training text"))
+    predict_held_out(histories, settings)
     report = RunReport(histories)
     if report.warning:
         notes.warning(report.warning)
@@ -80,6 +83,11 @@ def _show(report: "RunReport") -> None:
     if report.verdict:
         show()
         show(Styled(report.verdict.text, BOLD))
+    for history in report.runs:
+        if history.predictions:
+            from gptcli.cli.inspect.confusion import show_predictions
+
+            show_predictions(history.name, history.predictions)
 
 
 def _sparkline(history: "History") -> str:

@@ -3,10 +3,15 @@
 import math
 import textwrap
 
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 
 from gptcli.errors import InputError
+from gptcli.inspect.confusion import ConfusionMatrix
 from gptcli.inspect.curves import charts, tick_label
+from gptcli.inspect.labels import shortened, visible
 from gptcli.inspect.plots.fonts import drawable
 from gptcli.inspect.report import RunReport
 
@@ -17,7 +22,12 @@ def plot(report: RunReport) -> Figure:
     if not (all_charts := charts(report.runs)):
         raise InputError("There is nothing to draw: no steps have been logged yet.")
     rows = 1 + math.ceil((len(all_charts) - 1) / 2)
-    figure = Figure(figsize=(9, 1 + 2.5 * rows))
+    sides = [min(2.5 + 0.3 * len(matrix.names), 12) for matrix in report.confusions.values()]
+    heights = [1 + 2.5 * rows, *sides]
+    whole = Figure(figsize=(max(9, 1.1 * max(sides, default=0)), sum(heights)))
+    figure, *below = whole.subfigures(len(heights), height_ratios=heights) if sides else [whole]
+    for part, (name, matrix) in zip(below, report.confusions.items(), strict=True):
+        _draw_confusions(part.add_subplot(), name, matrix)
     heading = report.verdict.text if report.verdict else report.runs[0].name
     figure.suptitle(textwrap.fill(drawable(heading), _HEADING_CHARACTERS))
     named: set[int] = set()  # the colours that a legend has explained
@@ -38,4 +48,26 @@ def plot(report: RunReport) -> Figure:
         if not named.issuperset(colours := [curve.colour for curve in chart.curves]):
             axes.legend(lines, [drawable(curve.name) for curve in chart.curves])
             named.update(colours)
-    return figure
+    return whole
+
+
+def _draw_confusions(axes: Axes, name: str, matrix: ConfusionMatrix) -> None:
+    """Right rows are blue and wrong ones orange, each as strong as its share of the true class."""
+    count = len(matrix.names)
+    size = 9 if count <= 40 else 6.5
+    colours = np.where(np.eye(count, dtype=bool)[..., None], to_rgba("C0"), to_rgba("C1"))
+    colours[..., 3] = (matrix.counts > 0) * (0.2 + 0.5 * matrix.shares)
+    axes.imshow(colours, interpolation="nearest", aspect="auto")
+    for true, predicted in np.argwhere(matrix.counts):
+        axes.text(
+            predicted, true, str(matrix.counts[true, predicted]), ha="center", va="center_baseline", size=size
+        )
+    names = [
+        f"{drawable(shortened(visible(label), 36))}  {number}" for number, label in enumerate(matrix.names, 1)
+    ]
+    axes.set_yticks(range(count), names, size=size)
+    axes.set_xticks(range(count), map(str, range(1, count + 1)), size=size, rotation=90 * (count > 25))
+    for edge in np.arange(4.5, count - 1, 5) if count > 10 else ():  # to lead the eye along a row
+        axes.axhline(edge, color="#e2e4e8", linewidth=0.6)
+        axes.axvline(edge, color="#e2e4e8", linewidth=0.6)
+    axes.set(title=f"Confusion matrix of {drawable(name)}", xlabel=textwrap.fill(matrix.explanation, 90))
