@@ -46,22 +46,29 @@ class RowReader:
         # Longest first, so that a batch has little padding and running out of memory shows at once.
         order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
         shared = min(shared_length(rows), len(rows[order[-1]]) - 1)
-        self._reserve(len(rows[order[0]]) + room)
-        for first in range(0, len(rows), self.cache.slots):
-            batch = order[first : first + self.cache.slots]
+        longest = len(rows[order[0]]) + room
+        # The native cache stores a shared prefix once.
+        size = self._rows_that_fit(longest - shared * (self.engine.name == "native") + _LEAST_ROOM)
+        self._reserve(longest, size)
+        size = min(size, self.cache.slots)
+        for first in range(0, len(rows), size):
+            batch = order[first : first + size]
             self._share(rows[batch[0]][:shared], len(batch))
             feeds = [Feed(slot, shared, rows[index][shared:]) for slot, index in enumerate(batch)]
             states = self.engine.hidden(self.cache, feeds)
             self._first_row = rows[batch[0]]
             yield batch, states
 
-    def _reserve(self, length: int) -> None:
-        if length <= self._capacity:
+    def _rows_that_fit(self, length: int) -> int:
+        fitting = _MOST_CACHE_NUMBERS // max(length * self.engine.arch.cached_per_token, 1)
+        return self._batch_size or min(max(fitting, 1), _MOST_SLOTS)
+
+    def _reserve(self, length: int, slots: int) -> None:
+        """Make a new cache if this one is too short, or was made for far fewer and longer rows."""
+        if length <= self._capacity and slots <= 2 * self.cache.slots:
             return
-        arch = self.engine.arch
-        capacity = min(length + max(length // 4, _LEAST_ROOM), arch.context)
-        fitting = _MOST_CACHE_NUMBERS // max(capacity * arch.cached_per_token, 1)
-        self.cache = self.engine.new_cache(self._batch_size or min(max(fitting, 1), _MOST_SLOTS), capacity)
+        capacity = min(length + max(length // 4, _LEAST_ROOM), self.engine.arch.context)
+        self.cache = self.engine.new_cache(slots, capacity)
         self._capacity, self._first_row, self._prefix_held = capacity, [], [0] * self.cache.slots
 
     def _share(self, prefix: list[int], slots: int) -> None:

@@ -92,6 +92,8 @@ class History:
             if self.logged_loss == NEXT_TOKEN_LOSS:  # another kind is no estimate of the final score
                 figures["val_loss"] = self.evaluations["val_loss"].item(best[-1])
         summary = self.record.summary or {}
+        if isinstance(summary.get("figures"), dict):  # the method's own
+            summary = summary | summary["figures"]
         return figures | {name: summary[name] for name in figures if _is_number(summary.get(name))}
 
     @property
