@@ -1,5 +1,6 @@
 """Reading a table of texts and labels for a classifier, and holding out some rows of each class."""
 
+import copy
 import hashlib
 import itertools
 import json
@@ -63,7 +64,7 @@ def read_labelled(options: DataConfig, data: FileReader, val: FileReader) -> Lab
             "--label reads a plain text and its label. "
             "Leave out data.prompt_field, data.answer_field and data.control_tokens."
         )
-    label, report = options.label_field, Report(skipped=data.search_report.skipped.copy())
+    label, report = options.label_field, copy.deepcopy(data.search_report)
     records = _records(data, options, report, held_out=False)
     first = list(itertools.islice(records, _ROWS_TO_FIND_THE_TEXT))
     template = _template_for(first, options, data.name)
@@ -93,7 +94,7 @@ def _records(reader: FileReader, options: DataConfig, report: Report, *, held_ou
             yield from reader.records_in(source, data_format, layout, report, held_out)
             report.files += 1
         elif source.in_folder:
-            report.skipped["not a table"] += not held_out
+            report.skipped["not a table"] += 1
         else:
             raise InputError(
                 f"{source.name} is plain text, and --label needs a table: CSV, TSV, JSON or Parquet. "

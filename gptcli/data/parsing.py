@@ -96,7 +96,7 @@ class RecordParser:
             f"{record.place}: there is no field {wanted!r}. {record.found()} Name the one to read with "
             f"--set data.{key}_field=NAME, or a question and its answer with data.prompt_field and "
             "data.answer_field."
-        )
+        ) + " To train a classifier, add --label COLUMN." * self._need_answers
 
     def _ignore(self, name: str) -> None:
         name = name.removesuffix(" (not read)")

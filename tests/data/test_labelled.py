@@ -85,3 +85,12 @@ def test_the_text_is_the_one_column_of_words():
 def test_refusals(rows, keys, message):
     with pytest.raises(InputError, match=message):
         read(rows, **keys)
+
+
+def test_a_folder_gives_its_own_validation_split():
+    Path("set").mkdir()
+    Path("set/README.md").write_text("About these rows.")
+    for name, sizes in (("train", {"a": 9, "b": 9}), ("validation", {"a": 4}), ("test", {"b": 2})):
+        written(rows_of(sizes), f"set/{name}.jsonl")
+    found = read("set")
+    assert (len(found.training), len(found.validation), found.validation_is_given) == (18, 4, True)

@@ -50,6 +50,7 @@ _LABEL_SMOOTHING, _DROPPED_TOKENS = 0.1, 0.05
 _FEATURE_SIZE, _ROWS_TO_MEASURE_FEATURES = 1.5, 128
 _EVALUATIONS, _MOST_STEPS_BETWEEN_EVALUATIONS = 3, 1000
 _PROBE_ROWS, _PROBE_TOKENS, _PROBE_WINDOW = 1000, 24_000, 128
+_ROWS_BEFORE_DEPTH = 20_000  # in a time budget, depth is not given up in order to read more than these
 _TIME_FOR_THE_PROBE = 0.1  # of a time budget, at most
 
 _TEMPERATURES = [2 ** (step / 16) for step in range(-64, 65)]  # that calibration chooses among
@@ -208,8 +209,8 @@ class Classification(Method):
         length = sum(map(len, sample.tokens)) / len(sample.tokens)
         one = first_layers(base, 1).arch
         per_token = sizing.run_flops_per_token(one, round(length), train, self.extras(one))
-        # The time buys this many passes of all the rows through one layer.
-        passes = affordable / (per_token * length * len(self._rows.training))
+        rows = min(len(self._rows.training), math.inf if train.epochs else _ROWS_BEFORE_DEPTH)
+        passes = affordable / (per_token * length * rows)  # of those rows through one layer
         fitting = passes / (train.epochs or _DEEP_EPOCHS)
         if shallow == deep <= fitting:
             return deep, f"all that {base.source} has"

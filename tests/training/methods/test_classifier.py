@@ -182,3 +182,10 @@ def test_the_command_and_inspect_data_agree(cli):
     shown = cli("train", *flags, "--from", "deep", "--steps", "2", "--out", "run")
     assert "a linear probe" in shown.err and "Next: gptcli classify" in shown.err
     assert "macro f1" in shown.out and "calibration error" in shown.out
+
+
+def test_a_labelled_table_without_the_flag_names_it():
+    for column in ("text", "body"):
+        rows = [{column: row["body"], "label": row["who"]} for row in labelled_rows()]
+        with pytest.raises(InputError, match="add --label"):
+            gptcli.train(rows, start_from="base")
