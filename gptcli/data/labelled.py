@@ -26,7 +26,7 @@ from gptcli.shell import quoted
 _HELD_OUT, _HELD_OUT_OF_FEW = 0.05, 0.15
 _ENOUGH_HELD_OUT, MOST_HELD_OUT = 200, 5000
 _ROWS_TO_FIND_THE_TEXT = 1000
-_FEW_ROWS = 20  # too few to tell whether the values of a column repeat
+_FEW_ROWS = 20  # too few to tell whether a column's values repeat, or how good a model is
 _ID_COLUMN = re.compile(r"|unnamed.*|(.*_)?(id|idx|index|uuid|url)")
 
 
@@ -81,6 +81,9 @@ def read_labelled(options: DataConfig, data: FileReader, val: FileReader) -> Lab
         validation = _with_known_labels(given, training, reader.name, report)
     else:
         training, validation = _split(training, data.name)
+    if len(validation) < _FEW_ROWS:
+        message = f"The scores and confidences are rough, as few rows are held out: {len(validation)}."
+        report.remark("few rows", message, logging.WARNING)
     labels = tuple(spellings[name] for name in sorted(sizes, key=_natural_order))
     return LabelledRows(training, validation, labels, template.text, report, is_given)
 
