@@ -7,7 +7,7 @@ from gptcli.config.schema import ClassifyConfig
 from gptcli.data.tables import Table
 from gptcli.errors import InputError
 
-ROWS_AT_ONCE = 256
+ROWS_AT_ONCE = 1024  # the more, the more openings they share
 _CHOICE_ROWS_AT_ONCE = 64  # they take far longer each, and an interruption loses those under way
 
 

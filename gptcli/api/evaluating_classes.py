@@ -20,7 +20,7 @@ from gptcli.evaluation.classifier import Classifier
 from gptcli.evaluation.tasks import Graded
 
 HELD_OUT = DataConfig.model_construct(label_field="label", template="{text}")  # how a run stores its rows
-_ROWS_AT_ONCE = 512
+_ROWS_AT_ONCE = 1024
 _BLANK_LABEL = "with a blank label"
 
 

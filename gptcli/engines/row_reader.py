@@ -26,8 +26,7 @@ class RowReader:
         self.engine = engine
         self._batch_size = batch_size
         self._capacity = 0
-        self._first_row: list[int] = []  # the tokens in slot 0
-        self._prefix_held: list[int] = []  # for each slot, how many of those tokens it has too
+        self._held: list[list[int]] = []  # the tokens in each slot
 
     def last_states(self, rows: Sequence[list[int]]) -> np.ndarray:
         """The hidden state at each row's last token, (rows, width)."""
@@ -43,21 +42,20 @@ class RowReader:
         """
         if not rows:
             return
-        # Longest first, so that a batch has little padding and running out of memory shows at once.
-        order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
-        shared = min(shared_length(rows), len(rows[order[-1]]) - 1)
-        longest = len(rows[order[0]]) + room
+        is_native, longest = self.engine.name == "native", max(map(len, rows)) + room
+        prefix = rows[0][: min(shared_length(rows), min(map(len, rows)) - 1)]
         # The native cache stores a shared prefix once.
-        size = self._rows_that_fit(longest - shared * (self.engine.name == "native") + _LEAST_ROOM)
+        size = self._rows_that_fit(longest - len(prefix) * is_native + _LEAST_ROOM)
         self._reserve(longest, size)
-        size = min(size, self.cache.slots)
-        for first in range(0, len(rows), size):
-            batch = order[first : first + size]
-            self._share(rows[batch[0]][:shared], len(batch))
-            feeds = [Feed(slot, shared, rows[index][shared:]) for slot, index in enumerate(batch)]
-            states = self.engine.hidden(self.cache, feeds)
-            self._first_row = rows[batch[0]]
-            yield batch, states
+        size = min(size, self.cache.slots, len(rows))
+        self._share(prefix, size)
+        for batch in (_by_opening if is_native else _by_length)(rows, size):
+            feeds = []
+            for slot, index in enumerate(batch):
+                row = rows[index]
+                start = shared_length([self._held[slot], row[:-1]]) if is_native else len(prefix)
+                feeds.append(Feed(slot, start, row[start:]))
+            yield batch, self._feed(feeds)
 
     def _rows_that_fit(self, length: int) -> int:
         fitting = _MOST_CACHE_NUMBERS // max(length * self.engine.arch.cached_per_token, 1)
@@ -69,16 +67,35 @@ class RowReader:
             return
         capacity = min(length + max(length // 4, _LEAST_ROOM), self.engine.arch.context)
         self.cache = self.engine.new_cache(slots, capacity)
-        self._capacity, self._first_row, self._prefix_held = capacity, [], [0] * self.cache.slots
+        self._capacity, self._held = capacity, [[] for _ in range(slots)]
 
     def _share(self, prefix: list[int], slots: int) -> None:
         """Put the prefix in the first slots, computing and copying only the part that they lack."""
-        known = shared_length([prefix, self._first_row])
-        self._first_row = prefix[:known]  # in case a pass fails
-        self._prefix_held = [min(held, known) for held in self._prefix_held]
-        if known < len(prefix):
-            self.engine.hidden(self.cache, [Feed(0, known, prefix[known:], outputs=0)])
-        for slot in range(1, slots):
-            if self._prefix_held[slot] < len(prefix):
-                self.cache.copy(0, slot, len(prefix), self._prefix_held[slot])
-                self._prefix_held[slot] = len(prefix)
+        for slot in range(slots):
+            if (known := shared_length([prefix, self._held[slot]])) == len(prefix):
+                continue
+            if slot == 0:
+                self._feed([Feed(0, known, prefix[known:], outputs=0)])
+            else:
+                self.cache.copy(0, slot, len(prefix), known)
+                self._held[slot] = prefix.copy()
+
+    def _feed(self, feeds: list[Feed]) -> np.ndarray:
+        for feed in feeds:  # first, so that it is still true if the pass fails
+            del self._held[feed.slot][feed.start :]
+        states = self.engine.hidden(self.cache, feeds)
+        for feed in feeds:
+            self._held[feed.slot] += feed.tokens
+        return states
+
+
+def _by_length(rows: Sequence[list[int]], size: int) -> list[list[int]]:
+    """Batches of indices, longest first: they have little padding, and a lack of memory shows at once."""
+    order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
+    return [order[first : first + size] for first in range(0, len(rows), size)]
+
+
+def _by_opening(rows: Sequence[list[int]], size: int) -> list[list[int]]:
+    """Batches in which each slot gets a run of the sorted rows, so a row reuses the last one's opening."""
+    order, count = sorted(range(len(rows)), key=rows.__getitem__), -(-len(rows) // size)
+    return [order[first::count] for first in range(count)]

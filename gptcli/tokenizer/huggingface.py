@@ -197,8 +197,14 @@ class HubTokenizer(Tokenizer):
     def _short_pieces(self) -> set[bytes]:
         return {piece for piece in self.pieces if piece and len(piece) <= 4}
 
+    @cached_property
+    def _ascii_is_known(self) -> bool:
+        return all(bytes([byte]) in self._short_pieces for byte in range(0x20, 0x7F))
+
     def _unknown_character(self, text: str) -> str | None:
         """Name a character of `text` for which there is no token, and no token for each byte."""
+        if self._ascii_is_known and text.isascii() and text.isprintable():
+            return None
         known = self._short_pieces
         for character in sorted(set(text)):
             encoded = character.encode()

@@ -49,9 +49,12 @@ def test_a_shared_prefix_is_computed_once_over_batches_and_calls(monkeypatch):
     hidden = engine.hidden
     monkeypatch.setattr(engine, "hidden", lambda cache, feeds: fed.extend(feeds) or hidden(cache, feeds))
     prefix = list(range(100))
-    for _ in range(3):
-        classifier.probabilities([[*prefix, last, 5] for last in range(10)])
+    for call in range(3):
+        classifier.probabilities([[*prefix, 10 * call + last, 5] for last in range(10)])
     assert sum(len(feed.tokens) for feed in fed) == 100 + 3 * 10 * 2
+    fed.clear()
+    classifier.probabilities([[first, 1, 2, last] for last in range(3) for first in range(4, 8)])
+    assert sum(len(feed.tokens) for feed in fed) == 4 * (3 + 3)  # nor are the openings of some rows
 
 
 def test_scores_equal_those_worked_out_by_hand():
