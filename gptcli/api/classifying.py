@@ -73,7 +73,7 @@ class Labeller:
 
 def template_for(classes: Classes | None, given: str | None, data: DataConfig | None) -> Template:
     """The user's template, or else the classifier's own, with `data.text_field` for its one column."""
-    if given := given or (data and data.template):
+    if given := given or (data.template if data else None):
         return Template(given)
     own = Template(classes.template if classes else "{text}")
     if data is None or "text_field" not in data.model_fields_set or len(own.columns) > 1:

@@ -39,7 +39,7 @@ def grade_classifiers(
 ) -> list[Graded]:
     """Score each model on the same rows."""
     rows, blank = read_rows(paths, reading, [_classes_of(model) for model in models], options.limit)
-    graded = []
+    graded: list[Graded] = []
     for at, model in enumerate(models):
         texts, labels = [row.texts[at] for row in rows], [row.label for row in rows]
         found = predict(

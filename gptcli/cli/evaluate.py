@@ -82,6 +82,8 @@ def evaluate(
     assigned = {text.partition("=")[0] for text in flags.assignments or ()}
     if not shared.path and assigned & {"data.path", "data.val"}:
         raise InputError("data.path and data.val are for training. Name the text to score: gptcli eval FILE")
+    if not shared.path and (label or template):
+        raise InputError("--label and --template describe a file. Name it: gptcli eval FILE")
     if several and shared.mistakes is not None:
         raise InputError("--mistakes is for one model. To score a second beside it, use --baseline.")
     if several and not shared.path:

@@ -14,7 +14,7 @@ _LEAST_ROOM = 64  # tokens after the prefix, so that a longer row seldom needs a
 
 def shared_length(rows: Sequence[list[int]]) -> int:
     """The number of tokens that all the rows begin with."""
-    return len(os.path.commonprefix(rows))  # type: ignore[arg-type]  # noqa: RUF071
+    return len(os.path.commonprefix(rows))  # noqa: RUF071
 
 
 class RowReader:

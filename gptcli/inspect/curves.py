@@ -134,9 +134,10 @@ def _losses_of_a_kind(kind: str, histories: list[History]) -> list[Chart]:
 
 def _reliability(histories: list[History]) -> list[Chart]:
     curves = [
-        Curve(run.name, colour, *100 * np.array(run.predictions.reliability()).T[:2], "dots")
+        Curve(run.name, colour, percents[:, 0], percents[:, 1], "dots")
         for colour, run in enumerate(histories)
         if run.predictions
+        for percents in [100 * np.array(run.predictions.reliability())]
     ]
     ends = np.array([0.0, 100.0])
     diagonal = Curve("calibrated", 7, ends, ends)

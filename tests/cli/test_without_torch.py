@@ -12,7 +12,7 @@ import pytest
 from gptcli.export.huggingface import export_huggingface
 from tests.pretrained import CHAT_TEMPLATE, hub_tokenizer
 from tests.rigged import saved, with_heads
-from tests.support import ROOT, prose, tiny_checkpoint
+from tests.support import ROOT, prose, tiny_checkpoint, tiny_classifier
 from tests.training.tiny_runs import interrupted
 
 pytest.importorskip("gptcli.kernels._inference", reason="the native engine is not built")
@@ -80,6 +80,20 @@ def test_every_way_to_generate(cli):
         *(["--draft", draft, "--temperature", "0"] for draft in ("lookup", "heads", "model")),
     ]
     assert_same_without_torch(cli, *(generate("-m", "model", *way) for way in ways))
+
+
+def test_every_way_to_classify(cli):
+    saved(published(), "chat"), saved(tiny_classifier())
+    Path("rows.csv").write_text("text,label\nThe miller,card\nNobody,cash\n")
+    assert_same_without_torch(
+        cli,
+        ["classify", "The miller", "-m", "model", "--json"],
+        ["classify", "--rows", "rows.csv", "-m", "model", "--quantize", "int8"],
+        ["classify", "The miller", "-m", "chat", "--choice", "yes", "--choice", "no"],
+        ["eval", "rows.csv", "-m", "model"],
+    )
+    table = ["classify", "--rows", "rows.csv", "-m", "model", "--out", "done.csv"]
+    assert "2 rows" in python(WITHOUT_TORCH + COMMANDS, json.dumps([table]))
 
 
 def test_every_kind_of_model(cli, monkeypatch):

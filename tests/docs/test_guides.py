@@ -95,12 +95,30 @@ def make_stand_ins(page):
     shutil.copytree(ROOT / "data", "data")
     for name in ("shakespeare.txt", "corpus.txt"):
         Path(name).write_text(prose(5000), encoding="utf-8")  # enough for a confidence interval
+    if "tickets.csv" in page:
+        make_tickets()
     if HUB_MODEL in page:  # a folder of that name takes the place of the Hub's model
         export_huggingface(
             replace(tiny_checkpoint("llama", context=512), chat_template=CHATML), Path(HUB_MODEL)
         )
         for file in Path(HUB_MODEL).glob("*.json"):
             file.write_bytes(file.read_bytes().replace(b"<|endoftext|>", b"<|im_end|>"))
+
+
+def make_tickets():
+    """Tables that a tiny model can learn, and a stand-in for the base model."""
+    export_huggingface(tiny_checkpoint("llama", context=512), Path(HUB_MODEL.removesuffix("-Instruct")))
+    texts = {
+        "card_arrival": "My card has not come",
+        "card_delivery_estimate": "How long does it take?",
+        "exchange_rate": "The rate is 5",
+        "lost_or_stolen_card": "It was stolen!",
+        "request_refund": "I want my money back",
+    }
+    rows = [f"{n},{n} {text},{label}" for n in range(100) for label, text in texts.items()]
+    for name, lines in (("tickets.csv", rows), ("test.csv", rows[:50])):
+        Path(name).write_text("\n".join(["id,text,category", *lines]), encoding="utf-8")
+    Path("new.csv").write_text("id,text\n1,Where is it?\n2,Hello\n", encoding="utf-8")
 
 
 def check_block(block, gptcli):

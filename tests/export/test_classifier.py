@@ -7,14 +7,20 @@ import pytest
 import gptcli
 from gptcli.checkpoint.huggingface.config import MODEL_TYPES
 from tests.evaluation.test_classifier import TEXTS, by_the_module
+from tests.pretrained import hub_tokenizer
 from tests.rigged import saved
 from tests.support import tiny_classifier
 
 
-@pytest.mark.parametrize("family", MODEL_TYPES)
-def test_the_pipeline_gives_the_same_labels_and_probabilities_and_so_does_loading_it_back(cli, family):
+@pytest.mark.parametrize(
+    ("family", "vocabulary"),
+    [*((family, None) for family in MODEL_TYPES), ("llama", "llama3"), ("llama", "llama2")],
+)
+def test_the_pipeline_gives_the_same_labels_and_probabilities_and_so_does_loading_it_back(
+    cli, family, vocabulary
+):
     transformers = pytest.importorskip("transformers")
-    checkpoint = tiny_classifier(family=family)
+    checkpoint = tiny_classifier(family=family, tokenizer=vocabulary and hub_tokenizer(vocabulary))
     texts = [*TEXTS[::4], "the river " * 40, "It ends <|endoftext|>"]
     expected = by_the_module(checkpoint, texts)
     assert cli("export", "-m", saved(checkpoint), "--format", "hf", "--out", "hf").status == 0

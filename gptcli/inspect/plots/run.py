@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from gptcli.errors import InputError
 from gptcli.inspect.confusion import ConfusionMatrix
@@ -25,7 +26,9 @@ def plot(report: RunReport) -> Figure:
     sides = [min(2.5 + 0.3 * len(matrix.names), 12) for matrix in report.confusions.values()]
     heights = [1 + 2.5 * rows, *sides]
     whole = Figure(figsize=(max(9, 1.1 * max(sides, default=0)), sum(heights)))
-    figure, *below = whole.subfigures(len(heights), height_ratios=heights) if sides else [whole]
+    figure, *below = (
+        whole.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0] if sides else [whole]
+    )
     for part, (name, matrix) in zip(below, report.confusions.items(), strict=True):
         _draw_confusions(part.add_subplot(), name, matrix)
     heading = report.verdict.text if report.verdict else report.runs[0].name
@@ -34,7 +37,7 @@ def plot(report: RunReport) -> Figure:
     grid = figure.add_gridspec(rows, 2, height_ratios=[1.5] + [1] * (rows - 1))
     for index, chart in enumerate(all_charts):
         axes = figure.add_subplot(grid[index + 1] if index else grid[0, :])
-        lines = []
+        lines: list[Line2D] = []
         for curve in chart.curves:
             colour = f"C{curve.colour}"
             lines += axes.plot(curve.x, curve.y, "o-" if curve.has_dots else "-", color=colour, markersize=3)
