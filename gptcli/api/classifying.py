@@ -8,9 +8,8 @@ from gptcli.api.loaded import LoadedModel
 from gptcli.config.schema import ClassifyingConfig, DataConfig, SamplingConfig
 from gptcli.data.classes import Classes, Label
 from gptcli.data.readers.records import Record
-from gptcli.data.tables import Template
+from gptcli.data.tables import Template, cell_text
 from gptcli.errors import InputError, notes
-from gptcli.evaluation.class_scores import label_name
 from gptcli.evaluation.classifier import Classifier
 from gptcli.shell import quoted
 
@@ -37,7 +36,7 @@ class Labeller:
         classes = model.checkpoint.classes
         self.classifier = _trained(model, options) if classes else _with_choices(model, options)
         self.template = template_for(classes, options.template, data)
-        self._names = [label_name(label) for label in self.classifier.labels]
+        self._names = [cell_text(label) for label in self.classifier.labels]
 
     def encode(self, item: str | Mapping[str, Any] | Record, place: str = "The input") -> list[int]:
         """The tokens of a row, or of a text, which stands for the template's one column."""
@@ -76,9 +75,14 @@ def template_for(classes: Classes | None, given: str | None, data: DataConfig | 
     if given := given or (data.template if data else None):
         return Template(given)
     own = Template(classes.template if classes else "{text}")
-    if data is None or "text_field" not in data.model_fields_set or len(own.columns) > 1:
+    if data is None or "text_field" not in data.model_fields_set:
         return own
-    return Template(own.text.replace(f"{{{own.columns[0]}}}", f"{{{data.text_field}}}"))
+    if len(own.columns) > 1:
+        raise InputError(
+            f"The classifier reads several columns, as {own.text!r:.80}, so data.text_field cannot stand "
+            "for them. Name them with --template."
+        )
+    return own.reading(data.text_field)
 
 
 def _trained(model: LoadedModel, options: ClassifyingConfig) -> Classifier:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,9 +10,10 @@ from gptcli.api.loaded import LoadedModel
 from gptcli.config.schema import DataConfig, ScoringConfig
 from gptcli.data.classes import Classes
 from gptcli.data.documents import DocumentReader
-from gptcli.data.readers.records import Record, RecordLayout, is_missing
+from gptcli.data.examples import LeftOut
+from gptcli.data.labelled import BLANK_LABEL, Row, labelled_row, respelled
+from gptcli.data.readers.records import Record, RecordLayout
 from gptcli.data.readers.report import counts, show
-from gptcli.data.tables import Template, cell_text
 from gptcli.errors import InputError, notes
 from gptcli.evaluation.class_scores import Predictions
 from gptcli.evaluation.classifier import Classifier
@@ -21,13 +21,6 @@ from gptcli.evaluation.tasks import Graded
 
 HELD_OUT = DataConfig.model_construct(label_field="label", template="{text}")  # how a run stores its rows
 _ROWS_AT_ONCE = 1024
-_BLANK_LABEL = "with a blank label"
-
-
-class LabelledRow(NamedTuple):
-    number: int  # its place among all the rows, from 0
-    texts: list[str]  # for each model, by its template
-    label: str
 
 
 def grade_classifiers(
@@ -41,7 +34,8 @@ def grade_classifiers(
     rows, blank = read_rows(paths, reading, [_classes_of(model) for model in models], options.limit)
     graded: list[Graded] = []
     for at, model in enumerate(models):
-        texts, labels = [row.texts[at] for row in rows], [row.label for row in rows]
+        own = respelled([each[at] for each in rows.values()], _classes_of(model).labels)
+        texts, labels = [row.text for row in own], [row.name for row in own]
         found = predict(
             model,
             texts,
@@ -57,14 +51,14 @@ def grade_classifiers(
             )
         records = [
             {
-                "index": row.number,
-                "text": text,
-                "expected": row.label,
+                "index": number,
+                "text": row.text,
+                "expected": row.name,
                 "picked": found.names[best],
                 "confidence": sure,
             }
-            for row, text, best, sure in zip(
-                rows, texts, found.predicted, found.confidence.tolist(), strict=True
+            for number, row, best, sure in zip(
+                rows, own, found.predicted, found.confidence.tolist(), strict=True
             )
         ]
         graded.append(Graded(found.score(model.checkpoint.source, blank), found.right.tolist(), records))
@@ -89,47 +83,34 @@ def predict(
 
 def read_rows(
     paths: Sequence[str], reading: DataConfig, classes: list[Classes], limit: int | None = None
-) -> tuple[list[LabelledRow], int]:
-    """The rows that have a label and a text, and the number whose label is blank."""
+) -> tuple[dict[int, list[Row]], int]:
+    """The usable rows by their place, each as every classifier reads it, and the number of blank labels."""
     reader, label = DocumentReader(paths, reading), reading.label_field or classes[0].label_field
     templates = [template_for(each, None, reading) for each in classes]
     needed = [column for template in templates for column in template.columns]
     layout = RecordLayout.of(label, *needed, list_field=reading.list_field)._replace(verbatim=True)
-    rows, left_out, columns = list[LabelledRow](), Counter[str](), dict[str, object]()
+    rows, left_out, columns = dict[int, list[Row]](), Counter[str](), dict[str, object]()
     for number, record in enumerate(reader.records(layout, needed[0])):
         if len(rows) == limit:
             break
         columns |= record.fields
-        if record.problem and record.fields.get(label) == label:
-            left_out["that repeat the header"] += 1
-        elif record.problem:
-            raise InputError(f"{record.place}: {record.problem}")
-        elif is_missing(value := record.fields.get(label)) or not cell_text(value).strip():
-            left_out[_BLANK_LABEL] += 1
-        elif all(texts := [_text_or_blank(template, record) for template in templates]):
-            rows.append(
-                LabelledRow(number, texts, cell_text(float(value) if isinstance(value, float) else value))
-            )
+        try:
+            found = [labelled_row(record, template, label) for template in templates]
+        except LeftOut as reason:
+            left_out[str(reason)] += 1
         else:
-            left_out["with a blank text"] += 1
+            rows[number] = found
     if columns and (missing := [name for name in (label, *needed) if name not in columns]):
         flag = "labels: --label COLUMN" if missing[0] == label else 'text: --template "{COLUMN}"'
-        found = Record(columns, "").found()
-        raise InputError(f"{reader.name} has no column {missing[0]!r}. {found} Name the one with the {flag}")
+        fields = Record(columns, "").found()
+        raise InputError(f"{reader.name} has no column {missing[0]!r}. {fields} Name the one with the {flag}")
     if not rows:
         raise InputError(f"No row of {reader.name} has both a text and a label.")
     for note in reader.report.notes():
         show(note)
     if left_out:
         notes.warning(f"Rows left out: {counts(left_out)}.")
-    return rows, left_out[_BLANK_LABEL]
-
-
-def _text_or_blank(template: Template, record: Record) -> str:
-    try:
-        return text if (text := template.fill(record)).strip() else ""
-    except InputError:
-        return ""
+    return rows, left_out[BLANK_LABEL]
 
 
 def _classes_of(model: LoadedModel) -> Classes:

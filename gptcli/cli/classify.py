@@ -1,6 +1,7 @@
 """`gptcli classify`: label texts, or the rows of a table."""
 
 import json
+import os
 import sys
 from collections.abc import Iterable
 from functools import partial
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from gptcli.cli import options, terminal
 from gptcli.cli.options import Flags, argument, config_flags, option, switch, valued
 from gptcli.errors import InputError, notes
+from gptcli.shell import quoted
 
 if TYPE_CHECKING:
     from gptcli.api.classifying import Labeller
@@ -44,6 +46,10 @@ def classify(
     """
     if texts and flags.keys["rows"] is not None:
         raise InputError("Give texts or --rows, not both.")
+    if files := [text for text in texts or () if "." in text and os.path.isfile(text)]:  # noqa: PTH113
+        raise InputError(
+            f"{files[0]} is a file. For its rows, give --rows {quoted(files[0])}. For its name, use stdin."
+        )
     config = flags.config("classify")
     settings, rows = (
         config.classify,
@@ -99,11 +105,11 @@ def _print_rows(labeller: "Labeller", table: "Iterable[Record]", as_json: bool) 
 
 
 def _print(predictions: Iterable[dict[str, Any]], as_json: bool) -> None:
-    from gptcli.evaluation.class_scores import label_name
+    from gptcli.data.tables import cell_text
 
     def line(fields: dict[str, Any]) -> str:
         if fields["label"] is None:
             return ""
-        return f"{' '.join(label_name(fields['label']).splitlines())}\t{fields['confidence']:.4f}"
+        return f"{' '.join(cell_text(fields['label']).splitlines())}\t{fields['confidence']:.4f}"
 
     terminal.result("\n".join(map(json.dumps if as_json else line, predictions)))

@@ -7,19 +7,21 @@ import json
 import logging
 import math
 import re
+import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from gptcli.config.schema import DataConfig
 from gptcli.data.classes import Label
+from gptcli.data.examples import LeftOut
 from gptcli.data.files import FileReader
 from gptcli.data.readers.formats import format_of
 from gptcli.data.readers.records import Record, RecordLayout, folded, is_missing
 from gptcli.data.readers.report import Report
 from gptcli.data.tables import Template, cell_text
-from gptcli.errors import InputError
+from gptcli.errors import InputError, notes
 from gptcli.shell import quoted
 
 # The share of the rows that is held out. A small file gives a larger one, until that makes enough rows.
@@ -27,6 +29,7 @@ _HELD_OUT, _HELD_OUT_OF_FEW = 0.05, 0.15
 _ENOUGH_HELD_OUT, MOST_HELD_OUT = 200, 5000
 _ROWS_TO_FIND_THE_TEXT = 1000
 _FEW_ROWS = 20  # too few to tell whether a column's values repeat, or how good a model is
+BLANK_LABEL = "with a blank label"
 _ID_COLUMN = re.compile(r"|unnamed.*|(.*_)?(id|idx|index|uuid|url)")
 
 
@@ -77,7 +80,8 @@ def read_labelled(options: DataConfig, data: FileReader, val: FileReader) -> Lab
     if is_given := bool(val.name) or data.has_held_out:
         reader = val if val.name else data
         records = _records(reader, options, report, held_out=not val.name)
-        given = _shuffled(_rows(records, template, label, reader.name, report))
+        given = _rows(records, template, label, reader.name, report)
+        given = _shuffled(respelled(given, spellings.values()))
         validation = _with_known_labels(given, training, reader.name, report)
     else:
         training, validation = _split(training, data.name)
@@ -164,16 +168,11 @@ def _rows(records: Iterable[Record], template: Template, label: str, name: str, 
     rows, columns, total = [], dict[str, None](), 0
     for total, record in enumerate(records, 1):  # noqa: B007 (the message below reads it)
         columns |= dict.fromkeys(record.fields)
-        if record.problem and record.fields.get(label, "").casefold() == label.casefold():
-            report.left_out["that repeat the header"] += 1
-        elif record.problem:
-            raise InputError(f"{record.place}: {record.problem}")
-        elif (value := _label_of(record, label)) is None:
-            report.left_out["with a blank label"] += 1
-        elif not (text := _text_of(record, template)).strip():
-            report.left_out["with a blank text" + _blank_advice(template)] += 1
+        try:
+            rows.append(labelled_row(record, template, label))
+        except LeftOut as reason:
+            report.left_out[str(reason)] += 1
         else:
-            rows.append(Row(text, value))
             for column in record.fields:
                 if column != label and column not in template.columns:
                     report.ignore(column)
@@ -181,6 +180,20 @@ def _rows(records: Iterable[Record], template: Template, label: str, name: str, 
         _require_columns([label, *template.columns] * bool(total), columns, name)
         raise InputError(f"None of the {total:,} rows of {name} has both a text and a label.")
     return rows
+
+
+def labelled_row(record: Record, template: Template, label: str) -> Row:
+    """A record's text and label. Raises `LeftOut` if either is blank."""
+    if record.problem and record.fields.get(label, "").casefold() == label.casefold():
+        raise LeftOut("that repeat the header")
+    if record.problem:
+        raise InputError(f"{record.place}: {record.problem}")
+    if (value := _label_of(record, label)) is None:
+        raise LeftOut(BLANK_LABEL)
+    if not (text := _text_of(record, template)).strip():
+        advice = " (in the template, {?column} may be blank)" * (len(template.columns) > 1)
+        raise LeftOut("with a blank text" + advice)
+    return Row(text, value)
 
 
 def _label_of(record: Record, column: str) -> Label | None:
@@ -207,13 +220,32 @@ def _text_of(record: Record, template: Template) -> str:
         raise
 
 
-def _blank_advice(template: Template) -> str:
-    return " (in the template, {?column} may be blank)" * (len(template.columns) > 1)
+def _plain(text: str) -> str:
+    """A text without its case, its spacing and the way in which its accents are encoded."""
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+
+
+def _by_spelling(names: Iterable[str]) -> dict[str, list[str]]:
+    """Labels in groups that differ only in case, in spacing or by the ".0" that pandas adds."""
+    groups = defaultdict(list)
+    for name in names:
+        groups[_plain(name).removesuffix(".0")].append(name)
+    return groups
+
+
+def respelled(rows: list[Row], labels: Collection[Label]) -> list[Row]:
+    """The rows, with a label that is another spelling of just one of `labels` taken for that one."""
+    known = {cell_text(label): label for label in labels}
+    classes, unknown = _by_spelling(known), _by_spelling({row.name for row in rows} - known.keys())
+    taken = {name: classes[key][0] for key in unknown if len(classes[key]) == 1 for name in unknown[key]}
+    if taken:
+        notes.info(f"Labels taken for the class that they spell otherwise: {_listed(sorted(taken))}.")
+    return [Row(row.text, known[taken[row.name]]) if row.name in taken else row for row in rows]
 
 
 def _copy_key(row: Row) -> bytes:
     """A hash that copies of a text share, whatever their case and spacing."""
-    return hashlib.blake2b(" ".join(row.text.casefold().split()).encode(), digest_size=16).digest()
+    return hashlib.blake2b(_plain(row.text).encode(), digest_size=16).digest()
 
 
 def _shuffled(rows: list[Row]) -> list[Row]:
@@ -244,10 +276,7 @@ def _check_classes(sizes: Counter[str], label: str, name: str, report: Report) -
     if single:
         message = f"Classes with only one row, which is learned and never held out: {_listed(single)}."
         report.remark("rare classes", message, logging.WARNING)
-    alike = defaultdict(list)
-    for each in sizes:
-        alike[each.strip().casefold().removesuffix(".0")].append(each)
-    if twins := [each for group in alike.values() if len(group) > 1 for each in group]:
+    if twins := [each for group in _by_spelling(sizes).values() if len(group) > 1 for each in group]:
         message = f"Labels that differ only in their spelling are separate classes: {_listed(twins)}."
         report.remark("twin classes", message, logging.WARNING)
 

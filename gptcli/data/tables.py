@@ -35,6 +35,10 @@ class Template:
                 f"The template {text!r:.80} names no column. Put one in braces, as in 'Summarise: {{text}}'."
             )
 
+    def reading(self, column: str) -> "Template":
+        """The same text, with this column in every place."""
+        return Template(_PLACE.sub(lambda m: m[0] if m[0] in ("{{", "}}") else f"{{{column}}}", self.text))
+
     def fill(self, record: Record) -> str:
         """The text for one row. Raises `InputError` if the row is broken, or a field is missing or blank."""
         if record.problem:

@@ -1,6 +1,5 @@
 """A classifier's scores: accuracy, macro-F1, calibration, and the figures of each class."""
 
-import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gptcli.data.classes import Label
+from gptcli.data.tables import cell_text
 from gptcli.evaluation.tasks import TaskScore, accuracy_and_error
 
 _BINS = 15  # of equal width, as in Guo et al., "On Calibration of Modern Neural Networks"
@@ -27,11 +27,6 @@ class ClassifierScore(TaskScore):
     blank_labels: int  # rows that were left out
 
 
-def label_name(label: Label) -> str:
-    """A label as text, spelled as JSON spells it."""
-    return label if isinstance(label, str) else json.dumps(label)
-
-
 @dataclass(frozen=True)
 class Predictions:
     """The true and the predicted class of each row, as indices of `names`."""
@@ -45,8 +40,8 @@ class Predictions:
     @classmethod
     def of(cls, labels: Sequence[Label], probabilities: np.ndarray, truth: Sequence[Label]) -> "Predictions":
         """`probabilities` is (rows, labels), and `truth` has each row's own label."""
-        indices = {label_name(label): index for index, label in enumerate(labels)}
-        true = np.array([indices.setdefault(label_name(label), len(indices)) for label in truth])
+        indices = {cell_text(label): index for index, label in enumerate(labels)}
+        true = np.array([indices.setdefault(cell_text(label), len(indices)) for label in truth])
         return cls(list(indices), len(labels), true, probabilities.argmax(1), probabilities.max(1))
 
     @property

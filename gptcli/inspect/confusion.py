@@ -59,7 +59,7 @@ def predict_held_out(histories: list[History], placement: WithModel) -> None:
             model = LoadedModel(placement.updated(model=history.name, adapter=None))
             assert model.checkpoint.classes is not None
             path = str(history.folder.verified_validation())
-            rows, _ = read_rows([path], HELD_OUT, [model.checkpoint.classes])
-            history.predictions = predict(model, [row.texts[0] for row in rows], [row.label for row in rows])
+            rows = [row for (row,) in read_rows([path], HELD_OUT, [model.checkpoint.classes])[0].values()]
+            history.predictions = predict(model, [row.text for row in rows], [row.name for row in rows])
         except (GptcliError, OSError) as error:
             notes.warning(f"{history.name} gets no confusion matrix. {error}")

@@ -20,10 +20,11 @@ from gptcli.model.quantized import QuantizedTransformer, matrix_shapes
 from gptcli.model.transformer import Transformer
 from gptcli.quantization.quantize import SHARE_AT_SIX_BITS
 
-_FUTURE = "future-token heads"
+_FUTURE, _CLASSIFIER = "future-token heads", "classifier head"
 # The first pattern that a tensor's name has decides its part.
 _PARTS = {
     _FUTURE: r"^future\.",
+    _CLASSIFIER: r"^classifier\.",
     "token embedding": r"^embedding\.",
     "position embedding": r"^position_embedding\.",
     "norms": r"norm\.",
@@ -32,7 +33,17 @@ _PARTS = {
     "head": r"^head\.",
     "other": r"",  # what an edit to the model has added
 }
-_ORDER = ["token embedding", "position embedding", *MIXERS, "MLP", "norms", "head", "other", _FUTURE]
+_ORDER = [
+    "token embedding",
+    "position embedding",
+    *MIXERS,
+    "MLP",
+    "norms",
+    "head",
+    "other",
+    _CLASSIFIER,
+    _FUTURE,
+]
 _TYPE_NAMES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16", torch.float64: "f64"}
 _POSITIONS = {"rope": 128, "sinusoidal": 128, "learned": 1024}  # over more, the high frequencies would blur
 _EXPLANATIONS = {
@@ -102,9 +113,12 @@ class ModelSummary:
         with torch.device("meta"):  # shapes alone, and the same whether or not the checkpoint is quantised
             plain = Transformer(self.arch)
         future = checkpoint.build_future()
-        self.parts = _parts(plain.state_dict() | dict(future.named_parameters("future") if future else ()))
-        # As in `train`'s count, future-token heads are left out of the parameters and the weights' bytes.
-        self.parameters = sum(part.parameters for part in self.parts if part.name != _FUTURE)
+        extra = {f"classifier.{name}": weight for name, weight in checkpoint.classifier.items()}
+        extra |= future.named_parameters("future") if future else ()
+        self.parts = _parts(plain.state_dict() | extra)
+        # As in `train`'s count, those extra heads are left out of the parameters and the weights' bytes.
+        self._extra = [part.name for part in self.parts if part.name in (_CLASSIFIER, _FUTURE)]
+        self.parameters = sum(part.parameters for part in self.parts if part.name not in self._extra)
         types = {_TYPE_NAMES.get(tensor.dtype, str(tensor.dtype)) for tensor in checkpoint.weights.values()}
         self.stored_as = checkpoint.quantization or " and ".join(sorted(types))
         self.stored_bytes = _bytes(checkpoint.weights)
@@ -126,7 +140,7 @@ class ModelSummary:
         sliding = f"{arch.sliding_window or 0:,} tokens, in {len(arch.sliding_layers)} layers"
         return [
             ("family", arch.family),
-            ("parameters", f"{self.parameters:,}" + f", without the {_FUTURE}" * bool(self.future_bytes)),
+            ("parameters", f"{self.parameters:,}" + "".join(f", without the {n}" for n in self._extra)),
             ("layers", f"{arch.layers}, of width {arch.width:,}"),
             *([("mixers", ", ".join(arch.mixers))] if arch.mixers != ("attention",) else []),
             ("heads", f"{arch.heads}, of size {arch.head_dim}; {arch.kv_heads} for keys and values"),
@@ -170,7 +184,7 @@ def _parts(tensors: Mapping[str, Tensor]) -> list[ModelPart]:
     alike: dict[str, list[Tensor]] = {}
     for name, tensor in tensors.items():
         alike.setdefault(re.sub(r"\.\d+\.", ".*.", name), []).append(tensor)
-    kinds: dict[str, list[TensorKind]] = {"head": []}
+    kinds: dict[str, list[TensorKind]] = {} if "classifier.weight" in tensors else {"head": []}
     for name, group in alike.items():
         part = next(part for part, pattern in _PARTS.items() if re.search(pattern, name))
         kinds.setdefault(part, []).append(TensorKind(name, list(group[0].shape), len(group)))

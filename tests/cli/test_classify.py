@@ -112,11 +112,14 @@ def test_what_needs_a_language_model_names_classify(cli, command):
         ("Hello -m model --out x.csv", "--rows"),
         ("Hello -m model --rows rows.csv", "not both"),
         ("-m model --rows rows.csv", "--template"),
+        ("rows.csv -m model", "--rows rows.csv"),
+        ("-m pair --rows rows.csv --set data.text_field=body", "several columns"),
         ("-m model --rows blank.csv", "Every row failed"),
     ],
 )
 def test_bad_usage_says_what_to_do(cli, arguments, advice):
     saved(tiny_classifier()), saved(name="language")
+    saved(tiny_classifier(template="{id} {body}"), name="pair")
     write_csv("rows.csv", [("id", "body"), (1, "Hello")])
     write_csv("blank.csv", [("id", "text"), (1, "")])
     done = cli("classify", *arguments.split())
@@ -172,3 +175,23 @@ def test_a_runs_held_out_rows_are_scored_and_drawn_with_escaped_labels(cli, clas
     assert "<b>\\x1b[31m" in printed and "Reliability" in printed and "\x1b" not in printed
     page = Path("run.html").read_text(encoding="utf-8")
     assert "&lt;b&gt;\\x1b[31m" in page and "Reliability" in page and "\x1b" not in page
+
+
+def test_text_field_stands_for_a_column_that_may_be_blank(cli):
+    name = saved(tiny_classifier(template="{{body}} {?body}"))
+    write_csv("rows.csv", [("body", "mail"), TEXTS[5:7]])
+    found = cli("classify", "--rows", "rows.csv", "-m", name, "--set", "data.text_field=mail", "--json")
+    assert found.json == cli("classify", TEXTS[6], "-m", name, "--json").json
+
+
+def test_eval_takes_another_spelling_of_a_label_for_it(cli):
+    write_csv("test.csv", [("text", "label"), *zip(TEXTS, ["7.0", "Card ", "Cash", "07"], strict=False)])
+    name = saved(tiny_classifier(labels=("card", "cash", "CASH", 7)))
+    assert cli("eval", "test.csv", "-m", name, "--json").json["unseen_labels"] == ["Cash", "07"]
+
+
+def test_inspect_model_lists_the_head(cli):
+    parts = cli("inspect", "model", "-m", saved(tiny_classifier(tied_head=True)), "--json").json["parts"]
+    assert {part["name"]: part["parameters"] for part in parts if "head" in part["name"]} == {
+        "classifier head": 3 * 32
+    }

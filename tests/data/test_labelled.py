@@ -57,6 +57,11 @@ def test_blank_rows_and_unseen_labels_are_counted():
     assert (len(found.training), len(found.validation)) == (6, 1)
 
 
+def test_validation_labels_may_be_spelled_otherwise():
+    found = read(rows_of({1.0: 3, "é": 3}), val=written(rows_of({1: 1, "e\u0301": 1}), "val.jsonl"))
+    assert sorted(row.name for row in found.validation) == ["1.0", "é"]
+
+
 def test_the_text_is_the_one_column_of_words():
     rows = rows_of({"a": 20, "b": 20}, "body")
     others = [{"ticket": f"T-{n}", "id": "x" * n, "at": "2024-01-01", "priority": "low"} for n in range(40)]

@@ -9,6 +9,7 @@ import torch
 
 import gptcli
 from gptcli.checkpoint.format import save_checkpoint
+from gptcli.checkpoint.listing import describe_run
 from gptcli.checkpoint.locating import load_model
 from gptcli.checkpoint.runs import RunFolder
 from gptcli.data.batches import IGNORED, LabelBatch
@@ -49,6 +50,8 @@ def test_it_learns_and_the_saved_model_is_the_one_that_was_evaluated(keys):
     assert best["val_accuracy"] > 0.9 and summary.sample is None
     assert summary.val_loss == pytest.approx(best["val_loss"], rel=1e-3)
     assert summary.val_loss > 0.01  # a few rows that are all right do not make it certain
+
+    assert describe_run(RunFolder(Path("run"))).val_accuracy == summary.figures["val_accuracy"]
 
     model, start = load_model("run"), load_model("base")
     assert model.classes.labels == (0, "007", True) and model.classes.template == "{body}"
