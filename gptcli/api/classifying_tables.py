@@ -12,6 +12,8 @@ _CHOICE_ROWS_AT_ONCE = 64  # they take far longer each, and an interruption lose
 
 
 class RowsToLabel(Table):
+    has_blank_lines = True  # so that the labels stay in step with the lines
+
     def check(self) -> int:
         try:
             return super().check()

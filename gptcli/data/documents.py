@@ -59,8 +59,8 @@ class DocumentReader(FileReader):
         for note in report.notes():
             tell(note)
 
-    def records(self, layout: RecordLayout, line_field: str) -> Iterator[Record]:
-        """The records, unparsed. Each line of a text file that is not blank is one, with `line_field`."""
+    def records(self, layout: RecordLayout, line_field: str, blank_lines: bool = False) -> Iterator[Record]:
+        """The records, unparsed. Each line of a text file is one, with `line_field`; a blank one if asked."""
         report = self.report = copy.deepcopy(self.search_report)
         for source in self.walk(report, held_out=False):
             data_format = format_of(source, self.options.format, self.options.encoding, layout)
@@ -69,7 +69,7 @@ class DocumentReader(FileReader):
                 continue
             with open_text(source, self.options.encoding) as file:
                 for number, line in enumerate(bounded_lines(file, source.name), 1):
-                    if line.strip():
+                    if blank_lines or line.strip():
                         yield Record({line_field: line.removesuffix("\n")}, f"{source.name}, line {number}")
 
     def format_of(self, source: Source) -> str:

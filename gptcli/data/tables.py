@@ -65,6 +65,8 @@ class Table:
     column has the first of those names, or `line_field`.
     """
 
+    has_blank_lines = False  # whether a blank line of a text file is a row too
+
     def __init__(
         self, location: str, data: DataConfig, wanted: Collection[str] | RecordLayout, line_field: str = ""
     ) -> None:
@@ -80,7 +82,7 @@ class Table:
         self.reader = DocumentReader([location], options)
 
     def __iter__(self) -> Iterator[Record]:
-        for record in self.reader.records(self._layout, self._line_field):
+        for record in self.reader.records(self._layout, self._line_field, self.has_blank_lines):
             yield record if record.cells else record._replace(cells=tuple(record.fields.items()))
 
     def check(self) -> int:

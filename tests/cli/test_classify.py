@@ -195,3 +195,8 @@ def test_inspect_model_lists_the_head(cli):
     assert {part["name"]: part["parameters"] for part in parts if "head" in part["name"]} == {
         "classifier head": 3 * 32
     }
+
+
+def test_labels_stay_in_step_with_lines_past_a_blank_one(cli):
+    lines = cli("classify", "-m", saved(tiny_classifier()), "--json", stdin=b"one\n\nthree\n").json_lines
+    assert [(line["index"], "error" in line) for line in lines] == [(0, False), (1, True), (2, False)]
