@@ -21,29 +21,6 @@ from gptcli.model.transformer import Transformer
 from gptcli.quantization.quantize import SHARE_AT_SIX_BITS
 
 _FUTURE, _CLASSIFIER = "future-token heads", "classifier head"
-# The first pattern that a tensor's name has decides its part.
-_PARTS = {
-    _FUTURE: r"^future\.",
-    _CLASSIFIER: r"^classifier\.",
-    "token embedding": r"^embedding\.",
-    "position embedding": r"^position_embedding\.",
-    "norms": r"norm\.",
-    **{name: rf"^blocks\.\*\.{name}\." for name in MIXERS},
-    "MLP": r"\.mlp\.",
-    "head": r"^head\.",
-    "other": r"",  # what an edit to the model has added
-}
-_ORDER = [
-    "token embedding",
-    "position embedding",
-    *MIXERS,
-    "MLP",
-    "norms",
-    "head",
-    "other",
-    _CLASSIFIER,
-    _FUTURE,
-]
 _TYPE_NAMES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16", torch.float64: "f64"}
 _POSITIONS = {"rope": 128, "sinusoidal": 128, "learned": 1024}  # over more, the high frequencies would blur
 _EXPLANATIONS = {
@@ -181,14 +158,27 @@ class ModelSummary:
 
 
 def _parts(tensors: Mapping[str, Tensor]) -> list[ModelPart]:
+    # The first pattern that a tensor's name has decides its part.
+    patterns = {
+        _FUTURE: r"^future\.",
+        _CLASSIFIER: r"^classifier\.",
+        "token embedding": r"^embedding\.",
+        "position embedding": r"^position_embedding\.",
+        "norms": r"norm\.",
+        **{name: rf"^blocks\.\*\.{name}\." for name in MIXERS},
+        "MLP": r"\.mlp\.",
+        "head": r"^head\.",
+        "other": r"",  # what an edit to the model has added
+    }
     alike: dict[str, list[Tensor]] = {}
     for name, tensor in tensors.items():
         alike.setdefault(re.sub(r"\.\d+\.", ".*.", name), []).append(tensor)
     kinds: dict[str, list[TensorKind]] = {} if "classifier.weight" in tensors else {"head": []}
     for name, group in alike.items():
-        part = next(part for part, pattern in _PARTS.items() if re.search(pattern, name))
+        part = next(part for part, pattern in patterns.items() if re.search(pattern, name))
         kinds.setdefault(part, []).append(TensorKind(name, list(group[0].shape), len(group)))
-    return [ModelPart(name, kinds[name]) for name in _ORDER if name in kinds]
+    order = ["token embedding", "position embedding", *MIXERS, "MLP", "norms", "head", "other"]
+    return [ModelPart(name, kinds[name]) for name in (*order, _CLASSIFIER, _FUTURE) if name in kinds]
 
 
 def _bytes_by_format(plain: Transformer) -> dict[str, int]:
