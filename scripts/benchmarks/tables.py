@@ -4,6 +4,7 @@ classifier: trains on one CSV and labels another. Its columns are the label and 
     Training is timed as a whole command, and labelling once the model is loaded.
 prefix: 500 rows of a CSV under one instruction of 600 tokens, 8 tokens each, in int8. Ours is a whole
     command. llama.cpp's server is timed once it is up, with its prompt cache and the best of its slot counts.
+    Build it for this CPU, since a packaged one can be four times slower.
 rows: labels 10,000 rows and then 100,000 with a classifier, and compares the time and the memory.
 """
 
@@ -63,10 +64,8 @@ def classifier(options: argparse.Namespace, scratch: Path) -> None:
 def prefix(options: argparse.Namespace, scratch: Path) -> None:
     rows, labels = read_table(options.test, options.label)
     stored, gguf = scratch / "int8", scratch / "model.gguf"
-    measure(
-        *GPTCLI, "export", "-m", options.model, "--format", "gptcli", "--quantize", "int8", "--out", stored
-    )
-    measure(*GPTCLI, "export", "-m", options.model, "--format", "gguf", "--quantize", "int8", "--out", gguf)
+    export = [*GPTCLI, "export", "-m", options.model, "--quantize", "int8"]
+    measure(*export, "--format", "gptcli", "--out", stored)
     tokenizer = gptcli.load(stored).tokenizer
     shots = "".join(
         f"Text: {row[0]}\nTopic: {label}\n" for row, label in zip(rows[::40], labels[::40], strict=True)
@@ -87,14 +86,15 @@ def prefix(options: argparse.Namespace, scratch: Path) -> None:
         "--out",
         scratch / "done.csv",
     )
-    prompts = [template.replace("{text}", text) for text in texts]
-    theirs = min(llama_server_seconds(gguf, prompts, slots) for slots in (4, 16))
-    print(
-        f"gptcli: {ours.seconds:.1f} s in {ours.peak_bytes / 1e6:.0f} MB. llama.cpp's server: {theirs:.1f} s."
-    )
+    print(f"gptcli: {ours.seconds:.1f} s in {ours.peak_bytes / 1e6:.0f} MB.", flush=True)
+    if program := options.llama_server:
+        measure(*export, "--format", "gguf", "--out", gguf)
+        prompts = [template.replace("{text}", text) for text in texts]
+        theirs = min(llama_server_seconds(program, gguf, prompts, slots) for slots in (4, 16))
+        print(f"llama.cpp's server: {theirs:.1f} s.")
 
 
-def llama_server_seconds(gguf: Path, prompts: list[str], slots: int) -> float:
+def llama_server_seconds(program: Path, gguf: Path, prompts: list[str], slots: int) -> float:
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
 
@@ -106,7 +106,7 @@ def llama_server_seconds(gguf: Path, prompts: list[str], slots: int) -> float:
             response.read()
 
     flags = ["-m", gguf, "--port", port, "-t", runtime.default_threads(), "-np", slots, "-c", 1024 * slots]
-    with subprocess.Popen(["llama-server", *map(str, flags)], stderr=subprocess.DEVNULL) as server:
+    with subprocess.Popen([program, *map(str, flags)], stderr=subprocess.DEVNULL) as server:
         try:
             while server.poll() is None:
                 with suppress(OSError):  # it is still loading
@@ -151,6 +151,7 @@ if __name__ == "__main__":
     parser.add_argument("--label", default="label", help="the column of labels")
     parser.add_argument("--model", default=MODEL, help="for rows: a classifier")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--llama-server", type=Path, help="for prefix: the peer's program")
     parser.add_argument("--time", help="a time budget for gptcli's training")
     parser.add_argument("--out", type=Path, help="keep the classifier here")
     given = parser.parse_args()

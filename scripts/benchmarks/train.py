@@ -6,7 +6,6 @@ baseline, and `a100`, the time to the score of nanoGPT's A100 recipe, up to five
 
 import argparse
 import functools
-import json
 import statistics
 import sys
 import tempfile
@@ -14,7 +13,7 @@ from pathlib import Path
 
 from measuring import GPTCLI, Measured, measure
 
-from gptcli.model.architecture import Architecture
+from gptcli.checkpoint.format import read_manifest
 from gptcli.training.planning.sizing import flops_per_token
 
 BASELINE = [sys.executable, Path(__file__).with_name("nanogpt_baseline.py")]
@@ -59,7 +58,7 @@ def start_ratio(text: Path, out: Path) -> float:
 
 def achieved_flops(run: Measured) -> float:
     manifest = next(Path(run.json["run"]).glob("checkpoints/step-*/checkpoint.json"))
-    arch = Architecture(**json.loads(manifest.read_text())["architecture"])
+    arch = read_manifest(manifest.parent).architecture
     return run.json["tokens_per_second"] * flops_per_token(arch, arch.context)
 
 
