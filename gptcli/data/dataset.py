@@ -63,25 +63,11 @@ class TextDataset:
         return train, val
 
 
-class ExampleDataset:
-    """Examples for fine-tuning, or preference pairs."""
+class _CountedDataset:
+    """A dataset of separate examples, whose sizes come from the counts of its two parts."""
 
     has_examples = True
-
-    def __init__(self, corpus: Corpus, stores: TokenStores, encoder: ExampleEncoder) -> None:
-        self._corpus, self._stores = corpus, stores
-        self.encoder = encoder
-        self._examples = stores.examples(encoder, None)
-        self.chat_template = encoder.template if "chats" in self._examples["training"].traits else None
-        if any("tools" in part.traits for part in self._examples.values()):
-            self.chat_template = encoder.tool_template
-        for part, examples in self._examples.items():
-            if "answers" not in examples.traits:
-                raise InputError(examples.counts.why_empty(part, self._corpus.name))
-
-    @property
-    def counts(self) -> dict[str, Counts]:
-        return {part: each.counts for part, each in self._examples.items()}
+    counts: dict[str, Counts]
 
     @property
     def train_tokens(self) -> int:
@@ -90,6 +76,25 @@ class ExampleDataset:
     @property
     def val_tokens(self) -> int:
         return self.counts["validation"].tokens
+
+
+class ExampleDataset(_CountedDataset):
+    """Examples for fine-tuning, or preference pairs."""
+
+    def __init__(self, corpus: Corpus, stores: TokenStores, encoder: ExampleEncoder) -> None:
+        self._corpus, self._stores = corpus, stores
+        self.encoder = encoder
+        self._read(None)
+        self.chat_template = encoder.template if "chats" in self._examples["training"].traits else None
+        if any("tools" in part.traits for part in self._examples.values()):
+            self.chat_template = encoder.tool_template
+        for part, examples in self._examples.items():
+            if "answers" not in examples.traits:
+                raise InputError(examples.counts.why_empty(part, self._corpus.name))
+
+    def _read(self, context: int | None) -> None:
+        self._examples = self._stores.examples(self.encoder, context)
+        self.counts = {part: each.counts for part, each in self._examples.items()}
 
     def first_example(self) -> tuple[tuple[str, bool], ...]:
         """The first example's stretches of text, each with whether it is scored, from its stored tokens."""
@@ -107,7 +112,7 @@ class ExampleDataset:
         """Fit the examples into this context. Short ones are padded only to the longest beside them."""
         if self.needed_context() > wanted:
             resplit_to_fit(self._corpus, lambda document: fit(document, self.encoder, wanted))
-            self._examples = self._stores.examples(self.encoder, wanted)
+            self._read(wanted)
         for part, counts in self.counts.items():
             if not counts.examples:
                 raise InputError(counts.why_empty(part, self._corpus.name, wanted, may_shrink=may_shrink))
@@ -134,11 +139,10 @@ class ExampleDataset:
         return rows.reshape(-1, 2, 2) if pairs else rows[::2] if self._corpus.has_pairs else rows
 
 
-class LabelledDataset:
+class LabelledDataset(_CountedDataset):
     """Texts and their classes, for a classifier."""
 
     chat_template = None
-    has_examples = True
 
     def __init__(self, rows: LabelledRows, tokenizer: Tokenizer) -> None:
         self.encoder = ExampleEncoder(tokenizer, None)
@@ -154,14 +158,6 @@ class LabelledDataset:
         if empty := [row.text for row, ids in zip(part, tokens, strict=True) if not len(ids)]:
             raise InputError(f"The model's tokenizer makes no token of the text {empty[0]!r:.80}. Remove it.")
         return LabelledTexts(tokens, [indexes[row.name] for row in part])
-
-    @property
-    def train_tokens(self) -> int:
-        return self.counts["training"].tokens
-
-    @property
-    def val_tokens(self) -> int:
-        return self.counts["validation"].tokens
 
     def counts_within(self, window: int) -> dict[str, Counts]:
         lengths = {name: np.array([*map(len, part.tokens)]) for name, part in self.parts.items()}
