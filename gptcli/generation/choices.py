@@ -6,8 +6,9 @@ import numpy as np
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.schema import SamplingConfig
-from gptcli.engines.base import Engine, Feed
+from gptcli.engines.base import Engine
 from gptcli.engines.row_reader import RowReader
+from gptcli.engines.slots import SlotInput
 from gptcli.errors import InputError
 from gptcli.evaluation.classifier import softmax
 from gptcli.generation.prompts import chat_prompt, text_prompt
@@ -66,9 +67,9 @@ class ChoiceClassifier:
             spaced = [self._needs_space(rows[index]) for index in batch]
             for kind in set(spaced):
                 slots = [slot for slot, each in enumerate(spaced) if each == kind]
-                ends = {slot: len(rows[batch[slot]]) for slot in slots}
+                prompts = {slot: rows[batch[slot]] for slot in slots}
                 scores[[batch[slot] for slot in slots]] = self._scores(
-                    ends, states[slots], self._spellings[kind]
+                    prompts, states[slots], self._spellings[kind]
                 )
         return softmax(scores)
 
@@ -77,18 +78,20 @@ class ChoiceClassifier:
         last = self._checkpoint.tokenizer.pieces[prompt[-1]]
         return bool(last and last[-1:].strip()) and True in self._spellings
 
-    def _scores(self, ends: dict[int, int], states: np.ndarray, spellings: list[list[int]]) -> np.ndarray:
-        """The log-probability of each label after the prompts that end at these places of these slots.
+    def _scores(
+        self, prompts: dict[int, list[int]], states: np.ndarray, spellings: list[list[int]]
+    ) -> np.ndarray:
+        """The log-probability of each label after the prompts in these slots.
 
         It walks the tree of the labels' tokens depth first, so what labels begin with is computed once.
         """
-        scores = np.zeros((len(ends), len(spellings)))
+        scores = np.zeros((len(prompts), len(spellings)))
         paths = sorted({tuple(tokens[:depth]) for tokens in spellings for depth in range(len(tokens) + 1)})
         for path in paths:
             depth = len(path)
             if path:
-                feeds = [Feed(slot, end + depth - 1, path[-1:]) for slot, end in ends.items()]
-                states = self._engine.hidden(self._reader.cache, feeds)
+                inputs = {slot: SlotInput([*prompt, *path]) for slot, prompt in prompts.items()}
+                states = self._reader.slots.hidden(inputs)
             logits = self._engine.logits(states)
             total = _log_sum_exp(logits)
             below = [label for label, tokens in enumerate(spellings) if tuple(tokens[:depth]) == path]

@@ -11,6 +11,7 @@ from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.schema import SamplingConfig
 from gptcli.config.values import SEED_LIMIT
 from gptcli.engines.base import Engine, Future
+from gptcli.engines.slots import Slots
 from gptcli.errors import InputError, notes
 from gptcli.generation.drafters import Drafter, Heads, Lookup, SmallerModel
 from gptcli.generation.events import Event, Failed, Finished, TokenDrawn
@@ -21,7 +22,6 @@ from gptcli.generation.prompts import Prompt
 from gptcli.generation.scheduler import PROMPT_TOKENS_PER_STEP, Scheduler
 from gptcli.generation.search import Search, search_width
 from gptcli.generation.sequence import Sample, Sequence, capacity_for, is_open_ended
-from gptcli.generation.slots import Slots
 from gptcli.generation.speculation import Speculation
 from gptcli.sampling.processors import check_bias
 from gptcli.shell import quoted

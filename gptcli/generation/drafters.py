@@ -8,11 +8,11 @@ import numpy as np
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.engines.base import Engine, Future
+from gptcli.engines.slots import SlotInput, Slots
 from gptcli.errors import RunError
 from gptcli.generation.logits import TokenChooser
 from gptcli.generation.prompts import last_tokens
 from gptcli.generation.sequence import Sequence
-from gptcli.generation.slots import SlotInput, Slots
 from gptcli.sampling.processors import process
 
 

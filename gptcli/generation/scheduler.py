@@ -13,11 +13,11 @@ import numpy as np
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.engines.base import CANDIDATES, Drawn, Narrowing
+from gptcli.engines.slots import SlotInput, Slots
 from gptcli.errors import InputError, RunError
 from gptcli.generation.events import Event, Failed, Finished, PromptScores, Scored, TokenDrawn
 from gptcli.generation.logits import TokenChooser, can_narrow, scored
 from gptcli.generation.sequence import Sequence
-from gptcli.generation.slots import SlotInput, Slots
 from gptcli.generation.speculation import Speculation
 
 PROMPT_TOKENS_PER_STEP = 128

@@ -7,11 +7,11 @@ import numpy as np
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.schema import SamplingConfig
+from gptcli.engines.slots import Slots
 from gptcli.errors import InputError, RunError
 from gptcli.generation.events import Event, Finished, TokenDrawn
 from gptcli.generation.logits import TokenChooser
 from gptcli.generation.sequence import Sequence
-from gptcli.generation.slots import Slots
 from gptcli.sampling.processors import process
 from gptcli.sampling.sampler import BROKEN_LOGITS, log_softmax, top_ids
 

@@ -14,11 +14,11 @@ from gptcli.api.loaded import LoadedModel
 from gptcli.config.schema import ControlTokens, SamplingConfig
 from gptcli.config.values import SEED_LIMIT
 from gptcli.engines.base import Feed
+from gptcli.engines.slots import Slots
 from gptcli.errors import notes
 from gptcli.generation.logits import TokenChooser, sampler_settings
 from gptcli.generation.prompts import Prompt, text_prompt
 from gptcli.generation.search import JOINT_WIDTH, Branch, Continuations
-from gptcli.generation.slots import Slots
 from gptcli.inspect.labels import Token, label, percent
 from gptcli.sampling.processors import Processor, bias_and_penalties, check_bias
 from gptcli.sampling.sampler import Sampler, log_softmax

@@ -14,11 +14,11 @@ import numpy as np
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
+from gptcli.engines.slots import SlotInput, Slots
 from gptcli.errors import notes
 from gptcli.generation.logits import TokenChooser, sampler_settings
 from gptcli.generation.scheduler import PROMPT_TOKENS_PER_STEP
 from gptcli.generation.sequence import Sequence
-from gptcli.generation.slots import SlotInput, Slots
 from gptcli.sampling.processors import process
 from gptcli.sampling.sampler import Sampler, top_ids
 from gptcli.serve.bodies import ChatBody, ChatMessage, ResponseFormat, SamplerBody, read_body, validated

@@ -5,10 +5,10 @@ import torch
 
 from gptcli import InputError
 from gptcli.config.schema import SamplingConfig
+from gptcli.engines.slots import Slots
 from gptcli.generation.events import Failed, Finished, PromptScores, TokenDrawn
 from gptcli.generation.prompts import Prompt
 from gptcli.generation.scheduler import Scheduler
-from gptcli.generation.slots import Slots
 from gptcli.tokenizer.bpe import BpeTokenizer
 from gptcli.tokenizer.learning import byte_tokenizer
 from tests.rigged import feeds_of, loaded, reciting

@@ -6,8 +6,8 @@ import torch
 
 from gptcli import InputError, RunError, sampling
 from gptcli.config.schema import SamplingConfig
+from gptcli.engines.slots import Slots
 from gptcli.generation.prompts import text_prompt
-from gptcli.generation.slots import Slots
 from gptcli.inspect.stages import likeliest_ngrams
 from gptcli.tokenizer.bpe import BpeTokenizer
 from gptcli.tokenizer.learning import learn_alphabet
