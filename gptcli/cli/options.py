@@ -47,7 +47,7 @@ EngineName = Annotated[str | None, option("NAME", "auto (the default), torch or 
 Prompt = Annotated[str | None, argument("PROMPT", "The text to continue, or - for stdin.")]
 
 # Groups of flags for `config_flags`. Each flag sets the config key of its name.
-ADAPTER = {"adapter": valued("ADAPTER", "A PEFT adapter or a LoRA run, to apply to the model.")}
+ADAPTER = {"adapter": valued("NAME", "A PEFT adapter or a LoRA run, to apply to the model.")}
 MODEL = {"model": ModelName, **ADAPTER}
 CALIBRATION = {"calibration": valued("FILE", "Text to calibrate int4 on. Default: the model writes its own.")}
 QUANTIZE = {"quantize": valued("TYPE", "Round the weights: int8 or int4."), **CALIBRATION}

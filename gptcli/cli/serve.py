@@ -22,7 +22,7 @@ from gptcli.errors import InputError, notes
 def serve(
     flags: Flags,
     host: Annotated[
-        str, option("HOST", "Default: 127.0.0.1, which only this machine can reach.", "--host")
+        str, option("ADDRESS", "Default: 127.0.0.1, which only this machine can reach.", "--host")
     ] = "127.0.0.1",
     port: Annotated[int, option("N", "Default: 8000. 0: any free one.", "--port", min=0, max=65535)] = 8000,
     api_key: Annotated[

@@ -11,7 +11,7 @@ from gptcli.cli.options import argument, option, switch, valued
 
 
 @options.config_flags(
-    time=valued("TIME", "Budget for the whole command: 90s, 5m, 2h."),
+    time=valued("DURATION", "Budget for the whole command: 90s, 5m, 2h."),
     steps=valued("N", "Budget in optimizer steps."),
     epochs=valued("N", "Budget in passes over the training data."),
     start_from=Annotated[str | None, option("MODEL", "Train a run or a pretrained model further.", "--from")],

@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from typer.main import get_command
 
 import gptcli
+from gptcli.cli.main import build_app
 from gptcli.kernels import training
 from tests.rigged import reciting, saved
 from tests.support import ROOT, prose
@@ -28,6 +30,16 @@ def start(*arguments, **environment):
 def test_help_shows_examples(cli, command):
     finished = cli(command, "--help")
     assert finished.status == 0 and f"gptcli {command} " in finished.out.partition("Examples:")[2]
+
+
+def test_no_flag_has_its_own_name_as_its_metavar():
+    """Typer 0.27 would then spell the flag in capitals."""
+    commands, alike = [get_command(build_app())], []
+    for command in commands:
+        commands += getattr(command, "commands", {}).values()
+        flags = [flag for flag in command.params if flag.opts == [f"--{flag.name}"]]
+        alike += [(command.name, flag.name) for flag in flags if flag.name.upper() == flag.metavar]
+    assert len(commands) > len(COMMANDS) and not alike
 
 
 def version_report(cli):

@@ -25,10 +25,10 @@ FIELDS |= {"train_loss", "val_loss", "val_bits_per_byte", "stop_reason"}
 
 
 def test_json_has_the_documented_fields_and_agrees_with_eval(cli):
-    done = cli("train", text_file(), "-c", config_file(), "--json")
+    done = cli("train", text_file(), "-c", config_file(), "--device", "cpu", "--json")
     assert (done.status, len(done.json_lines)) == (0, 1)
     assert done.json.keys() >= FIELDS
-    score = cli("eval", "--json").json
+    score = cli("eval", "--device", "cpu", "--json").json
     assert (score["loss"], score["bits_per_byte"]) == (done.json["val_loss"], done.json["val_bits_per_byte"])
 
 

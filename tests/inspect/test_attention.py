@@ -15,7 +15,7 @@ TEXT = "The miller crosses a narrow bridge at dawn."
 @pytest.mark.parametrize("family", ALL_FAMILIES)
 @torch.no_grad()
 def test_weights_times_values_give_the_fused_output(family, quantize):
-    model = loaded(tiny_checkpoint(family, kv_heads=2), engine="torch", quantize=quantize)
+    model = loaded(tiny_checkpoint(family, kv_heads=2), engine="torch", quantize=quantize, device="cpu")
     maps = attention_maps(model._loaded, TEXT * 2, SamplingConfig())
     calls = []
     for block in model.module.blocks:

@@ -225,8 +225,7 @@ def test_the_limit_on_max_tokens_bounds_a_reply():
 
 
 def test_the_model_is_listed_and_no_other_is_served(served, monkeypatch):
-    import openai
-
+    openai = pytest.importorskip("openai")
     monkeypatch.setattr(served.model._loaded, "trained_as", "runs/my bard")
     client = served.client()
     (card,) = client.models.list()
