@@ -45,9 +45,8 @@ def _build_model(plan: Plan, method: Method) -> Transformer:
         model = Transformer(plan.arch, dropout)
         model.initialize(train.seed)
     elif train.lora:
-        # The kernels read frozen matrices in bf16 too. A teacher's targets and extra heads go through torch.
-        in_kernels = execution.engine == "native" and plan.extras.teacher is None
-        keep_bf16 = (in_kernels or execution.narrow_base) and not plan.extras.heads
+        # The kernels read frozen matrices in bf16 too. Extra heads go through torch.
+        keep_bf16 = (execution.engine == "native" or execution.narrow_base) and not plan.extras.heads
         model = start.checkpoint.build_module(dropout, keep_bf16=keep_bf16)
         if start.merged or (plan.draws_samples and copies_weights(execution, plan.arch)):
             start.base_weights = start.checkpoint.weights

@@ -23,6 +23,7 @@ class SoftTargets:
     states: Tensor  # (..., the teacher's width), one for each target
     logits: Callable[[Tensor], Tensor]
     share: float  # the teacher's part of the mix
+    reverse: bool = False  # the loss is KL(model || teacher), and a target only says that its row counts
 
     def select(self, index: Any) -> "SoftTargets":
         return replace(self, states=self.states[index])
@@ -33,6 +34,10 @@ class SoftTargets:
         columns = targets[:, None].where(counted, 0)
         mix = self.logits(self.states).softmax(-1, dtype=torch.float32).mul_(self.share)
         return mix.scatter_add_(1, columns, mix.new_full(columns.shape, 1 - self.share)).mul_(counted)
+
+    def log_probabilities(self) -> Tensor:
+        """The teacher's own, (rows, vocab)."""
+        return self.logits(self.states).log_softmax(-1, dtype=torch.float32)
 
 
 def scored_rows(
@@ -52,8 +57,11 @@ def cross_entropy(logits: Tensor, targets: Tensor, soft: SoftTargets | None = No
     if soft is None:
         return F.cross_entropy(logits.float(), targets, ignore_index=IGNORED, reduction="sum")
     with torch.no_grad():
-        probabilities = soft.probabilities(targets)
-    return F.cross_entropy(logits.float(), probabilities, reduction="sum")
+        wanted = soft.log_probabilities() if soft.reverse else soft.probabilities(targets)
+    if not soft.reverse:
+        return F.cross_entropy(logits.float(), wanted, reduction="sum")
+    log_probs = logits.log_softmax(-1, dtype=torch.float32)
+    return (log_probs.exp() * (log_probs - wanted)).sum(-1).where(targets != IGNORED, 0).sum()
 
 
 def loss_and_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,6 +84,19 @@ def _soft_loss_and_gradient(logits: Tensor, targets: Tensor, soft: SoftTargets) 
     gradient = log_probs.exp_().mul_((targets != IGNORED)[:, None])
     gradient[:, :vocab] -= wanted
     return loss, gradient.to(logits.dtype)
+
+
+def _reverse_loss_and_gradient(logits: Tensor, targets: Tensor, soft: SoftTargets) -> tuple[Tensor, Tensor]:
+    """`loss_and_gradient` for KL(p || q), where q is the teacher: the gradient is p (log p/q - KL)."""
+    log_ratios = soft.log_probabilities().neg_()
+    vocab = log_ratios.shape[1]  # the logits may be padded
+    log_probs = logits.log_softmax(-1, dtype=torch.float32)
+    log_ratios += log_probs[:, :vocab]
+    gradient = log_probs.exp_().mul_((targets != IGNORED)[:, None])
+    terms = log_ratios.mul_(gradient[:, :vocab])
+    divergences = terms.sum(-1, keepdim=True)
+    gradient.mul_(-divergences)[:, :vocab] += terms
+    return divergences.sum(), gradient.to(logits.dtype)
 
 
 @dataclass(frozen=True)
@@ -130,7 +151,8 @@ class _ChunkedLoss(torch.autograd.Function):
             if soft is None:
                 loss, d_logits = chunking.of_chunk(logits, targets[chunk])
             else:
-                loss, d_logits = _soft_loss_and_gradient(logits, targets[chunk], soft.select(chunk))
+                of_chunk = _reverse_loss_and_gradient if soft.reverse else _soft_loss_and_gradient
+                loss, d_logits = of_chunk(logits, targets[chunk], soft.select(chunk))
             total += loss
             if d_hidden is not None:
                 d_hidden[chunk] = d_logits @ weight

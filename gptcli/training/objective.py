@@ -8,7 +8,16 @@ from torch import Tensor, nn
 from gptcli.model.transformer import Transformer
 from gptcli.training.cross_entropy import SoftTargets
 
-TeacherRunner = Callable[[Transformer], Callable[[Tensor], Tensor]]  # gives a frozen model's `hidden`
+
+class Teacher(Protocol):
+    """A frozen model as a backend runs it, with the methods of `Transformer`."""
+
+    def hidden(self, inputs: Tensor, /) -> Tensor: ...
+
+    def logits(self, hidden: Tensor, /) -> Tensor: ...
+
+
+TeacherRunner = Callable[[Transformer], Teacher]
 
 
 class ForwardPass(Protocol):

@@ -90,10 +90,11 @@ def test_padding_the_vocabulary_changes_nothing(batch):
     assert widths == {384}
 
 
-@pytest.mark.parametrize("share", [0.0, 0.7, 1.0])
-def test_soft_targets_in_padded_chunks_equal_the_definition(share, batch):
+@pytest.mark.parametrize(("share", "reverse"), [(0.0, False), (0.7, False), (1.0, False), (1.0, True)])
+def test_soft_targets_in_padded_chunks_equal_the_definition(share, reverse, batch):
     hidden, weight = torch.randn(33, 16, requires_grad=True), torch.randn(320, 16, requires_grad=True)
-    targets, soft = batch[1].flatten(), SoftTargets(torch.randn(33, 320), lambda states: 2 * states, share)
+    targets = batch[1].flatten()
+    soft = SoftTargets(torch.randn(33, 320), lambda states: 2 * states, share, reverse)
     totals = (
         ChunkedCrossEntropy(8 * 384, vocab_multiple=128)(hidden, weight, targets, soft),
         cross_entropy(hidden @ weight.T, targets, soft),

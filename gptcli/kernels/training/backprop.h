@@ -27,8 +27,8 @@ public:
         run(gradients ? Repack::both : Repack::forward, gradients, scale, [&](Replica& own, float factor) {
             for (const Pass& pass : own.passes) {
                 own.trunk.forward(pass);
-                own.head.score(own.trunk.states(pass), targets.from(pass.rows().first), gradients != nullptr,
-                               factor);
+                own.head.score(own.trunk.states(pass), targets.from(pass.rows().first, arch.vocab_size),
+                               gradients != nullptr, factor);
                 if (gradients) own.trunk.backward(pass);
             }
         });
@@ -57,14 +57,15 @@ public:
 
     // Runs the head alone, as in `Head::score`, and leaves the activations of `forward` intact.
     void score(Matrix states, Targets targets, bool backward, float* gradients, Index threads) {
-        if (!standalone_head) standalone_head = std::make_unique<StandaloneHead>(arch, weights);
-        auto& [work, head] = *standalone_head;
-        require(!backward || head.weight.backward.data, "the head has no backward pass");
-        ThreadPool::with_torch_threads(threads, [&](ThreadPool& pool) {
-            work.pool = &pool, work.gradients = gradients;
-            if (head.weight.values.data || head.weight.bf16) weights.pack({&head.weight}, backward, pool);
+        with_head(backward, threads, [&](Workspace& work, Head& head) {
+            work.gradients = gradients;
             head.score(states, targets, backward, 1);
         });
+    }
+
+    void logits(Matrix result, Matrix states, Index threads) {
+        with_head(false, threads,
+                  [&](Workspace& work, Head& head) { work.multiply(result, states, head.weight.forward); });
     }
 
     // Later passes allocate new buffers, as large as they need, and checkpoint at this spacing.
@@ -98,6 +99,19 @@ private:
         Workspace work;
         Head head{work};
     };
+
+    // Calls use(work, head) with the head's packed copies up to date.
+    template <class Use>
+    void with_head(bool backward, Index threads, const Use& use) {
+        if (!standalone_head) standalone_head = std::make_unique<StandaloneHead>(arch, weights);
+        Parameter& weight = standalone_head->head.weight;
+        require(!backward || weight.backward.data, "the head has no backward pass");
+        ThreadPool::with_torch_threads(threads, [&](ThreadPool& pool) {
+            standalone_head->work.pool = &pool;
+            if (weight.values.data || weight.bf16) weights.pack({&weight}, backward, pool);
+            use(standalone_head->work, standalone_head->head);
+        });
+    }
 
     using Replicas = std::vector<std::unique_ptr<Replica>>;
     Replicas& replicas() { return schedule.replicas ? separate : shared; }

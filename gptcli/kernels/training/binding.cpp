@@ -147,6 +147,20 @@ public:
         run([&] { backprop.score(rows, scoring, backward, sums, threads); });
     }
 
+    void distil(Floats states, Ids targets, Floats teacher_logits, float share, bool reverse, Floats losses,
+                bool backward, std::optional<Floats> gradients, Index threads) {
+        const Matrix rows = checked(states, targets.size());
+        Targets scoring = checked(targets, std::nullopt, losses, rows.rows);
+        scoring.teacher = {checked_logits(teacher_logits, rows.rows).data, share, reverse};
+        float* const sums = checked(gradients);
+        run([&] { backprop.score(rows, scoring, backward, sums, threads); });
+    }
+
+    void logits(Floats states, Floats result, Index threads) {
+        const Matrix rows = checked(states, as_matrix(states).rows), y = checked_logits(result, rows.rows);
+        run([&] { backprop.logits(y, rows, threads); });
+    }
+
     void free_buffers(Index checkpointing) {
         require(checkpointing >= 0, "checkpointing is negative");
         run([&] {
@@ -205,6 +219,12 @@ private:
     Matrix checked(const Floats& states, Index rows) const {
         const Matrix m = as_matrix(states);
         require(m.rows == rows && m.columns == backprop.arch.width, "the states have the wrong shape");
+        return m;
+    }
+
+    Matrix checked_logits(const Floats& logits, Index rows) const {
+        const Matrix m = as_matrix(logits);
+        require(m.rows == rows && m.columns == backprop.arch.vocab_size, "the logits have the wrong shape");
         return m;
     }
 
@@ -323,6 +343,10 @@ NB_MODULE(_training, m) {
         .def("free_buffers", &BoundBackprop::free_buffers, "checkpointing"_a)
         .def("has_kept", &BoundBackprop::has_kept, "batch"_a)
         .def("backward", &BoundBackprop::backward, "batch"_a, "d_states"_a, "gradients"_a.noconvert())
+        .def("logits", &BoundBackprop::logits, "states"_a, "result"_a.noconvert(), "threads"_a)
+        .def("distil", &BoundBackprop::distil, "states"_a.noconvert(), "targets"_a,
+             "teacher_logits"_a.noconvert(), "share"_a, "reverse"_a, "losses"_a.noconvert(), "backward"_a,
+             "gradients"_a.noconvert().none(), "threads"_a)
         .def("score", &BoundBackprop::score, "states"_a.noconvert(), "targets"_a, "weights"_a.none(),
              "losses"_a.noconvert(), "backward"_a, "gradients"_a.noconvert().none(), "threads"_a);
     nb::class_<BoundOptimizer>(m, "Optimizer")

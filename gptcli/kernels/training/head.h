@@ -1,4 +1,4 @@
-// The head and the cross-entropy, with their gradients. Only scored tokens get logits, a piece at a time.
+// The head and its loss, with their gradients. Only scored tokens get logits, a piece at a time.
 #pragma once
 
 #include "workspace.h"
@@ -10,8 +10,13 @@ struct Targets {
     const Index* tokens;   // negative if the row is not scored
     const float* weights;  // of each loss in the gradient; null for all ones
     float* losses;         // the result
+    Teaching teacher = {};  // with a whole row of logits for every row
 
-    Targets from(Index row) const { return {tokens + row, weights ? weights + row : nullptr, losses + row}; }
+    Targets from(Index row, Index vocab_size) const {
+        Teaching own = teacher;
+        if (own.logits) own.logits += row * vocab_size;
+        return {tokens + row, weights ? weights + row : nullptr, losses + row, own};
+    }
 };
 
 class Head {
@@ -59,9 +64,11 @@ private:
         for (Index i = 0; i < count; ++i) work.ops.copy(x.row(i), states.row(scored[i]));
         work.multiply(y, x, weight.forward);
         work.pool->run(count, [&](Index i, Index) {
-            const Targets own = targets.from(scored[i]);
-            *own.losses = work.ops.cross_entropy(y[i], y.columns, *own.tokens,
-                                                 own.weights ? scale * *own.weights : scale);
+            const Targets own = targets.from(scored[i], y.columns);
+            const float factor = own.weights ? scale * *own.weights : scale;
+            *own.losses = own.teacher.logits
+                              ? work.ops.distillation(y[i], y.columns, *own.tokens, factor, own.teacher)
+                              : work.ops.cross_entropy(y[i], y.columns, *own.tokens, factor);
         });
         if (!backward) return;
         if (work.gradients) work.add_gradient(weight, x, y);

@@ -61,6 +61,13 @@ struct AdamW {
     float keep, rate, beta1, beta2, eps;
 };
 
+// A teacher's prediction for one token, and how the student is held to it.
+struct Teaching {
+    float* logits;  // null without a teacher
+    float share;    // the teacher's part of the target; the rest is the true token
+    bool reverse;   // the loss is KL(student || teacher), and the true token plays no part
+};
+
 struct Operations {
     // c = a b. Unless it is transposed, `b` must have row slack.
     void (*multiply)(Matrix c, Matrix a, Matrix b, Product how);
@@ -105,6 +112,8 @@ struct Operations {
     void (*causal_softmax_backward)(Matrix d, Matrix probabilities, float scale);
     // The loss of one token. Replaces its logits with their gradient, times `weight`.
     float (*cross_entropy)(float* logits, Index count, Index target, float weight);
+    // The same against a teacher, whose logits are used up as scratch.
+    float (*distillation)(float* logits, Index count, Index target, float weight, Teaching teacher);
 };
 
 extern const Operations baseline_operations, avx2_operations, avx512_operations, avx512_vnni_operations;

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
@@ -14,14 +15,15 @@ from gptcli.model.lora import adapter_specs
 from gptcli.model.transformer import Transformer
 from gptcli.training.backends.base import Backend, Distributed, Execution, micro_batches
 from gptcli.training.backends.native_model import Gradients, NativeModel, scored_lengths, suits_replicas
-from gptcli.training.cross_entropy import (
-    ChunkedCrossEntropy,
-    SoftTargets,
-    cross_entropy,
-    scored_rows,
-)
-from gptcli.training.objective import Objective
+from gptcli.training.cross_entropy import SoftTargets, cross_entropy
+from gptcli.training.objective import Objective, Teacher
 from gptcli.training.precision import autocast, choose_precision, exempt_from_autocast
+
+
+@dataclass(frozen=True)
+class _NativeTeacher:
+    hidden: Callable[[Tensor], Tensor]
+    logits: Callable[[Tensor], Tensor]
 
 
 class NativeBackend(Backend):
@@ -42,7 +44,7 @@ class NativeBackend(Backend):
         self._gradients = [self._native.gradients, Gradients(others)]
         self._is_fused = type(objective) is Objective
         self._lengths: dict[Tensor, Tensor] = {}  # of the sequences in the current micro-batch
-        objective.run_teacher_with(self._teacher_forward)
+        objective.run_teacher_with(self._run_teacher)
         # What an objective computes in PyTorch follows PyTorch's own rule for when bf16 pays.
         wanted: Literal["fp32", "auto"] = "fp32" if execution.precision == "fp32" else "auto"
         self._torch_precision = choose_precision(wanted, execution.device, self.model.arch.width)
@@ -57,9 +59,7 @@ class NativeBackend(Backend):
     def head_loss(self, hidden: Tensor, targets: Tensor, soft: SoftTargets | None = None) -> Tensor:
         if soft is None:
             return self.token_losses(hidden, targets).sum()
-        hidden, targets, soft = scored_rows(hidden, targets, soft)
-        head = self.model.embedding if self.model.head is None else self.model.head
-        return ChunkedCrossEntropy.for_device(hidden.device)(hidden, head.weight, targets, soft)
+        return self._native.soft_loss(hidden, targets, soft)
 
     def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return self._native.token_losses(hidden, targets)
@@ -69,11 +69,14 @@ class NativeBackend(Backend):
             super().loss(inputs, targets) if torch.is_grad_enabled() else self._native.loss(inputs, targets)
         )
 
-    def _teacher_forward(self, teacher: Transformer) -> Callable[[Tensor], Tensor]:
-        if type(teacher) is not Transformer or not computes_as_module(teacher.arch):  # quantised, or edited
-            return exempt_from_autocast(teacher).hidden
-        native = NativeModel(teacher, self.execution.precision, longest_kept=self.execution.longest_kept)
-        return lambda inputs: native.hidden(inputs, self._lengths.get(inputs))
+    def _run_teacher(self, teacher: Transformer) -> Teacher:
+        if type(teacher) is not Transformer:  # quantised
+            return exempt_from_autocast(teacher)
+        if not computes_as_module(teacher.arch):
+            return exempt_from_autocast(teacher.float())
+        execution = self.execution
+        native = NativeModel(teacher, execution.precision, longest_kept=execution.longest_kept, consume=True)
+        return _NativeTeacher(lambda inputs: native.hidden(inputs, self._lengths.get(inputs)), native.logits)
 
     def _accumulate(self, batch: Batch) -> Tensor:
         mean, terms, ranks = torch.zeros(()), batch.terms, self.execution.ranks

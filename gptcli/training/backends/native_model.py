@@ -19,6 +19,7 @@ from gptcli.model.frequencies import rope_amplitude
 from gptcli.model.lora import Adapter
 from gptcli.model.positions import RotaryEmbedding, sinusoids
 from gptcli.model.transformer import Transformer
+from gptcli.training.cross_entropy import SoftTargets
 from gptcli.training.precision import attention_in_fp32
 
 _MOST_BYTES_FOR_REPLICAS = 2**30
@@ -26,6 +27,7 @@ _MOST_BYTES_FOR_REPLICAS = 2**30
 # and where those are trained, reading and writing all gradients too.
 _REPLICA_ROWS, _FROZEN_ROWS, _TRAINED_ROWS, _ROWS_PER_THREAD = 192, 256, 512, 64
 _BLOCKS_PER_CHECKPOINT = 2  # for a long sequence, where one for each block would be most of a pass's memory
+_TEACHER_LOGITS_AT_ONCE = 12_000_000
 
 
 class Gradients:
@@ -45,6 +47,12 @@ class Gradients:
             elif parameter.grad is not view:
                 parameter.grad = view.copy_(parameter.grad)
         return self._flat
+
+    def spare(self, parameter: Tensor) -> tuple[Tensor, Tensor]:
+        """A second buffer, and one parameter's part of it, as zeros. The untouched rest takes no memory."""
+        flat = torch.empty_like(self._flat)
+        view = next(v for own, v in zip(self._parameters, self._views, strict=True) if own is parameter)
+        return flat, flat.as_strided(view.shape, view.stride(), view.storage_offset()).zero_()
 
 
 class _PackedBatch(NamedTuple):
@@ -131,6 +139,25 @@ class NativeModel:
             )
         return losses
 
+    def soft_loss(self, hidden: Tensor, targets: Tensor, soft: SoftTargets) -> Tensor:
+        """The summed loss against a teacher, as `cross_entropy` defines it."""
+        scored = targets != IGNORED
+        weight = _head(self.model).weight if self._trains_head else None
+        return _TaughtHead.apply(
+            self,
+            hidden[scored].float(),
+            weight,
+            targets[scored],
+            soft.select(scored),
+            torch.is_grad_enabled(),
+        )
+
+    def logits(self, states: Tensor) -> Tensor:
+        """The logits of (rows, width) states, with no gradient."""
+        logits = torch.empty(len(states), self.model.arch.vocab_size)
+        self._native.logits(shared(states.contiguous()), shared(logits), torch.get_num_threads())
+        return logits
+
     def _add_parameters(self, frozen_format: str, consume: bool) -> None:
         in_fp32 = [f"{name}.qkv.weight" for name in attention_in_fp32(self.model)]
         for name in in_fp32:
@@ -160,7 +187,8 @@ class NativeModel:
             self._native.add(name, values, False)
         if in_block or matrix is _head(self.model).weight:
             # Future-token heads on a frozen model go back through its head, and no further.
-            backward = bool(self.trained) or not in_block
+            # A teacher, which is the one frozen model that we consume, goes back through nothing.
+            backward = bool(self.trained) or not (in_block or consume)
             packed_name = name if in_block else "head.weight"
             self._native.add_packed(packed_name, values, frozen_format, backward, torch.get_num_threads())
         if consume and in_block:
@@ -222,6 +250,27 @@ class NativeModel:
         )
         return losses, states
 
+    def _distil(
+        self, states: Tensor, targets: Tensor, soft: SoftTargets, backward: bool, gradients: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The losses against a teacher, and their gradients by the states. The head's go to `gradients`."""
+        states, losses = states.detach().clone(), torch.empty(len(targets))
+        rows = max(_TEACHER_LOGITS_AT_ONCE // self.model.arch.vocab_size, 1)
+        for start in range(0, len(targets), rows):
+            piece = slice(start, start + rows)
+            self._native.distil(
+                shared(states[piece]),
+                shared(targets[piece]),
+                shared(soft.logits(soft.states[piece]).float().contiguous()),
+                soft.share,
+                soft.reverse,
+                shared(losses[piece]),
+                backward,
+                None if gradients is None else shared(gradients),
+                torch.get_num_threads(),
+            )
+        return losses, states
+
 
 class _Trunk(torch.autograd.Function):
     """The blocks under autograd. `anchor` is any trained weight, and makes autograd call `backward`."""
@@ -258,6 +307,29 @@ class _Head(torch.autograd.Function):
             else ctx.model._score(saved, ctx.targets, True, weights)[1]
         )
         return None, d_states, None, None, None
+
+
+class _TaughtHead(torch.autograd.Function):
+    """The head's loss against a teacher. The forward pass finds all gradients, so logits are made once."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        model: NativeModel,
+        states: Tensor,
+        weight: Tensor | None,
+        targets: Tensor,
+        soft: SoftTargets,
+        with_grad: bool,
+    ) -> Tensor:
+        flat, d_weight = model.gradients.spare(weight) if with_grad and weight is not None else (None, None)
+        losses, d_states = model._distil(states, targets, soft, with_grad, flat)
+        ctx.save_for_backward(d_states, d_weight)
+        return losses.sum(dtype=torch.float64).float()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(None if d is None else d.mul_(scale) for d in ctx.saved_tensors), None, None, None
 
 
 def scored_lengths(targets: Tensor) -> Tensor:

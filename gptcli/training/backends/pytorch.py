@@ -37,7 +37,7 @@ class TorchBackend(Backend):
         super().__init__(objective, execution)
         self._chunked = ChunkedCrossEntropy.for_device(execution.device)
         self._use_compiler(compiler if execution.compile else None)
-        objective.run_teacher_with(lambda teacher: exempt_from_autocast(teacher).hidden)
+        objective.run_teacher_with(exempt_from_autocast)
         self._must_read_biases = execution.precision != "fp32"  # later, as FSDP has yet to fill them in
 
     def hidden(self, inputs: Tensor) -> Tensor:

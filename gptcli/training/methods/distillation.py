@@ -3,8 +3,6 @@
 A true token says one thing about what could come next. A teacher says how likely every token was.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -17,7 +15,7 @@ from gptcli.model.architecture import Architecture
 from gptcli.model.transformer import Transformer
 from gptcli.training.cross_entropy import SoftTargets
 from gptcli.training.methods.next_token import Method
-from gptcli.training.objective import ForwardPass, Objective, TeacherRunner
+from gptcli.training.objective import ForwardPass, Objective, Teacher, TeacherRunner
 from gptcli.training.planning.plan import Plan
 from gptcli.training.planning.sizing import Extras, architecture_of
 from gptcli.training.planning.start import Start
@@ -31,8 +29,9 @@ class DistillationLoss(Objective):
         super().__init__(student)
         self._teacher_share = teacher_share
         # In a tuple it is no submodule, so it is not sharded or saved, and stays in eval mode.
-        self._teacher = (teacher.requires_grad_(False),)
-        self._teacher_hidden: Callable[[Tensor], Tensor] = teacher.hidden
+        self._teacher: tuple[Teacher] = (teacher.requires_grad_(False),)
+        # A backend may take the weights away, so this comes first.
+        self._checksum = torch.stack([_mean_size(weight) for weight in teacher.state_dict().values()]).sum()
 
     def forward(self, run: ForwardPass, inputs: Tensor, targets: Tensor, *more: Tensor) -> Tensor:
         if not self.training:  # the true tokens alone pick the best checkpoint
@@ -42,15 +41,15 @@ class DistillationLoss(Objective):
     @torch.no_grad()
     def soft_targets(self, inputs: Tensor) -> SoftTargets:
         (teacher,) = self._teacher
-        return SoftTargets(self._teacher_hidden(inputs), teacher.logits, self._teacher_share)
+        return SoftTargets(teacher.hidden(inputs), teacher.logits, self._teacher_share)
 
     def run_teacher_with(self, runner: TeacherRunner) -> None:
-        self._teacher_hidden = runner(*self._teacher)
+        (teacher,) = self._teacher
+        assert isinstance(teacher, Transformer)
+        self._teacher = (runner(teacher),)
 
     def checksums(self) -> dict[str, Tensor]:
-        (teacher,) = self._teacher
-        sizes = [weight.cpu().double().abs().mean() for weight in teacher.state_dict().values()]
-        return {"teacher": torch.stack(sizes).sum()}
+        return {"teacher": self._checksum}
 
 
 class Distillation(Method):
@@ -108,7 +107,20 @@ class Distillation(Method):
     def objective(self, model: Transformer, plan: Plan) -> Objective:
         if not (share := self.config.train.teacher_share):
             return Objective(model)
-        return DistillationLoss(model, self.teacher.build_module().to(plan.execution.device), share)
+        return DistillationLoss(model, self.build_teacher(plan), share)
+
+    def build_teacher(self, plan: Plan) -> Transformer:
+        """The teacher's module, which takes over the weights, so that a backend can free them."""
+        in_kernels = plan.execution.engine == "native" and not self.teacher.quantization
+        module = self.teacher.build_module(keep_bf16=in_kernels)
+        self.teacher.weights = {}
+        return module.to(plan.execution.device)
+
+
+def _mean_size(weight: Tensor) -> Tensor:
+    """The mean magnitude in float64, by pieces, as a whole embedding in that type would be the run's peak."""
+    pieces = weight.flatten().split(2**20)
+    return torch.stack([piece.cpu().double().abs().sum() for piece in pieces]).sum() / weight.numel()
 
 
 def _vocabulary(model: Checkpoint) -> object:

@@ -30,6 +30,7 @@ const Operations OPERATIONS = {
     .causal_softmax = causal_softmax,
     .causal_softmax_backward = causal_softmax_backward,
     .cross_entropy = cross_entropy,
+    .distillation = distillation,
 };
 
 }  // namespace gptcli::training

@@ -272,5 +272,40 @@ float cross_entropy(float* logits, Index count, Index target, float weight) {
     return peak - right + __builtin_logf(total);
 }
 
+// With the student's probabilities p and the teacher's q, the gradient of the cross-entropy is p - q, and
+// that of KL(p || q) is p (log p/q - KL).
+float distillation(float* logits, Index count, Index target, float weight, Teaching teacher) {
+    constexpr float kAbsent = -1e30f;  // past the row's end. It is finite, so that zero times it is zero.
+    Floats peaks = splat(kAbsent), teacher_peaks = peaks;
+    for (Index j = 0; j < count; j += kLanes) {
+        peaks = larger(peaks, load(logits + j, count - j, kAbsent));
+        teacher_peaks = larger(teacher_peaks, load(teacher.logits + j, count - j, kAbsent));
+    }
+    const float peak = fold(peaks, larger), teacher_peak = fold(teacher_peaks, larger);
+    const float right = logits[target] - peak;
+
+    Floats totals = {}, teacher_totals = {}, weighted = {};  // p and q are not yet divided by their totals
+    for (Index j = 0; j < count; j += kLanes) {
+        const Floats log_p = load(logits + j, count - j, kAbsent) - peak;
+        const Floats log_q = load(teacher.logits + j, count - j, kAbsent) - teacher_peak;
+        const Floats p = two_to_the(log_p * log2_e), q = two_to_the(log_q * log2_e);
+        totals += p, teacher_totals += q;
+        weighted += teacher.reverse ? p * (log_p - log_q) : q * log_p;
+        store(logits + j, p, count - j);
+        store(teacher.logits + j, teacher.reverse ? log_p - log_q : q, count - j);
+    }
+    const float total = fold(totals, plus), teacher_total = fold(teacher_totals, plus), own = weight / total;
+
+    if (teacher.reverse) {
+        const float mean = fold(weighted, plus) / total;
+        for (Index j = 0; j < count; ++j) logits[j] *= own * (teacher.logits[j] - mean);
+        return mean + __builtin_logf(teacher_total / total);
+    }
+    const float taught = teacher.share / teacher_total;
+    for (Index j = 0; j < count; ++j) logits[j] = own * logits[j] - weight * taught * teacher.logits[j];
+    logits[target] -= weight * (1 - teacher.share);
+    return __builtin_logf(total) - taught * fold(weighted, plus) - (1 - teacher.share) * right;
+}
+
 }  // namespace
 }  // namespace gptcli::training
