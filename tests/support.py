@@ -10,18 +10,27 @@ import torch
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.data.classes import Classes
 from gptcli.model import edits
-from gptcli.model.architecture import FAMILIES, IMPORTED_FAMILIES, Architecture
+from gptcli.model.architecture import FAMILIES, IMPORTED_FAMILIES, Architecture, DeltaSizes
 from gptcli.model.transformer import Transformer
 from gptcli.tokenizer.learning import BpeLearner
 
 ROOT = Path(__file__).parent.parent
 
-ALL_FAMILIES = FAMILIES | IMPORTED_FAMILIES
-ALL_FAMILIES["gemma3"] = ALL_FAMILIES["gemma3"] | {
-    "sliding_window": 11,
-    "sliding_layers": (0,),
-    "sliding_rope_theta": 100.0,
+_GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2}
+_TINY_SWITCHES = {
+    "gemma3": {"sliding_window": 11, "sliding_layers": (0,), "sliding_rope_theta": 100.0},
+    "granite": _GRANITE,
+    "granite4": _GRANITE,
+    "qwen3_5": {
+        "mixers": ("delta_net", "attention"),
+        "rotary_dim": 4,
+        "conv_size": 4,
+        "delta_sizes": DeltaSizes(key_heads=2, value_heads=4, key_dim=8, value_dim=12),
+    },
 }
+PRESETS = {name: one | _TINY_SWITCHES.get(name, {}) for name, one in (FAMILIES | IMPORTED_FAMILIES).items()}
+NEW_FAMILIES = ("granite", "granite4", "lfm2", "qwen3_5")
+ALL_FAMILIES = {name: preset for name, preset in PRESETS.items() if name not in NEW_FAMILIES}
 
 # The start of a script that runs a copy of the package. An editable install's import hook would find the
 # clone, so the plain search of sys.path has to come first.
@@ -53,7 +62,7 @@ def tiny_model(family="modern", seed=0, dropout=0.0, **changes):
     """Every weight is random and large, so that a wrong layout or a lost bias shows."""
     shape = {"vocab_size": 320, "context": 32, "layers": 2, "width": 32, "mlp_width": 64}
     heads = {"heads": 4, "kv_heads": 4 if family == "gpt2" else 2, "head_dim": 8}
-    module = Transformer(Architecture(**shape | heads | ALL_FAMILIES[family] | changes), dropout)
+    module = Transformer(Architecture(**shape | heads | PRESETS[family] | changes), dropout)
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in module.named_parameters():
         mean = 1.0 if name.endswith("norm.weight") else 0.0

@@ -12,7 +12,7 @@ LARGEST_SIZE = 1 << 24
 
 def check_architecture(arch: Architecture) -> Architecture:
     scaling = arch.rope_scaling
-    for name, value in (vars(arch) | (vars(scaling) if scaling else {})).items():
+    for name, value in (vars(arch) | vars(arch.delta) | (vars(scaling) if scaling else {})).items():
         lowest, highest = (0, LARGEST_SIZE) if type(value) is int else (1e-30, 1e30)  # well within float32
         if type(value) in (int, float) and not lowest <= value <= highest:
             raise InputError(f"{name} is out of range: it may be from {lowest} to {highest:,}.")

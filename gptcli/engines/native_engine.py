@@ -52,7 +52,7 @@ class NativeEngine:
 
     @staticmethod
     def supports(arch: Architecture) -> bool:
-        return not arch.mixers_other_than("attention")
+        return not arch.features_other_than()
 
     def new_cache(self, slots: int, capacity: int) -> _inference.Cache:
         return self._model.new_cache(slots, capacity)

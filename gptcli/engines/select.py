@@ -76,7 +76,7 @@ def _fast_engine(engine: EngineChoice, device_kind: str) -> Any:
 def _why_module_must_run(fast: Any, arch: Architecture) -> str | None:
     """Why only the module as it is written gives the right results, as a clause for a message."""
     if fast and not fast.supports(arch):
-        return f"the {fast.name} engine lacks one of the model's mixers ({arch.mixers_other_than()})"
+        return f"the {fast.name} engine lacks one of the model's features ({arch.features_other_than()})"
     if edit := edits.find_edit(arch):
         return edit
     if fast and fast.name == "native" and not native_passes_probe(arch):

@@ -81,7 +81,7 @@ def _edit_that_matters(checkpoint: Checkpoint) -> str | None:
 
 def _unsupported_part(arch: Architecture) -> str | None:
     """The part of this architecture that the other programs lack, if there is one."""
-    if mixers := arch.mixers_other_than("attention"):
+    if mixers := arch.features_other_than():
         return f"mixer like {mixers}"
     if arch.family == "classic":
         return "model like the classic family, with sinusoidal positions and a norm after each addition"

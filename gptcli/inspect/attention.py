@@ -134,7 +134,7 @@ def _queries_and_keys(
     queries, keys = {}, {}
 
     def keep(attention: Attention, inputs: tuple[Any, ...]) -> None:
-        q, k, _ = attention.project(*inputs[:2])
+        q, k, *_ = attention.project(*inputs[:2])
         queries[attention.layer], keys[attention.layer] = q[0].float().cpu(), k[0].float().cpu()
 
     with ExitStack() as hooks:

@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gptcli.model.architecture import Architecture
+from gptcli.model.architecture import Architecture, DeltaSizes
 
 if TYPE_CHECKING:
     from gptcli.model.transformer import Transformer
@@ -131,6 +131,8 @@ def _probe_architecture(arch: Architecture) -> Architecture:
         kv_heads=kv_heads,
         head_dim=16,
         mlp_width=48,
+        rotary_dim=arch.rotary_dim and 8,
+        delta_sizes=arch.delta_sizes and DeltaSizes(key_heads=1, value_heads=2, key_dim=16, value_dim=16),
     )
 
 

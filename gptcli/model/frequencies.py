@@ -20,13 +20,13 @@ def inverse_frequencies(size: int, theta: float) -> np.ndarray:
 def rope_frequencies(
     arch: Architecture, unscaled: Callable[[int, float], np.ndarray] = inverse_frequencies
 ) -> np.ndarray:
-    """(tables, head_dim / 2): one table for all layers, or a second for those with a sliding window."""
-    table = unscaled(arch.head_dim, arch.rope_theta)
+    """(tables, rotary_width / 2): one table for all layers, or a second for those with a sliding window."""
+    table = unscaled(arch.rotary_width, arch.rope_theta)
     if (scaling := arch.rope_scaling) is not None:
         table = _lerp(table, table / scaling.factor, _interpolation_weights(table, scaling, arch.rope_theta))
     if arch.sliding_rope_theta is None:
         return np.stack([table])  # `table[None]` has a stride of 0, which DDP cannot broadcast into
-    return np.stack((table, unscaled(arch.head_dim, arch.sliding_rope_theta)))
+    return np.stack((table, unscaled(arch.rotary_width, arch.sliding_rope_theta)))
 
 
 def rope_amplitude(arch: Architecture) -> float:

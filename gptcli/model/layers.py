@@ -1,5 +1,6 @@
-"""The small parts of a block: linear layers, norms and the MLP."""
+"""The small parts of a block: linear layers, norms, convolutions and the MLP."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -24,6 +25,24 @@ def make_norm(arch: Architecture) -> nn.RMSNorm | nn.LayerNorm:
     if arch.norm == "rms":
         return nn.RMSNorm(arch.width, eps=arch.norm_eps)
     return nn.LayerNorm(arch.width, eps=arch.norm_eps, bias=arch.bias)
+
+
+def reset_taps(taps: Tensor) -> None:
+    """Draw the weights of a convolution as `nn.Conv1d` does."""
+    nn.init.uniform_(taps, -(len(taps) ** -0.5), len(taps) ** -0.5)
+
+
+def convolve(x: Tensor, taps: Tensor, earlier: Tensor) -> tuple[Tensor, Tensor]:
+    """Convolve each channel of (batch, time, channels) over time, after the `earlier` size - 1 inputs.
+
+    `taps` is (size, channels), and its last row weighs the current token.
+    Returns the outputs, and the inputs that the next token will need.
+    """
+    time, x = x.shape[1], torch.cat((earlier.type_as(x), x), dim=1)
+    mixed = x[:, :time] * taps[0]
+    for shift in range(1, len(taps)):
+        mixed = torch.addcmul(mixed, x[:, shift : shift + time], taps[shift])
+    return mixed, x[:, time:]
 
 
 class MLP(nn.Module):

@@ -24,10 +24,10 @@ class RotaryEmbedding(NamedTuple):
     """Rotary position embedding (Su et al., "RoFormer", 2021).
 
     Queries and keys are rotated by an angle that grows with their position, so their dot product
-    depends only on how far apart they are. Number i is paired with number i + head_dim / 2.
+    depends only on how far apart they are. Number i is paired with number i + rotary_width / 2.
     """
 
-    cos: Tensor  # (batch or 1, time, tables, head_dim / 2); see `rope_tables`
+    cos: Tensor  # (batch or 1, time, tables, rotary_width / 2); see `rope_tables`
     sin: Tensor
 
     @classmethod
@@ -39,9 +39,10 @@ class RotaryEmbedding(NamedTuple):
         return RotaryEmbedding(self.cos[:, :, index : index + 1], self.sin[:, :, index : index + 1])
 
     def apply(self, x: Tensor) -> Tensor:
-        first, second = x.chunk(2, dim=-1)  # (batch, time, heads, head_dim / 2)
+        pairs = self.cos.shape[-1]
+        first, second, rest = x.split((pairs, pairs, x.shape[-1] - 2 * pairs), dim=-1)  # of each head
         rotated = (first * self.cos - second * self.sin, second * self.cos + first * self.sin)
-        return torch.cat(rotated, dim=-1).type_as(x)
+        return torch.cat((*rotated, rest) if rest.shape[-1] else rotated, dim=-1).type_as(x)
 
 
 def rope_tables(arch: Architecture) -> Tensor:

@@ -122,7 +122,7 @@ def matrix_shapes(module: Transformer) -> dict[str, torch.Size]:
 
 def check_quantizable(arch: Architecture) -> None:
     """Refuse a new mixer, or an edit inside one of the layers that quantised ones replace."""
-    if mixers := arch.mixers_other_than("attention"):
+    if mixers := arch.features_other_than():
         raise InputError(f"Only attention can be quantised, not {mixers}. Use the unquantised model.")
     with torch.device("meta"):
         module = Transformer(arch)

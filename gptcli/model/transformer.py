@@ -77,8 +77,8 @@ class Transformer(nn.Module):
 
     def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, RotaryEmbedding | None]:
         x = self.embedding(tokens)  # (batch, time, width)
-        if self.arch.scaled_embedding:
-            x = x * self.arch.width**0.5
+        if self.arch.embedding_scale != 1:
+            x = x * self.arch.embedding_scale
         rotary = None
         if self.position_embedding is not None:
             x = x + self.position_embedding(positions)

@@ -127,12 +127,13 @@ class Optimizer:
         for name, parameter in parameters.items():
             slot = _Slot(parameter, lr, 0.0, torch.zeros_like(parameter), None)
             self.state[f"{name}.mean"] = slot.mean
+            is_matrix = parameter.ndim == 2 and not name.endswith(".taps")  # a convolution's are vectors
             # A tied embedding is the head, and positions added to it start as small as it does.
             if name.endswith("embedding.weight") and not tied_head:
                 slot.lr = embedding_lr
-            elif parameter.ndim == 2 and not name.startswith("position_embedding."):
+            elif is_matrix and not name.startswith("position_embedding."):
                 slot.weight_decay = weight_decay
-            if kind == "muon" and parameter.ndim == 2 and name.startswith(muon_prefixes):
+            if kind == "muon" and is_matrix and name.startswith(muon_prefixes):
                 slot.lr = muon_lr
             else:
                 slot.square = self.state[f"{name}.square"] = torch.zeros_like(parameter)

@@ -2,5 +2,7 @@
 
 # The key is the mixer's name in `model.mixers` and the name of its file. The value is its class.
 MIXERS = {
+    "short_conv": "ShortConv",
+    "delta_net": "DeltaNet",
     "attention": "Attention",
 }

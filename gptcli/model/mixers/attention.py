@@ -97,12 +97,14 @@ class Attention(Mixer):
     def __init__(self, arch: Architecture, layer: int) -> None:
         super().__init__(arch, layer)
         self.head_dim = arch.head_dim
-        self.head_counts = (arch.heads, arch.kv_heads, arch.kv_heads)
+        self.head_counts = tuple(width // arch.head_dim for width in arch.qkv_widths)
+        self.is_gated = arch.attention_gate
+        self.query_scale = arch.attention_scale / arch.head_dim**-0.5  # `attend` does the rest
         self.window = arch.window(layer)
         self.in_fp32 = False  # even under autocast; see biases.py
         self.rope_table = int(self.window is not None and arch.sliding_rope_theta is not None)
         self.qkv = Linear(arch.width, sum(arch.qkv_widths), bias=arch.bias or arch.qkv_bias)
-        self.out = Linear(arch.heads * arch.head_dim, arch.width, bias=arch.bias)
+        self.out = Linear(arch.query_width, arch.width, bias=arch.bias)
         # Normalised queries and keys bound the scores, which lets training take larger steps.
         self.q_norm = nn.RMSNorm(arch.head_dim, eps=arch.norm_eps) if arch.qk_norm else None
         self.k_norm = nn.RMSNorm(arch.head_dim, eps=arch.norm_eps) if arch.qk_norm else None
@@ -111,10 +113,16 @@ class Attention(Mixer):
         # One spare position at the end takes the writes of padding tokens.
         return KVCache((layers, slots, self.head_counts[1], capacity + 1, self.head_dim), like)
 
-    def project(self, x: Tensor, rotary: RotaryEmbedding | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values, each (batch, heads, time, head_dim)."""
+    def project(
+        self, x: Tensor, rotary: RotaryEmbedding | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Queries, keys and values, each (batch, heads, time, head_dim), and any gates, like the queries."""
         heads = self.qkv(x).unflatten(-1, (-1, self.head_dim))  # (batch, time, all heads, head_dim)
         q, k, v = heads.split(self.head_counts, dim=2)
+        gates = None
+        if self.is_gated:  # Qiu et al., "Gated Attention for Large Language Models" (2025)
+            q, gates = q.unflatten(2, (-1, 2)).unbind(3)
+            gates = gates.sigmoid().transpose(1, 2)
         if self.q_norm is not None and self.k_norm is not None:
             # Under autocast the projection is narrower than the norms' weights.
             q = self.q_norm(q.type_as(self.q_norm.weight)).type_as(v)
@@ -122,11 +130,16 @@ class Attention(Mixer):
         if rotary is not None:
             rotary = rotary.table(self.rope_table)
             q, k = rotary.apply(q), rotary.apply(k)
-        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        if self.query_scale != 1:
+            q = q * self.query_scale
+        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), gates
 
     def forward(self, x: Tensor, rotary: RotaryEmbedding | None, placement: Placement | None) -> Tensor:
         with torch.autocast(x.device.type, enabled=False) if self.in_fp32 else nullcontext():
-            mixed = self.mix(*self.project(x, rotary), placement)  # (batch, heads, time, head_dim)
+            q, k, v, gates = self.project(x, rotary)
+            mixed = self.mix(q, k, v, placement)  # (batch, heads, time, head_dim)
+        if gates is not None:
+            mixed = mixed * gates
         return self.out(mixed.transpose(1, 2).flatten(2))
 
     def mix(self, q: Tensor, k: Tensor, v: Tensor, placement: Placement | None) -> Tensor:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 
+import torch
 from torch import Tensor, nn
 
 from gptcli.model.architecture import Architecture
@@ -51,21 +52,23 @@ class RecurrentMixer(Mixer):
     """A mixer that carries a state of fixed size from token to token. The state starts as zeros."""
 
     state_shape: tuple[int, ...]  # for one sequence
+    state_dtype: torch.dtype | None = None  # unset, that of the model
 
     @abstractmethod
     def scan(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """Mix (batch, time, width) inputs, given the state before them. Returns the state after them too."""
 
     def forward(self, x: Tensor, rotary: RotaryEmbedding | None, placement: Placement | None) -> Tensor:
-        state = x.new_zeros(len(x), *self.state_shape)
+        state = x.new_zeros(len(x), *self.state_shape, dtype=self.state_dtype)
         if placement is None:
             return self.scan(x, state)[0]
         states = placement.cache.states[self.name]
         assert isinstance(states, RecurrentStates)
         stored, continues = states.values[self.cache_index], placement.positions[:, 0] > 0
-        state[continues] = stored[placement.slots[continues]]
-        mixed, stored[placement.slots] = self.scan(x, state)
+        state = stored[placement.slots].where(continues.view(-1, *[1] * len(self.state_shape)), state)
+        mixed, state = self.scan(x, state)
+        stored[placement.slots] = state.type_as(stored)
         return mixed
 
     def new_states(self, layers: int, slots: int, capacity: int, like: Tensor) -> RecurrentStates:
-        return RecurrentStates(like.new_zeros(layers, slots, *self.state_shape))
+        return RecurrentStates(like.new_zeros(layers, slots, *self.state_shape, dtype=self.state_dtype))

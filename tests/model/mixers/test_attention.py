@@ -31,7 +31,7 @@ def test_the_worked_case():
     wk = [[0, 0, 1], [1, 1, 0], [0, 1, 0], [1, 1, 0]]
     wv = [[0, 2, 0], [0, 3, 0], [1, 0, 3], [1, 1, 0]]
     layer.qkv.weight.copy_(torch.cat([torch.tensor(matrix).T for matrix in (wq, wk, wv)]))
-    q, k, v = layer.project(torch.tensor([[[1.0, 0, 1, 0], [0, 2, 0, 2], [1, 1, 1, 1]]]), None)
+    q, k, v, _ = layer.project(torch.tensor([[[1.0, 0, 1, 0], [0, 2, 0, 2], [1, 1, 1, 1]]]), None)
     assert (q @ k.mT)[0, 0, 0].tolist() == [2, 4, 4]
     # The case has no scale and no mask: undo the one, and let every token see every other.
     mixed = attend(q * math.sqrt(3), k, v, torch.ones(3, 3, dtype=torch.bool))

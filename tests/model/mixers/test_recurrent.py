@@ -160,8 +160,8 @@ def test_the_inspectors_show_it(cli):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("generate -m model --engine native", "lacks one of the model's mixers (leaky, attention)"),
-        ("train a.txt --from model --engine native", "lack one of the model's mixers (leaky, attention)"),
+        ("generate -m model --engine native", "lacks one of the model's features (leaky)"),
+        ("train a.txt --from model --engine native", "lack one of the model's mixers (leaky)"),
         ("generate -m model --quantize int8", "Only attention can be quantised, not leaky"),
         ("export -m model --format gptcli --quantize int4 --out out", "Only attention can be quantised"),
         ("export -m model --format hf --out out", "has no mixer like leaky"),
