@@ -37,15 +37,20 @@ auto without_gil(std::mutex& mutex, const auto& work) {
 
 inline Architecture read_architecture(nb::handle source, float rope_amplitude = 1) {
     constexpr Index kSizeLimit = 1 << 28;  // so that no product of sizes overflows
-    const auto size = [&](const char* name) {
+    const auto size_in = [&](nb::handle owner, const char* name) {
         Index value;
-        require(nb::try_cast(source.attr(name), value) && 0 < value && value < kSizeLimit,
+        require(nb::try_cast(owner.attr(name), value) && 0 < value && value < kSizeLimit,
                 std::string("the model's ") + name + " is out of range");
         return value;
     };
+    const auto size = [&](const char* name) { return size_in(source, name); };
     const auto flag = [&](const char* name) { return nb::cast<bool>(source.attr(name)); };
     const auto word = [&](const char* name) { return nb::cast<std::string>(source.attr(name)); };
     const auto sliding_layers = nb::cast<std::vector<Index>>(source.attr("sliding_layers"));
+    const nb::object delta = source.attr("delta"), multiplier = source.attr("attention_multiplier");
+    std::vector<Mixer> mixers;
+    for (Name name : nb::cast<Names>(source.attr("mixers")))
+        mixers.push_back(Mixer(index_of(name, {"attention", "short_conv", "delta_net"})));
     const Architecture arch = {
         .vocab_size = size("vocab_size"),
         .context = size("context"),
@@ -70,9 +75,20 @@ inline Architecture read_architecture(nb::handle source, float rope_amplitude = 
         .sliding_layers = sliding_layers,
         .rope_tables = source.attr("sliding_rope_theta").is_none() ? 1 : 2,
         .rope_amplitude = rope_amplitude,
+        .embedding_multiplier = nb::cast<float>(source.attr("embedding_multiplier")),
+        .attention_multiplier = multiplier.is_none() ? 0 : nb::cast<float>(multiplier),
+        .attention_gate = flag("attention_gate"),
+        .rotary_dim = size("rotary_width"),
+        .conv_size = size("conv_size"),
+        .delta = {size_in(delta, "key_heads"), size_in(delta, "value_heads"), size_in(delta, "key_dim"),
+                  size_in(delta, "value_dim")},
+        .mixers = mixers,
     };
+    require(!mixers.empty(), "the model has no mixers");
     require(arch.qkv_width() < kSizeLimit && arch.heads % arch.kv_heads == 0 &&
-                (arch.positions != Positions::rope || arch.head_dim % 2 == 0),
+                arch.rotary_dim <= arch.head_dim &&
+                (arch.positions != Positions::rope || arch.rotary_dim % 2 == 0) &&
+                arch.delta.input_width() < kSizeLimit && arch.delta.value_heads % arch.delta.key_heads == 0,
             "the sizes of the model's heads do not fit together");
     return arch;
 }
