@@ -22,6 +22,8 @@ _FEWEST_COMMON = 4096
 # about as long as that saves in this many passes.
 _PASSES_WHILE_MAPPED = 24
 _LOGITS_IN_CPU_CACHE = 1 << 16  # the softmax goes over them three times
+_NARROWEST_IN_SHORTS = 256  # a narrower classifier spends most of its time outside the products
+_LENGTH_IN_SHORTS = 32760  # as `round_to_shorts` gives the inputs, so that no sum of products leaves 32 bits
 
 
 class NativeEngine:
@@ -41,7 +43,9 @@ class NativeEngine:
         self.arch = checkpoint.arch
         self.kernels = kernels or _inference.usable_kernels()[0]
         partner = [beside._model] if beside else []
-        arrays = native_arrays(checkpoint, threads)
+        # A classifier reads whole texts, so arithmetic bounds it, and x86 multiplies shorts twice as fast.
+        in_shorts = checkpoint.classes is not None and self.arch.width >= _NARROWEST_IN_SHORTS
+        arrays = native_arrays(checkpoint, threads, in_shorts=in_shorts and self.kernels.startswith("avx"))
         self._model: _inference.Model = _inference.Model(
             self.arch, rope_amplitude(self.arch), arrays, self.kernels, threads, *partner
         )
@@ -125,8 +129,13 @@ class NativeFuture:
         return following
 
 
-def native_arrays(checkpoint: Checkpoint, threads: int = 1) -> dict[str, np.ndarray]:
-    """The weights as the C++ reads them. Quantised ones are stored that way, so they are not copied."""
+def native_arrays(
+    checkpoint: Checkpoint, threads: int = 1, *, in_shorts: bool = False
+) -> dict[str, np.ndarray]:
+    """The weights as the C++ reads them. Quantised ones are stored that way, so they are not copied.
+
+    `in_shorts` rounds the blocks' matrices to 16-bit integers, unless they are quantised.
+    """
     arch, weights = checkpoint.arch, entries(checkpoint.weights)
     if checkpoint.quantization is None:
         matrices = {
@@ -135,6 +144,9 @@ def native_arrays(checkpoint: Checkpoint, threads: int = 1) -> dict[str, np.ndar
             if len(w.shape) == 2 and name != "position_embedding.weight"
         }
         arrays = {name: as_float32(w) for name, w in weights.items() if name not in matrices}
+        for name in [name for name in matrices if in_shorts and name.startswith("blocks.")]:
+            parts = _in_shorts(as_float32(matrices.pop(name)))
+            arrays |= {name.removesuffix("weight") + part: array for part, array in parts.items()}
         arrays |= _in_tiles(matrices, threads)
     else:
         arrays = {name: as_array(w) for name, w in weights.items()}
@@ -155,14 +167,19 @@ def _aligned(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {name: np.require(array, requirements=("C", "A")) for name, array in arrays.items()}
 
 
+def _zeros_on_a_line(size: int, dtype: type) -> np.ndarray:
+    """An array that starts on a line of the CPU's cache."""
+    memory = np.zeros(size + 64, dtype)
+    return memory[-memory.ctypes.data % 64 // memory.itemsize :][:size]
+
+
 def _in_tiles(matrices: Mapping[str, Any], threads: int) -> dict[str, np.ndarray]:
     """Each (rows, columns) matrix as float32 of shape (tiles, columns, TILE), padded with zeros."""
     from concurrent.futures import ThreadPoolExecutor
 
     sizes = [math.ceil(matrix.shape[0] / TILE) * TILE * matrix.shape[1] for matrix in matrices.values()]
-    # One block from NumPy, which asks the system for huge pages. It starts on a line of the CPU's cache.
-    memory = np.zeros(sum(sizes) + TILE, np.float32)
-    parts = np.split(memory[-memory.ctypes.data % 64 // 4 :], np.cumsum(sizes))
+    # One block from NumPy, which asks the system for huge pages.
+    parts = np.split(_zeros_on_a_line(sum(sizes), np.float32), np.cumsum(sizes))
     tiled = {
         name: part.reshape(-1, matrix.shape[1], TILE)
         for (name, matrix), part in zip(matrices.items(), parts, strict=False)
@@ -179,6 +196,18 @@ def _in_tiles(matrices: Mapping[str, Any], threads: int) -> dict[str, np.ndarray
     with ThreadPoolExecutor(threads) as pool:  # NumPy copies without the GIL
         list(pool.map(fill, matrices))
     return tiled
+
+
+@np.errstate(all="ignore")  # a NaN stays in its row's scale, and the caller reports it in the logits
+def _in_shorts(matrix: np.ndarray) -> dict[str, np.ndarray]:
+    """A matrix as 16-bit integers, which is about as exact as float16. Each row's codes have one length."""
+    padded = np.pad(matrix, ((0, -len(matrix) % TILE), (0, matrix.shape[1] % 2)))
+    scales = np.sqrt(np.einsum("rc,rc->r", padded, padded) + 1e-30) / _LENGTH_IN_SHORTS
+    padded /= scales[:, None]
+    codes = padded.round(out=padded).astype(np.int16, order="C").view(np.int32)  # pairs of columns
+    tiles = _zeros_on_a_line(codes.size, np.int32).reshape(len(codes) // TILE, -1, TILE, 1)
+    tiles[..., 0] = codes.reshape(len(tiles), TILE, -1).swapaxes(1, 2)
+    return {"shorts": tiles.view(np.int16), "row_scales": scales}
 
 
 @np.errstate(all="ignore")  # a broken head only drafts badly

@@ -14,7 +14,7 @@ from gptcli.engines.base import Feed
 from gptcli.errors import InputError
 from gptcli.model.architecture import RopeScaling
 from gptcli.quantization.quantize import quantize_checkpoint
-from tests.support import ALL_FAMILIES, tiny_checkpoint
+from tests.support import ALL_FAMILIES, tiny_checkpoint, tiny_classifier
 
 _inference = pytest.importorskip("gptcli.kernels._inference", reason="the native engine is not built")
 
@@ -53,6 +53,20 @@ def test_float_logits_match_torch(family, changes, kernels):
     expected = checkpoint.build_module()(torch.tensor([tokens]))[0]
     found = all_logits(NativeEngine(checkpoint, 2, kernels), tokens)
     torch.testing.assert_close(torch.from_numpy(found), expected, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("family", ["modern", "gpt2"])
+def test_a_wide_classifier_runs_in_shorts_that_are_nearly_exact_in_any_batch(family, kernels):
+    checkpoint = tiny_classifier(family=family, **ODD | {"width": 259, "context": 160})
+    tokens = some_tokens(160)
+    exact = all_logits(NativeEngine(dataclasses.replace(checkpoint, classes=None, classifier={}), 1), tokens)
+    found = all_logits(NativeEngine(checkpoint, 2, kernels), tokens)
+    error = np.linalg.norm(found - exact) / np.linalg.norm(exact)
+    assert 5e-5 < error < 5e-3 if kernels.startswith("avx") else error < 5e-5
+    assert np.array_equal(all_logits(NativeEngine(checkpoint, 1, kernels), tokens[:7]), found[:7])
+    checkpoint.weights["blocks.0.mlp.up.weight"][70, 258] = torch.nan
+    assert np.isnan(all_logits(NativeEngine(checkpoint, 1, kernels), tokens[:2])).all()
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])

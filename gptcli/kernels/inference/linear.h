@@ -30,7 +30,7 @@ public:
     // If `tiles` are named, only their rows are written.
     void apply(const Matrix& m, const float* inputs, Index stride, Index tokens, float* out,
                std::span<const Index> tiles = {}) {
-        if (m.codes) round(m, inputs, stride, tokens, [](Index) {});
+        if (!m.floats) round(m, inputs, stride, tokens, [](Index) {});
         multiply(m, inputs, stride, tokens, out, tiles);
     }
 
@@ -38,7 +38,7 @@ public:
     template <typename Prepare>
     void apply_after(const Prepare& prepare, const Matrix& m, const float* inputs, Index stride, Index tokens,
                      float* out) {
-        if (m.codes) round(m, inputs, stride, tokens, prepare);
+        if (!m.floats) round(m, inputs, stride, tokens, prepare);
         else for_each_token(pool_, tokens, stride, prepare);
         multiply(m, inputs, stride, tokens, out, {});
     }
@@ -51,6 +51,16 @@ private:
 
     template <typename Prepare>
     void round(const Matrix& m, const float* inputs, Index stride, Index tokens, const Prepare& prepare) {
+        if (m.shorts) {
+            const Index width = round_up(m.columns, kTile);
+            std::int16_t* shorts = shorts_.room(tokens * width);
+            float* scales = scales_.room(tokens);
+            return for_each_token(pool_, tokens, stride, [&](Index token) {
+                prepare(token);
+                scales[token] =
+                    kernels_.round_to_shorts(inputs + token * stride, m.columns, shorts + token * width);
+            });
+        }
         InputGroup* groups = groups_.room(tokens * m.groups());
         float* shifts = shifts_.room(tokens);
         // The weights that streamed by since the last token have pushed these out of the CPU's cache.
@@ -72,6 +82,16 @@ private:
                 kernels_.multiply_floats({m.floats, m.columns * kTile, m.rows, m.columns,
                                           inputs + some.first * stride, stride, some.size(), output},
                                          part.first, part.last);
+            });
+        }
+        if (m.shorts) {
+            const Index width = round_up(m.columns, kTile), tile_stride = m.pairs() * 2 * kTile;
+            return share(m, tiles, tokens, 4, [&](Range some, Range part, Index) {
+                const Index row = part.first * kTile, rows = std::min(part.last * kTile, m.rows) - row;
+                const Output output{out + some.first * m.rows + row, m.rows, m.bias ? m.bias + row : nullptr};
+                kernels_.multiply_shorts({m.shorts + part.first * tile_stride, m.row_scales + row, tile_stride,
+                                          rows, m.pairs(), &shorts_[some.first * width], &scales_[some.first],
+                                          width, some.size(), output, m.shorts + part.last * tile_stride});
             });
         }
         for (auto& panel : panels_) panel.room(kPanelTiles * m.groups());
@@ -107,7 +127,8 @@ private:
     const Kernels& kernels_;
     ThreadPool& pool_;
     Buffer<InputGroup> groups_;
-    Buffer<float> shifts_;
+    Buffer<std::int16_t> shorts_;
+    Buffer<float> shifts_, scales_;
     std::vector<Buffer<UnpackedGroup>> panels_;  // one for each thread
 };
 

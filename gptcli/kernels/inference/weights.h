@@ -12,21 +12,24 @@ namespace gptcli {
 
 struct Tensor {
     const void* data;
-    std::size_t item_size;  // tells the three types apart: float, Half and bytes
+    std::size_t item_size;  // tells the types apart: float, Half or short, and bytes
     std::vector<Index> shape;
 };
 using Tensors = std::map<std::string, Tensor>;
 
-// A weight matrix, as floats or as quantised codes. Both are stored in tiles of rows.
+// A weight matrix, as floats, as 16-bit integers or as quantised codes. All are stored in tiles of rows.
 struct Matrix {
     Index rows = 0, columns = 0;
     const float* bias = nullptr;
     const float* floats = nullptr;  // (tiles, columns, kTile)
+    const std::int16_t* shorts = nullptr;  // (tiles, pairs, kTile, 2), as `round_to_shorts` rounds a row
+    const float* row_scales = nullptr;
     const std::uint8_t* codes = nullptr;
     const Half* scales = nullptr;
     InputTransform transform = {};
 
     Index tiles() const { return ceil_div(rows, kTile); }
+    Index pairs() const { return ceil_div(columns, 2); }
     Index groups() const { return ceil_div(columns, kGroup); }
     void read_row(const Kernels& kernels, Index row, float* out) const {
         const Index tile = row / kTile, lane = row % kTile, bits = transform.bits;
@@ -83,6 +86,11 @@ struct TensorReader {
 
     Matrix matrix(const std::string& name, Index rows, Index columns) const {
         Matrix m{.rows = rows, .columns = columns, .bias = bias(name, rows)};
+        if (name.starts_with("blocks.") && tensors.contains(name + ".shorts")) {  // not for `read_row`
+            m.shorts = required<std::int16_t>(name + ".shorts", {m.tiles(), m.pairs(), kTile, 2});
+            m.row_scales = required(name + ".row_scales", {m.tiles() * kTile});
+            return m;
+        }
         const auto codes = tensors.find(name + ".codes");
         if (codes == tensors.end()) {
             m.floats = required(name + ".weight", {m.tiles(), columns, kTile});

@@ -1,4 +1,4 @@
-// 16-bit inputs times the integers of an 8-bit cache: both products of a quantised model's attention.
+// 16-bit inputs times integers: a classifier's layers, and both products of a quantised model's attention.
 // A lane holds two neighbouring columns, so one instruction does twice what it would with floats.
 #pragma once
 
