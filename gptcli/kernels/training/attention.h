@@ -26,8 +26,9 @@ public:
         if (sizes.keeps_attention)
             kept_probabilities = work.kept(name + ".probabilities", sizes.max_rows * arch.heads,
                                            sizes.max_time, padded_stride(sizes.max_time));
+        if (arch.attention_gate) gated = work.scratch(0, attended.columns);
         if (!arch.qk_norm) return;
-        q_norm.emplace(work, name + ".q_norm", arch.head_dim, arch.heads, false);
+        q_norm.emplace(work, name + ".q_norm", arch.head_dim, arch.heads, false, arch.query_stride());
         k_norm.emplace(work, name + ".k_norm", arch.head_dim, arch.kv_heads, false);
     }
 
@@ -43,13 +44,18 @@ public:
             const Matrix v = head_of(qkv, tile).v, p = compute_probabilities(tile);
             ops.multiply(head(attended[tile.queries], tile.head), p, v, tile.product(Triangle::lower_a));
         });
-        out.forward(y, attended.top(x.rows), pass);
+        out.forward(y, apply_gates(x.rows), pass);
     }
 
     // Replaces x with its gradient.
     void backward(Matrix x, Matrix d_y, const Pass& pass) {
         const Matrix d_all = work.d_qkv.top(x.rows);
-        out.backward(attended.top(x.rows), d_y, pass);
+        out.backward(apply_gates(x.rows), d_y, pass);
+        for_each_gate(x.rows, [&](Range rows, Index h) {
+            const Matrix d_gates = gates(d_all[rows], h);
+            ops.copy(d_gates, gates(qkv[rows], h));
+            ops.gate_backward(head(attended[rows], h), d_gates, head(gated[rows], h), Gate::sigmoid);
+        });
         for_each_tile(pass, [&](const QueryTile& tile) { backward(tile); });
         work.by_rows(x.rows, [&](Range rows) {
             for (Index h = 0; h < arch.heads; ++h) {
@@ -99,6 +105,22 @@ private:
         });
     }
 
+    template <class Work>
+    void for_each_gate(Index count, const Work& visit) const {
+        if (!arch.attention_gate) return;
+        work.by_rows(count, [&](Range rows) {
+            for (Index h = 0; h < arch.heads; ++h) visit(rows, h);
+        });
+    }
+
+    // The input of `out`.
+    Matrix apply_gates(Index count) const {
+        for_each_gate(count, [&](Range rows, Index h) {
+            ops.gate(head(gated[rows], h), head(attended[rows], h), gates(qkv[rows], h), Gate::sigmoid);
+        });
+        return gated.top(count);
+    }
+
     Matrix probabilities_buffer(const QueryTile& tile) const {
         if (!kept_probabilities) return tile.within(work.score_tiles[2 * tile.thread]);
         const Range sequence = tile.sequence;
@@ -138,33 +160,39 @@ private:
     // The buffers for a query head's gradients of its keys and values. Heads that share these may run at the
     // same time, so all but the first have a place of their own, and are added to it afterwards.
     std::array<Matrix, 2> key_gradients(Index h, Range rows) const {
-        const Index k = arch.heads + h / sharing, spare = 2 * (h - h / sharing - 1);
+        const Index k = first_key + h / sharing, spare = 2 * (h - h / sharing - 1);
         if (h % sharing == 0) return {head(work.d_qkv[rows], k), head(work.d_qkv[rows], k + arch.kv_heads)};
         return {head(work.d_shared_heads[rows], spare), head(work.d_shared_heads[rows], spare + 1)};
     }
 
-    Matrix queries(Matrix all) const { return all.band(0, attended.columns); }
-    Matrix keys(Matrix all) const { return all.band(attended.columns, arch.kv_heads * arch.head_dim); }
+    Matrix queries(Matrix all) const { return all.band(0, arch.first_key()); }
+    Matrix keys(Matrix all) const { return all.band(arch.first_key(), arch.kv_heads * arch.head_dim); }
+    Matrix gates(Matrix all, Index h) const { return head(all, 2 * h + 1); }
     Matrix head(Matrix m, Index h) const { return m.band(h * arch.head_dim, arch.head_dim); }
 
     HeadInputs head_of(Matrix all, const QueryTile& tile) const {
-        const Index k = arch.heads + tile.head / sharing, v = k + arch.kv_heads;
-        return {head(all[tile.queries], tile.head), head(all[tile.keys], k), head(all[tile.keys], v)};
+        const Index k = first_key + tile.head / sharing, v = k + arch.kv_heads;
+        const Matrix q = head(all[tile.queries], per_query * tile.head);
+        return {q, head(all[tile.keys], k), head(all[tile.keys], v)};
     }
 
     void rotate(Matrix all, Range rows, const Pass& pass, float direction) const {
         if (arch.positions != Positions::rope) return;
-        const Matrix turned = all[rows].band(0, (arch.heads + arch.kv_heads) * arch.head_dim);
-        ops.rotate(turned, pass.batch->position_tables[slides], pass.positions() + rows.first, direction);
+        for (Index h = 0; h < first_key + arch.kv_heads; h += h < first_key ? per_query : 1)
+            ops.rotate(head(all[rows], h).band(0, arch.rotary_width()), pass.batch->position_tables[slides],
+                       pass.positions() + rows.first, direction);
     }
 
     Workspace& work;
     const Operations& ops;
     const Architecture& arch;
     const Index window, sharing = arch.queries_per_key();
+    // Counted in heads, a row of `qkv` has each query with any gate after it, then the keys and the values.
+    const Index per_query = 1 + arch.attention_gate, first_key = per_query * arch.heads;
     const bool slides;
     const Format format;
     const Matrix qkv, attended;
+    Matrix gated = attended;
     std::optional<Matrix> kept_probabilities;
     Linear project, out;
     std::optional<Norm> q_norm, k_norm;

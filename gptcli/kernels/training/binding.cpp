@@ -199,7 +199,7 @@ private:
         const bool rope = arch.positions == Positions::rope;
         require(time <= arch.context, "a sequence is longer than the context");
         for (const Matrix table : bound.batch.position_tables)
-            require(table.rows >= time && table.columns == (rope ? arch.head_dim : arch.width),
+            require(table.rows >= time && table.columns == (rope ? arch.rotary_width() : arch.width),
                     "a position table has the wrong shape");
         for (const Index token : bound.batch.tokens) require_known(token);
         require(schedule.threads > 0 && schedule.threads <= 4096 && schedule.rows_per_pass > 0,

@@ -68,6 +68,34 @@ struct Teaching {
     bool reverse;   // the loss is KL(student || teacher), and the true token plays no part
 };
 
+// The function that a gate goes through before it multiplies.
+enum class Gate { linear, sigmoid, silu };
+
+// A causal convolution of each column by itself.
+struct Filter {
+    Matrix taps;             // the last row weighs the token itself
+    const Index* positions;  // of each row, so that no tap reaches into the sequence before
+    Gate activation;
+};
+
+// What the delta rule takes from each token, or the gradients of that. A decay's gradient is that of its log.
+struct DeltaInputs {
+    Matrix q, k, v, strength, decay;  // the last two have one column
+};
+
+// One head of one sequence.
+struct DeltaRule {
+    static constexpr Index kChunk = 32, kChunkRows = 14 * kChunk;  // tokens, and rows of scratch
+
+    DeltaInputs inputs;
+    Matrix errors;  // each value less what its key read, which the forward pass keeps for the backward
+    Matrix room;    // scratch, as wide as a key, a value and a chunk
+
+    static Index room_rows(Index tokens, Index key_dim) {
+        return kChunkRows + (ceil_div(tokens, kChunk) + 1) * key_dim;
+    }
+};
+
 struct Operations {
     // c = a b. Unless it is transposed, `b` must have row slack.
     void (*multiply)(Matrix c, Matrix a, Matrix b, Product how);
@@ -107,6 +135,16 @@ struct Operations {
     void (*activate)(Matrix y, Matrix x, Activation kind);
     // Replaces x with its gradient.
     void (*activate_backward)(Matrix x, Matrix d_y, Activation kind);
+    // y = x kind(gates)
+    void (*gate)(Matrix y, Matrix x, Matrix gates, Gate kind);
+    // Replaces x and the gates with their gradients.
+    void (*gate_backward)(Matrix x, Matrix gates, Matrix d_y, Gate kind);
+    void (*convolve)(Matrix y, Matrix x, Filter filter);
+    // Replaces x with its gradient and spoils d_y. Adds to `d_taps`, unless its data is null.
+    void (*convolve_backward)(Matrix x, Matrix d_y, Matrix d_taps, Filter filter);
+    void (*delta_rule)(Matrix outputs, const DeltaRule& rule);
+    // Adds to the gradients of q and k, and sets the others.
+    void (*delta_rule_backward)(const DeltaInputs& d, Matrix d_outputs, const DeltaRule& rule);
     // The last row sees every column, and each row above it one fewer, but none more than its last `window`.
     void (*causal_softmax)(Matrix scores, float scale, Index window);
     void (*causal_softmax_backward)(Matrix d, Matrix probabilities, float scale);

@@ -4,13 +4,17 @@
 // of those matrices are overwritten with their own gradients, since they are not needed again.
 #pragma once
 
+#include <variant>
+
 #include "attention.h"
+#include "delta_net.h"
+#include "short_conv.h"
 
 namespace gptcli::training {
 
 class MLP {
 public:
-    MLP(Workspace& work, const std::string& name, Index /* layer */)
+    MLP(Workspace& work, const std::string& name)
         : work(work),
           up_output(work.kept(name + ".up_output", work.arch.up_width())),
           up(work, name + ".up", work.arch.width, up_output.columns, work.arch.bias),
@@ -43,17 +47,44 @@ private:
     Linear up, down;
 };
 
+// A block's mixer, of whichever kind. Its tensors are named after that kind.
+class AnyMixer {
+public:
+    AnyMixer(Workspace& work, const std::string& block, Index layer) : mixer(make(work, block, layer)) {}
+
+    void forward(Matrix y, Matrix x, const Pass& pass) {
+        std::visit([&](auto& own) { own.forward(y, x, pass); }, mixer);
+    }
+
+    void backward(Matrix x, Matrix d_y, const Pass& pass) {
+        std::visit([&](auto& own) { own.backward(x, d_y, pass); }, mixer);
+    }
+
+private:
+    using Kinds = std::variant<Attention, ShortConv, DeltaNet>;
+
+    static Kinds make(Workspace& work, const std::string& block, Index layer) {
+        switch (work.arch.mixer(layer)) {
+            case Mixer::short_conv: return ShortConv(work, block + ".short_conv");
+            case Mixer::delta_net: return DeltaNet(work, block + ".delta_net");
+            default: return Attention(work, block + ".attention", layer);
+        }
+    }
+
+    Kinds mixer;
+};
+
 // Half a block: stream += dropout(layer(stream)), with a norm before the layer or after the sum, and
 // perhaps one more on the layer's output.
 template <class Layer>
 class Residual {
 public:
-    Residual(Workspace& work, const std::string& name, Index index, Index dropout_site)
+    Residual(Workspace& work, const std::string& name, Layer layer, Index dropout_site)
         : work(work),
           site(dropout_site),
           input(work.arch.norm_first ? work.input : work.kept(name + ".input", work.arch.width)),
           norm(work, name + "_norm"),
-          layer(work, name, index) {
+          layer(std::move(layer)) {
         if (work.arch.sandwich_norm) output_norm.emplace(work, name + "_output_norm");
     }
 
@@ -102,21 +133,21 @@ private:
 class Block {
 public:
     Block(Workspace& work, const std::string& name, Index index)
-        : attention(work, name + ".attention", index, 2 * index + 1),
-          mlp(work, name + ".mlp", index, 2 * index + 2) {}
+        : mixer(work, name + ".attention", {work, name, index}, 2 * index + 1),
+          mlp(work, name + ".mlp", {work, name + ".mlp"}, 2 * index + 2) {}
 
     void forward(Matrix stream, const Pass& pass) {
-        attention.forward(stream, pass);
+        mixer.forward(stream, pass);
         mlp.forward(stream, pass);
     }
 
     void backward(Matrix d_stream, const Pass& pass) {
         mlp.backward(d_stream, pass);
-        attention.backward(d_stream, pass);
+        mixer.backward(d_stream, pass);
     }
 
 private:
-    Residual<Attention> attention;
+    Residual<AnyMixer> mixer;
     Residual<MLP> mlp;
 };
 
@@ -145,7 +176,7 @@ public:
         work.by_rows(x.rows, [&](Range rows) {
             for (Index i = rows.first; i < rows.end(); ++i) {
                 embedding.read(work.ops, x.row(i), pass.tokens()[i]);
-                if (arch.scaled_embedding) work.ops.scale(x.row(i), arch.embedding_scale());
+                if (arch.embedding_scale() != 1) work.ops.scale(x.row(i), arch.embedding_scale());
                 if (arch.positions != Positions::rope)
                     work.ops.add(x.row(i), positions.row(pass.positions()[i]));
             }
@@ -168,7 +199,7 @@ public:
         }
         work.ops.dropout(d, pass.dropout(0));
         if (position_embedding) add_rows(*position_embedding, pass.positions(), d);
-        if (arch.scaled_embedding) work.ops.scale(d, arch.embedding_scale());
+        if (arch.embedding_scale() != 1) work.ops.scale(d, arch.embedding_scale());
         add_rows(embedding, pass.tokens(), d);
     }
 

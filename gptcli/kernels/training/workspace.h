@@ -74,6 +74,9 @@ public:
         return kept(name, sizes.max_rows, columns, padded_stride(columns));
     }
 
+    // Room that all mixers share. Matrices with different numbers do not overlap.
+    Matrix scratch(Index number, Index columns) { return kept("scratch " + std::to_string(number), columns); }
+
     Matrix gradient(const Parameter& p) const {
         return {gradients + p.offset, p.values.rows, p.values.columns, p.values.columns};
     }

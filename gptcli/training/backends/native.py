@@ -19,6 +19,8 @@ from gptcli.training.cross_entropy import SoftTargets, cross_entropy
 from gptcli.training.objective import Objective, Teacher
 from gptcli.training.precision import autocast, choose_precision, exempt_from_autocast
 
+_FEATURES = ("short_conv", "delta_net", "multipliers", "attention_gate", "partial_rope")
+
 
 @dataclass(frozen=True)
 class _NativeTeacher:
@@ -51,7 +53,7 @@ class NativeBackend(Backend):
 
     @staticmethod
     def supports(arch: Architecture) -> bool:
-        return not arch.mixers_other_than("attention")
+        return not arch.features_other_than(*_FEATURES)
 
     def hidden(self, inputs: Tensor) -> Tensor:
         return self._native.hidden(inputs, self._lengths.get(inputs))

@@ -166,7 +166,8 @@ class NativeModel:
             if consume and number % 32 == 0:
                 runtime.release_freed_memory()
             parameter = self.model.get_parameter(name)
-            if parameter.requires_grad or parameter.ndim == 1 or name == "position_embedding.weight":
+            is_read_in_place = parameter.ndim == 1 or name.endswith((".taps", "position_embedding.weight"))
+            if parameter.requires_grad or is_read_in_place:
                 self._native.add(name, shared(_as_float(parameter)), parameter.requires_grad)
             else:
                 self._add_frozen_matrix(

@@ -1,4 +1,6 @@
 // The table of operations. The build compiles it for each instruction set, and names OPERATIONS after it.
+#include "delta_rule.h"
+#include "gating.h"
 #include "matmul.h"
 #include "rowwise.h"
 
@@ -27,6 +29,12 @@ const Operations OPERATIONS = {
     .rotate = rotate,
     .activate = activate,
     .activate_backward = activate_backward,
+    .gate = gate,
+    .gate_backward = gate_backward,
+    .convolve = convolve,
+    .convolve_backward = convolve_backward,
+    .delta_rule = delta_rule,
+    .delta_rule_backward = delta_rule_backward,
     .causal_softmax = causal_softmax,
     .causal_softmax_backward = causal_softmax_backward,
     .cross_entropy = cross_entropy,

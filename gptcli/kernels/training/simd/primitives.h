@@ -78,8 +78,9 @@ GPTCLI_INLINE Number two_to_the(Number x) {
     else return power * __builtin_bit_cast(float, __builtin_bit_cast(std::uint32_t, rounded) << 23);
 }
 
-GPTCLI_INLINE float sigmoid(float x) {
-    const float exponent = -log2_e * x;
+template <class Number>
+GPTCLI_INLINE Number sigmoid(Number x) {
+    const Number exponent = -log2_e * x;
     return 1 / (1 + two_to_the(126.0f < exponent ? 126.0f : exponent));
 }
 
