@@ -17,7 +17,7 @@ from gptcli.generation.defaults import ModelDefaults
 from gptcli.generation.prompts import Prompt, text_prompt
 from gptcli.generation.sequence import Sample
 from gptcli.quantization.options import check_calibration
-from gptcli.quantization.quantized_cache import quantize_once
+from gptcli.quantization.quantized_cache import quantize_once, repack_once
 from gptcli.shell import quoted
 
 if TYPE_CHECKING:  # what a plain sample does not need is imported on first use, since it would delay that
@@ -40,9 +40,12 @@ class LoadedModel:
         self.checkpoint = load_model(self.name, options.adapter)
         self.tokenizer = self.checkpoint.tokenizer
         with runtime.torch_threads(self.threads), runtime.out_of_memory_advice("Try --quantize int8."):
-            if options.quantize is not None:  # here, so that the float weights are let go
-                kind, calibration = options.quantize, options.calibration
-                self.checkpoint = quantize_once(self.checkpoint, kind, self.threads, calibration)
+            # Here, so that the float weights are let go.
+            if (kind := options.quantize) is None:
+                self.checkpoint = repack_once(self.checkpoint, self.threads)
+            else:
+                self.checkpoint = quantize_once(self.checkpoint, kind, self.threads, options.calibration)
+            if self.checkpoint.quantization:
                 runtime.release_freed_memory()
             self._use(
                 open_engine(self.checkpoint, engine=options.engine, device=self.device, threads=self.threads)
@@ -121,6 +124,7 @@ def _open_draft(target: Checkpoint, beside: Engine, device: str, threads: int, n
             f"{name} has another vocabulary than {target.source}, so it cannot draft for it. "
             f"Use --draft lookup, or train a draft model: gptcli train TEXT --teacher {quoted(target.source)}"
         )
+    draft = repack_once(draft, threads)
     if target.quantization and not draft.quantization:
         draft = quantize_once(draft, target.quantization, threads)
     engine: Literal["torch", "auto"] = "torch" if beside.name == "torch" else "auto"

@@ -1,4 +1,4 @@
-"""Loading a model by its name: a run, a checkpoint folder, a Hugging Face folder, or a Hub id."""
+"""Loading a model by its name: a run, a checkpoint folder, a Hugging Face folder or id, or a GGUF model."""
 
 import os
 import re
@@ -19,6 +19,7 @@ from gptcli.model import edits
 if TYPE_CHECKING:
     from gptcli.checkpoint.huggingface.peft import PeftAdapter
 
+OLLAMA = "ollama:"
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
@@ -68,6 +69,17 @@ def is_own_format(name: str) -> bool:
     """Whether the name is that of a run or a checkpoint folder."""
     # Unlike Path.is_file, this never raises.
     return RunFolder(Path(name)).exists() or os.path.isfile(Path(name, MANIFEST))  # noqa: PTH113
+
+
+def is_gguf(name: str) -> bool:
+    """Whether the name is that of a GGUF file, or of a model in Ollama's store."""
+    if name.startswith(OLLAMA) or (name.lower().endswith(".gguf") and not os.path.isdir(name)):  # noqa: PTH112
+        return True
+    with suppress(OSError, ValueError):
+        if Path(name).is_file():  # Ollama's files and the Hub's have a hash as their name
+            with Path(name).open("rb") as file:
+                return file.read(4) == b"GGUF"
+    return False
 
 
 def lasting_name(name: str) -> str:
@@ -121,11 +133,12 @@ def _load(
     """
     if lasting_name(name) in map(lasting_name, dependents):
         raise Damaged(f"{name} now holds adapters that depend on it.")
-    model = (
-        _load_own_format(name, onto, dependents)
-        if is_own_format(name)
-        else _load_hugging_face(name, onto, dependents, wanted)
-    )
+    if is_own_format(name):
+        model = _load_own_format(name, onto, dependents)
+    elif is_gguf(name):
+        model = _load_gguf(name)
+    else:
+        model = _load_hugging_face(name, onto, dependents, wanted)
     if (adapters := model.adapters) is not None:
         model.adapters = replace(adapters, base=replace(adapters.base, name=lasting_name(adapters.base.name)))
     elif onto is not None:
@@ -145,6 +158,16 @@ def _load_own_format(name: str, onto: str | None, dependents: tuple[str, ...]) -
         _check_unchanged(adapters.base, base, name)
     weights = weights_for(own.arch, base.with_adapters(adapters, name).weights)
     return replace(own, weights=weights, adapters=adapters)
+
+
+def _load_gguf(name: str) -> Checkpoint:
+    from gptcli.checkpoint.gguf import load_gguf
+
+    if name.startswith(OLLAMA):
+        from gptcli.checkpoint.ollama import load_ollama
+
+        return load_ollama(name.removeprefix(OLLAMA), name)
+    return load_gguf(Path(name), name)
 
 
 def _load_hugging_face(
@@ -231,7 +254,9 @@ def hugging_face_location(name: str) -> str | Path:
         return path
     if path.exists():
         kind = "a pickle, which gptcli never opens" if path.suffix in PICKLE_SUFFIXES else "a file"
-        raise InputError(f"{name} is {kind}. A model is a folder: a run, or one in safetensors.")
+        raise InputError(
+            f"{name} is {kind}. A model is a folder: a run, or one in safetensors. Or it is a GGUF file."
+        )
     if RunFolder(RUNS / name).exists():
         raise InputError(f"There is no folder {name}. Did you mean {RUNS / name}?")
     if not _HUB_ID.fullmatch(name) or path.parts[0] == RUNS.name or Path(path.parts[0]).is_dir():

@@ -32,7 +32,7 @@ def _places(stored: str, run: Path, first_place: str | None) -> Iterator[str]:
 
 
 def likely_places(name: str, sha256: str, adapter: str) -> list[str]:
-    """Folders that may hold the base. Only its hash can tell whether one does.
+    """Folders or files that may be the base. Only its hash can tell whether one is.
 
     If the two were moved together, some end of the base's path follows some start of the adapter's.
     """
@@ -41,7 +41,7 @@ def likely_places(name: str, sha256: str, adapter: str) -> list[str]:
     places = [str(start.joinpath(*parts[cut:])) for start in starts for cut in range(len(parts))]
     with suppress(OSError, ValueError):
         places.append(os.fsdecode(_record(sha256).read_bytes()))
-    return list(filter(os.path.isdir, dict.fromkeys(places)))
+    return list(filter(os.path.exists, dict.fromkeys(places)))
 
 
 def remember_place(name: str, sha256: str) -> None:

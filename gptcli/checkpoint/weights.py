@@ -53,6 +53,7 @@ class Weights(UserDict[str, "Tensor"]):
         """Wrap the arrays. `origin` returns an identifier of the weights as loaded, such as a file's hash."""
         super().__init__(entries)
         self.origin = origin
+        self.block_types: dict[str, list[str]] = {}  # of each tensor's parts, in a quantised GGUF file
 
     def __getitem__(self, name: str) -> "Tensor":
         if isinstance(entry := self.data[name], Deferred | np.ndarray):
@@ -68,6 +69,10 @@ def entries(weights: Mapping[str, "Tensor"]) -> Mapping[str, Any]:
 
 def origin_of(weights: Mapping[str, "Tensor"]) -> Callable[[], str] | None:
     return weights.origin if isinstance(weights, Weights) else None
+
+
+def block_types_of(weights: Mapping[str, "Tensor"]) -> dict[str, list[str]]:
+    return weights.block_types if isinstance(weights, Weights) else {}
 
 
 def type_name(entry: Any) -> str:

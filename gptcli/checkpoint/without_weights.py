@@ -8,7 +8,14 @@ from gptcli.checkpoint.huggingface import files
 from gptcli.checkpoint.huggingface.config import architecture_from_config
 from gptcli.checkpoint.huggingface.peft import PeftAdapter
 from gptcli.checkpoint.huggingface.vocabulary import read_chat_template, read_tokenizer
-from gptcli.checkpoint.locating import hugging_face_location, is_hub_id, is_own_format, load_base
+from gptcli.checkpoint.locating import (
+    hugging_face_location,
+    is_gguf,
+    is_hub_id,
+    is_own_format,
+    load_base,
+    load_model,
+)
 from gptcli.checkpoint.reading import read_json
 from gptcli.checkpoint.runs import RunFolder
 from gptcli.errors import InputError
@@ -42,6 +49,9 @@ def load_without_weights(name: str, *, adapters_above: int = 0) -> ModelWithoutW
         return ModelWithoutWeights(
             load_tokenizer(folder, manifest), manifest.chat_template, manifest.architecture
         )
+    if is_gguf(name):  # whose weights are read only when they are used
+        model = load_model(name)
+        return ModelWithoutWeights(model.tokenizer, model.chat_template, model.arch)
     location = hugging_face_location(name)
     folder = location if isinstance(location, Path) else files.hub_model_folder(location, with_weights=False)
     if (folder / files.CONFIG).is_file() or not (folder / files.ADAPTER_CONFIG).is_file():

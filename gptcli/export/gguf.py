@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,10 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from gptcli.checkpoint.contents import Checkpoint
+from gptcli.checkpoint.gguf import ANSWER_END, DOCUMENTS, OWN_SETTINGS, SAMPLING
+from gptcli.checkpoint.gguf.layout import ARCHITECTURES, EMBEDDING, HEAD, ROPE_FACTORS, places
 from gptcli.checkpoint.huggingface.config import yarn_amplitude
-from gptcli.checkpoint.huggingface.tensors import to_transformers
+from gptcli.checkpoint.weights import as_array, as_float32, entries
 from gptcli.errors import notes
 from gptcli.export.checks import check_exportable, check_range, refusal
 from gptcli.export.destination import exporting
@@ -22,6 +25,7 @@ from gptcli.export.gguf_int4 import with_q4_0_blocks
 from gptcli.export.gguf_vocabulary import add_vocabulary, splits_as_qwen
 from gptcli.model.architecture import Architecture
 from gptcli.model.positions import inverse_frequencies, rope_tables
+from gptcli.model.shapes import GROUP
 from gptcli.shell import quoted
 
 _FORMATS = {
@@ -31,13 +35,7 @@ _FORMATS = {
     "int8": (Type.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
     "int4": (Type.Q4_0, gguf.LlamaFileType.MOSTLY_Q4_0),
 }
-_ARCHITECTURES = {
-    "gpt2": gguf.MODEL_ARCH.GPT2,
-    "llama": gguf.MODEL_ARCH.LLAMA,
-    "qwen2": gguf.MODEL_ARCH.QWEN2,
-    "modern": gguf.MODEL_ARCH.QWEN3,
-    "gemma3": gguf.MODEL_ARCH.GEMMA3,
-}
+_ALWAYS_F32 = ("position_embd.weight", "conv.weight", "conv1d.weight")
 
 
 def export_gguf(
@@ -58,8 +56,7 @@ def build_gguf(checkpoint: Checkpoint, name: str, dtype: str, calibration: str |
     as_dots1 = checkpoint.arch.family == "modern" and not splits_as_qwen(checkpoint.tokenizer)
     if as_dots1:
         checkpoint = _untied_and_ungrouped(checkpoint)
-    architecture = gguf.MODEL_ARCH.DOTS1 if as_dots1 else _ARCHITECTURES[checkpoint.arch.family]
-    writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[architecture])
+    writer = gguf.GGUFWriter(None, "dots1" if as_dots1 else ARCHITECTURES[checkpoint.arch.family])
     writer.add_name(name)
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -70,6 +67,8 @@ def build_gguf(checkpoint: Checkpoint, name: str, dtype: str, calibration: str |
         writer.add_expert_feed_forward_length(0)
         writer.add_expert_shared_count(0)
         writer.add_expert_weights_scale(1.0)
+    _add_multipliers(writer, checkpoint.arch)
+    _add_mixers(writer, checkpoint, dtype)
     _add_sliding_window(writer, checkpoint)
     _add_rope_scaling(writer, checkpoint)
     add_vocabulary(writer, checkpoint)
@@ -99,7 +98,7 @@ def llama_cpp_command(checkpoint: Checkpoint, out: Path) -> str:
     context = checkpoint.arch.context
     model = ["-m", str(out), "-c", str(context)]
     if checkpoint.chat_template is not None:
-        system = checkpoint.generate.get("system")  # the file has no place for it
+        system = checkpoint.generate.get("system")  # llama.cpp does not read it from the file
         return quoted("llama-cli", *model, "--jinja", *(["-sys", system] if system else []))
     # llama.cpp rounds a short context up and writes on past ours, so the sample's length is given too.
     prompt = "The"
@@ -108,14 +107,18 @@ def llama_cpp_command(checkpoint: Checkpoint, out: Path) -> str:
 
 
 def _add_sampling(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
-    """The model's own settings, which llama.cpp takes as its defaults."""
+    """The model's own settings. llama.cpp takes those for sampling as its defaults."""
     own = checkpoint.generate
-    names = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
-    for key in ("temperature", "top_p", "min_p", "repetition_penalty"):
-        if key in own:
-            writer.add_float32(f"general.sampling.{names.get(key, key)}", own[key])
-    if "top_k" in own:
-        writer.add_int32("general.sampling.top_k", min(own["top_k"], checkpoint.arch.vocab_size))
+    for key, name in (SAMPLING | OWN_SETTINGS).items():
+        if key == "top_k" and key in own:
+            writer.add_int32(name, min(own[key], checkpoint.arch.vocab_size))
+        elif key in SAMPLING and key in own:
+            writer.add_float32(name, own[key])
+        elif own.get(key):
+            writer.add_key_value(name, own[key], gguf.GGUFValueType.get_type(own[key]))
+    writer.add_string(DOCUMENTS, checkpoint.documents)
+    if checkpoint.answer_end is not None:
+        writer.add_uint32(ANSWER_END, checkpoint.answer_end)
     if "repetition_penalty" in own:  # llama.cpp would look back only 64 tokens
         writer.add_int32("general.sampling.penalty_last_n", checkpoint.arch.context)
 
@@ -126,15 +129,50 @@ def _add_shape(writer: gguf.GGUFWriter, arch: Architecture) -> None:
     writer.add_embedding_length(arch.width)
     writer.add_feed_forward_length(arch.mlp_width)
     writer.add_head_count(arch.heads)
-    writer.add_head_count_kv(arch.kv_heads)
+    by_layer = [arch.kv_heads * (arch.mixer(layer) == "attention") for layer in range(arch.layers)]
+    writer.add_head_count_kv(by_layer if arch.family == "lfm2" else arch.kv_heads)
     if arch.family == "gpt2":
         writer.add_layer_norm_eps(arch.norm_eps)
         return
     writer.add_layer_norm_rms_eps(arch.norm_eps)
     writer.add_key_length(arch.head_dim)
     writer.add_value_length(arch.head_dim)
-    writer.add_rope_dimension_count(arch.head_dim)
+    writer.add_rope_dimension_count(arch.rotary_width)
     writer.add_rope_freq_base(arch.rope_theta)
+
+
+def _add_multipliers(writer: gguf.GGUFWriter, arch: Architecture) -> None:
+    if ARCHITECTURES[arch.family] == "granite":
+        writer.add_attention_scale(arch.attention_scale)
+        writer.add_embedding_scale(arch.embedding_scale)
+        writer.add_residual_scale(1.0)  # these two were folded in when the model was read
+        writer.add_logit_scale(1.0)
+
+
+def _add_mixers(writer: gguf.GGUFWriter, checkpoint: Checkpoint, dtype: str) -> None:
+    arch, delta, lacking = checkpoint.arch, checkpoint.arch.delta, None
+    attends = [arch.mixer(layer) == "attention" for layer in range(arch.layers)]
+    if arch.family == "lfm2":
+        writer.add_shortconv_l_cache(arch.conv_size)
+        if arch.query_width != arch.width or arch.conv_size < 2:
+            lacking = "heads that do not add up to its width, or a convolution of one token"
+    elif arch.family == "qwen3_5":
+        interval = [*attends, True].index(True) + 1
+        writer.add_full_attention_interval(interval)
+        writer.add_rope_dimension_sections([arch.rotary_width // 2, 0, 0, 0])  # text has only one axis
+        writer.add_ssm_conv_kernel(arch.conv_size)
+        writer.add_ssm_state_size(delta.key_dim)
+        writer.add_ssm_group_count(delta.key_heads)
+        writer.add_ssm_time_step_rank(delta.value_heads)
+        writer.add_ssm_inner_size(delta.value_heads * delta.value_dim)
+        if attends != [(layer + 1) % interval == 0 for layer in range(arch.layers)]:
+            lacking = "attention at uneven intervals"
+        elif delta.key_dim != delta.value_dim:
+            lacking = "DeltaNet keys and values of different sizes"
+        elif dtype == "int4" and delta.value_dim % GROUP:  # the heads are reordered after they are packed
+            lacking = "DeltaNet heads that are not whole blocks of Q4_0"
+    if lacking:
+        raise refusal(checkpoint, f"llama.cpp has no {arch.family} model with {lacking}")
 
 
 def _untied_and_ungrouped(checkpoint: Checkpoint) -> Checkpoint:
@@ -181,7 +219,7 @@ def _add_rope_scaling(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
         writer.add_rope_scaling_attn_factors(scaling.amplitude / yarn_amplitude(scaling.factor))
     elif scaling.kind == "llama3" and arch.family == "llama":
         slowdown = inverse_frequencies(arch.head_dim, arch.rope_theta) / rope_tables(arch)[0]
-        writer.add_tensor("rope_freqs.weight", slowdown.numpy())
+        writer.add_tensor(ROPE_FACTORS, slowdown.numpy())
     else:
         raise refusal(
             checkpoint, f"llama.cpp has no {arch.family} model with this {scaling.kind} RoPE scaling"
@@ -189,13 +227,13 @@ def _add_rope_scaling(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
 
 
 def _add_tensors(writer: gguf.GGUFWriter, checkpoint: Checkpoint, wanted: Type) -> None:
-    head = "token_embd.weight" if checkpoint.arch.tied_head else "output.weight"
+    head = EMBEDDING if checkpoint.arch.tied_head else HEAD
     unquantised = 0
     for name, tensor in _named_tensors(checkpoint):
         if tensor.dtype == torch.uint8:  # rounded and packed already
             writer.add_tensor(name, tensor.contiguous().numpy(), raw_dtype=wanted)
             continue
-        if tensor.ndim == 1 or name == "position_embd.weight":
+        if tensor.ndim == 1 or name.endswith(_ALWAYS_F32):
             kind = Type.F32
         elif tensor.shape[1] % gguf.GGML_QUANT_SIZES[wanted][0]:
             kind = Type.F16
@@ -214,17 +252,11 @@ def _add_tensors(writer: gguf.GGUFWriter, checkpoint: Checkpoint, wanted: Type) 
 
 
 def _named_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
-    """The tensors under llama.cpp's names, which the gguf package maps from transformers' names."""
-    arch = checkpoint.arch
-    names = gguf.get_tensor_name_map(_ARCHITECTURES[arch.family], arch.layers)
-    for name, tensor in to_transformers(checkpoint.weights, arch, plain_norms=True).items():
-        if arch.family == "gpt2" and ".c_" in name and tensor.ndim == 2:
-            tensor = tensor.T  # back to (outputs, inputs)
-        if arch.family == "llama" and (".q_proj." in name or ".k_proj." in name):
-            tensor = _interleave_halves(tensor, arch.head_dim)
-        yield names.get_name(name, try_suffixes=(".weight", ".bias")), tensor.detach().cpu()
-
-
-def _interleave_halves(rows: Tensor, head_dim: int) -> Tensor:
-    """Reorder a head's rows for llama.cpp's Llama, whose RoPE pairs neighbours where ours pairs halves."""
-    return rows.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
+    """The tensors under llama.cpp's names, and in its orders."""
+    arch, weights = checkpoint.arch, entries(checkpoint.weights)
+    always_biased = replace(arch, bias=True) if arch.family == "gpt2" else arch
+    for ours, group in groupby(places(always_biased), lambda place: place.ours):
+        parts = list(group)
+        whole = as_array(weights[ours]) if ours in weights else np.zeros(parts[0].shape)
+        whole = whole if whole.dtype == np.uint8 else as_float32(whole)
+        yield from ((place.theirs, torch.from_numpy(place.to_file(whole))) for place in parts)

@@ -7,24 +7,14 @@ from typing import Any
 import gguf
 
 from gptcli.checkpoint.contents import Checkpoint
+from gptcli.checkpoint.gguf.vocabulary import SPLITS, WHOLE_WORDS
 from gptcli.errors import InputError, notes
 from gptcli.export.checks import refusal
 from gptcli.export.vocabulary import as_hub_tokenizer, stop_ids
 from gptcli.tokenizer.base import END_OF_TEXT, Tokenizer
 from gptcli.tokenizer.chat import ChatFormat
 from gptcli.tokenizer.huggingface import BYTE_TOKEN, SPACE_MARKER, HubTokenizer
-from gptcli.tokenizer.patterns import PHRASE_PATTERN
 
-# A GGUF file cannot describe how text is split into words. It names a split that llama.cpp has built in.
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
-_REST = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_SPLITS: dict[tuple[str, ...], str] = {
-    ("gpt-2",): "gpt-2",
-    ("each digit", "gpt-2"): "smollm",
-    (rf"{_WORDS}|\p{{N}}|{_REST}",): "qwen2",
-    (rf"{_WORDS}|\p{{N}}{{1,3}}|{_REST}",): "llama-bpe",
-    (PHRASE_PATTERN,): "superbpe",
-}
 _TIKTOKEN_SPLITS = {"cl100k_base": "llama-bpe", "o200k_base": "gpt-4o"}
 
 
@@ -38,14 +28,16 @@ def add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
     spellings = [known.get(token, f"<|unused_{token}|>") for token in range(checkpoint.arch.vocab_size)]
 
     if tokenizer.byte_level:
-        split = _TIKTOKEN_SPLITS.get(checkpoint.tokenizer.kind) or _split_name(tokenizer)
+        split = _TIKTOKEN_SPLITS.get(checkpoint.tokenizer.kind) or _split_name(
+            tokenizer, bool(model.get("ignore_merges"))
+        )
         if split is None:
             raise refusal(checkpoint, "llama.cpp cannot split text into words as this tokenizer does")
         if tokenizer.steps("normalizer"):
             notes.warning(
                 "llama.cpp does not normalise text, so give it this model's prompts in Unicode NFC."
             )
-        if model.get("ignore_merges") and split != "llama-bpe":
+        if model.get("ignore_merges") and split != WHOLE_WORDS:
             notes.warning("llama.cpp will split a few words that this vocabulary has as single tokens.")
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(split)
@@ -70,7 +62,7 @@ def splits_as_qwen(tokenizer: Tokenizer) -> bool:
     return isinstance(tokenizer, HubTokenizer) and _split_name(tokenizer) == "qwen2"
 
 
-def _split_name(tokenizer: HubTokenizer) -> str | None:
+def _split_name(tokenizer: HubTokenizer, whole_words: bool = False) -> str | None:
     normalizers = [step["type"] for step in tokenizer.steps("normalizer")]
     if normalizers not in ([], ["NFC"]) or tokenizer.space_prefix != "never":
         return None
@@ -85,9 +77,12 @@ def _split_name(tokenizer: HubTokenizer) -> str | None:
                 splits.append("each digit")
             case {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": pattern}}:
                 splits.append(pattern)
+            case {"type": "Split", "behavior": "Removed", "invert": True, "pattern": {"Regex": pattern}}:
+                splits.append(pattern)  # the same, as each known pattern matches every character
             case _:
                 return None
-    return _SPLITS.get(tuple(splits))
+    names = [name for name, steps in SPLITS.items() if steps == tuple(splits)]
+    return min(names, key=lambda name: (name == WHOLE_WORDS) != whole_words, default=None)
 
 
 def _check_sentencepiece(checkpoint: Checkpoint, tokenizer: HubTokenizer, model: dict[str, Any]) -> None:

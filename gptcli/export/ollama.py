@@ -1,15 +1,16 @@
 """Exporting a model for Ollama: a GGUF file, and a Modelfile that makes Ollama prompt it as we do.
 
-Ollama ignores the Jinja chat template in a GGUF file, and wants a Go template. We translate none of the
-Jinja. We render short conversations with it, and copy the text that it puts between the messages.
+Ollama wants a Go template. We translate none of the Jinja, but copy the text that it puts between messages.
+Newer versions prefer the Jinja template in the GGUF file if that mentions tools or reasoning, so the two must
+give the same prompts.
 """
 
 import re
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 
 from gptcli.checkpoint.contents import Checkpoint
+from gptcli.checkpoint.gguf import CHAT_TEMPLATE
 from gptcli.config.loading import load_section
 from gptcli.config.schema import SamplingConfig
 from gptcli.errors import InputError, notes
@@ -17,28 +18,13 @@ from gptcli.export.checks import refusal
 from gptcli.export.destination import exporting
 from gptcli.export.gguf import build_gguf, write_gguf
 from gptcli.export.vocabulary import as_hub_tokenizer, stop_ids
-from gptcli.tokenizer.chat_sandbox import render
+from gptcli.tokenizer.chat_separators import Separators, find_separators, jinja_prompter
 from gptcli.tokenizer.huggingface import HubTokenizer
 
 MODELFILE = "Modelfile"
 WEIGHTS = "model.gguf"
 
 _LONGEST_CONTEXT = 32768  # Ollama allocates the KV cache for all of it at once
-_MESSAGE = re.compile(r"gptcliMessage\d")
-
-# The text that a chat template puts between two roles. "start" and "end" stand for the prompt's edges.
-Separators = dict[tuple[str, str], str]
-
-# Trial conversations, with each role after each other. Every template must manage the first two.
-_CONVERSATIONS = (
-    ["user"],
-    ["user", "assistant", "user", "assistant", "user"],
-    ["system", "user", "assistant", "user"],
-    ["assistant", "user"],  # as when Ollama cuts the start of a long chat
-    ["system", "assistant", "user"],
-    ["user", "assistant", "system", "user"],
-    ["user", "system", "user"],
-)
 
 
 def export_ollama(
@@ -46,14 +32,18 @@ def export_ollama(
 ) -> None:
     """Write the folder. Keys set in `sampling` override the model's own system prompt and settings."""
     given = sampling.model_dump(include=set(SamplingConfig.model_fields), exclude_unset=True)
-    text = modelfile(checkpoint, load_section(SamplingConfig, "generate", checkpoint.generate | given))
+    sampling = load_section(SamplingConfig, "generate", checkpoint.generate | given)
+    text = modelfile(checkpoint, sampling)
     if "system" in checkpoint.generate.keys() - given.keys():
         notes.info(
             "The Modelfile gets the system prompt that the model was trained with. --system gives another."
         )
     # Ollama puts every prompt in the template, if there is one.
-    checkpoint = replace(checkpoint, generate=checkpoint.generate | {"chat": True})
+    own = {key: value for key, value in checkpoint.generate.items() if key not in ("system", "stop")}
+    checkpoint = replace(checkpoint, generate=own | {"chat": checkpoint.chat_template is not None})
     writer = build_gguf(checkpoint, out.name, dtype, calibration)
+    if sampling.system is not None and not _has_system_line(sampling.system):
+        del writer.kv_data[0][CHAT_TEMPLATE]  # only the Go template has this system prompt
     with exporting(out) as partial:
         partial.mkdir()
         write_gguf(writer, partial / WEIGHTS)
@@ -111,7 +101,7 @@ def _chat_lines(
     if system is not None:
         if ("start", "system") not in separators:
             raise InputError(f"The chat template of {checkpoint.source} takes no system message.")
-        if system and _fits_in_quotes(system):
+        if _has_system_line(system):
             lines.append(f'SYSTEM """{system}"""')
         else:  # the template can hold any text
             separators["start", "user"] = (
@@ -121,32 +111,15 @@ def _chat_lines(
 
 
 def _separators(checkpoint: Checkpoint, template: str, tokenizer: HubTokenizer) -> Separators:
-    def prompt(roles: list[str], padding: str = "") -> str:
-        messages = [{"role": role, "content": f"gptcliMessage{i}{padding}"} for i, role in enumerate(roles)]
-        variables = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
-        return render(template, variables | tokenizer.roles)
-
-    separators: Separators = {}
-    for number, roles in enumerate(_CONVERSATIONS):
-        try:
-            text = prompt(roles)
-        except InputError:  # the template forbids this order of roles
-            if number < 2:
-                raise
-            continue
-        pairs, between = list(pairwise(["start", *roles, "end"])), _MESSAGE.split(text)
-        in_order = _MESSAGE.findall(text) == [f"gptcliMessage{i}" for i in range(len(roles))]
-        found = dict(zip(pairs, between, strict=False)) | separators
-        if in_order and [found[pair] for pair in pairs] == between:
-            separators = found
-        elif number < 2:
-            reason = "Ollama needs a chat template that writes each turn in the same way"
-            raise refusal(checkpoint, reason, "gguf, and llama.cpp with --jinja")
+    prompt = jinja_prompter(template, tokenizer.roles)
+    if (separators := find_separators(prompt)) is None:
+        reason = "Ollama needs a chat template that writes each turn in the same way"
+        raise refusal(checkpoint, reason, "gguf, and llama.cpp with --jinja")
     if ("start", "system") not in separators:
         notes.warning(
             "The chat template has no fixed place for a system message, so Ollama will leave one out."
         )
-    if prompt(["user"], padding=" ") == prompt(["user"]):
+    if prompt([{"role": "user", "content": "a "}]) == prompt([{"role": "user", "content": "a"}]):
         notes.warning("The chat template strips white space from the ends of a message, and Ollama does not.")
     return separators
 
@@ -175,6 +148,10 @@ def _go_template(separators: Separators) -> str:
 def _go_string(text: str) -> str:
     named = {"\n": r"\n", "\\": r"\\", '"': r"\x22"}
     return '"' + "".join(named.get(c) or (c if " " <= c <= "~" else rf"\U{ord(c):08x}") for c in text) + '"'
+
+
+def _has_system_line(system: str) -> bool:
+    return bool(system) and _fits_in_quotes(system)
 
 
 def _fits_in_quotes(text: str) -> bool:

@@ -1,12 +1,17 @@
-"""The --calibration option: checking it and opening its text, without importing torch."""
+"""What is decided without importing torch: the --calibration option, and the bits for GGUF's types."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from gptcli.config.schema import DataConfig
 from gptcli.errors import InputError
+from gptcli.model.shapes import Quantization
 
 if TYPE_CHECKING:
     from gptcli.data.documents import DocumentReader
+
+# The bits that we hold a GGUF type in, by the start of its name. Any other gets 8. See repacking.py.
+_REPACKED_BITS = {4: ("Q4_0", "Q2_", "IQ1_", "IQ2_", "TQ"), 6: ("Q3_", "Q4_", "Q5_", "IQ", "MXFP4", "NVFP4")}
 
 
 def check_calibration(kind: str | None, calibration: str | None) -> None:
@@ -22,3 +27,15 @@ def calibration_reader(location: str) -> "DocumentReader":
     from gptcli.data.documents import DocumentReader  # slow to import
 
     return DocumentReader([location], DataConfig(), "train only")
+
+
+def repacked_bits(kinds: Iterable[str]) -> int:
+    """The bits for a matrix that stacks tensors of these GGUF types."""
+    return max(
+        next((b for b, names in _REPACKED_BITS.items() if kind.startswith(names)), 8) for kind in kinds
+    )
+
+
+def repacked_kind(block_types: dict[str, list[str]]) -> Quantization:
+    """The name for a repacked model. As in our own int4, some of its matrices may have more bits."""
+    return "int8" if all(repacked_bits(kinds) == 8 for kinds in block_types.values()) else "int4"

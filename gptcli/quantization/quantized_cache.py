@@ -3,16 +3,17 @@
 import dataclasses
 import errno
 import functools
+from collections.abc import Callable
 from pathlib import Path
 
 from gptcli import runtime
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.format import MAY_MAP, WEIGHTS, save_tensors
-from gptcli.checkpoint.weights import entries, load_tensors, origin_of
+from gptcli.checkpoint.weights import block_types_of, entries, load_tensors, origin_of
 from gptcli.errors import notes
 from gptcli.model.edits import find_edit
 from gptcli.model.shapes import Quantization
-from gptcli.quantization.options import calibration_reader
+from gptcli.quantization.options import calibration_reader, repacked_kind
 from gptcli.storage import cache
 from gptcli.storage.atomic import fsync
 from gptcli.storage.checksums import checksum
@@ -28,7 +29,6 @@ def quantize_once(
     if checkpoint.quantization == kind and calibration is None:
         return checkpoint
 
-    @functools.cache
     def quantize() -> Checkpoint:
         from gptcli.quantization.quantize import quantize_checkpoint
 
@@ -39,7 +39,29 @@ def quantize_once(
     # Calibration runs the module, so under an edit the files do not decide the result.
     if origin is None or checkpoint.quantization is not None or find_edit():
         return quantize()
-    key, room = _key(checkpoint, origin(), kind, calibration), cache.LIMITS[_KIND].size
+    return _cached(checkpoint, kind, _key(checkpoint, origin(), kind, calibration), functools.cache(quantize))
+
+
+def repack_once(checkpoint: Checkpoint, threads: int) -> Checkpoint:
+    """A quantised GGUF file's model in our layout, from the cache if it is there. Another stays as it is."""
+    types, origin = block_types_of(checkpoint.weights), origin_of(checkpoint.weights)
+    if not types or origin is None:
+        return checkpoint
+
+    @functools.cache
+    def repack() -> Checkpoint:
+        from gptcli.quantization import repacking
+
+        with runtime.torch_threads(threads):
+            return repacking.repack(checkpoint)
+
+    return _cached(checkpoint, repacked_kind(types), ascii(["repacked", origin(), _code()]), repack)
+
+
+def _cached(
+    checkpoint: Checkpoint, kind: Quantization, key: str, quantize: Callable[[], Checkpoint]
+) -> Checkpoint:
+    room = cache.LIMITS[_KIND].size
 
     def write(folder: Path) -> None:
         weights = quantize().weights
@@ -62,11 +84,14 @@ def quantize_once(
 
 
 def _key(checkpoint: Checkpoint, origin: str, kind: Quantization, calibration: str | None) -> str:
-    """The cache key. It includes the quantiser's code, so that an experiment with that takes effect."""
-    code = [file_sha256(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
-    settings = [origin, checkpoint.arch, kind, code, checkpoint.chat_template, checkpoint.documents]
+    settings = [origin, checkpoint.arch, kind, _code(), checkpoint.chat_template, checkpoint.documents]
     if calibration is not None:
         reader = calibration_reader(calibration)
         settings += [reader.checksums(), reader.settings()]
     # A tokenizer's definition is megabytes of text, whose `repr` would delay the first token.
     return "\n".join([ascii(settings), *map(str, checkpoint.tokenizer.to_json().values())])
+
+
+def _code() -> list[str]:
+    """The hashes of the quantiser's code, for a cache key, so that an experiment with that takes effect."""
+    return [file_sha256(path) for path in sorted(Path(__file__).parent.glob("*.py"))]

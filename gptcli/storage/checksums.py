@@ -16,13 +16,18 @@ SMALLEST_REMEMBERED = 4 << 20  # bytes; a smaller file is hashed in a few millis
 
 
 def checksum(path: Path) -> str:
-    """The file's SHA-256. As in Git, a file is unchanged if its inode, size and times are."""
+    """The file's SHA-256."""
+    return remembered_for_file("checksums", path, lambda: file_sha256(path).encode()).decode()
+
+
+def remembered_for_file(kind: str, path: Path, compute: Callable[[], bytes], version: str = "") -> bytes:
+    """A value that a file decides. As in Git, a file is unchanged if its inode, size and times are."""
     status = path.stat()
     # A second write within one tick of the file system's clock leaves the times as they were.
     tick = 0.05 if status.st_mtime_ns % 10**9 else 2  # seconds; FAT's is the coarsest
     if status.st_size < SMALLEST_REMEMBERED or time.time() - max(status.st_mtime, status.st_ctime) < tick:
-        return file_sha256(path)
-    return remembered_hash(f"{path.resolve()!r} {_stamp(status)}", lambda: file_sha256(path))
+        return compute()
+    return remembered(kind, f"{path.resolve()!r} {_stamp(status)}{version}", compute)
 
 
 def checksum_later(path: Path) -> Callable[[], str]:

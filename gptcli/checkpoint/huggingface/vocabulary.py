@@ -76,17 +76,18 @@ def read_chat_template(folder: Path) -> tuple[str | None, str]:
         listed = stored if isinstance(stored, list) else [{"name": "default", "template": stored}]
         named = {str(entry.get("name")): entry.get("template") for entry in listed if isinstance(entry, dict)}
     found = [text for name in ("tool_use", "default") if isinstance(text := named.get(name), str)]
-    template = _joined(*found) if len(found) == 2 else next(iter(found), None)
-    return template, " or ".join(paths.values()) or files.TOKENIZER_CONFIG
+    return joined_templates(found), " or ".join(paths.values()) or files.TOKENIZER_CONFIG
 
 
-def _joined(with_tools: str, without: str) -> str:
-    """One template that renders as each of the two does alone.
+def joined_templates(templates: list[str]) -> str | None:
+    """One template that renders as the first does if there are tools, and otherwise as any second one does.
 
     Jinja drops a template's last line break. It also drops the line break after a tag and the indent before
     one, so each branch starts on a new line and ends with an empty expression.
     """
-    first, second = (re.sub(r"\r?\n\Z", "", text) + "{{ '' }}" for text in (with_tools, without))
+    if len(templates) < 2:
+        return next(iter(templates), None)
+    first, second = (re.sub(r"\r?\n\Z", "", text) + "{{ '' }}" for text in templates)
     return "{% if tools %}\n" + first + "{% else %}\n" + second + "{% endif %}"
 
 
