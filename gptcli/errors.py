@@ -20,3 +20,7 @@ class InputError(GptcliError, ValueError):
 
 class RunError(GptcliError, RuntimeError):
     """The work itself failed: it diverged, or ran out of disk or memory."""
+
+
+class RewardError(RunError):
+    """A reward raised, hung, or returned something other than a number or None for each reply."""

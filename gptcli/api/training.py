@@ -1,7 +1,7 @@
 """Training from Python: `gptcli.train`, and the estimate that `--dry-run` prints."""
 
 import time as clock
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gptcli.config.loading import ConfigSource, Data, StrPath, arguments, load_config
@@ -13,6 +13,8 @@ from gptcli.training.logs.events import Estimate, Interrupted, Listener, Summary
 from gptcli.training.logs.tensorboard import require_tensorboard
 from gptcli.training.machine import Machine
 from gptcli.training.planning.request import Request, make_request
+
+Reward = str | Callable[..., object]
 
 _MOST_RANKS = 4096
 
@@ -33,6 +35,7 @@ def train(
     lora: int | None = None,
     quantize: str | None = None,
     teacher: StrPath | None = None,
+    reward: Reward | Sequence[Reward] | None = None,
     resume: StrPath | None = None,
     resume_if_exists: bool = False,
     seed: int | None = None,
@@ -45,7 +48,7 @@ def train(
 ) -> Summary:
     """Train a model, as `gptcli train` does, and return its summary.
 
-    `data` and `val` are paths, or lists of dicts.
+    `data` and `val` are paths, or lists of dicts. `reward` is a function as for TRL, or a list of them.
     `config` is a YAML file, a recipe's name, or a dict such as `{"model": {"layers": 2}}`; the other
     arguments win over it. `on_event` hears of the plan, each step, evaluation and sample. `time` counts
     from this call, or from `started` on `time.monotonic()`'s clock. Ctrl-C and SIGTERM save the run
@@ -58,7 +61,7 @@ def train(
     if isinstance(data, Sequence) and not data:
         raise InputError("There is nothing to train on: `data` is empty.")
     settings: dict[str, object] = {"steps": steps, "epochs": epochs, "time": time, "lr": lr}
-    settings |= {"from": start_from, "lora": lora, "teacher": teacher}
+    settings |= {"from": start_from, "lora": lora, "teacher": teacher, "reward": reward}
     settings |= {"seed": seed, "device": device, "threads": threads, "engine": engine, "quantize": quantize}
     source = {"path": data, "val": val, "label_field": label, "template": template}
     given = load_config(config, arguments("data", source) + arguments("train", settings))

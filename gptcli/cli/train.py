@@ -21,6 +21,9 @@ from gptcli.cli.options import argument, option, switch, valued
     quantize=valued("TYPE", "With --lora: int8 holds the frozen weights in 8 bits."),
     teacher=valued("MODEL", "Distil this model into a smaller one."),
     teacher_layers=valued("N,N", "Start the student from these layers of it: 0,3,5."),
+    reward=Annotated[
+        list[str] | None, option("FILE.py:NAME", "Learn from this checker, or from `answer`. Repeatable.")
+    ],
     family=valued("NAME", "modern (the default), llama, gpt2 or classic."),
     context=valued("N", "Tokens seen at once. Default: derived, and enough for every example."),
     batch_size=valued("N", "Sequences for each step."),
@@ -60,6 +63,7 @@ def train(
       gptcli train --from runs/bard --time 20m
       gptcli train chats.jsonl --from HuggingFaceTB/SmolLM2-135M --lora 8
       gptcli train tickets.csv --from HuggingFaceTB/SmolLM2-135M --label category
+      gptcli train prompts.jsonl --from MODEL --lora 8 --reward checks.py:brief
       gptcli train --teacher runs/bard --out runs/small-bard
       gptcli train corpus/ -c gpt2 --nproc 8 --dry-run
     """

@@ -6,7 +6,20 @@ from typing import Any
 from gptcli.cli import terminal
 from gptcli.cli.meter import Meter, byte_size, duration
 from gptcli.shell import quoted
-from gptcli.training.logs.events import Estimate, Evaluated, Event, Figures, Started, Stepped, Summary
+from gptcli.training.logs.events import (
+    Estimate,
+    Evaluated,
+    Event,
+    Figures,
+    Sampled,
+    Started,
+    Stepped,
+    Summary,
+    why_stopped_early,
+)
+from gptcli.training.planning.request import resume_command
+
+_REPLIES_TO_SHOW = 4  # of each evaluation, with different rewards
 
 
 class TrainDisplay(Meter):
@@ -14,6 +27,7 @@ class TrainDisplay(Meter):
         super().__init__()
         self._started: Started | None = None
         self._loss: float | None = None
+        self._shown: set[tuple[int, float]] = set()  # the steps and rewards of replies
 
     def on_event(self, event: Event) -> None:
         match event:
@@ -21,6 +35,8 @@ class TrainDisplay(Meter):
                 self._started = event
                 for label, text in _plan_lines(event):
                     terminal.note(f"{label:<10} {text}")
+            case Stepped() if "reward" in event.figures:  # GRPO's loss is about 0 however well it goes
+                self.show(event.fraction, f"step {event.step:,}{_figures(event.figures)}")
             case Stepped():  # one batch's loss jumps about too much to read
                 weight = min(max(10 / event.step, 0.1), 1)  # early on, it falls too fast to average
                 last = event.train_loss if self._loss is None else self._loss
@@ -31,18 +47,28 @@ class TrainDisplay(Meter):
             case Evaluated():
                 loss = f"{(self._started or Started).loss_name} {event.val_loss:.3f}{_figures(event.figures)}"
                 terminal.note(f"step {event.step:>6,}  {loss}{' *' * event.best}")
+            case Sampled() if event.reward is not None and (event.step, event.reward) not in self._shown:
+                self._shown.add((event.step, event.reward))
+                if sum(step == event.step for step, _ in self._shown) <= _REPLIES_TO_SHOW:
+                    terminal.note(
+                        f"{event.reward:>11.3g}  {_clipped(event.prompt, 40)} -> {_clipped(event.text, 60)}"
+                    )
 
     def print_summary(self, summary: Summary) -> None:
         if summary.sample is not None:
             terminal.result(f"\n{summary.sample.strip()}\n")
         reason = {
-            "early_stop": "Stopped early, as the validation loss no longer fell, after",
+            "early_stop": f"Stopped early, as {why_stopped_early(summary)}, after",
             "signal": "Stopped and saved after",
         }.get(summary.stop_reason, "Trained for")
-        terminal.result(
-            f"{reason} {summary.steps:,} steps in {duration(summary.seconds)} "
-            f"({summary.tokens_per_second:,.0f} tokens/s)."
-        )
+        pace = summary.seconds_per_step
+        speed = f"{pace:.2f} s a step" if pace else f"{summary.tokens_per_second:,.0f} tokens/s"
+        terminal.result(f"{reason} {summary.steps:,} steps in {duration(summary.seconds)} ({speed}).")
+        if summary.val_reward is not None:
+            scores = f"held-out reward {summary.val_reward:.3f} (at first {summary.start_val_reward:.3f})"
+            terminal.result(
+                f"{summary.run}, best at step {summary.best_step:,}: {scores}{_figures(summary.figures)}."
+            )
         if summary.val_loss is not None:
             bits = "" if summary.val_bits_per_byte is None else f", {summary.val_bits_per_byte:.4f} bits/byte"
             scores = f"validation loss {summary.val_loss:.4f}{bits}{_figures(summary.figures)}"
@@ -55,7 +81,11 @@ class TrainDisplay(Meter):
     def print_next_command(self, summary: Summary) -> None:
         run, plan = quoted(summary.run), self._started
         if summary.stop_reason == "signal":
-            terminal.note(f"Go on with: gptcli train --resume {run}")
+            terminal.note(
+                f"Go on with: {resume_command(summary.run, plan.config.train.reward if plan else [])}"
+            )
+        elif summary.val_reward is not None:
+            terminal.note(f"Next, read its best and worst replies: gptcli inspect run {run}")
         elif "val_macro_f1" in summary.figures:
             terminal.note(f"Next: gptcli classify -m {run} --rows TABLE --out labelled.csv")
         elif plan and (plan.bare_prompts or plan.example):
@@ -104,9 +134,11 @@ def _plan_lines(plan: Started) -> Iterator[tuple[str, str]]:
     yield "run", plan.run + f", resumed at step {plan.step:,}" * (plan.step > 0)
     sizes = f"{byte_size(plan.train_bytes)} to train on, {byte_size(plan.val_bytes)} held out"
     yield "text", f"{plan.data}: {sizes}"
-    if plan.example:
-        yield "examples", _counts(plan.counts)
-    yield "tokenizer", f"{plan.tokenizer}, {arch.vocab_size:,} entries, {plan.train_tokens:,} tokens"
+    has_prompts = bool(plan.config.data.prompts_only)
+    if plan.example or has_prompts:
+        yield "prompts" if has_prompts else "examples", _counts(plan.counts)
+    tokens = f", {plan.train_tokens:,} tokens" * (not has_prompts)
+    yield "tokenizer", f"{plan.tokenizer}, {arch.vocab_size:,} entries{tokens}"
     if plan.config.data.control_tokens:
         yield "", "control tokens that the text spells out are read as those tokens"
     if end := plan.answer_end:
@@ -119,7 +151,7 @@ def _plan_lines(plan: Started) -> Iterator[tuple[str, str]]:
     yield "model", f"{train.start_from or arch.family}, {size}: {shape}"
 
     steps = f"{'about ' * (train.time is not None)}{plan.planned_steps:,} steps"
-    batch = _plural(train.batch_size, "sequence")
+    batch = _plural(train.batch_size, "prompt" if has_prompts else "sequence")
     epochs = f"{plan.epochs:.1f}" if plan.epochs >= 0.05 else "under 0.1"
     peaks = {"Muon": train.muon_lr if train.optimizer == "muon" else None, "AdamW": train.lr}
     rates = ", ".join(f"{name} {rate * train.lr_scale:g}" for name, rate in peaks.items() if rate)
@@ -149,6 +181,10 @@ def _counts(found: dict[str, Any]) -> str:
     others = {"without their oldest turns": found["cut"], "left out": sum(found["left_out"].values())}
     text = f"{found['training_examples']:,} to learn, {found['validation_examples']:,} held out"
     return text + "".join(f", {count:,} {what}" for what, count in others.items() if count)
+
+
+def _clipped(text: str | None, width: int) -> str:
+    return repr(text if text is None or len(text) <= width else text[:width] + "…")
 
 
 def _abridged(text: str) -> str:

@@ -18,6 +18,7 @@ from gptcli.config.values import (
     NonNegative,
     Positive,
     Probability,
+    RewardNames,
     Seconds,
     Seed,
     Share,
@@ -76,6 +77,9 @@ class DataConfig(Section):
     answer_field: Text | None = key(None, "The field or column that holds the answer to `prompt_field`.")
     label_field: Text | None = key(None, "Train a classifier of this field or column. Needs `train.from`.")
     template: Text | None = key(None, "With `label_field`: makes a row's text, with `{column}` places.")
+    prompts_only: bool | None = key(
+        None, "Read only the prompts, which the model answers itself. Unset: with `train.reward`."
+    )
     list_field: Text | None = key(None, "The key of a JSON object that holds the records, if several could.")
     control_tokens: ControlTokens | None = key(
         None,
@@ -138,7 +142,12 @@ class OnDevice(Section):
     )
 
 
-class TrainConfig(OnDevice):
+class WithReward(Section):
+    reward: RewardNames = key([], "Checkers, whose scores add up: `FILE.py:NAME`, or the built-in `answer`.")
+    reward_timeout: Seconds = key(60.0, "The longest that one call of a reward may take.", resumable=True)
+
+
+class TrainConfig(WithReward, OnDevice):
     start_from: ModelName | None = key(None, "A run or a pretrained model to train further.", alias="from")
     lora: Count | None = key(None, "Train only adapters of this rank. Needs `from`.")
     lora_alpha: Positive | None = key(None, "An adapter is scaled by alpha / rank. Unset: by √(8 / rank).")
@@ -152,6 +161,10 @@ class TrainConfig(OnDevice):
     teacher_layers: Annotated[list[CountOrZero], BeforeValidator(_comma_list)] = key(
         [], "Start as a copy of the teacher with only these layers, counted from 0."
     )
+    group_size: Count | None = key(None, "Replies that the model draws for each prompt. Unset: 8.")
+    max_tokens: Count | None = key(None, "The most tokens of such a reply. Unset: 64.")
+    temperature: Positive | None = key(None, "The temperature at which replies are drawn. Unset: 1.")
+    kl_beta: NonNegative = key(0.0, "With `reward`: the penalty for straying from the starting model.")
     heads_only: bool | None = key(
         None, "Freeze the model, and train its future-token heads. Unset: if `from` has fewer of them."
     )
@@ -159,7 +172,7 @@ class TrainConfig(OnDevice):
     epochs: Positive | None = key(None, "Passes over the training data, in place of `steps`.")
     time: Seconds | None = key(None, "Time for the whole command: `90s`, `5m`, `2h`.")
     patience: CountOrZero = key(5, "Stop after this many evaluations without a new best. 0: never.")
-    batch_size: Count | None = key(None, "Sequences for each optimizer step, over all ranks.")
+    batch_size: Count | None = key(None, "Sequences or prompts for each optimizer step, over all ranks.")
     micro_batch_size: Count | None = key(
         None, "Sequences on a device at once. Gradients add up.", resumable=True
     )

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date
 from decimal import Decimal, InvalidOperation
 from enum import Enum
@@ -16,6 +16,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 from gptcli.config.urls import concealed
 
 SEED_LIMIT = 2**53  # every JSON reader keeps integers below this exact
+BUILT_IN_REWARD = "answer"
 
 
 class Setting(NamedTuple):
@@ -53,6 +54,40 @@ class Records(str):
         location = cls(f"records-{hashlib.sha256(content).hexdigest()[:8]}")
         location.content = content
         return location
+
+
+class Function(str):
+    """A Python function in place of `FILE.py:NAME`. Only the string is stored, or sent to other ranks."""
+
+    function: Callable[..., Any]
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> Self:
+        inner = getattr(function, "func", function)  # of a partial
+        name = cls(f"python:{getattr(inner, '__name__', type(inner).__name__).strip('<>')}")
+        name.function = function
+        return name
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
+
+
+def function_name(reward: str) -> str:
+    return reward.rpartition(":")[2]
+
+
+def is_in_file(reward: str) -> bool:
+    return reward.rpartition(":")[0].endswith(".py")
+
+
+def _reward(value: Any) -> str:
+    if callable(value):
+        return Function.of(value)
+    if isinstance(value, str) and (value == BUILT_IN_REWARD or value.startswith("python:")):
+        return value
+    if not (isinstance(value, str) and is_in_file(value) and function_name(value).isidentifier()):
+        raise ValueError("should be FILE.py:NAME, for a function in that file, or `answer`")
+    return _path(value)
 
 
 def _whole_number(value: Any) -> Any:
@@ -154,6 +189,10 @@ Texts = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_on
 Location = Annotated[Any, AfterValidator(_path), Names.PATH]
 ModelName = Annotated[Any, AfterValidator(_path), Names.MODEL]
 Locations = Annotated[list[Location], BeforeValidator(_paths_or_records)]
+RewardNames = Annotated[
+    list[Annotated[Any, AfterValidator(_reward), Names.PATH]],
+    BeforeValidator(lambda value: [value] if callable(value) else _one_or_many(value)),
+]
 Shift = Annotated[float, Field(ge=-(10**6), le=10**6, allow_inf_nan=False)]  # of a logit
 # These two are written as a config file can hold them.
 Biases = Annotated[

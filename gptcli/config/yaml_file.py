@@ -19,7 +19,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from gptcli.config.files import read_small_file
 from gptcli.config.schema import KEYS, LIST_KEYS, MODEL_KEYS, OWN_DRAFTS, PATH_KEYS, SECTIONS
 from gptcli.config.suggestions import unknown_key_message
-from gptcli.config.values import Setting
+from gptcli.config.values import Setting, is_in_file
 from gptcli.errors import InputError
 
 LARGEST_FILE = 1 << 20  # bytes
@@ -123,6 +123,8 @@ def _relative_to(folder: Path, key: str, value: Any) -> Any:
     if not value or key not in PATH_KEYS + MODEL_KEYS or value == "-" or "://" in value:
         return value
     if key == "generate.draft" and value in OWN_DRAFTS:
+        return value
+    if key.endswith(".reward") and not is_in_file(value):
         return value
     if key == "generate.json_schema" and value.lstrip().startswith("{"):
         return value

@@ -130,7 +130,7 @@ class TextWindows:
         self.count = math.ceil(len(tokens) / self._stride)
 
     def batch(self, numbers: Sequence[int]) -> Batch:
-        places = _places(numbers, self.count, self._seed)
+        places = places_of(numbers, self.count, self._seed)
         starts = np.array([index * self._stride + key % self._stride for index, key in places])
         windows = self._tokens[(starts[:, None] + np.arange(self._context + 1)) % len(self._tokens)]
         windows = windows.astype(np.int64)
@@ -154,7 +154,7 @@ class ExampleRows:
         self.count = len(self._rows)
 
     def batch(self, numbers: Sequence[int]) -> Batch:
-        places = _places(numbers, self.count, self._seed)
+        places = places_of(numbers, self.count, self._seed)
         rows = [_row(self._examples, *self._rows[index]) for index, _ in places]
         rows.sort(key=lambda row: -len(row.tokens))  # so that micro-batches need little padding
         return _padded(rows)
@@ -171,11 +171,11 @@ class PairRows:
         self.count = len(self._rows)
 
     def batch(self, numbers: Sequence[int]) -> PairBatch:
-        return self._batch_of(self._longest_first([i for i, _ in _places(numbers, self.count, self._seed)]))
+        return self._batch_of(self._longest_first([i for i, _ in places_of(numbers, self.count, self._seed)]))
 
     def each_once(self, numbers: range, size: int) -> Iterator[PairBatch]:
         """Batches of `size` pairs, which together hold each pair among `numbers` once."""
-        places = _places(numbers[: 2 * self.count], self.count, self._seed)  # that many span a whole epoch
+        places = places_of(numbers[: 2 * self.count], self.count, self._seed)  # that many span a whole epoch
         indexes = self._longest_first(sorted({index for index, _ in places}))
         return (self._batch_of(indexes[start : start + size]) for start in range(0, len(indexes), size))
 
@@ -202,7 +202,7 @@ class LabelledTexts:
         return len(self.tokens)
 
     def batch(self, numbers: Sequence[int]) -> LabelBatch:
-        rows = [index for index, _ in _places(numbers, self.count, self.seed)]
+        rows = [index for index, _ in places_of(numbers, self.count, self.seed)]
         return LabelBatch.of([self.tokens[row] for row in rows], [self.classes[row] for row in rows])
 
     def first_rows(self, tokens: float, window: int) -> LabelBatch:
@@ -225,7 +225,7 @@ def _padded(rows: list[Marked]) -> Batch:
     return Batch(inputs, targets)
 
 
-def _places(numbers: Sequence[int], count: int, seed: int) -> Iterator[tuple[int, int]]:
+def places_of(numbers: Sequence[int], count: int, seed: int) -> Iterator[tuple[int, int]]:
     """For each sequence number, the item it stands for and its epoch's random key."""
     keys = {epoch: derive_seed(seed, "epoch", epoch) for epoch in {number // count for number in numbers}}
     for number in numbers:

@@ -14,6 +14,7 @@ from gptcli.data.corpus.token_stores import Examples, TokenStores
 from gptcli.data.example_tokens import ExampleEncoder
 from gptcli.data.fitting import Counts, fit
 from gptcli.data.labelled import LabelledRows, Row
+from gptcli.data.prompt_dataset import PromptDataset
 from gptcli.data.tables import cell_text
 from gptcli.data.tokens import SPELLED_NOTE
 from gptcli.errors import InputError, notes
@@ -188,7 +189,7 @@ def cut_warning(count: int, window: int) -> str:
     return f"{texts} longer than the window of {window:,} tokens, and read only that far. --context sets it."
 
 
-Dataset = TextDataset | ExampleDataset | LabelledDataset
+Dataset = TextDataset | ExampleDataset | LabelledDataset | PromptDataset
 
 
 def tokenize(

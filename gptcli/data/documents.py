@@ -59,13 +59,17 @@ class DocumentReader(FileReader):
         for note in report.notes():
             tell(note)
 
-    def records(self, layout: RecordLayout, line_field: str, blank_lines: bool = False) -> Iterator[Record]:
+    def records(
+        self, layout: RecordLayout, line_field: str, blank_lines: bool = False, *, held_out: bool = False
+    ) -> Iterator[Record]:
         """The records, unparsed. Each line of a text file is one, with `line_field`; a blank one if asked."""
         report = self.report = copy.deepcopy(self.search_report)
-        for source in self.walk(report, held_out=False):
+        for source in self.walk(report, held_out):
             data_format = format_of(source, self.options.format, self.options.encoding, layout)
             if data_format != "text":
-                yield from self.records_in(source, data_format, layout, report, held_out=False)
+                yield from self.records_in(source, data_format, layout, report, held_out)
+                continue
+            if held_out and not source.held_out:
                 continue
             with open_text(source, self.options.encoding) as file:
                 for number, line in enumerate(bounded_lines(file, source.name), 1):

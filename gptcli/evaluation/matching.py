@@ -9,6 +9,33 @@ from typing import Any
 THINK, END_THINK = "<think>", "</think>"
 
 _JSON_START = re.compile(r"[{\[]")
+# The ways to mark a final answer, the surest first: tags, LaTeX, GSM8K's and words.
+_MARKED_ANSWERS = [
+    re.compile(pattern, re.IGNORECASE | re.DOTALL)
+    for pattern in (
+        r"<answer>(.*?)</answer>",
+        r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}",
+        r"####([^\n]+)",
+        r"\banswer(?: is\b:?|:)\s*([^\n]+)",
+    )
+]
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)")
+
+
+def has_final_answer(reply: str, expected: str) -> bool:
+    """Whether two texts give the same final answer. If that is a number, the reply's last number counts."""
+    reply, expected = _final_answer(reply), _final_answer(expected)
+    if _NUMBER.fullmatch(expected):
+        numbers = [Decimal(text.replace(",", "")) for text in (expected, *_NUMBER.findall(reply)[-1:])]
+        return numbers[1:] == numbers[:1]
+    return reply.casefold() == expected.casefold() or is_same_answer(reply, expected)
+
+
+def _final_answer(text: str) -> str:
+    """The last answer that a text marks as one, or else all of it."""
+    text = _normalised(text)
+    marked = next((found[-1] for pattern in _MARKED_ANSWERS if (found := pattern.findall(text))), text)
+    return marked.strip().removesuffix(".").strip("*$ ")
 
 
 def is_same_answer(generated: str, expected: str, *, has_tool_calls: bool = False) -> bool:

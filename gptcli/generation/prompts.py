@@ -1,5 +1,6 @@
 """Encoding prompts: plain text, with token healing, and chats that are fitted into the context."""
 
+import sys
 from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,6 +19,7 @@ from gptcli.shell import quoted
 from gptcli.tokenizer.base import Tokenizer
 
 if TYPE_CHECKING:
+    from gptcli.data.prompt_records import PromptRecord
     from gptcli.tokenizer.chat import ChatFormat
 
 Messages = Sequence[dict[str, Any]]
@@ -94,6 +96,18 @@ def text_prompt(
             "Drop the space, or add --heal."
         )
     return Prompt(text, tokens, end_ids)
+
+
+def record_prompt(record: "PromptRecord", checkpoint: Checkpoint) -> Prompt:
+    """The prompt of a record as training sees it: whole, with no healing and no system message added."""
+    chat, options = record.prompt, SamplingConfig.model_construct()
+    if isinstance(chat, str):
+        return Prompt(chat, checkpoint.tokenizer.encode_prompt(chat), checkpoint.tokenizer.stop_ids)
+    try:
+        unbounded = replace(checkpoint, arch=replace(checkpoint.arch, context=sys.maxsize))
+        return fitted_chat(chat, unbounded, options)[1]
+    except InputError as error:
+        raise InputError(f"{record.place}: {error}") from error
 
 
 def _is_formatted(text: str, tokenizer: Tokenizer, control_tokens: ControlTokens | None) -> bool:

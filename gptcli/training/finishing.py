@@ -27,7 +27,7 @@ from gptcli.checkpoint.weights import Deferred, Weights, entries, load_tensors
 from gptcli.engines.cuda_graph_engine import fits, may_use_bfloat16
 from gptcli.errors import notes
 from gptcli.training.backends.base import Execution
-from gptcli.training.logs.events import Summary
+from gptcli.training.logs.events import Summary, why_stopped_early
 from gptcli.training.machine import Machine
 from gptcli.training.methods.next_token import Method
 from gptcli.training.planning.describing import parameter_count
@@ -61,6 +61,8 @@ def finish(
         for step in folder.saved_steps():  # the moments are up to twice the model, and `--from` needs none
             with suppress(OSError):
                 (folder.checkpoint(step) / TRAINER_STATE).unlink()
+    if plan.corpus.prompts and progress.step:
+        scores["seconds_per_step"] = progress.step_seconds / progress.step
     return Summary(
         run=str(folder.path),
         steps=progress.step,
@@ -108,7 +110,7 @@ def _score_and_sample(
         affordable = seconds / (plan.arch.matrix_parameters * _SECONDS_A_WEIGHT_AND_TOKEN)
         tokens = int(min(max(affordable, _SHORTEST_SAMPLE), 2 * SAMPLE_TOKENS))
         try:
-            results["sample"] = draw_sample(engine, checkpoint, plan, tokens) if method.writes_text else None
+            results |= {"sample": draw_sample(engine, checkpoint, plan, tokens)} if method.writes_text else {}
         except Exception as error:  # whatever it was, the run is saved and scored
             notes.warning(f"Could not draw a sample: {str(error).rstrip('.')}. The run itself is whole.")
     return results
@@ -144,10 +146,10 @@ def explain_time(summary: Summary, plan: Plan, *, asked_for_steps: bool) -> None
     epochs = summary.steps * plan.batch_size / plan.train.count
     if summary.seconds > budget:
         notes.warning(f"{took}: loading, a step, saving and scoring cannot be cut short. Give more --time.")
+    elif summary.stop_reason == "early_stop" and plan.start.progress.figures.get("useful_groups") == 0:
+        return  # the method has said why
     elif summary.stop_reason == "early_stop":
-        notes.info(
-            f"{took}, as the validation loss no longer fell. To go on regardless: --set train.patience=0"
-        )
+        notes.info(f"{took}, as {why_stopped_early(summary)}. To go on regardless: --set train.patience=0")
     elif summary.stop_reason == "time":
         notes.info(f"{took}: a further step did not seem to fit beside the final score.")
     elif asked_for_steps:

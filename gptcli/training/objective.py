@@ -45,6 +45,7 @@ class Objective(nn.Module):
     """
 
     muon_prefixes: tuple[str, ...] = ("blocks.",)  # of the matrices that Muon trains
+    shares_prefixes = False  # neighbouring rows begin alike, and a backend may compute that part once
 
     def __init__(self, model: Transformer) -> None:
         super().__init__()

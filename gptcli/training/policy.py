@@ -76,6 +76,19 @@ class Policy:
         return replace(self.checkpoint, weights=adapters.merged_later(start.base_weights))
 
 
+class LivePolicy:
+    """A policy for a run that samples at every step. Each `engine` has the weights of that moment."""
+
+    def __init__(self, state: TrainState) -> None:
+        self._state, self.checkpoint = state, state.plan.checkpoint()
+
+    @contextmanager
+    def engine(self) -> Iterator[Engine]:
+        """Every rank has to call this."""
+        with Policy(self._state).engine() as engine:
+            yield engine
+
+
 @contextmanager
 def engine_for(checkpoint: Checkpoint, plan: Plan, device: str) -> Iterator[Engine]:
     """The fastest engine for a checkpoint of this run, on the run's threads."""

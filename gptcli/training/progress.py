@@ -1,6 +1,7 @@
 """A run's progress. With the weights and the optimizer's state, this is all that resuming needs."""
 
 import math
+from typing import Any
 
 import pydantic
 
@@ -25,6 +26,14 @@ class Progress(pydantic.BaseModel, extra="forbid"):
     early_cooldown: tuple[int, int] | None = None  # once patience has run out: that step, and the last one
     stop_reason: StopReason | None = None  # set once there is nothing left to train
     computed_with: tuple[EngineName, Precision] | None = None  # a resume on another CPU keeps to it
+    figures: dict[str, float] = {}  # that a method keeps over the whole run
+    owes_evaluation: bool = False  # a reward failed in that of this step
+
+    def to_json(self) -> dict[str, Any]:
+        """The stored form. Only a run with a reward has the last two fields."""
+        return self.model_dump(
+            exclude={name for name in ("figures", "owes_evaluation") if not getattr(self, name)}
+        )
 
     @property
     def tokens_per_second(self) -> float:

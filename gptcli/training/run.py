@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING
 from gptcli import runtime
 from gptcli.checkpoint.runs import RunFolder, RunRecord, new_run_folder
 from gptcli.data.corpus import read_corpus
-from gptcli.errors import InputError
+from gptcli.errors import InputError, RewardError
 from gptcli.training.distributed.launching import launched
 from gptcli.training.distributed.ranks import Ranks
 from gptcli.training.logs.events import Estimate, Interrupted, Listener, Summary
 from gptcli.training.machine import Machine
-from gptcli.training.planning.request import Request, default_name, finished_summary
+from gptcli.training.planning.request import Request, default_name, finished_summary, resume_command
 from gptcli.training.planning.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ def run(request: Request, ranks: Ranks, machine: Machine, started: float, listen
         plan, method = stack.enter_context(_planned(request, ranks, machine, started))
         from gptcli.training.finishing import explain_time, finish
 
+        method.check_before_starting()
         if folder is None or record is None:
             folder, record = stack.enter_context(_new_run(request, plan))
         if ranks.size > 1:
@@ -52,8 +53,10 @@ def run(request: Request, ranks: Ranks, machine: Machine, started: float, listen
         started -= plan.start.progress.seconds  # what the run took before it resumed counts too
         signal = None
         if plan.start.progress.stop_reason is None:  # otherwise it stopped while taking its final score
-            signal = _train(plan, method, folder, machine, started, listener)
-        summary, signal = finish(plan, method, folder, machine, started, signal)
+            with _advice_on_rewards(folder, plan):
+                signal = _train(plan, method, folder, machine, started, listener)
+        with _advice_on_rewards(folder, plan):
+            summary, signal = finish(plan, method, folder, machine, started, signal)
         if signal is None:
             asked_for_steps = "train.steps" in record.requested or "train.epochs" in record.requested
             explain_time(summary, plan, asked_for_steps=asked_for_steps)
@@ -126,6 +129,17 @@ def _new_run(request: Request, plan: "Plan") -> Iterator[tuple[RunFolder, RunRec
                 f"Another gptcli has trained in {folder.path} just now. Run this again to resume."
             )
         yield folder, record_new_run(folder, request.config, plan)
+
+
+@contextmanager
+def _advice_on_rewards(folder: RunFolder, plan: "Plan") -> Iterator[None]:
+    """Add to a reward's error how to go on."""
+    try:
+        yield
+    except RewardError as error:
+        command = resume_command(folder.path, plan.config.train.reward)
+        advice = f"The run is saved at step {folder.saved_steps()[-1]:,}. Mend the reward, then: {command}"
+        raise RewardError(f"{error}\n{advice}") from error.__cause__
 
 
 def _train(

@@ -20,11 +20,13 @@ from gptcli.data.documents import DocumentReader
 from gptcli.data.examples import Document
 from gptcli.data.files import FileReader
 from gptcli.data.fitting import Counts
-from gptcli.data.labelled import LabelledRows, Row, read_labelled
+from gptcli.data.labelled import LabelledRows, read_labelled
 from gptcli.data.legacy import earlier_readers
+from gptcli.data.prompt_records import SplitPrompts, split_prompts
 from gptcli.data.readers.report import Note, show
 from gptcli.data.readers.sources import Source
 from gptcli.data.readers.splits import Use
+from gptcli.data.tables import json_text
 from gptcli.data.tokens import settle_control_tokens
 from gptcli.errors import InputError, notes
 from gptcli.tokenizer.base import Tokenizer
@@ -46,6 +48,7 @@ class Corpus:
     control_tokens: ControlTokens | None = None  # as `data.control_tokens`
     label_warning: str | None = None  # says that a field beside the texts may hold labels
     labelled: LabelledRows | None = None  # for a classifier: the texts of both parts, with their labels
+    prompts: SplitPrompts | None = None  # with `data.prompts_only`: the records of both parts
     left_out: dict[str, int] = field(default_factory=dict)  # records that were not read, by reason
     validation_is_given: bool = False  # by the user or by a split, and not held out by us
     overlap: float = 0.0  # the share of the validation text that also occurs in the training text
@@ -123,7 +126,7 @@ def find_corpus(options: DataConfig, fingerprint: str) -> Corpus:
     with suppress(InputError):
         if (corpus := load_corpus(options, *readers)).fingerprint == fingerprint:
             return _with_remarks_shown(corpus)
-    for data, val in () if options.label_field else earlier_readers(*readers):
+    for data, val in () if options.label_field or options.prompts_only else earlier_readers(*readers):
         with suppress(InputError):
             if (old := load_corpus(options, data, val)).fingerprint == fingerprint:
                 notes.warning(
@@ -144,8 +147,8 @@ def load_corpus(options: DataConfig, data: FileReader, val: FileReader) -> Corpu
     """The corpus of these readers, from the cache if possible. Its remarks are not shown."""
     if options.val:
         data.leave_out(val, "given as validation text")
-    if options.label_field:
-        return _labelled_corpus(options, data, val)
+    if options.label_field or options.prompts_only:
+        return _corpus_in_memory(options, data, val)
     name = data.name or "the Python language reference"
     sources = data.sources + val.sources
     # Settled before the cache is asked, as a run's stored config says what `auto` came to.
@@ -197,31 +200,38 @@ def load_corpus(options: DataConfig, data: FileReader, val: FileReader) -> Corpu
     )
 
 
-def write_documents(path: Path, documents: Iterable[Document], labelled: LabelledRows | None = None) -> None:
-    """Write a run's validation documents as records. `labelled` has their labels, if they have any."""
-    with path.open("w", encoding="utf-8", newline="\n") as file:
+def write_documents(path: Path, documents: Iterable[Document], corpus: Corpus | None = None) -> None:
+    """Write a run's validation documents as records, with any labels or columns that `corpus` has."""
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
         for index, document in enumerate(documents):
+            if corpus and corpus.prompts:
+                file.write(json_text(corpus.prompts.validation[index].columns) + "\n")
+                continue
             record = {"text": document} if isinstance(document, str) else document.to_json()
-            if labelled is not None:
-                record = labelled.validation[index]._asdict()
+            if corpus and corpus.labelled:
+                record = corpus.labelled.validation[index]._asdict()
             file.write(json.dumps(record, ensure_ascii=False) + "\n")
 
 
-def _labelled_corpus(options: DataConfig, data: FileReader, val: FileReader) -> Corpus:
-    def part(rows: list[Row]) -> CorpusPart:
-        texts = b"".join(BREAK + row.text.encode() for row in rows)
-        return CorpusPart(texts, b"", len(texts) - len(rows), len(rows))
+def _corpus_in_memory(options: DataConfig, data: FileReader, val: FileReader) -> Corpus:
+    """The corpus of labelled rows or of prompts, whose records hold more than their texts."""
 
-    rows = read_labelled(options, data, val)
+    def part(texts: list[str]) -> CorpusPart:
+        joined = b"".join(BREAK + text.encode() for text in texts)
+        return CorpusPart(joined, b"", len(joined) - len(texts), len(texts))
+
+    assert isinstance(data, DocumentReader) and isinstance(val, DocumentReader)
+    rows = read_labelled(options, data, val) if options.label_field else split_prompts(options, data, val)
     return Corpus(
         data.name,
-        part(rows.training),
-        part(rows.validation),
+        part([row.text for row in rows.training]),
+        part([row.text for row in rows.validation]),
         rows.fingerprint,
         documents="file",
         piped=[source for source in data.sources + val.sources if source.spool],
         control_tokens=False,
-        labelled=rows,
+        labelled=rows if isinstance(rows, LabelledRows) else None,
+        prompts=rows if isinstance(rows, SplitPrompts) else None,
         left_out=dict(rows.report.left_out),
         validation_is_given=rows.validation_is_given,
         remarks=list(rows.report.notes()),

@@ -133,6 +133,15 @@ class Ranks:
             dist.broadcast_object_list(messages, src=0)
         return messages[0]
 
+    def gather(self, message: Any) -> list[Any]:
+        """Every rank's message, in order."""
+        messages = [message] * self.size
+        if self.size > 1:
+            import torch.distributed as dist
+
+            dist.all_gather_object(messages, message)
+        return messages
+
     def barrier(self) -> None:
         """Wait for all ranks to get here, however long that takes."""
         if self.size > 1:

@@ -71,6 +71,9 @@ class Sampled:
 
     step: int
     text: str
+    # In a run with a reward, the best and the worst replies of each evaluation.
+    prompt: str | None = None
+    reward: float | None = None
 
 
 Event = Started | Stepped | Evaluated | Sampled
@@ -108,10 +111,19 @@ class Summary:
     engine: str | None = None
     precision: str | None = None
     val_preference_accuracy: float | None = None  # if the data is preference pairs
+    # The rest is left out of the JSON of a run that does not have it.
     figures: Figures = field(default_factory=dict)
+    val_reward: float | None = None
+    start_val_reward: float | None = None
+    seconds_per_step: float | None = None  # where the model draws its own batches, with the time for that
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name != "figures" or value}
+        optional = ("figures", "val_reward", "start_val_reward", "seconds_per_step")
+        return {name: v for name, v in asdict(self).items() if name not in optional or v not in (None, {})}
+
+
+def why_stopped_early(summary: Summary) -> str:
+    return "the validation loss no longer fell" if summary.val_reward is None else "the reward did not rise"
 
 
 class Interrupted(KeyboardInterrupt):

@@ -11,6 +11,7 @@ from typing import Any
 from gptcli.checkpoint.runs import RunFolder, RunRecord
 from gptcli.config.schema import MODEL_KEYS, Config
 from gptcli.config.urls import Url, is_url
+from gptcli.config.values import is_in_file
 from gptcli.config.yaml_file import dump_settings
 from gptcli.data.corpus import Corpus, write_documents
 from gptcli.data.readers.report import Report
@@ -53,7 +54,7 @@ def record_new_run(folder: RunFolder, given: Config, plan: Plan) -> RunRecord:
             shutil.copyfile(source.path, partial)
     with atomically(folder.validation) as partial:
         partial.touch(PRIVATE if is_private else 0o666 & ~denied)
-        write_documents(partial, plan.validation_documents(), corpus.labelled)
+        write_documents(partial, plan.validation_documents(), corpus)
     write_text(folder.config, _HEADER + dump_settings(_portable_settings(plan.config, corpus, copies)))
     return folder.seal(record)
 
@@ -83,6 +84,7 @@ def _portable_settings(config: Config, corpus: Corpus, copies: dict[str, str]) -
             copies.get(path) or (Url(path).pinned() if is_url(path) else os.path.abspath(path))  # noqa: PTH100
             for path in getattr(config.data, key)
         ]
+    train["reward"] = [os.path.abspath(n) if is_in_file(n) else str(n) for n in config.train.reward]  # noqa: PTH100
     for key, name in train.items():
         if f"train.{key}" in MODEL_KEYS and os.path.exists(name):  # noqa: PTH110 (otherwise it is a Hub id)
             train[key] = os.path.abspath(name)  # noqa: PTH100

@@ -31,7 +31,7 @@ class Log:
     def report_pending(self) -> None:
         """Wait for the device, and report the steps whose losses have not been read yet."""
 
-    def evaluation(self, loss: float, figures: Figures) -> None: ...
+    def evaluation(self, loss: float, figures: Figures, samples: list[Sampled]) -> None: ...
 
     def sample(self, policy: Policy) -> None: ...
 
@@ -90,10 +90,12 @@ class RunLog(Log):
             self._progress.train_loss = event.train_loss
             self._report(event)
 
-    def evaluation(self, loss: float, figures: Figures) -> None:
+    def evaluation(self, loss: float, figures: Figures, samples: list[Sampled]) -> None:
         step = self._progress.step
         self._require_finite(step, loss + sum(figures.values()))
         self._report(Evaluated(step, loss, self._progress.best_step == step, figures))
+        for sample in samples:
+            self._report(sample)
 
     def sample(self, policy: Policy) -> None:
         text = None
@@ -106,11 +108,12 @@ class RunLog(Log):
         folder, progress = self._folder, self._progress
         self.report_pending()
         self._require_finite(progress.step, norm)
-        save_checkpoint(folder.checkpoint(progress.step), model, progress.model_dump(), trainer_state)
+        save_checkpoint(folder.checkpoint(progress.step), model, progress.to_json(), trainer_state)
         folder.prune(keep={progress.step, progress.kept_step})
 
     def _report(self, event: Stepped | Evaluated | Sampled) -> None:
-        path, fields = self._samples if isinstance(event, Sampled) else self._metrics, dict(vars(event))
+        path = self._samples if isinstance(event, Sampled) else self._metrics
+        fields = {name: value for name, value in vars(event).items() if value is not None}
         fields |= fields.pop("figures", {})
         with self._optional(f"write {path}"), path.open("ab") as file:
             file.write(json.dumps(fields).encode() + b"\n")

@@ -6,12 +6,15 @@ from gptcli.training.methods.classifier import Classification
 from gptcli.training.methods.distillation import Distillation
 from gptcli.training.methods.dpo import Dpo
 from gptcli.training.methods.future_tokens import DistilledFutureTokens, FutureTokens, HeadsOnly
+from gptcli.training.methods.grpo import Grpo
 from gptcli.training.methods.next_token import Method
+from gptcli.training.methods.on_policy import OnPolicy
 from gptcli.training.planning.start import Start
 
 # A run takes the first that applies to it.
 METHODS: list[type[Method]] = [
     Classification,
+    Grpo,
     Dpo,
     HeadsOnly,
     DistilledFutureTokens,
@@ -22,6 +25,7 @@ METHODS: list[type[Method]] = [
 
 
 def choose_method(config: Config, corpus: Corpus, start: Start) -> Method:
-    for settle in dict.fromkeys(method.settle for method in METHODS):  # once each, though subclasses share it
+    # Once each, though subclasses share it.
+    for settle in dict.fromkeys(method.settle for method in (OnPolicy, *METHODS)):
         config = settle(config, corpus, start)
     return next(method for kind in METHODS if (method := kind(config, corpus, start)).applies())

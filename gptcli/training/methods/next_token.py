@@ -21,7 +21,7 @@ from gptcli.evaluation.text import score_text
 from gptcli.model.architecture import Architecture
 from gptcli.model.transformer import Transformer
 from gptcli.storage.hashing import derive_seed
-from gptcli.training.logs.events import Figures
+from gptcli.training.logs.events import Figures, Sampled
 from gptcli.training.objective import Objective
 from gptcli.training.planning import sizing
 from gptcli.training.planning.plan import Plan
@@ -40,6 +40,7 @@ class Method:
     maximises: str | None = None  # the figure of `evaluate` that picks the best step. None: the lowest loss.
     writes_text = True  # otherwise the run draws no samples
     evaluates_start = True  # a run with `--from` may keep the model that it began with
+    warms_up = True  # the backend may take the first batch twice
     needs_whole_model = False  # `objective` runs the model, so FSDP cannot build that in shards
 
     def __init__(self, config: Config, corpus: Corpus, start: Start) -> None:
@@ -54,6 +55,9 @@ class Method:
     def applies(self) -> bool:
         """Whether this is the run's method. A resume asks again, with the config that the run stored."""
         return True
+
+    def check_before_starting(self) -> None:
+        """Load and check what only rank 0 needs, before anything is written. A dry run does not call this."""
 
     def size_model(self, compute: float) -> ModelConfig:
         """The shape of a new model, for a budget of this many operations."""
@@ -116,6 +120,10 @@ class Method:
     def evaluate(self, state: TrainState) -> tuple[float, Figures]:
         """A quick validation loss, and any further figures to log. Every rank must find the same."""
         return state.backend.validation_loss(self._validation), {}
+
+    def evaluation_samples(self) -> list[Sampled]:
+        """Samples that the last evaluation drew, to log with it."""
+        return []
 
     def badness(self, loss: float, figures: Figures, state: TrainState) -> float:
         """The best step is the one whose evaluation makes this lowest."""

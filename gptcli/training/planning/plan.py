@@ -10,8 +10,11 @@ from gptcli.config.schema import Config
 from gptcli.data.batches import Batch, Sequences
 from gptcli.data.corpus import Corpus
 from gptcli.data.dataset import Dataset, tokenize
+from gptcli.data.example_tokens import ExampleEncoder
 from gptcli.data.examples import Example
 from gptcli.data.legacy_dataset import tokenize_as_legacy
+from gptcli.data.prompt_dataset import PromptDataset
+from gptcli.generation.prompts import record_prompt
 from gptcli.model.architecture import Architecture
 from gptcli.model.edits import current_edits
 from gptcli.tokenizer.base import Tokenizer
@@ -87,6 +90,17 @@ def dataset_of(
     answer_end: int | None,
     threads: int,
 ) -> Dataset:
+    if corpus.prompts is not None:
+        model, train = start.checkpoint, config.train
+        assert model is not None and train.max_tokens and train.group_size
+        return PromptDataset(
+            corpus,
+            ExampleEncoder(tokenizer, chat_template, False, answer_end),
+            chat_template,
+            lambda record: len(record_prompt(record, model).tokens),
+            train.max_tokens,
+            train.group_size,
+        )
     if start.is_legacy:
         return tokenize_as_legacy(corpus, tokenizer, chat_template, threads)
     fine_tunes = config.train.start_from is not None

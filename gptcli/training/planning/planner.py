@@ -126,7 +126,7 @@ class Planner:
         execution = plan_execution(needs, batch_size, steps, length, dataset.has_examples, progress)
         wanted = max(_EVALUATION_SHARE * eval_every * batch_size, _TOKENS_TO_EVALUATE / length)
         wanted = max(wanted, recipe.least_evaluated)
-        in_time = 3 * _TIME_FOR_AN_EVALUATION * work.affordable / length
+        in_time = 3 * _TIME_FOR_AN_EVALUATION * work.affordable * val.count / dataset.val_tokens
         wants_samples = method.writes_text and not extras.freezes_model  # or they would all be the same
         return Plan(
             config=self.config,

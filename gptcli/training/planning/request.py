@@ -9,7 +9,7 @@ from gptcli.checkpoint.runs import RunFolder, RunRecord
 from gptcli.config.loading import load_config
 from gptcli.config.schema import RESUMABLE_KEYS, Config
 from gptcli.config.urls import Url
-from gptcli.config.values import Setting
+from gptcli.config.values import Setting, function_name
 from gptcli.data.corpus import Corpus, find_corpus
 from gptcli.errors import InputError, notes
 from gptcli.shell import quoted
@@ -99,6 +99,10 @@ def read_resumed_corpus(request: Request) -> Corpus:
     return corpus
 
 
+def resume_command(run: Path | str, rewards: list[str]) -> str:
+    return f"gptcli train --resume {quoted(run)}" + "".join(f" --reward {quoted(name)}" for name in rewards)
+
+
 def training_settings(config: Config) -> dict[str, Any]:
     """The config keys that were set and bear on training."""
     return {key: value for key, value in config.flat(only_set=True).items() if key.startswith(SECTIONS)}
@@ -119,6 +123,19 @@ def _slug(name: str) -> str:
 
 def _checked_new_config(config: Config) -> Config:
     train = config.train
+    if train.reward:
+        if train.start_from is None or not config.data.path:
+            raise InputError(
+                "--reward improves a trained model's replies to prompts. Name both: "
+                "gptcli train PROMPTS --from MODEL --reward FILE.py:NAME"
+            )
+        if config.data.label_field or train.teacher or config.data.prompts_only is False:
+            raise InputError(
+                "--reward learns from prompts and their scores alone. Leave out --label and --teacher."
+            )
+        config = config.updated(data=config.data.updated(prompts_only=True))
+    if config.data.prompts_only and train.start_from is None:
+        raise InputError("Only a trained model can answer prompts. Name one with --from.")
     if config.data.label_field and train.start_from is None and train.teacher is None:
         raise InputError(
             "--label builds a classifier on a pretrained model. Name one, such as: "
@@ -147,10 +164,17 @@ def _resume_request(given: Config, folder: RunFolder) -> Request:
     stored = folder.read_config()
     resolved = stored.flat()
     changes, may_move_base = [], stored.train.lora is not None and record.summary is None
+    if stored.train.reward and record.summary is None and not given.train.reward:
+        raise InputError(
+            f"{folder.path} learns from a reward, whose code runs only if you name it. "
+            f"Read it, and go on with: {resume_command(folder.path, stored.train.reward)}"
+        )
     for key, value in training_settings(given).items():
         # The data and the base of adapters may move, and are checked by their content.
         if key in RESUMABLE_KEYS or key.startswith("data.") or (key == "train.from" and may_move_base):
             changes.append(Setting(key, value, "--resume"))
+        elif key == "train.reward" and [*map(function_name, value)] == [*map(function_name, resolved[key])]:
+            changes.append(Setting(key, given.train.reward, "--resume"))  # its file may be mended, or move
         elif value in (resolved[key], record.requested.get(key)):
             continue
         elif key == "train.teacher" and resolved[key] and record.summary is None:  # so may a teacher

@@ -1,0 +1,238 @@
+"""Group relative policy optimisation (Shao et al., "DeepSeekMath", 2024): learn from a reward.
+
+The model draws a group of replies to each prompt. A reply's advantage is its reward less the group's mean, in
+standard deviations. With one update for each batch, the gradient is that of the cross-entropy of the replies,
+each weighted by its advantage. As in TRL, every token of the batch counts alike (Yu et al., "DAPO", 2025).
+"""
+
+import math
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gptcli.checkpoint.contents import Checkpoint
+from gptcli.config.schema import Config, TrainConfig
+from gptcli.data.batches import IGNORED, Batch
+from gptcli.data.corpus import Corpus
+from gptcli.data.dataset import Dataset
+from gptcli.engines.base import Engine
+from gptcli.errors import InputError, RewardError, notes
+from gptcli.evaluation.rewards import Reply, Rewards, Scores
+from gptcli.model.transformer import Transformer
+from gptcli.training.distributed import sharding
+from gptcli.training.distributed.ranks import Ranks
+from gptcli.training.logs.events import Figures, Sampled
+from gptcli.training.methods.on_policy import OnPolicy
+from gptcli.training.objective import ForwardPass, Objective
+from gptcli.training.planning.plan import Plan
+from gptcli.training.planning.recipes import FineTuning, Recipe, Workload
+from gptcli.training.planning.start import Start
+from gptcli.training.rollouts import Rollout, RolloutBatch
+from gptcli.training.state import TrainState
+
+_SMALLEST_DEVIATION = 1e-4  # TRL's
+_PROMPTS, _STEPS, _MOST_EPOCHS = 4, 100, 20
+_EVALUATIONS, _STEPS_BETWEEN_EVALUATIONS = 5, (10, 50)
+_RATE_SHARES = {"lora": 0.5, "full": 0.1}  # of fine-tuning's rates
+_SAMPLES_TO_KEEP = 3  # of an evaluation's best, and of its worst
+_GROUPS_BEFORE_GIVING_UP = 40
+
+
+def advantages(rewards: np.ndarray) -> np.ndarray:
+    """The advantages for (groups, replies) of rewards. A reply without a reward, which is NaN, has none."""
+    found = np.zeros_like(rewards)
+    for row, group in zip(found, rewards, strict=True):
+        known = ~np.isnan(group)
+        if len(set(scores := group[known])) > 1:
+            row[known] = (scores - scores.mean()) / (scores.std(ddof=1) + _SMALLEST_DEVIATION)
+    return found
+
+
+class GrpoLoss(Objective):
+    shares_prefixes = True
+
+    def __init__(self, model: Transformer, temperature: float, kl_beta: float) -> None:
+        super().__init__(model)
+        self._temperature, self._kl_beta = temperature, kl_beta
+        # The penalty's reference model is this one with the trained weights that it began with.
+        trained = {name: weight for name, weight in self.tensors().items() if weight.requires_grad}
+        self.first_weights = {name: weight.detach().clone() for name, weight in trained.items() if kl_beta}
+        self.reference = torch.zeros(())  # the batch's log-probabilities under that model
+
+    def forward(self, run: ForwardPass, inputs: Tensor, targets: Tensor, *more: Tensor) -> Tensor:
+        """The summed loss of a `RolloutBatch`. Outside training, this fills in `reference`."""
+        advantage, rows = more
+        log_probs = -run.token_losses(run.hidden(inputs) / self._temperature, targets)  # (rows, time)
+        if not self.training:
+            self.reference[rows, : inputs.shape[1]] = log_probs
+            return log_probs.sum()
+        cost = -advantage[:, None]
+        if self._kl_beta:  # an estimate of the KL divergence that is never negative (Schulman, 2020)
+            gap = self.reference[rows, : inputs.shape[1]] - log_probs
+            cost = cost + self._kl_beta * (gap.exp() - gap - 1)
+        # The ratio of a token's probability to the one that it was drawn with: 1, but it has a gradient.
+        ratio = (log_probs - log_probs.detach()).exp()
+        return (ratio * cost * (targets != IGNORED)).sum()
+
+    def constants(self) -> dict[str, Tensor]:
+        return self.first_weights
+
+
+def record_reference(state: TrainState, batch: RolloutBatch) -> None:
+    """Score the batch with the first weights swapped in. Each rank scores the rows that it will train on."""
+    loss = state.objective
+    assert isinstance(loss, GrpoLoss)
+    rows, time = batch.inputs.shape
+    loss.reference = torch.zeros(rows + 1, time, device=state.plan.execution.device)  # padding takes the last
+    with torch.no_grad():
+        current = {name: sharding.local(weight).clone() for name, weight in state.trained.items()}
+        sharding.load(state.trained, loss.first_weights)
+        state.backend.validation_loss(batch)
+        for name, weight in state.trained.items():
+            sharding.local(weight).copy_(current[name])
+
+
+class GrpoRecipe(FineTuning):
+    """GRPO's recipe. Its rates are low, as a reward says little, and the model must keep all else."""
+
+    least_evaluated = 128
+
+    def __init__(self, has_adapters: bool) -> None:
+        self.rate_share = _RATE_SHARES["lora" if has_adapters else "full"]
+
+    def tokens(self, work: Workload) -> float:
+        usual = _STEPS * _PROMPTS * work.sequence
+        return max(usual, _MOST_EPOCHS * work.epoch) if work.timed else usual
+
+    def batch_size(self, work: Workload) -> float:
+        return _PROMPTS
+
+    def steps_between_evaluations(self, usual: int, steps: int) -> int:
+        return int(np.clip(math.ceil(steps / _EVALUATIONS), *_STEPS_BETWEEN_EVALUATIONS))
+
+
+class Grpo(OnPolicy):
+    name, loss_name, maximises = "grpo", "entropy", "val_reward"
+    needs_whole_model = True
+    _rewards: Rewards | None = None  # only rank 0 runs the user's code
+
+    @staticmethod
+    def settle(config: Config, corpus: Corpus, start: Start) -> Config:
+        train = config.train
+        if train.reward and train.group_size == 1:
+            raise InputError("train.group_size must be at least 2, as replies are compared within a group.")
+        if train.kl_beta != TrainConfig().kl_beta and not train.reward:
+            notes.warning("train.kl_beta is ignored, as there is no --reward.")
+        return config
+
+    def applies(self) -> bool:
+        return bool(self.config.train.reward)
+
+    def check_before_starting(self) -> None:
+        assert self.corpus.prompts is not None
+        self._rewards = Rewards(self.config.train)
+        self._rewards.check(self.corpus.prompts.training)
+
+    def recipe(self, dataset: Dataset) -> Recipe:
+        return GrpoRecipe(bool(self.config.train.lora))
+
+    def describe(self) -> dict[str, str]:
+        train = self.config.train
+        penalty = f", less {train.kl_beta:g} times the KL divergence" * bool(train.kl_beta)
+        return super().describe() | {"reward": " + ".join(train.reward) + penalty}
+
+    def objective(self, model: Transformer, plan: Plan) -> Objective:
+        return GrpoLoss(model, self.config.train.temperature or 1.0, self.config.train.kl_beta)
+
+    def next_batch(self, state: TrainState) -> Batch:
+        rollouts, plan, progress = self.draw_step(state), state.plan, state.progress
+        scores = self._score(rollouts, plan, progress.step - 1, state.ranks)
+        by_group = advantages(scores.totals.reshape(plan.batch_size, -1))
+        useful = by_group.any(axis=1)
+        self._figures = _figures(rollouts, scores) | {"useful_groups": float(useful.mean())}
+        self._figures |= {f"logged_{name}": value for name, value in scores.metrics.items()}
+        self._give_up_without_signal(state, int(useful.sum()), scores)
+
+        batch = RolloutBatch.of(rollouts, by_group.ravel())
+        if not self.config.train.kl_beta:
+            return batch.select(batch.weights != 0)  # the others have no gradient
+        record_reference(state, batch)
+        return batch
+
+    def step_figures(self) -> Figures:
+        return self._figures
+
+    def evaluate(self, state: TrainState) -> tuple[float, Figures]:
+        """The held-out reward. The loss is the replies' entropy, which nears 0 if the model collapses."""
+        rollouts, progress = self.draw_validation(state), state.progress
+        scores = self._score(rollouts, state.plan, progress.step, state.ranks)
+        figures = {f"val_{name}": value for name, value in _figures(rollouts, scores).items()}
+        ranked = _ranked(rollouts, scores)
+        extremes = ranked[:_SAMPLES_TO_KEEP] + ranked[_SAMPLES_TO_KEEP:][-_SAMPLES_TO_KEEP:]
+        self._samples = [Sampled(progress.step, one.text, one.record.text, score) for one, score in extremes]
+        if not progress.step:
+            progress.figures["start_val_reward"] = figures["val_reward"]
+        tokens = sum(len(rollout.token_ids) for rollout in rollouts)
+        return -sum(rollout.log_prob for rollout in rollouts) / tokens, figures
+
+    def evaluation_samples(self) -> list[Sampled]:
+        return self._samples
+
+    def score(self, engine: Engine, checkpoint: Checkpoint, plan: Plan) -> dict[str, Any]:
+        rollouts, progress = self.draw_final(engine, checkpoint, plan), plan.start.progress
+        scores = self._score(rollouts, plan, progress.kept_step, Ranks())
+        first, figures = rollouts[0], _figures(rollouts, scores)
+        return {
+            "val_reward": figures.pop("reward"),
+            "start_val_reward": progress.figures.get("start_val_reward"),
+            "figures": {f"val_{name}": value for name, value in figures.items()},
+            "sample": f"{first.record.text}\n\n{first.text}",
+        }
+
+    def _score(self, rollouts: list[Rollout], plan: Plan, steps_done: int, ranks: Ranks) -> Scores:
+        """The rewards, from rank 0. If they fail, every rank raises the error."""
+        found: Scores | RewardError | None = None
+        if self._rewards is not None:
+            replies = [Reply(each.record, each.text, each.token_ids) for each in rollouts]
+            epoch, most = steps_done * plan.batch_size / plan.train.count, plan.expected_steps
+            try:
+                found = self._rewards.score(replies, global_step=steps_done, max_steps=most, epoch=epoch)
+            except RewardError as error:
+                found = error
+        if isinstance(message := ranks.broadcast(found), RewardError):
+            raise found if isinstance(found, RewardError) else message
+        return message
+
+    def _give_up_without_signal(self, state: TrainState, useful: int, scores: Scores) -> None:
+        progress = state.progress
+        progress.figures["useful_groups"] = progress.figures.get("useful_groups", 0) + useful
+        groups = progress.step * state.plan.batch_size
+        is_over = groups >= _GROUPS_BEFORE_GIVING_UP or progress.step == state.plan.config.train.steps
+        if is_over and not progress.figures["useful_groups"]:
+            progress.stop_reason = "early_stop"
+            last = "None" if np.isnan(scores.totals).all() else f"{_mean(scores.totals):g}"
+            notes.warning(
+                f"In each of {groups:,} groups all replies scored alike (lately {last}), so there is "
+                "nothing to learn. Check that the reward reads the replies as you expect. If it is too hard, "
+                "give partial credit, ask for it in the prompts, raise train.group_size or train.max_tokens, "
+                "or first fine-tune on a few examples. If the model meets it already, it needs no training."
+            )
+
+
+def _figures(rollouts: list[Rollout], scores: Scores) -> Figures:
+    """The mean reward, that of each reward if there are several, and the mean length in tokens."""
+    parts = {f"reward_{name}": _mean(part) for name, part in scores.parts.items() if len(scores.parts) > 1}
+    return {"reward": _mean(scores.totals), **parts, "length": fmean(len(r.token_ids) for r in rollouts)}
+
+
+def _mean(scores: np.ndarray) -> float:
+    return 0.0 if np.isnan(scores).all() else float(np.nanmean(scores))
+
+
+def _ranked(rollouts: list[Rollout], scores: Scores) -> list[tuple[Rollout, float]]:
+    """The rollouts that have a reward, the best first."""
+    pairs = zip(rollouts, scores.totals.tolist(), strict=True)
+    return sorted((pair for pair in pairs if not math.isnan(pair[1])), key=lambda pair: -pair[1])

@@ -1,0 +1,169 @@
+"""Learning from a reward: GRPO's loss is TRL's, its runs resume exactly, and its code runs only if asked."""
+
+import json
+import logging
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import gptcli
+from gptcli.checkpoint.format import save_checkpoint
+from gptcli.data.batches import IGNORED
+from gptcli.errors import InputError, RewardError
+from gptcli.model.lora import add_lora
+from gptcli.training.building import train_state
+from gptcli.training.machine import Machine
+from gptcli.training.methods.grpo import advantages
+from tests.support import tiny_checkpoint
+from tests.training.tiny_runs import Watched, metrics, planned, records_file, same_weights, settings, train
+
+RECORDS = [{"prompt": f"the river {n}", "wanted": "aeiou"[n % 5], "answer": n} for n in range(20)]
+KEYS = {"from": "base", "model": {"dropout": 0.0}, "batch_size": 2, "group_size": 4, "max_tokens": 5}
+KEYS |= {"steps": 6, "eval_every": 2, "precision": "fp32", "threads": 1}
+CHECKS = """\
+from pathlib import Path
+Path("ran").touch()
+
+def low(completion_ids, trainer_state, **columns):
+    if Path(f"fail-{trainer_state.global_step}-{len(completion_ids)}").exists():
+        raise KeyError("broken")
+    return [-sum(ids) / len(ids) for ids in completion_ids]
+"""
+
+
+@pytest.fixture(autouse=True)
+def base():
+    save_checkpoint(Path("base"), tiny_checkpoint(context=48))
+    Path("checks.py").write_text(CHECKS)
+
+
+def low(completion_ids, **columns):
+    return [-sum(ids) / len(ids) for ids in completion_ids]
+
+
+def learn(out="run", reward="checks.py:low", **changes):
+    return train(out, records_file(RECORDS), reward=reward, **KEYS | changes)
+
+
+def test_the_held_out_reward_rises():
+    summary = learn(reward=low, steps=30, eval_every=10, group_size=8, lr=0.02)
+    assert summary.val_reward > summary.start_val_reward + 10 and summary.seconds_per_step > 0
+    evaluations = metrics(having="val_reward")
+    assert summary.best_step == max(evaluations, key=lambda line: line["val_reward"])["step"]
+    assert {"reward", "length", "useful_groups"} <= metrics(having="lr")[0].keys()
+    held_out = [json.loads(line) for line in Path("run/validation.jsonl").read_text().splitlines()]
+    assert len(held_out) == 2 and all(record in RECORDS for record in held_out)
+
+
+def test_advantages_leave_out_replies_without_a_reward():
+    found = advantages(np.array([[1, 0, np.nan], [0.1, 0.1, 0.1], [np.nan, 2, np.nan]]))
+    assert found == pytest.approx(np.array([[0.7071, -0.7071, 0], [0, 0, 0], [0, 0, 0]]), abs=1e-3)
+
+
+@pytest.mark.parametrize("engine", ["torch", "native"])
+@pytest.mark.parametrize("lora", [None, 2])
+def test_the_gradient_is_that_of_cross_entropy_weighted_by_the_advantage(engine, lora):
+    keys = settings(**KEYS | {"engine": engine, "lora": lora, "reward": low, "temperature": 0.7})
+    plan, method = planned(keys | {"data.prompts_only": True}, records_file(RECORDS))
+    method.check_before_starting()
+    with train_state(plan, method, Machine()) as state:
+        method.prepare(state)
+        batch = method.next_batch(state)
+        state.backend.loss_and_gradients(batch)
+
+    module = tiny_checkpoint(context=48).build_module()
+    if lora:
+        add_lora(module, lora, seed=0)
+    inputs, targets, weights, _ = map(torch.from_numpy, batch)
+    losses = F.cross_entropy(module(inputs).mT / 0.7, targets, reduction="none", ignore_index=IGNORED)
+    ((losses * weights[:, None]).sum() / batch.drawn).backward()
+    for name, weight in state.trained.items():
+        torch.testing.assert_close(weight.grad, module.get_parameter(name).grad, atol=1e-4, rtol=1e-3)
+    assert max(weight.grad.abs().max() for weight in state.trained.values()) > 0.01
+
+
+def test_a_group_that_scores_alike_is_not_in_the_batch():
+    def second_group(completion_ids, **columns):
+        return [0] * 4 + list(range(4)) if len(completion_ids) == 8 else low(completion_ids)
+
+    learn(reward=second_group, steps=1, machine=(machine := Watched()))
+    (batch,) = machine.batches
+    assert len(batch.inputs) == 4 and batch.scored < batch.terms
+
+
+@pytest.mark.parametrize("engine", ["torch", "native"])
+def test_a_run_in_which_no_group_differs_stops_early_and_says_what_to_try(engine, caplog):
+    with caplog.at_level(logging.WARNING):
+        summary = learn(
+            reward=lambda completions: [0] * len(completions), steps=99, batch_size=10, engine=engine
+        )
+    assert (summary.stop_reason, summary.steps, summary.best_step) == ("early_stop", 4, 0)
+    assert "partial credit" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("step", "samples", "saved", "changes"),
+    [
+        (0, 2, 0, {}),  # in the first evaluation
+        (3, 8, 3, {"lora": 2, "kl_beta": 0.1}),
+        (4, 2, 4, {"kl_beta": 0.1, "engine": "torch"}),
+        (6, 2, 4, {"lora": 2}),  # in the last evaluation
+    ],
+)
+def test_a_run_whose_reward_raised_resumes_to_the_same_end(step, samples, saved, changes):
+    unbroken = learn("unbroken", **changes)
+    (sign := Path(f"fail-{step}-{samples}")).touch()
+    with pytest.raises(RewardError, match=f"checks.py, line 6: .*KeyError(.|\n)*saved at step {saved}"):
+        learn(**changes)
+    sign.unlink()
+    resumed = gptcli.train(resume="run", reward="checks.py:low")
+    assert same_weights("run", "unbroken") and metrics("run") == metrics("unbroken")
+    assert (resumed.val_reward, resumed.start_val_reward) == (unbroken.val_reward, unbroken.start_val_reward)
+
+
+def test_only_a_command_that_names_the_reward_runs_it():
+    Path("fail-3-8").touch()
+    with pytest.raises(RewardError):
+        learn()
+    Path("fail-3-8").unlink(), Path("ran").unlink()
+    with pytest.raises(InputError, match=r"--resume run --reward .*checks\.py:low"):
+        gptcli.train(resume="run")
+    with pytest.raises(InputError, match="Give a checker"):
+        gptcli.train(start_from="run", steps=1)
+    with pytest.raises(InputError, match="cannot become"):
+        gptcli.train(resume="run", reward="answer")
+    gptcli.load("run").generate("the", max_tokens=2)
+    assert not Path("ran").exists()
+    gptcli.train(config="run/config.yaml", out="again")
+    assert Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"group_size": 1}, "at least 2"),
+        ({"reward": "checks.py"}, "FILE.py:NAME"),
+        ({"reward": "checks.py:lwo"}, "has no function lwo. It has: low"),
+        ({"reward": "gone.py:low"}, "Cannot read the reward file"),
+        ({"max_tokens": 47}, "leaves room for a reply"),
+        ({"teacher": "base"}, "Leave out"),
+    ],
+)
+def test_bad_settings_are_refused_before_a_run_is_made(changes, message):
+    with pytest.raises(InputError, match=message):
+        learn(**changes)
+    assert not Path("run").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", [{"engine": "native", "lora": 2}, {"engine": "torch", "kl_beta": 0.1}])
+def test_two_ranks_equal_one(changes):
+    def run(out, nproc):
+        config = settings(**KEYS | changes | {"batch_size": 3, "steps": 3})
+        gptcli.train(RECORDS, config=config, reward=lambda **given: low(**given), out=out, nproc=nproc)
+        return [(line["reward"], line["grad_norm"]) for line in metrics(out, having="lr")]
+
+    assert np.array(run("two", 2)) == pytest.approx(np.array(run("one", 1)), rel=1e-3)
