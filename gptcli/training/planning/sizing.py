@@ -89,15 +89,15 @@ def size_model(
 ) -> ModelConfig:
     """Fill in the unset keys. Every family gets the same shape, and as many weights in its MLP."""
     wanted = _block_parameters(compute, corpus_bytes, fixed_steps=fixed_steps)
-    fewest_layers = len(model.mixers or ())
+    family = model.family or "modern"
+    preset = FAMILIES[family]
+    fewest_layers = len(model.mixers or preset.get("mixers", ()))
     shapes = [(model.layers or max(layers, fewest_layers), model.width or width) for layers, width in _SHAPES]
     layers, width = min(shapes, key=lambda shape: abs(math.log(10 * shape[0] * shape[1] ** 2 / wanted)))
     if model.width is None:  # room for the heads that were asked for
         multiple = math.lcm(32, 2 * (model.heads or model.kv_heads or 1))
         width = math.ceil(width / multiple) * multiple
     heads = model.heads or _head_count(width, model.kv_heads or 1)
-    family = model.family or "modern"
-    preset = FAMILIES[family]
     return model.fill(
         family=family,
         layers=layers,
@@ -113,8 +113,8 @@ def size_model(
 def architecture_of(model: ModelConfig, vocab_size: int) -> Architecture:
     """The architecture of a sized model: its family's switches, and its own shape."""
     keys = model.model_dump(include=ARCHITECTURE_KEYS)
-    keys["mixers"] = tuple(model.mixers or ["attention"])
     preset = FAMILIES[model.family or "modern"]
+    keys["mixers"] = tuple(model.mixers or preset.get("mixers", ["attention"]))
     return Architecture(**preset | keys, vocab_size=vocab_size, head_dim=keys["width"] // keys["heads"])
 
 
