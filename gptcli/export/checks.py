@@ -15,6 +15,13 @@ from gptcli.model import edits
 from gptcli.model.architecture import Architecture
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+# The `Architecture.features` that each family has in the other programs.
+_FEATURES = {
+    "granite": ("multipliers",),
+    "granite4": ("multipliers",),
+    "lfm2": ("short_conv",),
+    "qwen3_5": ("delta_net", "attention_gate", "partial_rope"),
+}
 
 
 def refusal(checkpoint: Checkpoint, reason: str, formats: str = "hf or gptcli") -> InputError:
@@ -71,7 +78,7 @@ def check_range(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
 
 def _edit_that_matters(checkpoint: Checkpoint) -> str | None:
     """A description of any edit to the model's code that may change its logits, or None."""
-    arch, edit = checkpoint.arch, edits.find_edit()
+    arch, edit = checkpoint.arch, edits.find_edit(checkpoint.arch)
     if not native_is_built() or (edit and arch.context > edits.PROBE_CONTEXT):
         return edit  # there is no telling
     if native_passes_probe(arch) and (not edit or native_agrees(checkpoint)):
@@ -81,14 +88,14 @@ def _edit_that_matters(checkpoint: Checkpoint) -> str | None:
 
 def _unsupported_part(arch: Architecture) -> str | None:
     """The part of this architecture that the other programs lack, if there is one."""
-    if mixers := arch.features_other_than():
+    if mixers := arch.features_other_than(*_FEATURES.get(arch.family, ())):
         return f"mixer like {mixers}"
     if arch.family == "classic":
         return "model like the classic family, with sinusoidal positions and a norm after each addition"
     norm = "layer" if arch.family == "gpt2" else "rms"
     if arch.family not in MODEL_TYPES or arch.norm != norm or not arch.norm_first:
         return "model with this mix of positions, norms and MLP"
-    if arch.bias and arch.family not in ("gpt2", "llama"):
+    if arch.bias and arch.family not in ("gpt2", "llama", "granite"):
         return f"{MODEL_TYPES[arch.family][0]} block with a bias in every layer"
     if arch.sliding_layers and arch.family not in ("qwen2", "gemma3"):
         return f"{MODEL_TYPES[arch.family][0]} block with a sliding window"

@@ -1,9 +1,11 @@
 """Exporting a model as a folder that transformers loads with no custom code."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gptcli.checkpoint.contents import Checkpoint
@@ -81,7 +83,11 @@ tokenizer.apply_chat_template(
 
 def export_huggingface(checkpoint: Checkpoint, out: Path, dtype: str = "f32") -> None:
     check_exportable(checkpoint, "transformers")
+    if checkpoint.classes and checkpoint.arch.attention_multiplier:
+        checkpoint = _granite_as_llama(checkpoint)
     arch = checkpoint.arch
+    if checkpoint.classes and arch.family == "lfm2":
+        raise refusal(checkpoint, "transformers has no LFM2 classifier", "gptcli")
     if arch.family in ("llama", "gemma3") and arch.width % arch.heads:
         reason = f"transformers has no {arch.family} model whose width is not a multiple of its heads"
         raise refusal(checkpoint, reason, "gguf or gptcli")
@@ -99,6 +105,17 @@ def export_huggingface(checkpoint: Checkpoint, out: Path, dtype: str = "f32") ->
     texts = {files.CONFIG: _json(config), "README.md": card}
     texts |= tokenizer_files(checkpoint) | generation_files(checkpoint)
     write_folder(out, texts, files.WEIGHTS, tensors)
+
+
+def _granite_as_llama(model: Checkpoint) -> Checkpoint:
+    """The same classifier with its multipliers in its weights, as transformers has no Granite classifier."""
+    arch, weights = model.arch, dict(model.weights)
+    weights["embedding.weight"] = weights["embedding.weight"].float() * arch.embedding_scale
+    for name in [name for name in weights if ".attention.qkv." in name]:
+        weights[name] = weights[name].to(torch.float32, copy=True)
+        weights[name][: arch.query_width] *= arch.attention_scale * arch.head_dim**0.5
+    llama = replace(arch, embedding_multiplier=1.0, attention_multiplier=None, fused_mlp=False)
+    return replace(model, arch=llama, weights=weights)
 
 
 def _export_classifier(

@@ -22,7 +22,6 @@ from gptcli.errors import InputError, notes
 from gptcli.export.checks import check_exportable, converted
 from gptcli.export.huggingface import generation_files, tokenizer_files, write_folder
 from gptcli.model.architecture import Architecture
-from gptcli.model.lora_targets import projections
 from gptcli.shell import quoted
 from gptcli.tokenizer.huggingface import HubTokenizer
 
@@ -150,4 +149,5 @@ def _by_projection(adapters: Adapters, arch: Architecture) -> dict[str, tuple[Te
 def _targets(modules: list[str], arch: Architecture) -> list[str]:
     """PEFT's `target_modules`: short names such as q_proj if they pick just these layers."""
     short = list(dict.fromkeys(name.rpartition(".")[2] for name in modules))
-    return short if len(projections(arch, short)) * arch.layers == len(modules) else modules
+    picked = [name for name in module_names(arch) if name.rpartition(".")[2] in short]
+    return short if len(picked) == len(modules) else modules

@@ -2,11 +2,38 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from gptcli.errors import InputError
 from gptcli.model.architecture import Architecture
 from gptcli.model.mixers.spec import LinearSpec, mixer_spec
+
+# For each of our linear layers, transformers' module and the layers in it that ours stacks.
+_NAMES = {
+    "attention.qkv": "self_attn.q_proj k_proj v_proj",
+    "attention.out": "self_attn.o_proj",
+    "short_conv.input": "conv.in_proj",
+    "short_conv.out": "conv.out_proj",
+    "delta_net.input": "linear_attn.in_proj_qkv in_proj_z in_proj_b in_proj_a",
+    "delta_net.out": "linear_attn.out_proj",
+    "mlp.up": "mlp.gate_proj up_proj",
+    "mlp.down": "mlp.down_proj",
+}
+_FAMILY_NAMES = {
+    "gpt2": {
+        "attention.qkv": "attn.c_attn",
+        "attention.out": "attn.c_proj",
+        "mlp.up": "mlp.c_fc",
+        "mlp.down": "mlp.c_proj",
+    },
+    "granite4": {"mlp.up": "shared_mlp.input_linear", "mlp.down": "shared_mlp.output_linear"},
+    "lfm2": {
+        "attention.out": "self_attn.out_proj",
+        "mlp.up": "feed_forward.w1 w3",
+        "mlp.down": "feed_forward.w2",
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -41,30 +68,30 @@ def whole_layers(part: str, linears: Mapping[str, LinearSpec]) -> list[Projectio
     ]
 
 
+def block_projections(arch: Architecture, mixer: str) -> list[Projection]:
+    """The projections of a block with this mixer, in the order of our rows."""
+    linears = {f"{mixer}.{name}": linear for name, linear in mixer_spec(mixer, arch).linears.items()}
+    linears |= {f"mlp.{name}": linear for name, linear in arch.mlp_linears.items()}
+    heights = {
+        "attention.qkv": arch.qkv_widths,
+        "delta_net.input": arch.delta.input_widths,
+        "mlp.up": (arch.mlp_width, arch.mlp_width),
+    }
+    names = _NAMES | ({"mlp.up": "mlp.up_proj"} if arch.up_width == arch.mlp_width else {})
+    names |= _FAMILY_NAMES.get(arch.family, {})
+    found = []
+    for layer, linear in linears.items():
+        module, _, listed = names.get(layer, layer).partition(".")
+        parts = listed.split()
+        borders = pairwise((0, *accumulate(heights[layer] if len(parts) > 1 else [linear.outputs])))
+        for part, rows in zip(parts, borders, strict=True):
+            found.append(Projection(f"{module}.{part}", layer, *rows, linear.inputs))
+    return found
+
+
 def projections(arch: Architecture, targets: Sequence[str] = ()) -> list[Projection]:
     """The projections of the blocks. As in PEFT, a target picks those whose names end with it."""
-    width, hidden, (q, k, v) = arch.width, arch.mlp_width, arch.qkv_widths
-    if arch.family == "gpt2":
-        found = [
-            Projection("attn.c_attn", "attention.qkv", 0, q + k + v, width),
-            Projection("attn.c_proj", "attention.out", 0, width, q),
-            Projection("mlp.c_fc", "mlp.up", 0, hidden, width),
-            Projection("mlp.c_proj", "mlp.down", 0, width, hidden),
-        ]
-    else:
-        gate = arch.up_width - hidden
-        found = [
-            Projection("self_attn.q_proj", "attention.qkv", 0, q, width),
-            Projection("self_attn.k_proj", "attention.qkv", q, q + k, width),
-            Projection("self_attn.v_proj", "attention.qkv", q + k, q + k + v, width),
-            Projection("self_attn.o_proj", "attention.out", 0, width, q),
-            *([Projection("mlp.gate_proj", "mlp.up", 0, gate, width)] if gate else []),
-            Projection("mlp.up_proj", "mlp.up", gate, gate + hidden, width),
-            Projection("mlp.down_proj", "mlp.down", 0, width, hidden),
-        ]
-    found = [one for one in found if one.layer.partition(".")[0] in (*arch.mixers, "mlp")]
-    for mixer in sorted(set(arch.mixers) - {"attention"}):
-        found += whole_layers(mixer, mixer_spec(mixer, arch).linears)
+    found = list(dict.fromkeys(one for mixer in arch.mixers for one in block_projections(arch, mixer)))
     if not targets or "all-linear" in targets:
         return found
     names = {one: (one.name, one.name.partition(".")[2]) for one in found}

@@ -122,8 +122,8 @@ def matrix_shapes(module: Transformer) -> dict[str, torch.Size]:
 
 def check_quantizable(arch: Architecture) -> None:
     """Refuse a new mixer, or an edit inside one of the layers that quantised ones replace."""
-    if mixers := arch.features_other_than():
-        raise InputError(f"Only attention can be quantised, not {mixers}. Use the unquantised model.")
+    if new := sorted(set(arch.mixers) - {"attention", "short_conv", "delta_net"}):
+        raise InputError(f"Only attention can be quantised, not {new[0]}. Use the unquantised model.")
     with torch.device("meta"):
         module = Transformer(arch)
     for name in matrix_shapes(module):

@@ -14,7 +14,11 @@ from tests.support import tiny_classifier
 
 @pytest.mark.parametrize(
     ("family", "vocabulary"),
-    [*((family, None) for family in MODEL_TYPES), ("llama", "llama3"), ("llama", "llama2")],
+    [
+        *((family, None) for family in MODEL_TYPES if family != "lfm2"),
+        ("llama", "llama3"),
+        ("llama", "llama2"),
+    ],
 )
 def test_the_pipeline_gives_the_same_labels_and_probabilities_and_so_does_loading_it_back(
     cli, family, vocabulary
@@ -41,3 +45,8 @@ def test_the_pipeline_gives_the_same_labels_and_probabilities_and_so_does_loadin
         found = gptcli.load(folder).classify(texts)
         np.testing.assert_allclose([list(each.probabilities.values()) for each in found], expected, atol=1e-4)
         assert [each.label for each in found] == [labels[best] for best in expected.argmax(1)]
+
+
+def test_an_lfm2_classifier_is_refused_since_transformers_has_none(cli):
+    done = cli("export", "-m", saved(tiny_classifier(family="lfm2")), "--format", "hf", "--out", "hf")
+    assert done.status == 2 and "no LFM2 classifier" in done.err

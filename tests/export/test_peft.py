@@ -40,6 +40,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
         ("gemma3", {}),
         ("gpt2", {}),
         ("gpt2", {"lora_targets": ["attn.c_proj"]}),
+        ("granite", {}),
+        ("granite4", {}),
+        ("lfm2", {}),
+        ("lfm2", {"lora_targets": ["conv.out_proj", "w3"]}),
+        ("qwen3_5", {}),
+        ("qwen3_5", {"lora_targets": ["q_proj", "in_proj_a"]}),
     ],
 )
 def test_peft_loads_our_adapters(cli, family, settings):
@@ -81,6 +87,7 @@ def test_a_fused_adapter_comes_apart_into_the_bases_own_layers():
         ("llama", {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {"layers.1.self_attn.q_proj": 20}}),
         ("modern", {"target_modules": ["gate_proj", "o_proj"], "layers_to_transform": [1]}),
         ("gpt2", {"target_modules": ["c_proj", "c_attn"]}),
+        *((family, {"target_modules": "all-linear"}) for family in ("granite4", "lfm2", "qwen3_5")),
     ],
 )
 def test_we_load_pefts_adapters_and_can_write_them_again(family, settings):

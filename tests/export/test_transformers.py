@@ -5,8 +5,11 @@ from itertools import product
 
 import pytest
 import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
 
 from gptcli.checkpoint.huggingface import load_huggingface
+from gptcli.checkpoint.huggingface.tensors import to_transformers
 from gptcli.export.huggingface import export_huggingface
 from gptcli.tokenizer.chat import DEFAULT_TEMPLATE, ChatFormat
 from gptcli.tokenizer.learning import byte_tokenizer, learn_alphabet
@@ -21,7 +24,7 @@ from tests.pretrained import (
     our_logits,
     some_ids,
 )
-from tests.support import learn_bpe, prose, tiny_checkpoint
+from tests.support import NEW_FAMILIES, learn_bpe, prose, tiny_checkpoint
 from tests.tokenizer.superwords import superwords
 
 transformers = pytest.importorskip("transformers")
@@ -35,6 +38,52 @@ GEMMA_ROPE = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
     }
 }
+
+GRANITE = {
+    "embedding_multiplier": 5.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.3,
+    "logits_scaling": 3.0,
+    "rms_norm_eps": 0.1,
+}
+GRANITE_4 = GRANITE | {
+    "layer_types": ["attention"] * 2,
+    "num_local_experts": 0,
+    "position_embedding_type": "rope",
+    "shared_intermediate_size": 40,
+    "mamba_n_heads": 4,
+}
+LFM2 = {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 10, "norm_eps": 0.01}
+QWEN_3_5 = {
+    "num_hidden_layers": 4,
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+
+
+def their_tiny_model(model_type, options):
+    shape = {"vocab_size": 512, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    if model_type != "gpt2":
+        shape |= {"num_key_value_heads": 2, "intermediate_size": 48}
+    config = transformers.AutoConfig.for_model(model_type, max_position_embeddings=64, **shape | options)
+    return with_large_weights(transformers.AutoModelForCausalLM.from_config(config))
+
+
+def with_large_weights(model):
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(0.5 if parameter.ndim == 1 else 0, 0.3, generator=generator)
+        if name.endswith("A_log"):  # some heads must remember past the end of a chunk
+            parameter.data = torch.linspace(-6, 1, len(parameter))
+    return model
+
+
+def save_with_tokenizer(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    (folder / "tokenizer.json").write_text(definition("gpt2"), encoding="utf-8")
 
 
 def assert_same_logits(checkpoint, model):
@@ -68,19 +117,21 @@ def test_an_export_keeps_what_a_document_was(documents, tmp_path):
         ("gemma3_text", GEMMA | {"num_hidden_layers": 7}),
         ("gemma3_text", GEMMA | {"query_pre_attn_scalar": 7, "sliding_window_pattern": 2}),
         ("gemma3_text", GEMMA | {"layer_types": ["full_attention", "sliding_attention"], **GEMMA_ROPE}),
+        ("granite", GRANITE),
+        ("granite", GRANITE | {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+        ("granitemoehybrid", GRANITE_4),
+        ("lfm2", LFM2),
+        (
+            "lfm2",
+            {"layer_types": ["conv", "full_attention"], "conv_L_cache": 5, "block_auto_adjust_ff_dim": False},
+        ),
+        ("qwen3_5_text", QWEN_3_5),
+        ("qwen3_5_text", QWEN_3_5 | {"linear_num_key_heads": 6, "linear_conv_kernel_dim": 2}),
+        ("qwen3_5_text", QWEN_3_5 | {"rope_parameters": YARN | {"partial_rotary_factor": 0.5}}),
     ],
 )
 def test_import_from_bf16_shards(model_type, options, tmp_path, caplog):
-    shape = {"vocab_size": 512, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-    if model_type != "gpt2":
-        shape |= {"num_key_value_heads": 2, "intermediate_size": 48}
-    config = transformers.AutoConfig.for_model(model_type, max_position_embeddings=64, **shape | options)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    generator = torch.Generator().manual_seed(0)
-    for parameter in model.parameters():
-        parameter.data.normal_(0.5 if parameter.ndim == 1 else 0, 0.3, generator=generator)
-    model.to(torch.bfloat16).save_pretrained(tmp_path, max_shard_size="20KB")
-    (tmp_path / "tokenizer.json").write_text(definition("gpt2"), encoding="utf-8")
+    save_with_tokenizer(their_tiny_model(model_type, options).bfloat16(), tmp_path, max_shard_size="20KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     assert_same_logits(load_huggingface(tmp_path), reference)
@@ -88,9 +139,47 @@ def test_import_from_bf16_shards(model_type, options, tmp_path, caplog):
 
 
 @pytest.mark.parametrize(
+    ("model_type", "options"),
+    [("granitemoehybrid", GRANITE_4 | {"logits_scaling": 1.0}), ("lfm2", LFM2), ("qwen3_5_text", QWEN_3_5)],
+)
+def test_gradients_over_several_chunks(model_type, options, tmp_path):
+    theirs = their_tiny_model(model_type, options)
+    save_with_tokenizer(theirs, tmp_path)
+    checkpoint = load_huggingface(tmp_path)
+    ours, ids = checkpoint.build_module(), some_ids(checkpoint, 300).view(2, -1)
+    losses = [F.cross_entropy(logits[:, :-1].mT, ids[:, 1:]) for logits in (ours(ids), theirs(ids).logits)]
+    torch.testing.assert_close(*losses)
+    sum(losses).backward()
+    gradients = {name: weight.grad for name, weight in ours.named_parameters()}
+    found = to_transformers(gradients, checkpoint.arch, plain_norms=True)
+    expected = {name: weight.grad for name, weight in theirs.named_parameters()}
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=2e-5)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_qwen_with_vision_gives_its_language_model(tied, tmp_path, caplog):
+    options = QWEN_3_5 | {"num_hidden_layers": 2, "full_attention_interval": 2, "eos_token_id": 2}
+    text = their_tiny_model("qwen3_5_text", options).config.to_dict()
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision, tie_word_embeddings=tied)
+    model = with_large_weights(transformers.Qwen3_5ForConditionalGeneration(config))
+    save_with_tokenizer(model, tmp_path)
+    stored = load_file(tmp_path / "model.safetensors") | {"mtp.fc.weight": torch.zeros(32, 64)}
+    save_file({name: tensor.clone() for name, tensor in stored.items()}, tmp_path / "model.safetensors")
+    with caplog.at_level("INFO", "gptcli"):
+        checkpoint = load_huggingface(tmp_path)
+    assert_same_logits(checkpoint, model)
+    assert checkpoint.tokenizer.end_id == 2
+    (note,) = (record.message for record in caplog.records if record.name == "gptcli")
+    assert "vision" in note and "mtp" in note
+
+
+@pytest.mark.parametrize(
     ("family", "changes"),
     [
         *((family, {"tied_head": tied}) for family in EXPORTED_FAMILIES for tied in (False, True)),
+        *((family, {}) for family in NEW_FAMILIES),
+        ("lfm2", {"mixers": ("short_conv",)}),
         ("gpt2", {"bias": False}),
         ("llama", {"bias": True}),
         ("qwen2", {"sliding_window": 9, "sliding_layers": (0,)}),

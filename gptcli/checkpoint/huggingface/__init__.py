@@ -11,7 +11,7 @@ from gptcli.checkpoint.huggingface.config import (
     DOCUMENTS,
     architecture_from_config,
     note_unknown_options,
-    query_scale,
+    text_config,
 )
 from gptcli.checkpoint.huggingface.generation import with_generation_config
 from gptcli.checkpoint.huggingface.vocabulary import read_chat_template, read_tokenizer
@@ -25,7 +25,7 @@ def load_huggingface(name_or_folder: str | Path) -> Checkpoint:
     source = str(name_or_folder)
     folder = name_or_folder if isinstance(name_or_folder, Path) else files.hub_model_folder(source)
     files.needed_files(files.file_names(folder), source)
-    config = files.read_json(folder / files.CONFIG)
+    config = text_config(files.read_json(folder / files.CONFIG))
     arch = architecture_from_config(config, source)
     note_unknown_options(config, source)
     tokenizer = read_tokenizer(folder, config, source)
@@ -35,13 +35,12 @@ def load_huggingface(name_or_folder: str | Path) -> Checkpoint:
     for shard in files.shard_names(folder):
         stored |= tensors.with_full_names(entries(load_tensors(folder / shard)), arch)
         checksums.append(checksum_later(folder / shard))
+    tensors.drop_unused_parts(stored, arch, source)
     head = stored.pop(tensors.full_name(classifier.HEAD, arch), None)
     # A classifier has no head for the next token, so its embedding stands in for one.
     arch = _settle_head(stored, arch if head is None else replace(arch, tied_head=True))
     weights = tensors.from_transformers(stored, arch, source)
-    if (scale := query_scale(config, arch)) != 1:  # it fits into the weights of the queries' norm
-        for name in [name for name in weights if name.endswith("q_norm.weight")]:
-            weights.data[name] = as_float32(weights.data[name]) * scale
+    scale = tensors.fold_scalars(weights, config, arch)
     weights.origin = lambda: f"{[checksum() for checksum in checksums]} {arch} {scale}"
     template, template_file = read_chat_template(folder)
     checkpoint = Checkpoint(

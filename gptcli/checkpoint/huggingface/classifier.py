@@ -18,9 +18,8 @@ _SINGLE_LABEL = "single_label_classification"
 def classifier_config(classes: Classes, model_class: str) -> dict[str, Any]:
     """The keys that turn the config of a language model of this class into a classifier's."""
     names = [label if isinstance(label, str) else json.dumps(label) for label in classes.labels]
-    family = (
-        model_class.removesuffix("LMHeadModel").removesuffix("ForCausalLM").replace("Gemma3", "Gemma3Text")
-    )
+    family = model_class.removesuffix("LMHeadModel").removesuffix("ForCausalLM")
+    family += "Text" * (family in ("Gemma3", "Qwen3_5"))
     return {
         "architectures": [f"{family}ForSequenceClassification"],
         "id2label": dict(enumerate(names)),

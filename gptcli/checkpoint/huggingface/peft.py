@@ -21,7 +21,7 @@ from gptcli.checkpoint.limits import refusing_bad_tokenizer
 from gptcli.checkpoint.weights import Weights, entries, load_tensors
 from gptcli.errors import InputError, notes
 from gptcli.model.architecture import Architecture
-from gptcli.model.lora_targets import AdapterSpec, Projection, projections
+from gptcli.model.lora_targets import AdapterSpec, Projection, block_projections
 from gptcli.tokenizer.base import Tokenizer
 from gptcli.tokenizer.huggingface import HubTokenizer
 
@@ -153,7 +153,7 @@ def module_names(arch: Architecture) -> dict[str, tuple[int, Projection]]:
     return {
         f"{blocks}.{block}.{one.name}": (block, one)
         for block in range(arch.layers)
-        for one in projections(arch)
+        for one in block_projections(arch, arch.mixer(block))
     }
 
 

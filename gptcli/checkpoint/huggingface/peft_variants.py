@@ -44,7 +44,7 @@ class Change:
         """Change the float32 `rows` of our tensor, in place."""
         parts = {name: as_float32(part) for name, part in self.parts.items()}
         if (whole := parts.get("whole", parts.get("base"))) is not None:
-            rows[:] = (whole.T if place.transposed else whole) + place.less_one
+            rows[:] = place.in_our_layout(whole) + place.less_one
         if "tokens" in parts:
             rows[self.tokens] = parts["tokens"]
         if "shift" in parts:
@@ -63,7 +63,7 @@ class Change:
         shapes |= {"a": (*rank, *inputs), "b": (outputs, *rank), "magnitude": (outputs,), "shift": ours}
         return (
             all(part.shape == shapes[n] and type_name(part) in FLOAT_TYPES for n, part in self.parts.items())
-            and (len(ours) == 2 or not self.parts.keys() & {"a", "magnitude"})
+            and (len(ours) == 2 or not self.parts.keys() & {"a", "magnitude", "tokens"})
             and all(0 <= token < ours[0] for token in self.tokens)
         )
 
@@ -89,8 +89,8 @@ def merged(base: Checkpoint, changes: dict[str, Change], source: str) -> Checkpo
     by_tensor: dict[str, list[tuple[tensors.Place, Change]]] = {}
     for name, change in changes.items():
         place = places.get(name)
-        # Gemma's scale for the attention scores is folded into the norm of the queries, and is not kept.
-        if not place or place.ours not in weights or (place.less_one and "q_norm" in name):
+        # The scalar that was folded into some norms is not kept, so they cannot be replaced.
+        if not place or place.ours not in weights or place.ours in tensors.scaled_norms(arch):
             raise InputError(f"{source} trains the tensor {name:.200}, which has no place in {base.source}.")
         if not change.fits(place):
             raise InputError(
