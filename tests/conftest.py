@@ -68,6 +68,30 @@ def device(request):
     return torch.device(request.param)
 
 
+@pytest.fixture
+def recordings(monkeypatch, caplog):
+    """The work that is recorded as CUDA graphs. Elsewhere than on a GPU, a stand-in replays it."""
+    from gptcli.engines.cuda_graphs import Graphs
+
+    recorded, real = [], Graphs.record
+
+    def record(graphs, work):
+        recorded.append(work)
+        if graphs._device.type == "cuda":
+            return real(graphs, work)
+        first = []
+
+        def replay():  # like a graph, it writes every result to the same tensor
+            first.append(work())
+            return first[0].copy_(first.pop()) if len(first) > 1 else first[0]
+
+        return replay
+
+    monkeypatch.setattr(Graphs, "record", record)
+    yield recorded
+    assert not [record for record in caplog.get_records("call") if "captured" in record.message]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("there is no GPU")

@@ -111,12 +111,12 @@ def test_generate(pretend, options):
 
 
 @pytest.mark.parametrize("settings", [{"top_p": 0.9}, {"repetition_penalty": 1.2, "frequency_penalty": 1}])
-def test_the_cuda_engine_steps_and_narrows(pretend, settings):
+def test_the_cuda_engine_steps_and_narrows(pretend, recordings, settings):
     checkpoint = tiny_checkpoint("gemma3", vocab_size=2000)
     options = SamplingConfig(seed=1, max_tokens=16, **settings)
     drawn = []
     for device in (DEVICE, torch.device("cpu")):
-        decoder = Decoder(CudaGraphEngine(checkpoint, device, lambda step, device: step), checkpoint)
+        decoder = Decoder(CudaGraphEngine(checkpoint, device), checkpoint)
         *_, sample = decoder.run([text_prompt("The", checkpoint, options)], options)
         drawn.append(sample.token_ids)
     assert drawn[0] == drawn[1]

@@ -1,9 +1,8 @@
-"""The engine for NVIDIA GPUs: the torch engine, with the one-token step replayed as a CUDA graph.
+"""The engine for NVIDIA GPUs: the torch engine, with the one-token step replayed as a CUDA graph."""
 
-A step is hundreds of tiny kernels, and launching them one by one takes longer than running them.
-"""
-
-from collections.abc import Callable, Sequence
+import weakref
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -16,6 +15,7 @@ from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.weights import as_tensor, entries, type_name
 from gptcli.engines import narrowing
 from gptcli.engines.base import Drawn, Feed, Future, NextDraw, Scores
+from gptcli.engines.cuda_graphs import Graphs
 from gptcli.engines.torch_engine import TorchEngine, to_array
 from gptcli.engines.unpacked import unpacked
 from gptcli.errors import notes
@@ -23,8 +23,6 @@ from gptcli.model.architecture import Architecture
 from gptcli.model.biases import layers_with_large_biases
 from gptcli.model.cache import ModelCache, Placement
 from gptcli.model.transformer import Transformer
-
-Step = Callable[[], Tensor]
 
 _FEWEST_VISIBLE = 256  # positions of the cache that the smallest graph attends over
 
@@ -35,12 +33,12 @@ class StaticStep:
     A slot with no feed writes to the cache's spare position.
     """
 
-    def __init__(self, module: Transformer, cache: ModelCache, record: Callable[[Step], Step]) -> None:
-        self._module, self._cache, self._record = module, cache, record
+    def __init__(self, module: Transformer, cache: ModelCache) -> None:
+        self._module, self._cache = module, cache
         device = module.frequencies.device
         self._slots = torch.arange(cache.slots, device=device)
         self._inputs = torch.zeros((2, cache.slots, 1), dtype=torch.int64, device=device)  # ids, positions
-        self._recorded: dict[int, Step] = {}
+        self._graphs = Graphs(device)
 
     def __call__(self, feeds: Sequence[Feed]) -> Tensor:
         """Float32 logits, (feeds, vocab), for feeds of one token each."""
@@ -54,43 +52,18 @@ class StaticStep:
         visible = min(
             max(1 << max(feed.start for feed in feeds).bit_length(), _FEWEST_VISIBLE), cache.capacity
         )
-        if visible not in self._recorded:
-            self._recorded[visible] = self._record(
-                _step(self._module, cache, self._slots, self._inputs, visible)
-            )
-        logits = self._recorded[visible]()
+        logits = self._graphs.run(visible, lambda: self._step(visible))
         rows = [feed.slot for feed in feeds]
         # Either way a copy, as the next replay writes over the graph's output.
         return logits.clone() if rows == list(range(cache.slots)) else logits[rows]
 
-
-def _step(module: Transformer, cache: ModelCache, slots: Tensor, inputs: Tensor, visible: int) -> Step:
-    def step() -> Tensor:
-        tokens, positions = inputs  # each (slots, 1)
-        mask = torch.arange(visible, device=inputs.device) <= positions[:, None, :, None]
-        hidden = module.hidden(tokens, Placement(cache, slots, slice(None), positions, mask))
-        return module.logits(hidden[:, 0]).float()
-
-    return step
-
-
-def capture(step: Step, device: torch.device) -> Step:
-    """Record a step as a CUDA graph. The warm-up run does no harm: a step repeats its own writes."""
-    with torch.cuda.device(device):
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):  # also what restores the current stream if the capture fails
-            step()  # libraries set themselves up on first use, which cannot be captured
-            with torch.cuda.graph(graph, stream=stream):
-                output = step()
-        torch.cuda.current_stream().wait_stream(stream)
-
-    def replay() -> Tensor:
-        with torch.cuda.device(device):
-            graph.replay()
-        return output
-
-    return replay
+    def _step(self, visible: int) -> Tensor:
+        tokens, positions = self._inputs  # each (slots, 1)
+        is_later = torch.arange(visible, device=tokens.device) > positions[:, None, :, None]
+        # In numbers, or every layer would convert it.
+        mask = next(self._module.parameters()).new_zeros(is_later.shape).masked_fill_(is_later, -torch.inf)
+        placement = Placement(self._cache, self._slots, slice(None), positions, mask)
+        return self._module.logits(self._module.hidden(tokens, placement)[:, 0]).float()
 
 
 @dataclass
@@ -129,21 +102,20 @@ class CudaGraphEngine:
 
     name = "cuda"
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        device: torch.device,
-        capture: Callable[[Step, torch.device], Step] = capture,
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, live: Transformer | None = None) -> None:
+        """`live` is a module on the device to run as it is, in place of the checkpoint's weights."""
         self.arch = checkpoint.arch
-        self._checkpoint, self._device, self._capture = checkpoint, device, capture
+        self._checkpoint, self._device = checkpoint, device
+        self._spare: deque[_AllocatedCache] = deque(maxlen=1)
+        if live is not None:
+            self._generating = self._scoring = TorchEngine(live)
+            return
         is_bf16 = all(type_name(entry) == "bfloat16" for entry in entries(checkpoint.weights).values())
         # A model that is stored in bfloat16 generates in that type, and has a second copy for scoring.
         self._fits_float32 = fits(self.arch, device, 6 if is_bf16 else 4)
         is_narrow = (is_bf16 or not self._fits_float32) and may_use_bfloat16(checkpoint, device)
         self._narrow = self._in_bfloat16() if is_narrow else None
         self._generating = self._narrow or self._scoring
-        self._can_capture = True
 
     @staticmethod
     def supports(arch: Architecture) -> bool:
@@ -164,7 +136,7 @@ class CudaGraphEngine:
     def _forward(self, cache: GraphCache, feeds: Sequence[Feed]) -> Tensor:
         stored = cache.storage or self._allocate(cache, self._generating)
         is_step = all(len(feed.tokens) == feed.outputs == 1 and feed.start < cache.capacity for feed in feeds)
-        if is_step and self._can_capture:
+        if is_step:
             return stored.step(feeds)
         return stored.engine.head(stored.engine.states(stored.cache, feeds))
 
@@ -201,15 +173,15 @@ class CudaGraphEngine:
         return TorchEngine(module.to(self._device))
 
     def _allocate(self, cache: GraphCache, engine: TorchEngine) -> _AllocatedCache:
-        stored = engine.new_cache(cache.slots, cache.capacity)
-        cache.storage = _AllocatedCache(engine, stored, StaticStep(engine.module, stored, self._record))
-        return cache.storage
-
-    def _record(self, step: Step) -> Step:
-        try:
-            return self._capture(step, self._device)
-        except RuntimeError as error:
-            reason = str(error).partition("\n")[0]
-            notes.warning(f"A CUDA graph could not be captured, so decoding is slower: {reason}")
-            self._can_capture = False
-            return step
+        """Give the cache its storage. The last one to be dropped is used again, along with its graphs."""
+        # The rounding lets prompts of like length share one.
+        rounded = cache.capacity + -cache.capacity % max(_FEWEST_VISIBLE // cache.slots, 1)
+        shape = cache.slots, max(min(rounded, self.arch.context), cache.capacity)
+        spare = self._spare.pop() if self._spare else None
+        if not (spare and spare.engine is engine and (spare.cache.slots, spare.cache.capacity) == shape):
+            del spare  # before its successor takes memory
+            stored = engine.new_cache(*shape)
+            spare = _AllocatedCache(engine, stored, StaticStep(engine.module, stored))
+        cache.storage = spare
+        weakref.finalize(cache, self._spare.append, spare)
+        return spare

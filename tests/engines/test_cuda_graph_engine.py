@@ -6,7 +6,8 @@ import torch
 from gptcli import runtime
 from gptcli.config.schema import SamplingConfig, ScoringConfig
 from gptcli.engines.base import Feed
-from gptcli.engines.cuda_graph_engine import CudaGraphEngine, StaticStep, capture
+from gptcli.engines.cuda_graph_engine import CudaGraphEngine, StaticStep
+from gptcli.engines.cuda_graphs import Graphs
 from gptcli.engines.select import open_engine
 from gptcli.engines.torch_engine import TorchEngine
 from gptcli.engines.unpacked import unpacked
@@ -20,27 +21,9 @@ from tests.devices import on_cpu_and_cuda
 from tests.support import ALL_FAMILIES, prose, tiny_checkpoint
 
 
-def replayed(step, device):
-    """Like a graph, it has a trial run, and writes every result to the same tensor."""
-    output = step()
-    return lambda: output.copy_(step())
-
-
-class Captures(list):
-    def __call__(self, step, device):
-        self.append(step)
-        return (replayed if device.type == "cpu" else capture)(step, device)
-
-
-@pytest.fixture
-def captures(caplog):
-    yield Captures()
-    assert not [record for record in caplog.get_records("call") if "captured" in record.message]
-
-
-def engines(checkpoint, device, capture):
+def engines(checkpoint, device):
     reference = TorchEngine(checkpoint.build_module().to(device))
-    return CudaGraphEngine(checkpoint, torch.device(device), capture), reference
+    return CudaGraphEngine(checkpoint, torch.device(device)), reference
 
 
 def generate(engine, checkpoint):
@@ -52,37 +35,54 @@ def generate(engine, checkpoint):
 
 @on_cpu_and_cuda
 @pytest.mark.parametrize("family", ALL_FAMILIES)
-def test_steps_give_the_logits_of_the_torch_engine(device, family, captures):
+def test_steps_give_the_logits_of_the_torch_engine(device, family, recordings):
     calls = [[Feed(0, 0, [5, 6, 7]), Feed(2, 0, [8] * 6)], [Feed(1, 0, [9])]]
     calls += [[Feed(0, 3 + n, [n]), Feed(1, 1 + n, [2 * n]), Feed(2, 6 + n, [3 * n])] for n in range(12)]
     calls += [[Feed(2, 18 + n, [n]), Feed(0, 15 + n, [n])] for n in range(14)]  # one slot idle
     calls += [[Feed(1, 13, [1])], [Feed(2, 4, [1])], [Feed(2, 5, [2, 3], outputs=2)], [Feed(2, 7, [4])]]
     calls += [[Feed(2, 8, [5] * 247)], [Feed(2, 255, [6])], [Feed(2, 256, [7]), Feed(1, 14, [8])]]
+    calls += [[Feed(2, 257 + n, [n])] for n in range(2)]
     results = []
-    for engine in engines(tiny_checkpoint(family, context=300), device, captures):
+    for engine in engines(tiny_checkpoint(family, context=300), device):
         cache = engine.new_cache(3, 300)
         results.append([engine.forward(cache, feeds) for feeds in calls])
         with pytest.raises(ValueError, match="301 tokens do not fit"):
             engine.forward(cache, [Feed(2, 300, [1])])
     torch.testing.assert_close(*results, rtol=0, atol=1e-3)
-    assert len(captures) == 2  # for 256 and 300 visible positions
+    assert len(recordings) == 2  # for 256 and 300 visible positions
 
 
 @on_cpu_and_cuda
-def test_batches_and_text_beyond_the_context(device, captures):
+def test_batches_and_text_beyond_the_context(device, recordings):
     checkpoint = tiny_checkpoint()
-    ours, reference = engines(checkpoint, device, captures)
+    ours, reference = engines(checkpoint, device)
     assert generate(ours, checkpoint) == generate(reference, checkpoint)
-    assert captures
+    assert recordings
 
 
 @on_cpu_and_cuda
-def test_bf16_weights_generate_in_bf16_and_score_in_float32(device, captures, monkeypatch):
+def test_a_later_call_records_nothing_and_sees_nothing_of_the_earlier_one(device, recordings):
+    checkpoint = tiny_checkpoint()
+    ours, reference = engines(checkpoint, device)
+
+    def run(engine, cache, tokens):
+        return [engine.forward(cache, [Feed(0, place, [token])]) for place, token in enumerate(tokens)]
+
+    run(ours, ours.new_cache(1, 20), range(20))
+    cache, expected = ours.new_cache(1, 9), run(reference, reference.new_cache(1, 9), range(50, 59))
+    torch.testing.assert_close(run(ours, cache, range(50, 55)), expected[:5], rtol=0, atol=1e-3)
+    assert len(recordings) == 1
+    run(ours, ours.new_cache(1, 9), range(9))  # a cache that is in use is not handed out again
+    torch.testing.assert_close(ours.forward(cache, [Feed(0, 5, [55])]), expected[5], rtol=0, atol=1e-3)
+
+
+@on_cpu_and_cuda
+def test_bf16_weights_generate_in_bf16_and_score_in_float32(device, recordings, monkeypatch):
     monkeypatch.setattr(runtime, "has_bf16", lambda device: True)
     checkpoint = tiny_checkpoint()
     checkpoint.weights = {name: weight.bfloat16() for name, weight in checkpoint.weights.items()}
     results = []
-    for engine in engines(checkpoint, device, captures):
+    for engine in engines(checkpoint, device):
         cache = engine.new_cache(1, 32)
         engine.forward(cache, [Feed(0, 0, list(range(30)))])
         logits = engine.forward(cache, [Feed(0, 30, [7])])
@@ -96,7 +96,7 @@ def test_bf16_weights_generate_in_bf16_and_score_in_float32(device, captures, mo
 
 @on_cpu_and_cuda
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_model_too_large_for_float32_scores_in_bf16(dtype, device, captures, monkeypatch, caplog):
+def test_a_model_too_large_for_float32_scores_in_bf16(dtype, device, recordings, monkeypatch, caplog):
     checkpoint = tiny_checkpoint()
     checkpoint.weights = {name: weight.to(dtype) for name, weight in checkpoint.weights.items()}
     monkeypatch.setattr(runtime, "has_bf16", lambda device: True)
@@ -104,29 +104,30 @@ def test_a_model_too_large_for_float32_scores_in_bf16(dtype, device, captures, m
     with caplog.at_level("INFO"):
         ours, exact = (
             score_text(engine, checkpoint, [[prose(10)]], ScoringConfig()).loss
-            for engine in engines(checkpoint, device, captures)
+            for engine in engines(checkpoint, device)
         )
     assert ours == pytest.approx(exact, rel=0.01) and ours != pytest.approx(exact, rel=1e-6)
     assert "in bfloat16" in caplog.text
 
 
 @on_cpu_and_cuda
-def test_large_query_and_key_biases_generate_in_float32(device, captures, monkeypatch):
+def test_large_query_and_key_biases_generate_in_float32(device, recordings, monkeypatch):
     monkeypatch.setattr(runtime, "has_bf16", lambda device: True)
     checkpoint = tiny_checkpoint("qwen2")
     checkpoint.weights["blocks.0.attention.qkv.bias"].fill_(30)
     checkpoint.weights = {name: weight.bfloat16() for name, weight in checkpoint.weights.items()}
     feeds = [Feed(0, 0, list(range(30)))]
-    ours, exact = (one.forward(one.new_cache(1, 32), feeds) for one in engines(checkpoint, device, captures))
+    ours, exact = (one.forward(one.new_cache(1, 32), feeds) for one in engines(checkpoint, device))
     torch.testing.assert_close(ours, exact, rtol=0, atol=1e-3)
 
 
-def test_a_capture_that_fails_costs_only_a_warning(caplog):
-    def refuse(step, device):
+def test_a_capture_that_fails_costs_only_a_warning(caplog, monkeypatch):
+    def refuse(graphs, work):
         raise RuntimeError("operation not permitted when stream is capturing\nand pages more")
 
+    monkeypatch.setattr(Graphs, "record", refuse)
     checkpoint = tiny_checkpoint()
-    ours, reference = engines(checkpoint, "cpu", refuse)
+    ours, reference = engines(checkpoint, "cpu")
     assert generate(ours, checkpoint) == generate(reference, checkpoint)
     assert len(caplog.messages) == 1
     assert caplog.messages[0].endswith("slower: operation not permitted when stream is capturing")
@@ -136,7 +137,7 @@ def test_a_capture_that_fails_costs_only_a_warning(caplog):
 def test_the_step_reads_no_value_back(family):
     """A capture forbids that, and on the meta device it fails too."""
     module = tiny_checkpoint(family).build_module().to("meta")
-    step = StaticStep(module, TorchEngine(module).new_cache(2, 32), lambda step: step)
+    step = StaticStep(module, TorchEngine(module).new_cache(2, 32))
     with torch.inference_mode():
         assert step([Feed(1, 3, [7])]).shape == (1, 320)
 
@@ -152,23 +153,26 @@ def test_it_is_the_default_on_a_gpu(options, name, monkeypatch):
 @on_cpu_and_cuda
 @pytest.mark.parametrize(("family", "kind"), [("modern", "int8"), ("gpt2", "int4")])
 def test_quantised_weights_are_unpacked_once_and_give_the_same_logits(
-    device, family, kind, captures, monkeypatch
+    device, family, kind, recordings, monkeypatch
 ):
     def run(engine):
         cache = engine.new_cache(1, 8)
-        return [engine.forward(cache, [feed]) for feed in (Feed(0, 0, [5, 300, 7], 3), Feed(0, 3, [8]))]
+        return [
+            engine.forward(cache, [feed])
+            for feed in (Feed(0, 0, [5, 300, 7], 3), Feed(0, 3, [8]), Feed(0, 4, [9]))
+        ]
 
     checkpoint = quantize_checkpoint(tiny_checkpoint(family), kind)
-    ours, reference = engines(checkpoint, device, captures)
+    ours, reference = engines(checkpoint, device)
     expected = run(reference)
     monkeypatch.setattr(quantized, "unpack", None)  # so that unpacking again fails
     torch.testing.assert_close(run(ours), expected, rtol=0, atol=1e-3)
-    assert captures
+    assert recordings
 
 
 def test_the_unpacked_step_reads_no_value_back():
     module = unpacked(quantize_checkpoint(tiny_checkpoint("gpt2"), "int8").build_module()).to("meta")
-    step = StaticStep(module, TorchEngine(module).new_cache(2, 32), lambda step: step)
+    step = StaticStep(module, TorchEngine(module).new_cache(2, 32))
     with torch.inference_mode():
         assert step([Feed(1, 3, [7])]).shape == (1, 320)
 

@@ -130,10 +130,10 @@ def test_broken_logits_are_left_to_the_whole_row(settings, broken):
         ({"top_k": 40, "regex": "[a-z]{60}"}, False, False),
     ],
 )
-def test_seeded_samples_do_not_change(device, settings, narrows, fetches, monkeypatch):
+def test_seeded_samples_do_not_change(device, settings, narrows, fetches, monkeypatch, recordings):
     tokenizer = BpeTokenizer.from_merged("bpe", map(bytes, itertools.product(range(80, 123), repeat=2)))
     checkpoint = tiny_checkpoint(tokenizer=tokenizer, vocab_size=2500)  # the last ids must not be drawn
-    engine = CudaGraphEngine(checkpoint, torch.device(device), lambda step, device: step)
+    engine = CudaGraphEngine(checkpoint, torch.device(device))
     options = SamplingConfig(seed=3, max_tokens=20, num_samples=3, **settings)
 
     def samples():

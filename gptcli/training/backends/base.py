@@ -115,20 +115,26 @@ class Backend(ForwardPass):
         return True
 
     def _accumulate(self, batch: Batch) -> Tensor:
-        device, ranks, terms = self.execution.device, self.execution.ranks, batch.terms
-        mean = torch.zeros((), device=device)
-        # DDP and FSDP average the ranks' gradients, and it is their sum that we want.
-        scale = ranks.size * (1 if self.loss_scale is None else self.loss_scale.value)
-        parts = self._micro_batches(batch)
+        mean = torch.zeros((), device=self.execution.device)
+        parts, terms = self._micro_batches(batch), batch.terms
         for number, part in enumerate(parts, 1):
             self._current_part = part
             with self._no_sync() if number < len(parts) else nullcontext():
-                with autocast(device, self.execution.precision):
-                    # Dividing by the whole batch's count weighs every token alike, however they are split.
-                    loss = self._distributed(self, *self._on_device(part)) / terms
-                (loss * scale).backward()
-            mean += loss.detach()
-        return ranks.sum(mean)
+                mean += self._pass(part, terms)
+        return self.execution.ranks.sum(mean)
+
+    def _pass(self, part: Batch, terms: int) -> Tensor:
+        """Add a micro-batch's gradients, and return its part of the mean loss of a batch of `terms`."""
+        return self._backward(self._on_device(part), terms)
+
+    def _backward(self, arrays: list[Tensor], terms: int | Tensor) -> Tensor:
+        with autocast(self.execution.device, self.execution.precision):
+            # Dividing by the whole batch's count weighs every token alike, however they are split.
+            loss = self._distributed(self, *arrays) / terms
+        # DDP and FSDP average the ranks' gradients, and it is their sum that we want.
+        scale = self.execution.ranks.size * (1 if self.loss_scale is None else self.loss_scale.value)
+        (loss * scale).backward()
+        return loss.detach()
 
     def _distribute(self) -> Distributed:
         """Put the objective on its devices. Returns what to call, and a context that defers averaging.

@@ -12,6 +12,7 @@ from gptcli.model import edits
 from gptcli.model.architecture import Architecture
 from gptcli.training.backends import native, timing
 from gptcli.training.backends.base import Backend, EngineName, Execution
+from gptcli.training.backends.graphed import GraphedBackend
 from gptcli.training.backends.pytorch import TorchBackend
 from gptcli.training.backends.timing import Candidate
 from gptcli.training.objective import Objective
@@ -22,7 +23,9 @@ _NOT_BUILT = "this install has no native kernels (to get them, install again whe
 
 
 def open_backend(objective: Objective, execution: Execution) -> Backend:
-    return (native.NativeBackend if execution.engine == "native" else TorchBackend)(objective, execution)
+    if execution.engine == "native":
+        return native.NativeBackend(objective, execution)
+    return (GraphedBackend if GraphedBackend.suits(execution) else TorchBackend)(objective, execution)
 
 
 def with_engine(

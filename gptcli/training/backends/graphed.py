@@ -1,0 +1,81 @@
+"""The PyTorch backend on an NVIDIA GPU, where a forward and backward pass is replayed as one CUDA graph."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gptcli.data.batches import Batch
+from gptcli.engines.cuda_graphs import Graphs
+from gptcli.training.backends.base import Execution
+from gptcli.training.backends.pytorch import TorchBackend
+from gptcli.training.objective import Objective
+
+# Tokens times a block's weights. Beyond it, a multiprocessor's work outlasts the launching of the kernels.
+_LAUNCH_BOUND_WORK = 5e8
+
+
+class GraphedBackend(TorchBackend):
+    """A graph has one shape, so uneven batches are padded to a few. Gradients stay at fixed addresses."""
+
+    def __init__(self, objective: Objective, execution: Execution) -> None:
+        super().__init__(objective, execution)
+        self._graphs = Graphs(execution.device)
+        self._gradients = {w: torch.zeros_like(w) for w in objective.parameters() if w.requires_grad}
+        self._terms = torch.ones((), device=execution.device)
+        self._inputs: dict[tuple[int, ...], list[Tensor]] = {}  # by the shape of the batch
+
+    @staticmethod
+    def suits(execution: Execution) -> bool:
+        """Whether a pass can be recorded. Other ranks, edits and recomputing all need Python in mid-pass."""
+        needs_python = execution.ranks.size > 1 or execution.as_written or execution.activation_checkpointing
+        return execution.device.type == "cuda" and not needs_python
+
+    def warm_up(self, batch: Batch) -> None:
+        super().warm_up(batch)
+        self.loss_and_gradients(batch).item()  # which records
+        self.objective.zero_grad()
+
+    def _accumulate(self, batch: Batch) -> Tensor:
+        if cleared := [weight for weight in self._gradients if weight.grad is None]:
+            torch._foreach_zero_([self._gradients[weight] for weight in cleared])
+        for weight in cleared:
+            weight.grad = self._gradients[weight]
+        return super()._accumulate(batch)
+
+    def _pass(self, part: Batch, terms: int) -> Tensor:
+        rows, time = part.inputs.shape
+        if self.execution.uneven:
+            if rows * time > self._launch_bound_tokens():  # padding would cost more than the graph saves
+                return super()._pass(part, terms)
+            rows, time = _rounded_up(rows), min(_rounded_up(max(time, 32)), self.model.arch.context)
+        if time > self._longest_kept:
+            return super()._pass(part, terms)
+        arrived = self._on_device(_padded(part, rows, time))
+        inputs = self._inputs.setdefault((rows, time), arrived)
+        torch._foreach_copy_(inputs, arrived)
+        self._terms.fill_(terms)
+        return self._graphs.run((rows, time), lambda: self._backward(inputs, self._terms), self._has_room)
+
+    def _launch_bound_tokens(self) -> float:
+        card, arch = torch.cuda.get_device_properties(self.execution.device), self.model.arch
+        return _LAUNCH_BOUND_WORK * card.multi_processor_count * arch.layers / arch.block_parameters
+
+    def _has_room(self) -> bool:
+        """Whether the card can spare a graph's memory, which is then lost to all other work."""
+        device = self.execution.device
+        return torch.cuda.mem_get_info(device)[0] > 2 * torch.cuda.max_memory_allocated(device)
+
+
+def _rounded_up(size: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
+    step = 1 << max(size.bit_length() - 2, 0)
+    return size + -size % step
+
+
+def _padded(batch: Batch, rows: int, time: int) -> Batch:
+    """The batch in a larger shape, filled up as its own `padding` is."""
+    arrays = []
+    for array, filler in zip(batch, batch.padding(), strict=True):
+        arrays.append(np.full((rows, time)[: array.ndim], filler.flat[0], array.dtype))
+        arrays[-1][tuple(map(slice, array.shape))] = array
+    return type(batch)(*arrays)
