@@ -4,7 +4,7 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -37,7 +37,6 @@ class StaticStep:
         self._module, self._cache = module, cache
         device = module.frequencies.device
         self._slots = torch.arange(cache.slots, device=device)
-        self._inputs = torch.zeros((2, cache.slots, 1), dtype=torch.int64, device=device)  # ids, positions
         self._graphs = Graphs(device)
 
     def __call__(self, feeds: Sequence[Feed]) -> Tensor:
@@ -46,22 +45,19 @@ class StaticStep:
         tokens, positions = [0] * cache.slots, [cache.capacity] * cache.slots
         for feed in feeds:
             tokens[feed.slot], positions[feed.slot] = feed.tokens[0], feed.start
-        self._inputs.copy_(torch.tensor([tokens, positions])[..., None])
 
         # A graph for each power of two, so that a short text does not attend over a long, empty cache.
         visible = min(
             max(1 << max(feed.start for feed in feeds).bit_length(), _FEWEST_VISIBLE), cache.capacity
         )
-        logits = self._graphs.run(visible, lambda: self._step(visible))
+        logits = self._graphs.run(visible, partial(self._step, visible), torch.tensor([tokens, positions]))
         rows = [feed.slot for feed in feeds]
         # Either way a copy, as the next replay writes over the graph's output.
         return logits.clone() if rows == list(range(cache.slots)) else logits[rows]
 
-    def _step(self, visible: int) -> Tensor:
-        tokens, positions = self._inputs  # each (slots, 1)
-        is_later = torch.arange(visible, device=tokens.device) > positions[:, None, :, None]
-        # In numbers, or every layer would convert it.
-        mask = next(self._module.parameters()).new_zeros(is_later.shape).masked_fill_(is_later, -torch.inf)
+    def _step(self, visible: int, inputs: Tensor) -> Tensor:
+        tokens, positions = inputs[..., None]  # each (slots, 1)
+        mask = torch.arange(visible, device=inputs.device) <= positions[:, None, :, None]
         placement = Placement(self._cache, self._slots, slice(None), positions, mask)
         return self._module.logits(self._module.hidden(tokens, placement)[:, 0]).float()
 
@@ -107,6 +103,7 @@ class CudaGraphEngine:
         self.arch = checkpoint.arch
         self._checkpoint, self._device = checkpoint, device
         self._spare: deque[_AllocatedCache] = deque(maxlen=1)
+        self._narrowing = Graphs(device)
         if live is not None:
             self._generating = self._scoring = TorchEngine(live)
             return
@@ -130,7 +127,7 @@ class CudaGraphEngine:
 
     @torch.inference_mode()
     def draw(self, cache: GraphCache, feeds: Sequence[Feed], draws: Sequence[NextDraw]) -> list[Drawn]:
-        return narrowing.draw(lambda: self._forward(cache, feeds), draws, self._device)
+        return narrowing.draw(self._forward(cache, feeds), draws, self._narrowing)
 
     @torch.inference_mode()
     def _forward(self, cache: GraphCache, feeds: Sequence[Feed]) -> Tensor:

@@ -13,8 +13,6 @@ from torch import Tensor
 
 from gptcli.errors import notes
 
-Work = Callable[[], Tensor]
-
 _RECORDING = threading.Lock()  # a server's models share the stream
 
 
@@ -23,24 +21,34 @@ class Graphs:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._can_record = device, True
-        self._replays: dict[Hashable, Work | None] = {}
+        self._recorded: dict[Hashable, tuple[list[Tensor], Callable[[], Tensor]] | None] = {}
         self._graphs: list[torch.cuda.CUDAGraph] = []
 
-    def run(self, key: Hashable, work: Work, may_record: Callable[[], bool] = lambda: True) -> Tensor:
-        """Do the work, which must be the same whenever the key is.
+    def run(self, key: Hashable, work: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """`work(*inputs)`, with the inputs on the device. Work that has the same key must be the same.
 
-        It is recorded the second time, as libraries set themselves up in the first, and a key may not recur.
+        It is recorded the second time, as libraries set themselves up in the first. A rare shape never is.
         """
-        if key in self._replays and not self._replays[key] and self._can_record and may_record():
+        key = key, *(each.shape for each in inputs)
+        if key in self._recorded and not self._recorded[key] and self._can_record and self.has_room():
+            fixed = [torch.empty_like(each, device=self._device) for each in inputs]
             try:
-                self._replays[key] = self.record(work)
+                self._recorded[key] = fixed, self.record(lambda: work(*fixed))
             except RuntimeError as error:
                 reason = str(error).partition("\n")[0]
                 notes.warning(f"A CUDA graph could not be captured, so each step is slower: {reason}")
                 self._can_record = False
-        return (self._replays.setdefault(key, None) or work)()
+        if (recorded := self._recorded.setdefault(key, None)) is None:
+            return work(*(each.to(self._device, non_blocking=True) for each in inputs))
+        for place, each in zip(recorded[0], inputs, strict=True):
+            place.copy_(each, non_blocking=True)
+        return recorded[1]()
 
-    def record(self, work: Work) -> Work:
+    def has_room(self) -> bool:
+        """Whether the card can spare the memory of another graph. One without gradients needs little."""
+        return True
+
+    def record(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """A function that replays the work. Recording computes nothing."""
         graph = torch.cuda.CUDAGraph()
         if not self._graphs:  # nothing can be freed while recording, not even the memory of dead graphs

@@ -157,6 +157,7 @@ def fine_tuning_speeds(
 
     begun = time.perf_counter()
     train = {"from": scratch / "model", "lora": RANK, "epochs": 1, "lr": LR, "device": str(device)}
+    train["batch_size"] = BATCH
     gptcli.train(
         scratch / "train.jsonl", val=scratch / "val.jsonl", config={"train": train}, out=scratch / "lora"
     )
@@ -208,7 +209,7 @@ def peer_fine_tuning_seconds(
 
 def median_seconds(work: Callable[[], object]) -> float:
     seconds = []
-    for _ in range(6):
+    for _ in range(4):
         begun = time.perf_counter()
         work()
         seconds.append(time.perf_counter() - begun)

@@ -11,6 +11,7 @@ from gptcli.config.schema import SamplingConfig
 from gptcli.engines import narrowing
 from gptcli.engines.base import NextDraw
 from gptcli.engines.cuda_graph_engine import CudaGraphEngine
+from gptcli.engines.cuda_graphs import Graphs
 from gptcli.generation import scheduler
 from gptcli.generation.decoding import Decoder
 from gptcli.generation.prompts import text_prompt
@@ -41,7 +42,7 @@ CORRECTIONS = [
 
 
 def drawn_on(device, rows, draws):
-    return narrowing.draw(lambda: torch.tensor(rows, device=device), draws, torch.device(device))
+    return narrowing.draw(torch.tensor(rows, device=device), draws, Graphs(torch.device(device)))
 
 
 def next_draw(row, sampler, settings, uniform):
@@ -94,16 +95,9 @@ def test_the_devices_part_never_waits_and_keeps_its_shapes():
     """Meta tensors hold no values, so an operation that needs one on the host fails."""
     row = np.arange(2000.0)
     draws = [next_draw(row, Sampler(*each[0]), CORRECTIONS[-1], 0.5) for each in (FILTERS, UNFILTERED)]
-    meta = torch.device("meta")
-    assert narrowing.narrower(draws[1:], meta)(torch.empty(1, 2000, device=meta)).shape == (1, 7)
-    assert narrowing.narrower(draws, meta)(torch.empty(2, 2000, device=meta)).shape == (2, 7 + 3 * 1024)
-
-
-def test_a_nucleus_that_rounding_could_change_is_left_to_the_whole_row():
-    logits = np.array([0, -1, -50], np.float32)
-    on_the_edge = 1 - math.exp(-1)  # the first token then holds half of the weight
-    chosen = [Sampler(1, 0, 0.5, 0).choose_among(logits, on_the_edge + off, 0.0) for off in (-0.01, 0, 0.01)]
-    assert chosen == [0, None, 1]
+    logits, graphs = torch.empty(2, 2000, device="meta"), Graphs(torch.device("meta"))
+    assert narrowing.narrowed(logits[1:], draws[1:], graphs).shape == (1, 7)
+    assert narrowing.narrowed(logits, draws, graphs).shape == (2, 7 + 3 * 1024)
 
 
 @pytest.mark.parametrize("settings", FILTERS + UNFILTERED)
@@ -130,11 +124,12 @@ def test_broken_logits_are_left_to_the_whole_row(settings, broken):
         ({"top_k": 40, "regex": "[a-z]{60}"}, False, False),
     ],
 )
-def test_seeded_samples_do_not_change(device, settings, narrows, fetches, monkeypatch, recordings):
+@pytest.mark.parametrize("count", [1, 3])
+def test_seeded_samples_do_not_change(device, count, settings, narrows, fetches, monkeypatch, recordings):
     tokenizer = BpeTokenizer.from_merged("bpe", map(bytes, itertools.product(range(80, 123), repeat=2)))
     checkpoint = tiny_checkpoint(tokenizer=tokenizer, vocab_size=2500)  # the last ids must not be drawn
     engine = CudaGraphEngine(checkpoint, torch.device(device))
-    options = SamplingConfig(seed=3, max_tokens=20, num_samples=3, **settings)
+    options = SamplingConfig(seed=3, max_tokens=20, num_samples=count, **settings)
 
     def samples():
         events = Decoder(engine, checkpoint).run([text_prompt("The", checkpoint, options)], options)

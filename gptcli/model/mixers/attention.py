@@ -24,6 +24,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tenso
 
     Several query heads may share one key and value head (Ainslie et al., "GQA", 2023).
     """
+    if mask is not None and q.shape[2] == 1 and not k.is_cpu:
+        return attend_from_one_token(q, k, v, mask)
     if mask is not None and q.shape[1] != k.shape[1] and not k.is_cpu:
         return attend_by_group(q, k, v, mask)
     # `sdpa_kernel` sets flags for the whole process, so a CPU, which has no cuDNN, leaves them alone.
@@ -32,6 +34,15 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tenso
         return F.scaled_dot_product_attention(
             q, k, v, attn_mask=mask, is_causal=mask is None, enable_gqa=q.shape[1] != k.shape[1]
         )
+
+
+def attend_from_one_token(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """The formula as it is written. For one query, a fused kernel leaves most of a GPU idle."""
+    queries = q.type_as(k).reshape(len(k) * k.shape[1], -1, k.shape[3])  # (batch * kv_heads, group, head_dim)
+    keys = k.flatten(0, 1).mT
+    scores = torch.bmm(queries, keys, torch.float32) if k.is_cuda else queries @ keys
+    scores = scores.unflatten(0, k.shape[:2]) * k.shape[3] ** -0.5
+    return (scores.masked_fill_(~mask, -torch.inf).softmax(-1).type_as(v) @ v).view(q.shape)
 
 
 def attend_by_group(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The base class of backends: micro-batches, gradient accumulation, and sharing a batch among ranks."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Literal
@@ -127,7 +127,7 @@ class Backend(ForwardPass):
         """Add a micro-batch's gradients, and return its part of the mean loss of a batch of `terms`."""
         return self._backward(self._on_device(part), terms)
 
-    def _backward(self, arrays: list[Tensor], terms: int | Tensor) -> Tensor:
+    def _backward(self, arrays: Sequence[Tensor], terms: int | Tensor) -> Tensor:
         with autocast(self.execution.device, self.execution.precision):
             # Dividing by the whole batch's count weighs every token alike, however they are split.
             loss = self._distributed(self, *arrays) / terms

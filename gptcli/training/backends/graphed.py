@@ -14,15 +14,19 @@ from gptcli.training.objective import Objective
 _LAUNCH_BOUND_WORK = 5e8
 
 
+class _TrainingGraphs(Graphs):
+    def has_room(self) -> bool:
+        """A graph keeps the memory of its activations, and evaluations and samples need theirs beside it."""
+        return torch.cuda.mem_get_info(self._device)[0] > 2 * torch.cuda.max_memory_allocated(self._device)
+
+
 class GraphedBackend(TorchBackend):
     """A graph has one shape, so uneven batches are padded to a few. Gradients stay at fixed addresses."""
 
     def __init__(self, objective: Objective, execution: Execution) -> None:
         super().__init__(objective, execution)
-        self._graphs = Graphs(execution.device)
+        self._graphs = _TrainingGraphs(execution.device)
         self._gradients = {w: torch.zeros_like(w) for w in objective.parameters() if w.requires_grad}
-        self._terms = torch.ones((), device=execution.device)
-        self._inputs: dict[tuple[int, ...], list[Tensor]] = {}  # by the shape of the batch
 
     @staticmethod
     def suits(execution: Execution) -> bool:
@@ -50,20 +54,12 @@ class GraphedBackend(TorchBackend):
             rows, time = _rounded_up(rows), min(_rounded_up(max(time, 32)), self.model.arch.context)
         if time > self._longest_kept:
             return super()._pass(part, terms)
-        arrived = self._on_device(_padded(part, rows, time))
-        inputs = self._inputs.setdefault((rows, time), arrived)
-        torch._foreach_copy_(inputs, arrived)
-        self._terms.fill_(terms)
-        return self._graphs.run((rows, time), lambda: self._backward(inputs, self._terms), self._has_room)
+        inputs = torch.tensor(float(terms)), *self._on_device(_padded(part, rows, time))
+        return self._graphs.run("pass", lambda count, *arrays: self._backward(arrays, count), *inputs)
 
     def _launch_bound_tokens(self) -> float:
         card, arch = torch.cuda.get_device_properties(self.execution.device), self.model.arch
         return _LAUNCH_BOUND_WORK * card.multi_processor_count * arch.layers / arch.block_parameters
-
-    def _has_room(self) -> bool:
-        """Whether the card can spare a graph's memory, which is then lost to all other work."""
-        device = self.execution.device
-        return torch.cuda.mem_get_info(device)[0] > 2 * torch.cuda.max_memory_allocated(device)
 
 
 def _rounded_up(size: int) -> int:

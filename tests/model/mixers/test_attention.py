@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from gptcli.model.mixers.attention import attend, attend_by_group
+from gptcli.model.mixers.attention import attend, attend_by_group, attend_from_one_token
 from tests.support import tiny_model
 
 
@@ -38,11 +38,15 @@ def test_the_worked_case():
     assert mixed[0, 0, 0].tolist() == pytest.approx([1.937, 6.683, 1.595], abs=5e-4)
 
 
-@pytest.mark.parametrize(("kv_heads", "time", "masks"), [(1, 1, 2), (2, 5, 2), (3, 5, 1)])
+@pytest.mark.parametrize(
+    ("kv_heads", "time", "masks"), [(1, 1, 2), (6, 1, 1), (3, 1, 2), (2, 5, 2), (3, 5, 1)]
+)
 def test_attending_by_group_equals_giving_each_head_its_own_keys(kv_heads, time, masks, device):
     generator = torch.Generator().manual_seed(0)
     q, k, v = (torch.randn(2, *shape, 8, generator=generator) for shape in [(6, time), *[(kv_heads, 9)] * 2])
     mask = (torch.rand(masks, 1, time, 9, generator=generator) < 0.6) | (torch.arange(9) == 0)
     expected = attend(q, *(shared.repeat_interleave(6 // kv_heads, dim=1) for shared in (k, v)), mask)
-    found = attend_by_group(*(tensor.to(device) for tensor in (q, k, v, mask)))
+    found = (attend_from_one_token if time == 1 else attend_by_group)(
+        *(tensor.to(device) for tensor in (q, k, v, mask))
+    )
     torch.testing.assert_close(found.cpu(), expected, rtol=1e-4, atol=1e-4)
