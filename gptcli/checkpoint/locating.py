@@ -61,6 +61,16 @@ def load_base(base: Base, source: str, *, dependents: tuple[str, ...] = ()) -> C
     return model
 
 
+def check_exists(name: str) -> None:
+    """Refuse a name that is no model's, as far as that shows without loading it or asking the Hub."""
+    if name.startswith(OLLAMA):
+        from gptcli.checkpoint.ollama import find_blobs
+
+        find_blobs(name.removeprefix(OLLAMA), name)
+    elif not is_own_format(name) and not (is_gguf(name) and Path(name).exists()):
+        hugging_face_location(name)
+
+
 def is_hub_id(name: str) -> bool:
     return bool(_HUB_ID.fullmatch(name)) and not os.path.exists(name)  # noqa: PTH110 (which never raises)
 
@@ -257,6 +267,8 @@ def hugging_face_location(name: str) -> str | Path:
         raise InputError(
             f"{name} is {kind}. A model is a folder: a run, or one in safetensors. Or it is a GGUF file."
         )
+    if is_gguf(name):
+        raise InputError(f"{name} is missing.")
     if RunFolder(RUNS / name).exists():
         raise InputError(f"There is no folder {name}. Did you mean {RUNS / name}?")
     if not _HUB_ID.fullmatch(name) or path.parts[0] == RUNS.name or Path(path.parts[0]).is_dir():

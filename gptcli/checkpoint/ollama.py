@@ -45,7 +45,7 @@ class _Message(pydantic.BaseModel, defer_build=True):
 
 
 def load_ollama(name: str, source: str) -> Checkpoint:
-    blobs = _blobs(name, source)
+    blobs = find_blobs(name, source)
     if "adapter" in blobs or "model" not in blobs:
         raise InputError(
             f"{source} is not one GGUF file: it has an adapter, other weights, or none on this disk."
@@ -77,7 +77,7 @@ def load_ollama(name: str, source: str) -> Checkpoint:
     return replace(model, chat_template=template, generate=settings | ({"chat": True} if template else {}))
 
 
-def _blobs(name: str, source: str) -> dict[str, Path]:
+def find_blobs(name: str, source: str) -> dict[str, Path]:
     """The model's files, by the last word of their media type, and its "config"."""
     if not (parts := _NAME.fullmatch(name)):
         raise InputError(f"{source} is not a name like ollama:qwen3:0.6b. `ollama list` shows the names.")

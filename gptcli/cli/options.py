@@ -33,7 +33,7 @@ def switch(description: str, name: str) -> Any:
     return Annotated[bool | None, option(None, description, name)]
 
 
-_MODEL_HELP = "A run, checkpoint, Hugging Face folder or Hub id. Default: the newest run."
+_MODEL_HELP = "A run, Hugging Face folder, Hub id, GGUF file or ollama:NAME. Default: the newest run."
 
 ConfigFile = Annotated[str | None, option("FILE", "A YAML file, or the name of a recipe.", "--config", "-c")]
 Assignments = Annotated[list[str] | None, option("KEY=VALUE", "Set any config key. Repeatable.", "--set")]

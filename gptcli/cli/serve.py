@@ -13,7 +13,8 @@ from gptcli.errors import InputError, notes
 
 
 @config_flags(
-    **options.MODEL,
+    model=options.ModelNames,
+    **options.ADAPTER,
     seed=valued("N", "For requests that give none. Default: random."),
     **options.HEAL,
     **options.DRAFT,
@@ -29,21 +30,28 @@ def serve(
         str | None, option("KEY", "Refuse requests without it. Default: $GPTCLI_API_KEY.", "--api-key")
     ] = None,
 ) -> None:
-    """Serve a model with OpenAI's API, and a playground for the browser.
+    """Serve models with OpenAI's API, and a playground for the browser.
 
     The config's `generate` section, or else the model, gives the settings that a request leaves out.
+    Of several models, each is loaded when a request first names it.
 
     \b
     Examples:
       gptcli serve
       gptcli serve -m openai-community/gpt2 --quantize int8 --set generate.temperature=0.8
+      gptcli serve -m runs/bard -m smol.gguf -m ollama:qwen3:0.6b
       GPTCLI_API_KEY=secret gptcli serve -m runs/bard --host 0.0.0.0 --port 8080
     """
     from gptcli.serve.address import is_loopback, listen
     from gptcli.serve.limits import Limits
 
-    config = flags.config("generate")
+    names = list(dict.fromkeys(flags.keys["model"] or ()))
+    config = flags.config("generate", model=next(iter(names), None))
     settings = config.generate
+    if len(names) > 1 and settings.adapter:
+        raise InputError(
+            "--adapter is for one model. Among several, name the adapter itself: -m ADAPTER."
+        )
     for name, off in {"joint": 1, "beams": 1, "novel": False}.items():
         if getattr(settings, name) != off:
             raise InputError(f"The server cannot honour generate.{name}. Add --set generate.{name}={off}.")
@@ -60,28 +68,39 @@ def serve(
             notes.warning(f"Anyone who can reach {url} can use the model. Guard it with --api-key.")
 
         from gptcli.api.loaded import LoadedModel
+        from gptcli.checkpoint.locating import check_exists
         from gptcli.serve.app import create_app
+        from gptcli.serve.models import Models
         from gptcli.serve.server import Server
         from gptcli.serve.service import Service
 
-        loaded = LoadedModel(settings)
-        service = Service(loaded, settings, Limits(), config.data.control_tokens)
+        def load(name: str | None) -> Service:
+            loaded = LoadedModel(settings.model_copy(update={"model": name}))
+            return Service(loaded, settings, Limits(sharing=max(len(names), 1)), config.data.control_tokens)
+
+        where = f"The playground is there, and the API at {url}/v1"
+        if len(names) > 1:
+            for name in names:
+                check_exists(name)
+            models = Models(names, load, Limits())
+        else:
+            models = Models.of(service := load(settings.model))
+            if service.model.checkpoint.classes:
+                where = f"It is a classifier, so POST texts to {url}/v1/classify"
 
         def announce() -> None:
             if flags.as_json:
-                terminal.result_json({"url": url, "host": address, "port": port, "model": service.name})
+                served = {"model": models.names[0]} | ({"models": names} if len(names) > 1 else {})
+                terminal.result_json({"url": url, "host": address, "port": port} | served)
             else:
-                terminal.result(f"Serving {service.name} at {url}")
-                where = f"The playground is there, and the API at {url}/v1"
-                if loaded.checkpoint.classes:
-                    where = f"It is a classifier, so POST texts to {url}/v1/classify"
+                terminal.result(f"Serving {', '.join(models.names)} at {url}")
                 terminal.note(f"{where}. Ctrl-C ends it.")
 
         # Other commands put off collecting garbage. A server collects often, but only what is new.
         gc.freeze()
         gc.set_threshold(2000)
-        app = create_app(service, local_name=host if is_loopback(address) else None, api_key=api_key)
-        server = Server(app, service.worker, announce)
+        app = create_app(models, local_name=host if is_loopback(address) else None, api_key=api_key)
+        server = Server(app, models, announce)
         server.run([listener])
     raise typer.Exit(128 + server.signal)  # a shell starts `gptcli serve &` with SIGINT ignored
 

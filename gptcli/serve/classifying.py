@@ -9,7 +9,6 @@ from pydantic import BeforeValidator, Field
 
 from gptcli.api.classifying import Labeller
 from gptcli.config.schema import ClassifyingConfig
-from gptcli.serve.bodies import read_body
 from gptcli.serve.errors import ApiError, blaming, json_response
 from gptcli.serve.fields import Body, JsonObject, Text
 from gptcli.serve.service import Service
@@ -35,8 +34,8 @@ class ClassifyRoute:
         self._own = Labeller(service.model, ClassifyingConfig()) if service.model.checkpoint.classes else None
         self._turn = asyncio.Lock()  # choices get a cache of their own, so only one request has one
 
-    async def answer(self, request: Request) -> Response:
-        worker, body = self._service.worker, await read_body(request, ClassifyBody)
+    async def answer(self, request: Request, body: ClassifyBody) -> Response:
+        worker = self._service.worker
         labeller, rows = await worker.in_thread(self._prepare, body)
         count = max(_TOKENS_PER_CALL // (max(map(len, rows)) + len(body.choice)), 1)
         found: list[dict[str, Any]] = []
@@ -51,7 +50,6 @@ class ClassifyRoute:
 
     def _prepare(self, body: ClassifyBody) -> tuple[Labeller, list[list[int]]]:
         service, limits = self._service, self._service.limits
-        service.check_name(body.model)
         for param, most in (("input", limits.texts), ("choice", limits.choices)):
             if len(getattr(body, param)) > most:
                 raise ApiError(400, f"{param} may have at most {most:,} items.", param=param)

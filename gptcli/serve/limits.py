@@ -8,6 +8,7 @@ class Limits:
     body_bytes: int = 1 << 20
     context: int = 8192  # the most tokens in a slot of the cache, whatever the model could take
     max_tokens: int = 4096  # of a completion, or of a chat that runs past the context
+    sharing: int = 1  # models whose caches share the memory
     choices: int = 64  # prompts times n
     texts: int = 1024  # to classify in one request
     request_tokens: int = 65_536  # prompts and max_tokens, over all choices

@@ -6,7 +6,7 @@ import secrets
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,6 +24,7 @@ from gptcli.sampling.sampler import Sampler, top_ids
 from gptcli.serve.bodies import ChatBody, ChatMessage, ResponseFormat, SamplerBody, read_body, validated
 from gptcli.serve.errors import blaming, json_response
 from gptcli.serve.fields import Text
+from gptcli.serve.models import Models
 from gptcli.serve.service import Service
 
 FILES = {
@@ -43,20 +44,22 @@ _MOST_SHOWN = 10
 
 
 class NextBody(SamplerBody):
+    model: str | None = None
     prompt: Text = ""
     messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)] | None = None
     response_format: ResponseFormat | None = None
 
 
-def routes(service: Service) -> APIRouter:
+def routes(models: Models) -> APIRouter:
     router = APIRouter()
-    next_token = CandidateLister(service)
+    lister = cache(CandidateLister)
     instance = secrets.token_hex(8)  # tells the page that the server was started again
     for url, path in FILES.items():
         router.add_route(url, partial(_static_file, path), methods=["GET"], name=path.name)
 
     @router.get("/playground/settings")
-    async def settings() -> Response:
+    async def settings(request: Request) -> Response:
+        service = await models.service(request.query_params.get("model"))
         model = service.model
         shown = {"max_tokens", "seed", *sampler_settings(service.defaults)}
         return json_response(
@@ -69,14 +72,16 @@ def routes(service: Service) -> APIRouter:
                 "chat": model.checkpoint.chat_template is not None,
                 "system": service.system,
                 "constraint": next(iter(service.defaults.constraints), None),
-                "instance": instance,
+                "instance": f"{instance} {service.name}",
             }
         )
 
     @router.post("/playground/next")
     async def candidates(request: Request) -> Response:
+        body = await read_body(request, NextBody)
+        service = await models.service(body.model)
         service.check_generates()
-        return json_response(await next_token.describe(await read_body(request, NextBody)))
+        return json_response(await lister(service).describe(body))
 
     return router
 

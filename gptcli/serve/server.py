@@ -1,4 +1,4 @@
-"""The uvicorn server, which starts, watches and stops the worker along with the app."""
+"""The uvicorn server, which starts, watches and stops the models' workers along with the app."""
 
 import asyncio
 import socket
@@ -8,13 +8,13 @@ from types import FrameType
 import uvicorn
 from starlette.types import ASGIApp
 
-from gptcli.serve.worker import Worker
+from gptcli.serve.models import Models
 
 
 class Server(uvicorn.Server):
     """The uvicorn server. `run([listener])` serves until a signal, and raises that again unless ignored."""
 
-    def __init__(self, app: ASGIApp, worker: Worker, on_ready: Callable[[], object]) -> None:
+    def __init__(self, app: ASGIApp, models: Models, on_ready: Callable[[], object]) -> None:
         config = uvicorn.Config(
             app,
             lifespan="off",
@@ -25,7 +25,7 @@ class Server(uvicorn.Server):
             server_header=False,
         )
         super().__init__(config)
-        self._worker = worker
+        self._models = models
         self._on_ready = on_ready
         self.signal = 0
 
@@ -34,20 +34,20 @@ class Server(uvicorn.Server):
         super().handle_exit(sig, frame)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        self._worker.start()
+        self._models.start()
         await super().startup(sockets)
         self._on_ready()
 
     async def on_tick(self, counter: int) -> bool:
-        self._worker.watch()
+        self._models.watch()
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Stop at once. uvicorn would wait for every reply to end, and for every client to take it."""
         for server in self.servers:
             server.close()
-        self._worker.stop()
-        self._worker.watch()
+        self._models.stop()
+        self._models.watch()
         await asyncio.sleep(0.1)  # for the clients to hear why
         for connection in list(self.server_state.connections):
             connection.transport.abort()

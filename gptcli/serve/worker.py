@@ -27,6 +27,21 @@ T = TypeVar("T")
 _HANDOVER_SECONDS = 0.04
 _MEMORY_ADVICE = "Start the server with a lower generate.batch_size, or with --quantize int8."
 _STUCK = "The server is stuck on work that does not end. If that lasts, start it again."
+SHUTTING_DOWN = "The server is shutting down."
+
+
+class Turns:
+    """A lock for the workers' steps, as an engine takes every core. One that waits goes before the last."""
+
+    def __init__(self) -> None:
+        self._next, self._current = threading.Lock(), threading.Lock()
+
+    def __enter__(self) -> None:
+        with self._next:
+            self._current.acquire()
+
+    def __exit__(self, *error: object) -> None:
+        self._current.release()
 
 
 class Job:
@@ -65,12 +80,13 @@ class Worker:
         self._ended: str | None = None  # the reason, once it has stopped
         self._thread = threading.Thread(target=self._work, name="gptcli-worker", daemon=True)
 
-    def start(self) -> None:
+    def start(self, turns: Turns) -> None:
+        self._turns = turns
         self._loop = asyncio.get_running_loop()
         self._failure: asyncio.Future[str] = self._loop.create_future()
         self._thread.start()
 
-    def stop(self, reason: str = "The server is shutting down.") -> None:
+    def stop(self, reason: str = SHUTTING_DOWN) -> None:
         """Fail whatever is under way, and all that comes later."""
         with self._lock:
             self._ended = self._ended or reason
@@ -183,7 +199,7 @@ class Worker:
         try:
             with self._computing(_MEMORY_ADVICE):
                 while self._admit():
-                    with self._deadline(self._limits.step_seconds):
+                    with self._deadline(self._limits.step_seconds), self._turns:
                         self._answer_call()
                         self._step()
         except BaseException as error:

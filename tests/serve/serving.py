@@ -18,6 +18,7 @@ httpx = pytest.importorskip("httpx")
 from gptcli.serve.address import listen  # noqa: E402
 from gptcli.serve.app import create_app  # noqa: E402
 from gptcli.serve.limits import Limits  # noqa: E402
+from gptcli.serve.models import Models  # noqa: E402
 from gptcli.serve.server import Server  # noqa: E402
 from gptcli.serve.service import Service  # noqa: E402
 
@@ -83,20 +84,39 @@ def refusal(response):
 def serving(checkpoint=None, *, model=None, api_key=None, limits=None, port=0, **defaults):
     model = model or loaded(checkpoint, device="cpu", threads=1)
     options = load_section(SamplingConfig, "generate", {"max_tokens": 12} | defaults)
-    service = Service(model._loaded, options, Limits(**limits or {}))
+    models = Models.of(Service(model._loaded, options, Limits(**limits or {})))
+    with serving_models(models, api_key, port) as served:
+        served.model = model
+        yield served
+
+
+def several(checkpoints, before_load=lambda name: None):
+    """Models that are not loaded yet, from checkpoints by name."""
+
+    def load(name):
+        before_load(name)
+        model = loaded(checkpoints[name], device="cpu", threads=1)._loaded
+        model.trained_as = name
+        return Service(model, SamplingConfig(max_tokens=12), Limits())
+
+    return Models(list(checkpoints), load, Limits())
+
+
+@contextmanager
+def serving_models(models, api_key=None, port=0):
     ready = threading.Event()
     with listen("127.0.0.1", port) as listener:
         address = listener.getsockname()
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 15)  # so that little fills it
-        app = create_app(service, local_name="127.0.0.1", api_key=api_key)
-        server = Server(app, service.worker, ready.set)
+        app = create_app(models, local_name="127.0.0.1", api_key=api_key)
+        server = Server(app, models, ready.set)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
             assert ready.wait(60)
             url = f"http://127.0.0.1:{address[1]}"
             with httpx.Client(base_url=url, timeout=60, trust_env=False, verify=False) as http:
-                yield Served(model, address, http)
+                yield Served(None, address, http)
         finally:
             server.should_exit = True
             thread.join()

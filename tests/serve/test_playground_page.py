@@ -12,7 +12,7 @@ from gptcli.tokenizer.chat import DEFAULT_TEMPLATE
 from tests.browser import chromium, is_in_view, open_page
 from tests.inspect.made_runs import EMOJI
 from tests.rigged import loaded, reciting
-from tests.serve.serving import Gate, serving
+from tests.serve.serving import Gate, serving, serving_models, several
 from tests.support import prose, tiny_checkpoint
 
 pytestmark = pytest.mark.slow
@@ -493,3 +493,20 @@ def test_the_bars_end_on_the_last_question_however_late_the_answers(browser):
         numbers = shown(page, 3)
         assert asked == ["T", "The ferry"]
         assert numbers[0] == f"{served.complete(NEXT, prompt='The ferry')['candidates'][0]['model']:.1%}"
+
+
+def test_one_of_several_models_is_chosen_and_stays_so_after_a_reload(browser):
+    models = several({"first": tiny_checkpoint(), "runs/second": tiny_checkpoint("gpt2")})
+    with serving_models(models) as served, open_page(browser, served.url) as page:
+        page.wait_for_selector("#candidates tr")
+        sent = bodies_sent(page, "/v1/completions")
+        send(page, "The")
+        page.select_option("#models", "runs/second")
+        send(page, "The")
+        page.reload()
+        ready(page)
+        send(page, "The")
+        assert [body["model"] for body in sent] == ["first", "runs/second", "runs/second"]
+    with serving() as served, open_page(browser, served.url) as page:
+        ready(page)
+        assert page.is_hidden("#models")

@@ -1,7 +1,8 @@
 // Whether the server is there, whether it wants a key, and which model it has now.
 
 import { byId } from "./drawing.js";
-import { ask, useKey } from "./server.js";
+import { ask, useKey, useModel } from "./server.js";
+import { keep, recall } from "./storage.js";
 
 const EVERY_MS = 2000;
 const PATIENCE_MS = 15000; // a server that is loading its model accepts connections, and answers none
@@ -9,6 +10,7 @@ const ABOUT_THE_KEY = "It is the one given as --api-key or GPTCLI_API_KEY. This 
 let onChange;
 let checks = 0;
 let settled = 0;
+let chosen = recall("model", { name: null }).name;
 
 export let server = null; // the answer of playground/settings, or null while there is none
 
@@ -29,7 +31,9 @@ export async function check(signal) {
   let found = null;
   let failure = null;
   try {
-    found = await (await ask("playground/settings", null, AbortSignal.any(signals))).json();
+    const get = async (path) => (await ask(path, null, AbortSignal.any(signals))).json();
+    const name = offer((await get("v1/models")).data.map(({ id }) => id));
+    found = await get(`playground/settings${name ? `?model=${encodeURIComponent(name)}` : ""}`);
   } catch (error) {
     failure = error;
   }
@@ -39,6 +43,18 @@ export async function check(signal) {
   if (found?.instance === server?.instance) return;
   server = found;
   onChange();
+}
+
+// Shows a choice if there are several models, and gives the name of the chosen one.
+function offer(names) {
+  const menu = byId("models");
+  menu.hidden = names.length < 2;
+  if (JSON.stringify(names) !== JSON.stringify([...menu.options].map(({ value }) => value))) {
+    menu.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+  }
+  const name = menu.hidden ? undefined : menu.value;
+  useModel(name);
+  return name;
 }
 
 function show(found, failure) {
@@ -58,7 +74,7 @@ function show(found, failure) {
 }
 
 function described({ model, engine, context, constraint }) {
-  const parts = [model, engine, `context\u00a0${context.toLocaleString("en")}`, constraint && `generate.${constraint} is set`];
+  const parts = [byId("models").hidden && model, engine, `context\u00a0${context.toLocaleString("en")}`, constraint && `generate.${constraint} is set`];
   return parts.filter(Boolean).join(" · ");
 }
 
@@ -72,6 +88,13 @@ function note(text, isAlarm = false) {
   byId("key-note").classList.toggle("alarm", isAlarm);
 }
 
+byId("models").addEventListener("change", ({ target }) => {
+  chosen = target.value;
+  keep("model", { name: chosen });
+  settled = checks + 1; // the checks under way are about the model before
+  say("model", "Loading…");
+  check();
+});
 byId("key").addEventListener("input", () => note(ABOUT_THE_KEY));
 byId("unlock").addEventListener("submit", async (event) => {
   event.preventDefault();

@@ -1,15 +1,20 @@
 // Requests to the server. The key lives in this variable alone, and is gone with the page.
 
 let authorization = {};
+let model; // the one that every request is for, if the server has several
 
 export function useKey(key) {
   authorization = { Authorization: `Bearer ${key}` };
 }
 
+export function useModel(name) {
+  model = name;
+}
+
 // An error has the `status`, `code` and `param` of a refusal, or no status if the server is out of reach.
 export async function ask(path, body, signal) {
   const headers = { ...authorization, "Content-Type": "application/json" };
-  const request = body ? { method: "POST", body: encoded(body) } : {};
+  const request = body ? { method: "POST", body: encoded({ model, ...body }) } : {};
   const response = await fetch(path, { ...request, headers, signal }).catch(() => {
     throw new Error("The server does not answer.");
   });
