@@ -4,8 +4,7 @@ from gptcli.api.classifying import Labeller
 from gptcli.api.loaded import LoadedModel
 from gptcli.api.tables import Added, Progress, TableJob, TableSummary, in_batches
 from gptcli.config.schema import ClassifyConfig
-from gptcli.data.tables import Table
-from gptcli.errors import InputError
+from gptcli.data.tables import NAME_THE_TEXT, Table
 
 ROWS_AT_ONCE = 1024  # the more, the more openings they share
 _CHOICE_ROWS_AT_ONCE = 64  # they take far longer each, and an interruption loses those under way
@@ -13,14 +12,7 @@ _CHOICE_ROWS_AT_ONCE = 64  # they take far longer each, and an interruption lose
 
 class RowsToLabel(Table):
     has_blank_lines = True  # so that the labels stay in step with the lines
-
-    def check(self) -> int:
-        try:
-            return super().check()
-        except InputError as error:
-            if " has no column " not in str(error):
-                raise
-            raise InputError(f'{error} Name the one with the text: --template "{{COLUMN}}"') from error
+    advice = NAME_THE_TEXT
 
 
 def label_table(

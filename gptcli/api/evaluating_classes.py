@@ -12,8 +12,9 @@ from gptcli.data.classes import Classes
 from gptcli.data.documents import DocumentReader
 from gptcli.data.examples import LeftOut
 from gptcli.data.labelled import BLANK_LABEL, Row, labelled_row, respelled
-from gptcli.data.readers.records import Record, RecordLayout
+from gptcli.data.readers.records import RecordLayout
 from gptcli.data.readers.report import counts, show
+from gptcli.data.tables import NAME_THE_TEXT, require_columns
 from gptcli.errors import InputError, notes
 from gptcli.evaluation.class_scores import Predictions
 from gptcli.evaluation.classifier import Classifier
@@ -100,10 +101,9 @@ def read_rows(
             left_out[str(reason)] += 1
         else:
             rows[number] = found
-    if columns and (missing := [name for name in (label, *needed) if name not in columns]):
-        flag = "labels: --label COLUMN" if missing[0] == label else 'text: --template "{COLUMN}"'
-        fields = Record(columns, "").found()
-        raise InputError(f"{reader.name} has no column {missing[0]!r}. {fields} Name the one with the {flag}")
+    if columns:
+        require_columns([label], columns, reader.name, "Name the one with the labels: --label COLUMN")
+        require_columns(needed, columns, reader.name, NAME_THE_TEXT)
     if not rows:
         raise InputError(f"No row of {reader.name} has both a text and a label.")
     for note in reader.report.notes():

@@ -47,6 +47,22 @@ class TableSummary:
     failed: int  # the rows with an error
 
 
+@dataclass
+class _Tally:
+    """The counts of a journal, kept as it grows."""
+
+    first_column: str  # a row that has it got an answer, even if it has an error too
+    done: int = 0  # input rows
+    rows: int = 0  # output rows, as are the rest
+    failed: int = 0
+    answered: int = 0
+
+    def add(self, result: list[Added]) -> None:
+        self.done, self.rows = self.done + 1, self.rows + len(result)
+        self.failed += sum(ERROR in values for values in result)
+        self.answered += sum(self.first_column in values for values in result)
+
+
 def failure(record: Record, error: object) -> Added:
     """The values of a row that failed. The message loses the row's place, which the table shows."""
     return {ERROR: str(error).removeprefix(record.place).lstrip(":, ")}
@@ -118,9 +134,15 @@ class TableJob:
                 state = self._read_state()
                 if os.path.lexists(self._out):
                     return self._finished_before(state, identity)
-                state = self._begin(state, identity)
-                self._add_rows(work, state["seed"], progress, batch_size)
-                summary = self._publish(state, added)
+                tally = _Tally(next(iter(added)))
+                for result in self._journal if state else ():
+                    tally.add(result)
+                if tally.done:
+                    self._check_same_job(state, identity)
+                else:
+                    state = self._begin(identity)
+                self._add_rows(work, state["seed"], tally, progress, batch_size)
+                summary = self._publish(state, added, tally)
                 self._journal.path.unlink()
                 return summary
         except OSError as error:
@@ -168,30 +190,31 @@ class TableJob:
         notes.info(f"{self._out} is finished already, and was left as it is.")
         return TableSummary(**state["summary"] | {"out": str(self._out)})
 
-    def _begin(self, state: dict[str, Any], identity: dict[str, Any]) -> dict[str, Any]:
-        """The state of the job that was interrupted, or of a new one if no row was done."""
-        if not state or next(iter(self._journal), None) is None:
-            self._journal.path.unlink(missing_ok=True)
-            state = {"identity": identity, "seed": secrets.randbelow(SEED_LIMIT)}
-            write_text(self._state_file, json.dumps(state))
-        elif changes := _changes(state["identity"], identity):
+    def _begin(self, identity: dict[str, Any]) -> dict[str, Any]:
+        self._journal.path.unlink(missing_ok=True)
+        state = {"identity": identity, "seed": secrets.randbelow(SEED_LIMIT)}
+        write_text(self._state_file, json.dumps(state))
+        return state
+
+    def _check_same_job(self, state: dict[str, Any], identity: dict[str, Any]) -> None:
+        if changes := _changes(state["identity"], identity):
             raise InputError(
                 f"{self._out} was begun otherwise: {changes}. Carry on as it was begun, give --out another "
                 f"name, or remove the folder {self._folder} to start again."
             )
-        return state
 
-    def _add_rows(self, work: Work, seed: int, progress: Progress, batch_size: int) -> None:
-        if done := sum(1 for _ in self._journal):
+    def _add_rows(self, work: Work, seed: int, tally: _Tally, progress: Progress, batch_size: int) -> None:
+        if done := tally.done:
             notes.info(f"Carrying on with {self._out}: {done:,} of {self.total:,} rows are done.")
         first = done - done % batch_size
 
         def results() -> Iterator[list[Added]]:
             progress(done, self.total)
             rows = work(itertools.islice(self._table, first, None), first, seed)
-            for count, result in enumerate(itertools.islice(rows, done - first, None), done + 1):
+            for result in itertools.islice(rows, done - first, None):
                 yield result
-                progress(count, self.total)
+                tally.add(result)
+                progress(tally.done, self.total)
 
         try:
             self._journal.extend(results())
@@ -207,21 +230,19 @@ class TableJob:
             raise RunError(f"{self._table.reader.name} changed while it was read. Run the command again.")
 
     def _rows(self) -> Iterator[tuple[Record, Added]]:
-        for record, result in zip(self._table, self._journal, strict=True):
+        for record, result in itertools.zip_longest(self._table, self._journal):
+            if record is None or result is None:
+                self._check_input()
+                raise RunError(f"{self._folder} was changed while the job ran. Run the command again.")
             yield from ((record, values) for values in result)
 
-    def _publish(self, state: dict[str, Any], added: dict[str, type]) -> TableSummary:
-        if sum(1 for _ in self._journal) != self.total:
-            raise RunError(f"{self._folder} was changed while the job ran. Run the command again.")
-        rows = failed = answered = 0
-        for values in itertools.chain.from_iterable(self._journal):
-            rows, failed = rows + 1, failed + (ERROR in values)
-            answered += next(iter(added)) in values
+    def _publish(self, state: dict[str, Any], added: dict[str, type], tally: _Tally) -> TableSummary:
+        rows, failed = tally.rows, tally.failed
         if failed:
             first = next(
                 f"{record.place}: {values[ERROR]}" for record, values in self._rows() if ERROR in values
             )
-            if not answered:
+            if not tally.answered:
                 shutil.rmtree(self._folder, ignore_errors=True)
                 raise InputError(f"Every row failed, so {self._out} was not written. The first is {first}")
             added = added | {ERROR: str}

@@ -147,7 +147,7 @@ class LabelledDataset(_CountedDataset):
 
     def __init__(self, rows: LabelledRows, tokenizer: Tokenizer) -> None:
         self.encoder = ExampleEncoder(tokenizer, None)
-        parts = {"training": rows.training, "validation": rows.validation}
+        self._rows, parts = rows, {"training": rows.training, "validation": rows.validation}
         self.parts = {name: self.encode(part, rows, tokenizer, sys.maxsize) for name, part in parts.items()}
         self.counts = self.counts_within(sys.maxsize)
 
@@ -180,13 +180,18 @@ class LabelledDataset(_CountedDataset):
         return wanted
 
     def sequences(self, context: int, seed: int, *, pairs: bool = False) -> tuple[Sequences, Sequences]:
-        train, val = (replace(p, tokens=[text[:context] for text in p.tokens]) for p in self.parts.values())
+        def within(whole: LabelledTexts, rows: list[Row]) -> LabelledTexts:
+            long = [row for row, tokens in zip(rows, whole.tokens, strict=True) if len(tokens) > context]
+            cut = iter(self.encode(long, self._rows, self.encoder.tokenizer, context).tokens)
+            return replace(whole, tokens=[next(cut) if len(t) > context else t for t in whole.tokens])
+
+        train, val = map(within, self.parts.values(), (self._rows.training, self._rows.validation))
         return replace(train, seed=seed), val
 
 
 def cut_warning(count: int, window: int) -> str:
     texts = "1 text is" if count == 1 else f"{count:,} texts are"
-    return f"{texts} longer than the window of {window:,} tokens, and read only that far. --context sets it."
+    return f"{texts} longer than the window of {window:,} tokens, and cut to fit. --context sets it."
 
 
 Dataset = TextDataset | ExampleDataset | LabelledDataset | PromptDataset

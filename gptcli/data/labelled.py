@@ -10,19 +10,20 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gptcli.config.schema import DataConfig
-from gptcli.data.classes import Label
+from gptcli.data.classes import Label, with_fields_cut
 from gptcli.data.examples import LeftOut
 from gptcli.data.files import FileReader
 from gptcli.data.readers.formats import format_of
 from gptcli.data.readers.records import Record, RecordLayout, folded, is_missing
 from gptcli.data.readers.report import Report
-from gptcli.data.tables import Template, cell_text
+from gptcli.data.tables import Template, cell_text, require_columns
 from gptcli.errors import InputError, notes
 from gptcli.shell import quoted
+from gptcli.tokenizer.base import Tokenizer
 
 # The share of the rows that is held out. A small file gives a larger one, until that makes enough rows.
 _HELD_OUT, _HELD_OUT_OF_FEW = 0.05, 0.15
@@ -53,6 +54,14 @@ class LabelledRows:
     template: str
     report: Report  # the rows that were left out, and the notes for the user
     validation_is_given: bool
+
+    def as_read(self, tokenizer: Tokenizer, window: int) -> "LabelledRows":
+        """The rows with the held-out texts' long fields cut, since a stored text no longer has its fields."""
+        rows = self.validation.copy()
+        for at, (text, label) in enumerate(rows):
+            if len(tokenizer.encode_prompt(text)) > window:
+                rows[at] = Row(with_fields_cut(text, tokenizer, window), label)
+        return replace(self, validation=rows)
 
     @property
     def fingerprint(self) -> str:
@@ -115,7 +124,7 @@ def _template_for(records: list[Record], options: DataConfig, name: str) -> Temp
         raise InputError(f"There are no rows in {name}.")
     label, text = options.label_field, options.text_field
     columns = {column: None for record in records for column in record.fields}
-    _require_columns([label or ""], columns, name)
+    require_columns([label or ""], columns, name)
     if options.template:
         if text != "text":
             raise InputError("Give --template or data.text_field, not both.")
@@ -124,15 +133,10 @@ def _template_for(records: list[Record], options: DataConfig, name: str) -> Temp
         template = Template(f"{{{text}}}")
     else:
         template = Template(f"{{{_text_column(records, [c for c in columns if c != label], name)}}}")
-    _require_columns(template.columns, columns, name)
+    require_columns(template.columns, columns, name)
     if label in template.columns:
         raise InputError(f"{label!r} is the label, so it cannot be part of the text as well.")
     return template
-
-
-def _require_columns(wanted: Iterable[str], found: dict[str, None], name: str) -> None:
-    if missing := [column for column in wanted if column not in found]:
-        raise InputError(f"{name} has no column {missing[0]!r}. {Record(found, name).found()}")
 
 
 def _text_column(records: list[Record], columns: list[str], name: str) -> str:
@@ -177,7 +181,7 @@ def _rows(records: Iterable[Record], template: Template, label: str, name: str, 
                 if column != label and column not in template.columns:
                     report.ignore(column)
     if not rows:
-        _require_columns([label, *template.columns] * bool(total), columns, name)
+        require_columns([label, *template.columns] * bool(total), columns, name)
         raise InputError(f"None of the {total:,} rows of {name} has both a text and a label.")
     return rows
 

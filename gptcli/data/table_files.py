@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any
 
-from gptcli.data.readers.records import Record, SpelledNumber
+from gptcli.data.readers.records import CsvDialect, Record, SpelledNumber
 from gptcli.data.tables import Table, cell_text, json_text
 from gptcli.errors import InputError, notes
 
@@ -40,7 +40,9 @@ class TableWriter:
         """`added` has each added column's name, and the type of its values."""
         self._types: dict[_Column, set[type]] = {}
         self._schemas: list[Any] = []  # the distinct Arrow schemas; None for rows that have none
+        self._dialect = CsvDialect()
         for record in table:
+            self._dialect = record.dialect
             for column, value in _by_column(record).items():
                 self._types.setdefault(column, set()).add(_type_of(value))
             schema = None if record.arrow_row is None else record.arrow_row.schema
@@ -55,11 +57,10 @@ class TableWriter:
         if suffix == ".parquet":
             self._write_parquet(file, rows)
             return
-        if suffix != ".jsonl" and self._has_mark:  # without it, Excel does not read UTF-8
-            file.write(codecs.BOM_UTF8)
+        if suffix != ".jsonl" and (self._has_mark or self._dialect.encoding != "utf-8"):
+            file.write(codecs.BOM_UTF8)  # without it, Excel does not read UTF-8
         lines = self._json_lines(rows) if suffix == ".jsonl" else self._csv_lines(rows, suffix)
-        for line in lines:
-            file.write(_encoded(line + "\n"))
+        file.writelines(map(_encoded, lines))
 
     def _free_name(self, name: str, what: str) -> str:
         """The name, or else the first of name_2, name_3, ... that no column has."""
@@ -80,15 +81,17 @@ class TableWriter:
         names = self._distinct_names()
         for record, values in rows:
             fields = {names[column]: value for column, value in _by_column(record).items()}
-            yield json_text(fields | dict(zip(self.added, values, strict=True)))
+            yield json_text(fields | dict(zip(self.added, values, strict=True))) + "\n"
 
     def _csv_lines(self, rows: Rows, suffix: str) -> Iterator[str]:
+        dialect = self._dialect._replace(delimiter="\t", hint="") if suffix == ".tsv" else self._dialect
+
         def line(cells: list[str]) -> str:
             text = io.StringIO()  # the writer quotes a lone CR only if its own lines end in CRLF
-            csv.writer(text, delimiter="\t" if suffix == ".tsv" else ",").writerow(cells)
-            return text.getvalue().removesuffix("\r\n")
+            csv.writer(text, delimiter=dialect.delimiter).writerow(cells)
+            return text.getvalue().removesuffix("\r\n") + dialect.line_end
 
-        yield line([*(name for name, _ in self._types), *self.added])
+        yield dialect.hint + line([*(name for name, _ in self._types), *self.added])
         for record, values in rows:
             cells = map(_by_column(record).get, self._types)
             yield line([*map(cell_text, cells), *(without_formula(cell_text(value)) for value in values)])

@@ -3,19 +3,25 @@
 import base64
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 from gptcli.config.schema import DataConfig
+from gptcli.data.classes import FilledText
 from gptcli.data.documents import DocumentReader
+from gptcli.data.readers.csv_records import apparent_header
+from gptcli.data.readers.formats import format_of
 from gptcli.data.readers.records import Record, RecordLayout, SpelledNumber, as_text, is_missing
 from gptcli.data.readers.report import show
 from gptcli.data.readers.sources import RECORD_FORMATS, suffix_of
+from gptcli.data.readers.text import read_start
 from gptcli.errors import InputError
 
 _PLACE = re.compile(r"(\{\{|\}\}|\{[^{}]+\})")
 _LITERAL_BRACES = "For a brace itself, write it twice: {{ or }}."
+NAME_THE_TEXT = 'Name the one with the text: --template "{COLUMN}"'
+_AS_LINES = "To take each line as a text: --set data.format=text"
 
 
 class Template:
@@ -23,13 +29,18 @@ class Template:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        self._parts = _PLACE.split(text)  # plain text and places, in turn
-        if any("{" in part or "}" in part for part in self._parts[::2]):
+        parts = _PLACE.split(text)
+        if any("{" in part or "}" in part for part in parts[::2]):
             raise InputError(
                 f"The template {text!r:.80} has a brace that is not around a column's name. {_LITERAL_BRACES}"
             )
-        places = [part[1:-1] for part in self._parts[1::2] if part not in ("{{", "}}")]
-        self.columns = tuple(dict.fromkeys(place.removeprefix("?") for place in places))
+        self._parts = parts[:1]  # plain text and the insides of places, in turn
+        for place, words in zip(parts[1::2], parts[2::2], strict=True):
+            if place in ("{{", "}}"):
+                self._parts[-1] += place[0] + words
+            else:
+                self._parts += [place[1:-1], words]
+        self.columns = tuple(dict.fromkeys(place.removeprefix("?") for place in self._parts[1::2]))
         if not self.columns:
             raise InputError(
                 f"The template {text!r:.80} names no column. Put one in braces, as in 'Summarise: {{text}}'."
@@ -43,16 +54,15 @@ class Template:
         """The text for one row. Raises `InputError` if the row is broken, or a field is missing or blank."""
         if record.problem:
             raise InputError(f"{record.place}: {record.problem}")
-        return "".join(_filled(part, record) if at % 2 else part for at, part in enumerate(self._parts))
+        parts = [_filled(part, record) if at % 2 else part for at, part in enumerate(self._parts)]
+        return parts[1] if parts[::2] == ["", ""] else FilledText.of(parts)
 
 
 def _filled(place: str, record: Record) -> str:
-    if place in ("{{", "}}"):
-        return place[0]
-    name = place[1:-1].removeprefix("?")
+    name = place.removeprefix("?")
     value = record.fields.get(name)
     text = "" if is_missing(value) else as_text(cell_text(value), f"{record.place}: {name!r}")
-    if not text.strip() and place[1] != "?":
+    if not text.strip() and name == place:
         problem = f"the field {name!r} is blank" if name in record.fields else f"there is no field {name!r}"
         raise InputError(f"{record.place}: {problem}.")
     return text
@@ -66,6 +76,7 @@ class Table:
     """
 
     has_blank_lines = False  # whether a blank line of a text file is a row too
+    advice = ""  # for a table that lacks a wanted column
 
     def __init__(
         self, location: str, data: DataConfig, wanted: Collection[str] | RecordLayout, line_field: str = ""
@@ -87,20 +98,35 @@ class Table:
 
     def check(self) -> int:
         """Read the table through, so that a broken one is refused before any work. Returns its length."""
+        self._refuse_other_tables()
         count, found = 0, dict[str, Any]()
         for record in self:
             count += 1
             found |= record.fields
         if not count:
             raise InputError(f"There are no rows in {self.reader.name}.")
-        if missing := [name for name in self._wanted if name not in found]:
-            advice = "" if re.fullmatch(r"[\w .-]+", missing[0]) else f" {_LITERAL_BRACES}"
-            raise InputError(
-                f"{self.reader.name} has no column {missing[0]!r}. {Record(found, '').found()}{advice}"
-            )
+        require_columns(self._wanted, found, self.reader.name, self.advice)
         for note in self.reader.report.notes():
             show(note)
         return count
+
+    def _refuse_other_tables(self) -> None:
+        """Refuse a table that would be read as lines, as it has neither a suffix nor a wanted column."""
+        encoding = self.reader.options.encoding
+        for source in self.reader.sources if self.reader.options.format == "auto" else ():
+            is_text = format_of(source, "auto", encoding, self._layout) == "text"
+            if is_text and (header := apparent_header(read_start(source, encoding))):
+                advice = ". ".join(filter(None, (self.advice, _AS_LINES)))
+                require_columns(self._wanted, header, source.name, advice)
+
+
+def require_columns(wanted: Iterable[str], found: Collection[str], name: str, advice: str = "") -> None:
+    """Refuse the table `name` unless it has all the wanted columns."""
+    for column in wanted:
+        if column not in found:
+            braces = "" if re.fullmatch(r"[\w .-]+", column) else _LITERAL_BRACES
+            sentences = f"{name} has no column {column!r}.", Record(dict.fromkeys(found), name).found()
+            raise InputError(" ".join(filter(None, (*sentences, braces, advice))))
 
 
 def cell_text(value: Any) -> str:

@@ -32,10 +32,10 @@ class Classifier:
     def encode(self, text: str) -> list[int]:
         if not text.strip():
             raise InputError("The text is empty, so there is nothing to classify.")
-        tokens = self.classes.tokens(self._tokenizer, text)
-        if len(tokens) == self.classes.window:
-            notes.warning(f"This classifier reads only the first {len(tokens):,} tokens of a long text.")
-        return tokens
+        return self.classes.tokens(self._tokenizer, text, self._warn_of_cut)
+
+    def _warn_of_cut(self) -> None:
+        notes.warning(f"This classifier reads only {self.classes.window:,} tokens of a long text.")
 
     def logits(self, rows: Sequence[list[int]]) -> np.ndarray:
         """The logits of encoded texts, (rows, classes)."""

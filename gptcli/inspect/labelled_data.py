@@ -10,6 +10,7 @@ import numpy as np
 
 from gptcli.checkpoint.without_weights import ModelWithoutWeights
 from gptcli.config.schema import Config
+from gptcli.data.classes import Classes
 from gptcli.data.corpus.reading import load_corpus, open_readers
 from gptcli.data.dataset import LabelledDataset, cut_warning
 from gptcli.data.example_tokens import TEXT_WINDOW
@@ -43,11 +44,12 @@ class LabelledView(DataView):
 
     def items(self, whole: int | None) -> Iterator[ShownExample]:
         """The rows to learn and then those held out, each as far as it is read."""
-        tokenizer = self._model.tokenizer
-        for row, length, full in zip(self._rows, self._lengths, self._whole_lengths, strict=True):
-            text = (
-                row.text if length == full else tokenizer.decode(tokenizer.encode_prompt(row.text)[:length])
-            )
+        tokenizer, classes = self._model.tokenizer, Classes((), "", self._table.template, self.context)
+        for row, length in zip(self._rows, self._whole_lengths, strict=True):
+            text = row.text
+            if length > self.context:
+                tokens = classes.tokens(tokenizer, text)
+                text, length = tokenizer.decode(tokens), len(tokens)
             yield ShownExample([(text + " → ", False), (row.name, True)], length, 1)
 
     def summary(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The peers of tables.py. Each trains on one CSV, labels another, and prints its labels and times as JSON."""
+"""The peers of tables.py. Each trains on one CSV, labels another, and prints its results as JSON."""
 
 import time
 
@@ -13,7 +13,7 @@ from pathlib import Path  # noqa: E402
 from typing import Any  # noqa: E402
 
 Row = list[str]  # one text, or a pair
-Predict = Callable[[list[Row]], list[str]]
+Predict = Callable[[list[Row]], Any]  # gives the probabilities of the sorted labels, (rows, labels)
 BATCH, EPOCHS, RATE = 32, 3, 1e-4
 
 
@@ -24,7 +24,7 @@ def tfidf(rows: list[Row], labels: list[str]) -> Predict:
 
     grams = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True)
     model = make_pipeline(grams, LogisticRegression(C=10, max_iter=300)).fit(map("\n".join, rows), labels)
-    return lambda rows: model.predict(map("\n".join, rows)).tolist()
+    return lambda rows: model.predict_proba(map("\n".join, rows))
 
 
 def minilm(rows: list[Row], labels: list[str]) -> Predict:
@@ -44,7 +44,7 @@ def minilm(rows: list[Row], labels: list[str]) -> Predict:
         return torch.nn.functional.normalize(vectors).numpy()
 
     model = LogisticRegression(C=100, max_iter=1000).fit(embed(rows), labels)
-    return lambda rows: model.predict(embed(rows)).tolist()
+    return lambda rows: model.predict_proba(embed(rows))
 
 
 def distilbert(rows: list[Row], labels: list[str]) -> Predict:
@@ -72,12 +72,12 @@ def distilbert(rows: list[Row], labels: list[str]) -> Predict:
     model.eval()
 
     @torch.inference_mode()
-    def predict(rows: list[Row]) -> list[str]:
-        found = torch.empty(len(rows), dtype=torch.int64)
+    def predict(rows: list[Row]) -> Any:
+        logits = torch.empty(len(rows), len(classes))
         with torch.autocast("cpu", torch.bfloat16, enabled=in_bf16):
             for places, inputs in batches(tokenizer, rows):
-                found[places] = model(**inputs).logits.argmax(1)
-        return [classes[number] for number in found.tolist()]
+                logits[places] = model(**inputs).logits.float()
+        return logits.softmax(1).numpy()
 
     return predict
 
@@ -109,8 +109,9 @@ if __name__ == "__main__":
     parser.add_argument("test", type=Path)
     parser.add_argument("label")
     given = parser.parse_args()
-    predict = PEERS[given.peer](*read_table(given.train, given.label))
+    rows, labels = read_table(given.train, given.label)
+    predict = PEERS[given.peer](rows, labels)
     trained = time.perf_counter()
-    predicted = predict(read_table(given.test, given.label)[0])
+    probabilities = predict(read_table(given.test, given.label)[0])
     seconds = {"training": trained - BEGUN, "labelling": time.perf_counter() - trained}
-    print(json.dumps(seconds | {"predicted": predicted}))
+    print(json.dumps(seconds | {"classes": sorted(set(labels)), "probabilities": probabilities.tolist()}))

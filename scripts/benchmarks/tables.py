@@ -1,7 +1,8 @@
 """Classifiers and tables, beside their peers.
 
 classifier: trains on one CSV and labels another. Its columns are the label and one text, or a pair of texts.
-    Training is timed as a whole command, and labelling once the model is loaded.
+    Training is timed as a whole command, and labelling once the model is loaded. gptcli trains once for each
+    --time, in which 0.5x is half of the time that DistilBERT took.
 prefix: 500 rows of a CSV under one instruction of 600 tokens, 8 tokens each, in int8. Ours is a whole
     command. llama.cpp's server is timed once it is up, with its prompt cache and the best of its slot counts.
     Build it for this CPU, since a packaged one can be four times slower.
@@ -21,44 +22,70 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 from classifier_peers import PEERS, read_table
 from measuring import GPTCLI, measure
 
 import gptcli
 from gptcli import runtime
+from gptcli.checkpoint.locating import load_model
+from gptcli.evaluation.class_scores import Predictions
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
+REFERENCE = "DistilBERT"  # the peer whose training time a budget can be a share of
 ROWS, INSTRUCTION_TOKENS, NEW_TOKENS = 500, 600, 8
 
 
+class Labelled(NamedTuple):
+    """A classifier's results on the test rows."""
+
+    classes: list[str]
+    probabilities: list[list[float]]
+    training: float  # seconds
+    labelling: float
+
+
 def classifier(options: argparse.Namespace, scratch: Path) -> None:
-    from sklearn.metrics import accuracy_score, f1_score
-
+    if any(budget.endswith("x") for budget in options.time) and REFERENCE not in options.peers:
+        sys.exit(f"A share of {REFERENCE}'s time needs it among the --peers.")
     rows, labels = read_table(options.test, options.label)
+    results: dict[str, Labelled] = {}
 
-    def report(name: str, predicted: list[str], training: float, labelling: float) -> None:
-        scores = (
-            f"{accuracy_score(labels, predicted):.3f} | {f1_score(labels, predicted, average='macro'):.3f}"
-        )
-        print(f"| {name} | {scores} | {training:.0f} | {len(rows) / labelling:,.0f} |", flush=True)
+    def report(name: str, found: Labelled) -> None:
+        results[name] = found
+        score = Predictions.of(found.classes, np.array(found.probabilities), labels).score(name)
+        scores = [f"{each:.3f}" for each in (score.accuracy, score.macro_f1, score.calibration_error)]
+        training, speed = f"{found.training:.0f}", f"{len(rows) / found.labelling:,.0f}"
+        if name not in PEERS:
+            if REFERENCE in results:
+                training += f" ({found.training / results[REFERENCE].training:.2f} of {REFERENCE}'s)"
+            ratios = [f"{results[peer].labelling / found.labelling:.2f} x {peer}" for peer in options.peers]
+            speed += f" ({', '.join(ratios)})" * bool(ratios)
+        print(f"| {' | '.join([name, *scores, training, speed])} |", flush=True)
 
-    print("| classifier | accuracy | macro-F1 | seconds to train | rows/s |\n|---|---|---|---|---|")
+    print("| classifier | accuracy | macro-F1 | calibration error | seconds to train | rows/s |")
+    print("|---|---|---|---|---|---|")
     for peer in options.peers:
-        script = Path(__file__).with_name("classifier_peers.py")
-        report(peer, **measure(sys.executable, script, peer, options.train, options.test, options.label).json)
+        command = [sys.executable, Path(__file__).with_name("classifier_peers.py"), peer]
+        report(peer, Labelled(**measure(*command, options.train, options.test, options.label).json))
 
-    template = "\n".join(f"{{{name}}}" for name in text_columns(options.train, options.label))
+    columns = text_columns(options.train, options.label)
+    records = [dict(zip(columns, row, strict=True)) for row in rows]
     command = [*GPTCLI, "train", options.train, "--from", options.model, "--label", options.label]
-    command += ["--template", template] * (len(rows[0]) > 1) + ["--time", options.time] * bool(options.time)
-    run = options.out or scratch / "run"
-    training = measure(*command, "--out", run).seconds
-    for quantize in (None, "int8"):
-        model, begun = gptcli.load(run, quantize=quantize), time.perf_counter()
-        predicted = [result.label for result in model.classify(list(map("\n".join, rows)))]
-        report(f"gptcli, {quantize or 'default'}", predicted, training, time.perf_counter() - begun)
-    scores = measure(*GPTCLI, "eval", options.test, "-m", run, "--json").json
-    print(f"\ngptcli's calibration error is {scores['calibration_error']:.3f}.")
+    command += ["--template", "\n".join(f"{{{name}}}" for name in columns)] * (len(columns) > 1)
+    for budget in options.time:
+        run = (options.out or scratch) / budget
+        limit = f"{float(budget[:-1]) * results[REFERENCE].training:.0f}s" if budget.endswith("x") else budget
+        training = measure(*command, *["--time", limit] * (budget != "default"), "--out", run).seconds
+        for quantize in (None, "int8"):
+            model, begun = gptcli.load(run, quantize=quantize), time.perf_counter()
+            shares = [each.probabilities for each in model.classify(records)]
+            labelling = time.perf_counter() - begun
+            name = ["gptcli", limit, f"{load_model(str(run)).arch.layers} layers", quantize]
+            found = Labelled(list(shares[0]), [list(each.values()) for each in shares], training, labelling)
+            report(", ".join(filter(None, name)), found)
 
 
 def prefix(options: argparse.Namespace, scratch: Path) -> None:
@@ -152,8 +179,8 @@ if __name__ == "__main__":
     parser.add_argument("--model", default=MODEL, help="for rows: a classifier")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--llama-server", type=Path, help="for prefix: the peer's program")
-    parser.add_argument("--time", help="a time budget for gptcli's training")
-    parser.add_argument("--out", type=Path, help="keep the classifier here")
+    parser.add_argument("--time", nargs="+", default=["default"], help="gptcli's budgets: default, 90s, 0.5x")
+    parser.add_argument("--out", type=Path, help="keep the classifiers here, in a folder for each budget")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         parts[given.part](given, Path(folder))

@@ -200,3 +200,39 @@ def test_inspect_model_lists_the_head(cli):
 def test_labels_stay_in_step_with_lines_past_a_blank_one(cli):
     lines = cli("classify", "-m", saved(tiny_classifier()), "--json", stdin=b"one\n\nthree\n").json_lines
     assert [(line["index"], "error" in line) for line in lines] == [(0, False), (1, True), (2, False)]
+
+
+@pytest.mark.parametrize(
+    "piped", ["id,body\n1,My card\n", 'Ticket ID;"Body"\r\n1;Hi, you\r\n', ",body\n0,a\n"]
+)
+def test_a_piped_table_without_the_column_is_not_labelled_line_by_line(cli, piped):
+    model = saved(tiny_classifier())
+    refused = cli("classify", "-m", model, stdin=piped.encode()).err
+    assert "has no column 'text'" in refused and "--template" in refused and "data.format=text" in refused
+    as_lines = cli("classify", "-m", model, "--json", "--set", "data.format=text", stdin=piped.encode())
+    assert len(as_lines.json_lines) == 2
+
+
+@pytest.mark.parametrize("piped", ["Hello, my card\nYes, please\n", "1,5\n2,5\n", "red,green\nblue\n"])
+def test_lines_with_commas_are_still_lines(cli, piped):
+    assert (
+        len(cli("classify", "-m", saved(tiny_classifier()), "--json", stdin=piped.encode()).json_lines) == 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "encoding", "out", "start"),
+    [
+        ("a.csv", 'id;text\r\n1,5;"a;b"\r\n', "utf-8", "b.csv", 'id;text;predicted;confidence\r\n1,5;"a;b";'),
+        ("a.csv", "sep=|\nid|text\n1|a,b\n", "utf-8", "b.csv", "sep=|\nid|text|predicted|confidence\n1|a,b|"),
+        ("a.csv", "id\ttext\n1\ta\n", "utf-8", "b.csv", "id\ttext\tpredicted\tconfidence\n1\ta\t"),
+        ("a.csv", "text\ncafé, no\n", "cp1252", "b.csv", '\ufefftext,predicted,confidence\n"café, no",'),
+        ("a.csv", "sep=;\nid;text\n1;a\n", "utf-8", "b.tsv", "id\ttext\tpredicted\tconfidence\n1\ta\t"),
+        ("a.tsv", "id\ttext\n1\ta\n", "utf-8", "b.csv", "id,text,predicted,confidence\n1,a,"),
+    ],
+)
+def test_a_csv_is_written_back_in_its_own_dialect(cli, name, given, encoding, out, start):
+    Path(name).write_bytes(given.encode(encoding))
+    model = saved(tiny_classifier())
+    cli("classify", "-m", model, "--rows", name, "--out", out, "--set", f"data.encoding={encoding}")
+    assert Path(out).read_bytes().decode().startswith(start)

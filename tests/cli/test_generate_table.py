@@ -61,7 +61,7 @@ def test_every_cell_of_a_csv_stays_as_it_was(complete):
     finished = complete(write("in.csv", "\ufeff" + "\r\n".join([header, *rows])), "out.csv")
     assert (finished.status, finished.out) == (0, "out.csv has 2 rows.\n") and "completion_2" in finished.err
     lines = [f"\ufeff{header},completion_2,finish_reason", *(f"{row},word,eos" for row in rows), ""]
-    assert read("out.csv") == "\n".join(lines)
+    assert read("out.csv") == "\r\n".join(lines)
     complete("in.csv", "out.jsonl")
     assert json_rows("out.jsonl")[0] == {
         **{"id": "007", "Name, first": " a ", " Text ": "x", "": "", "id_2": "1.10"},

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TextIO
 
-from gptcli.data.readers.records import LONGEST_RECORD, Record, RecordLayout, bounded_lines
+from gptcli.data.readers.records import LONGEST_RECORD, CsvDialect, Record, RecordLayout, bounded_lines
 from gptcli.data.readers.report import Report
 from gptcli.errors import InputError
 
@@ -18,6 +18,7 @@ _NO_DELIMITER = "\ud800"  # in no text, so that a single column may hold commas 
 _TITLE_LINES = 20  # that a spreadsheet may have above its header
 _TRIED_ROWS = 3  # below a header, to tell a table from prose
 _HEADER_CHARS = 1 << 20
+_COLUMN_NAME = re.compile(r"(?!\d)[\w#][\w#.()/-]*( [\w#.:()/-]+){0,3}")
 _OPEN_QUOTE = r"""(?:[^"]|"[^"]*")*+(?<![^,;\t|"])"[^"]*"""  # a row that ends inside a quoted cell
 
 
@@ -31,6 +32,7 @@ def read_csv(
     for column in sorted(layout.names):
         if header.count(column) > 1:
             raise InputError(f"{name}, line {header_line}: two columns are named {column!r}. Rename one.")
+    is_tsv = tabs and delimiter == "\t"
     tabs |= delimiter == "\t" and not layout.is_legacy
     spaced = delimiter + " " in header_text
     if layout.verbatim:  # a space after a delimiter is part of the cell, unless the header has one after each
@@ -38,12 +40,13 @@ def read_csv(
     rows = partial(_rows, file, name, header_line, delimiter, spaced)
     quoted = not tabs or _follows_csv_quoting(rows, 1 if layout.is_legacy else len(header))
     if layout.verbatim:
-        if (above := header_line - len(_lines(header_text))) > 0:
+        dialect = _dialect(file, "," if is_tsv or delimiter == _NO_DELIMITER else delimiter)
+        if (above := header_line - len(_lines(header_text))) > bool(dialect.hint):
             report.remark(
                 "title", f"{name}: the header is on line {above + 1}. What is above it is left out."
             )
         written = next(csv.reader([header_text], delimiter=delimiter, skipinitialspace=spaced), [])
-        yield from _verbatim_rows(rows(quoted=quoted), name, header, written)
+        yield from _verbatim_rows(rows(quoted=quoted), name, header, written, dialect)
         return
     for number, row in rows(quoted=quoted):
         if not _is_filled(row):
@@ -61,8 +64,19 @@ def read_csv(
         yield Record(dict(zip(header, itertools.chain(row, itertools.repeat("")), strict=False)), place)
 
 
+def _dialect(file: TextIO, delimiter: str) -> CsvDialect:
+    file.seek(0)
+    first = file.readline(_HEADER_CHARS)
+    hint = first if first.rstrip("\r\n") == f"sep={delimiter}" else ""
+    return CsvDialect(delimiter, "\r\n" if first.endswith("\r\n") else "\n", hint, file.encoding)
+
+
 def _verbatim_rows(
-    rows: Iterator[tuple[int, list[str]]], name: str, header: list[str], written: list[str]
+    rows: Iterator[tuple[int, list[str]]],
+    name: str,
+    header: list[str],
+    written: list[str],
+    dialect: CsvDialect,
 ) -> Iterator[Record]:
     """Every row, also a blank or a broken one. `written` is the header as it stands in the file."""
     width, empty_lines = len(header), []
@@ -79,7 +93,7 @@ def _verbatim_rows(
             padded = [*cells, *[""] * width]
             fields = dict(zip(header, padded, strict=False))
             named = tuple(zip(written, padded, strict=False))
-            yield Record(fields, f"{name}, line {line}", cells=named, problem=problem)
+            yield Record(fields, f"{name}, line {line}", cells=named, problem=problem, dialect=dialect)
         empty_lines = []
 
 
@@ -100,6 +114,16 @@ def table_format(start: str, layout: RecordLayout) -> str | None:
                     if layout.fits([name for name in names if is_tab or layout.verbatim or name != "text"]):
                         return "tsv" if is_tab else "csv"
     return None
+
+
+def apparent_header(start: str) -> list[str]:
+    """The names of the columns, if a text begins as a table does. Prose has a space after its commas."""
+    first = start.partition("\n")[0]
+    for delimiter in "\t,;":
+        names = [name.strip('"') for name in first.removeprefix(delimiter).split(delimiter)]
+        if all(map(_COLUMN_NAME.fullmatch, names)) and table_format(start, RecordLayout.of(*names)):
+            return names
+    return []
 
 
 def _is_filled(row: list[str]) -> bool:

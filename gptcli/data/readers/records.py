@@ -34,6 +34,15 @@ class SpelledNumber(float):
         self.spelling = spelling
 
 
+class CsvDialect(NamedTuple):
+    """How a CSV or TSV file was written, so that it can be written back in the same way."""
+
+    delimiter: str = ","  # for a file that is not TSV
+    line_end: str = "\n"
+    hint: str = ""  # Excel's first line, such as "sep=;"
+    encoding: str = "utf-8"
+
+
 class Record(NamedTuple):
     fields: dict[str, Any]
     place: str  # file and line, for messages
@@ -42,6 +51,7 @@ class Record(NamedTuple):
     cells: tuple[tuple[str, Any], ...] = ()  # each column's name and value as written; names may repeat
     problem: str | None = None  # why the row cannot be used, though it keeps its place
     arrow_row: Any = None  # of a Parquet file: the row as a record batch, with its types
+    dialect: CsvDialect = CsvDialect()
 
     def text(self, name: str) -> str:
         """The text of a field that the record must have."""

@@ -88,10 +88,11 @@ private:
             const Index width = round_up(m.columns, kTile), tile_stride = m.pairs() * 2 * kTile;
             return share(m, tiles, tokens, 4, [&](Range some, Range part, Index) {
                 const Index row = part.first * kTile, rows = std::min(part.last * kTile, m.rows) - row;
+                const std::int16_t* matrix = m.shorts + part.first * tile_stride;
                 const Output output{out + some.first * m.rows + row, m.rows, m.bias ? m.bias + row : nullptr};
-                kernels_.multiply_shorts({m.shorts + part.first * tile_stride, m.row_scales + row, tile_stride,
-                                          rows, m.pairs(), &shorts_[some.first * width], &scales_[some.first],
-                                          width, some.size(), output, m.shorts + part.last * tile_stride});
+                kernels_.multiply_shorts({matrix, m.row_scales + row, tile_stride, rows, m.pairs(),
+                                          &shorts_[some.first * width], &scales_[some.first], width,
+                                          some.size(), output, matrix + part.size() * tile_stride});
             });
         }
         for (auto& panel : panels_) panel.room(kPanelTiles * m.groups());

@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from stat import S_IRWXG, S_IRWXO
 from typing import Any
@@ -54,7 +55,8 @@ def record_new_run(folder: RunFolder, given: Config, plan: Plan) -> RunRecord:
             shutil.copyfile(source.path, partial)
     with atomically(folder.validation) as partial:
         partial.touch(PRIVATE if is_private else 0o666 & ~denied)
-        write_documents(partial, plan.validation_documents(), corpus)
+        rows = corpus.labelled and corpus.labelled.as_read(plan.tokenizer, plan.config.model.context or 0)
+        write_documents(partial, plan.validation_documents(), replace(corpus, labelled=rows))
     write_text(folder.config, _HEADER + dump_settings(_portable_settings(plan.config, corpus, copies)))
     return folder.seal(record)
 

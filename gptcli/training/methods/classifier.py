@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gptcli.checkpoint.contents import Checkpoint
+from gptcli.checkpoint.weights import entries, type_name
 from gptcli.config.schema import Config, TrainConfig
 from gptcli.data.batches import IGNORED, Batch, LabelBatch
 from gptcli.data.classes import Classes
@@ -193,6 +194,7 @@ class Classification(Method):
         if base.classes and self.start.resumes is None:
             notes.info(f"The layers of {base.source} are trained further, under a new head.")
         cut = self.start.checkpoint = replace(first_layers(base, layers), classes=None, classifier={})
+        self._embedding_type = type_name(entries(cut.weights)["embedding.weight"])
         if layers < base.arch.layers and "norm.weight" in cut.weights and not self.config.train.lora:
             cut.weights["norm.weight"] = torch.ones(cut.arch.width)  # it was fitted to the last layer
         self.config = self.config.updated(model=model.fill(layers=layers))
@@ -294,6 +296,8 @@ class Classification(Method):
         assert config.data.label_field and config.model.context
         factors = (head.scale / head.temperature).cpu()
         saved.classifier = {name: weight * factors for name, weight in saved.classifier.items()}
+        if (name := "embedding.weight") in saved.weights and name not in state.trained:
+            saved.weights[name] = saved.weights[name].to(getattr(torch, self._embedding_type))  # as it came
         rows = self._rows
         saved.classes = Classes(rows.labels, config.data.label_field, rows.template, config.model.context)
         return saved

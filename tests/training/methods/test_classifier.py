@@ -192,3 +192,34 @@ def test_a_labelled_table_without_the_flag_names_it():
         rows = [{column: row["body"], "label": row["who"]} for row in labelled_rows()]
         with pytest.raises(InputError, match="add --label"):
             gptcli.train(rows, start_from="base")
+
+
+def test_an_unchanged_embedding_is_saved_in_the_type_of_the_base():
+    narrow = tiny_checkpoint(layers=3)
+    narrow.weights = {name: weight.bfloat16() for name, weight in narrow.weights.items()}
+    save_checkpoint(Path("narrow"), narrow)
+    for out, keys, dtype in (
+        ("frozen", {}, torch.bfloat16),
+        ("trained", {"embedding_lr": 0.01}, torch.float32),
+    ):
+        classify(out, steps=2, **{"from": "narrow"}, **keys)
+        weights = load_model(out).weights
+        assert weights["embedding.weight"].dtype == dtype
+        assert weights["blocks.0.mlp.up.weight"].dtype == torch.float32
+    assert torch.equal(load_model("frozen").weights["embedding.weight"], narrow.weights["embedding.weight"])
+
+
+def test_a_long_first_text_leaves_the_second_in_training_scoring_and_classifying():
+    rows = [
+        {"first": f"{number} " + "so on " * 40, "second": row["body"].split()[-1], "who": row["who"]}
+        for number, row in enumerate(labelled_rows())
+    ]
+    records_file(rows)
+    settings = config(steps=60)
+    settings["data"]["template"] = "{first} {second}"
+    summary = gptcli.train(config=settings, out="run")
+    assert summary.figures["val_accuracy"] > 0.9
+    model = gptcli.load("run")
+    held_out = [json.loads(line)["text"] for line in Path("run/validation.jsonl").read_text().splitlines()]
+    assert model.classify([rows[int(text.split()[0])] for text in held_out]) == model.classify(held_out)
+    assert model.evaluate().accuracy == summary.figures["val_accuracy"]
