@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gptcli.checkpoint.format import load_tokenizer, read_manifest
 from gptcli.checkpoint.huggingface import files
-from gptcli.checkpoint.huggingface.config import architecture_from_config
+from gptcli.checkpoint.huggingface.config import architecture_from_config, text_config
 from gptcli.checkpoint.huggingface.peft import PeftAdapter
 from gptcli.checkpoint.huggingface.vocabulary import read_chat_template, read_tokenizer
 from gptcli.checkpoint.locating import (
@@ -55,7 +55,7 @@ def load_without_weights(name: str, *, adapters_above: int = 0) -> ModelWithoutW
     location = hugging_face_location(name)
     folder = location if isinstance(location, Path) else files.hub_model_folder(location, with_weights=False)
     if (folder / files.CONFIG).is_file() or not (folder / files.ADAPTER_CONFIG).is_file():
-        config = read_json(folder / files.CONFIG)
+        config = text_config(read_json(folder / files.CONFIG))
         arch = architecture_from_config(config, name)
         return ModelWithoutWeights(read_tokenizer(folder, config, name), read_chat_template(folder)[0], arch)
     adapter = PeftAdapter(folder, name)

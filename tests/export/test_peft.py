@@ -45,7 +45,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
         ("lfm2", {}),
         ("lfm2", {"lora_targets": ["conv.out_proj", "w3"]}),
         ("qwen3_5", {}),
-        ("qwen3_5", {"lora_targets": ["q_proj", "in_proj_a"]}),
+        ("qwen3_5", {"lora_targets": ["q_proj", "in_proj_z", "in_proj_a"]}),
     ],
 )
 def test_peft_loads_our_adapters(cli, family, settings):
