@@ -49,9 +49,7 @@ def serve(
     config = flags.config("generate", model=next(iter(names), None))
     settings = config.generate
     if len(names) > 1 and settings.adapter:
-        raise InputError(
-            "--adapter is for one model. Among several, name the adapter itself: -m ADAPTER."
-        )
+        raise InputError("--adapter is for one model. Among several, name the adapter itself: -m ADAPTER.")
     for name, off in {"joint": 1, "beams": 1, "novel": False}.items():
         if getattr(settings, name) != off:
             raise InputError(f"The server cannot honour generate.{name}. Add --set generate.{name}={off}.")
@@ -86,7 +84,7 @@ def serve(
         else:
             models = Models.of(service := load(settings.model))
             if service.model.checkpoint.classes:
-                where = f"It is a classifier, so POST texts to {url}/v1/classify"
+                where = f"The playground is there, and the classifier at {url}/v1/classify"
 
         def announce() -> None:
             if flags.as_json:

@@ -27,7 +27,7 @@ class TrainDisplay(Meter):
         super().__init__()
         self._started: Started | None = None
         self._loss: float | None = None
-        self._shown: set[tuple[int, float]] = set()  # the steps and rewards of replies
+        self._replies: set[tuple[int, float]] = set()  # the steps and rewards of replies
 
     def on_event(self, event: Event) -> None:
         match event:
@@ -47,9 +47,9 @@ class TrainDisplay(Meter):
             case Evaluated():
                 loss = f"{(self._started or Started).loss_name} {event.val_loss:.3f}{_figures(event.figures)}"
                 terminal.note(f"step {event.step:>6,}  {loss}{' *' * event.best}")
-            case Sampled() if event.reward is not None and (event.step, event.reward) not in self._shown:
-                self._shown.add((event.step, event.reward))
-                if sum(step == event.step for step, _ in self._shown) <= _REPLIES_TO_SHOW:
+            case Sampled() if event.reward is not None and (event.step, event.reward) not in self._replies:
+                self._replies.add((event.step, event.reward))
+                if sum(step == event.step for step, _ in self._replies) <= _REPLIES_TO_SHOW:
                     terminal.note(
                         f"{event.reward:>11.3g}  {_clipped(event.prompt, 40)} -> {_clipped(event.text, 60)}"
                     )

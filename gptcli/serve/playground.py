@@ -14,6 +14,7 @@ import numpy as np
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
+from gptcli.data.tables import Template
 from gptcli.engines.slots import SlotInput, Slots
 from gptcli.errors import notes
 from gptcli.generation.logits import TokenChooser, sampler_settings
@@ -60,7 +61,7 @@ def routes(models: Models) -> APIRouter:
     @router.get("/playground/settings")
     async def settings(request: Request) -> Response:
         service = await models.service(request.query_params.get("model"))
-        model = service.model
+        model, classes = service.model, service.model.checkpoint.classes
         shown = {"max_tokens", "seed", *sampler_settings(service.defaults)}
         return json_response(
             {
@@ -70,6 +71,7 @@ def routes(models: Models) -> APIRouter:
                 "max_tokens": service.limits.max_tokens,
                 "defaults": service.defaults.model_dump(include=shown),
                 "chat": model.checkpoint.chat_template is not None,
+                "columns": classes and Template(classes.template).columns,
                 "system": service.system,
                 "constraint": next(iter(service.defaults.constraints), None),
                 "instance": f"{instance} {service.name}",

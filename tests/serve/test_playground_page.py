@@ -13,7 +13,7 @@ from tests.browser import chromium, is_in_view, open_page
 from tests.inspect.made_runs import EMOJI
 from tests.rigged import loaded, reciting
 from tests.serve.serving import Gate, serving, serving_models, several
-from tests.support import prose, tiny_checkpoint
+from tests.support import prose, tiny_checkpoint, tiny_classifier
 
 pytestmark = pytest.mark.slow
 
@@ -510,3 +510,24 @@ def test_one_of_several_models_is_chosen_and_stays_so_after_a_reload(browser):
     with serving() as served, open_page(browser, served.url) as page:
         ready(page)
         assert page.is_hidden("#models")
+
+
+@pytest.mark.parametrize("device", [DESKTOP, PHONE])
+def test_a_classifier_has_a_box_for_each_column_and_shows_its_labels(browser, device):
+    labels, row = ["<b>card</b>", *range(11)], {"subject": "The miller", "body": "went home"}
+    model = loaded(tiny_classifier(labels, "{subject}: {body}"), device="cpu", threads=1)
+    with (
+        serving(model=model) as served,
+        open_page(browser, served.url, expected_errors=["400"], **device) as page,
+    ):
+        page.get_by_label("subject").fill(row["subject"])
+        page.wait_for_selector("#summary:has-text(\"The field 'body' is blank\")")
+        page.get_by_label("body").fill(row["body"])
+        page.keyboard.press("Control+Enter")
+        page.reload()
+        page.wait_for_selector("#candidates tr")
+        shares = served.post("/v1/classify", input=row).json()["data"][0]["probabilities"]
+        ranked = sorted(shares, key=shares.get, reverse=True)
+        assert shown(page, 1) == [*ranked[:10], "all others"]
+        assert shown(page, 3)[0] == f"{shares[ranked[0]]:.1%}" and is_in_view(page, "#candidates .drawn")
+        assert not any(map(page.is_visible, ["#generate", "#prompt", "#temperature", "#modes"]))

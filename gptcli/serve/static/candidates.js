@@ -10,7 +10,7 @@ let latest = null;
 let asking = false;
 let noting = null;
 
-// A question is `{about, ask}`, or null if there is no server to ask.
+// A question is `{about, ask}` and perhaps its own `draw`, or null if there is no server to ask.
 // One is under way at a time, and of those that come up meanwhile only the last is asked.
 export async function showCandidates(question) {
   latest = question;
@@ -24,7 +24,7 @@ export async function showCandidates(question) {
     try {
       const answer = await (await asked.ask()).json();
       // While a slider moves, the answers on the way are its animation. Another prompt's are of no use.
-      if (latest?.about === asked.about) draw(answer);
+      if (latest?.about === asked.about) (asked.draw ?? draw)(answer);
     } catch (error) {
       if (latest === asked) clear(error);
     }

@@ -10,6 +10,7 @@ import { keep, recall } from "./storage.js";
 let shown = []; // the last whole reply, and any that broke off since
 
 export const labels = {
+  heading: "Continue text",
   prompt: "Prompt",
   placeholder: "Write the start of a text.",
   button: "Generate",

@@ -2,6 +2,7 @@
 
 import { showCandidates } from "./candidates.js";
 import * as chat from "./chat.js";
+import * as classify from "./classify.js";
 import { check, server, watch } from "./connection.js";
 import * as continuation from "./continuation.js";
 import { byId } from "./drawing.js";
@@ -10,7 +11,7 @@ import { useDefaults } from "./settings.js";
 import { keep, recall } from "./storage.js";
 import { closeAlternatives } from "./tokens.js";
 
-const MODES = { chat, continue: continuation };
+const MODES = { chat, continue: continuation, classify };
 const prompt = byId("prompt");
 const hasKeyboard = matchMedia("(pointer: fine)").matches;
 // What the user has typed and chosen. Each mode has a draft of its own.
@@ -19,12 +20,13 @@ let mode = null; // the name of the one that is shown
 let running = null;
 
 function showMode() {
-  const name = page.canChat ? page.wanted : "continue";
+  const name = server?.columns ? "classify" : page.canChat ? page.wanted : "continue";
   byId("modes").hidden = !page.canChat;
   byId("only-mode").hidden = page.canChat;
   if (name === mode) return;
+  if ([name, mode].includes("classify")) byId("candidates").replaceChildren(); // its rows have other cells
   mode = byId("work").dataset.shown = name;
-  byId("modes").querySelector(`[value="${name}"]`).checked = true;
+  for (const radio of byId("modes").elements) radio.checked = radio.value === name;
   for (const part of document.querySelectorAll("[data-mode]")) part.hidden = part.dataset.mode !== name;
   // A message is written under its chat, and a prompt above its continuation. Tab goes the same way.
   const focused = document.activeElement;
@@ -32,6 +34,7 @@ function showMode() {
   focused.focus();
   const { labels } = MODES[name];
   Object.assign(prompt, { value: page.drafts[name] ?? "", placeholder: labels.placeholder, ariaLabel: labels.prompt });
+  byId("only-mode").textContent = labels.heading;
   byId("generate").textContent = labels.button;
   byId("next-title").textContent = labels.bars;
   closeAlternatives();
@@ -61,7 +64,7 @@ function refresh() {
   page.system = byId("system").value;
   keep("page", page);
   const [asked, text] = [MODES[mode], prompt.value];
-  showCandidates(server && { about: `${mode} ${text}`, ask: () => asked.candidates(text) });
+  showCandidates(server && { about: `${mode} ${text}`, ask: () => asked.candidates(text), draw: asked.draw });
 }
 
 async function run(write) {
@@ -83,6 +86,7 @@ async function run(write) {
 
 function send() {
   const text = prompt.value;
+  if (mode === "classify") return;
   if (mode === "continue") return run((signal) => continuation.send(text, signal));
   if (!text.trim()) return prompt.focus();
   run((signal) => {
@@ -102,7 +106,7 @@ function changeChat(change) {
   refresh();
 }
 
-for (const id of ["prompt", "system", "controls"]) {
+for (const id of ["prompt", "system", "columns", "controls"]) {
   byId(id).addEventListener("input", () => {
     closeAlternatives();
     clearErrors();
@@ -138,7 +142,7 @@ document.addEventListener("keydown", (event) => {
   }
 });
 
-addEventListener("pagehide", () => running && MODES[mode].save());
+addEventListener("pagehide", () => running && MODES[mode].save?.());
 
 byId("system").value = page.system;
 showMode();
@@ -148,8 +152,10 @@ watch(() => {
     useDefaults(server);
     byId("system").placeholder = server.system ?? "The template's own, if any";
     if (!page.canChat && prompt.value) page.wanted = "continue"; // stay with the text that is being written
-    page.canChat = server.chat;
+    page.canChat = server.chat && !server.columns;
+    classify.useColumns(server.columns ?? []);
     showMode();
+    if (hasKeyboard) byId("columns").querySelector("textarea")?.focus();
     clearErrors();
     for (const reply of allReplies()) reply.describe();
   }
