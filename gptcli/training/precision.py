@@ -53,12 +53,16 @@ def exempt_from_autocast(model: Transformer) -> Transformer:
 def narrow_frozen_matrices(model: Transformer, precision: Precision) -> None:
     """Hold the frozen matrices as `autocast` would round them for each product, which changes no result.
 
-    The embeddings are in fp32, as the residual stream takes their type.
+    The embeddings are in fp32, as the residual stream takes their type. A convolution's taps meet no product.
     """
     exempt = ("embedding.", "position_embedding.", *(f"{name}.qkv." for name in attention_in_fp32(model)))
     for name, weight in model.named_parameters():
         if weight.ndim == 2 and not weight.requires_grad:
-            dtype = torch.float32 if name.startswith(exempt) else _NARROW_TYPES[precision]
+            dtype = (
+                torch.float32
+                if name.startswith(exempt) or name.endswith(".taps")
+                else _NARROW_TYPES[precision]
+            )
             weight.data = weight.data.to(dtype)
 
 

@@ -16,11 +16,17 @@ STOPS = {
     "gemma3": ["<eos>", "<end_of_turn>"],
     "glm4moe": ["<|endoftext|>", "<|user|>", "<|observation|>"],
     "gptoss": ["<|return|>", "<|call|>"],
+    "lfm2": ["<|im_end|>"],
+    "lfm2_2_5": ["<|im_end|>"],
+    "lfm2_2_5_v4": ["<|im_end|>"],
+    "lfm2_v3": ["<|im_end|>"],
     "llama3_2": ["<|eot_id|>"],
     "olmo3_instruct": ["<|endoftext|>", "<|im_end|>"],
     "phi3": ["<|endoftext|>", "<|end|>"],
     "qwen2_5": ["<|im_end|>"],
     "qwen3": ["<|im_end|>"],
+    "qwen3_5_nothink": ["<|im_end|>"],
+    "qwen3_5_think": ["<|im_end|>"],
     "qwen3_thinking_2507": ["<|im_end|>"],
 }
 CONTROL = re.compile(r"<\|\w+\|>|<\w+_of_turn>")
