@@ -26,7 +26,7 @@ _EXTREMES = {
     "Q5_0": (16, 15, 14, 13, 12),
     "Q4_0": (8, 7, 6, 5, 4, 3, 2, 1),
     "TQ1_0": (1,),
-    "TQ2_0": (1,),
+    "TQ2_0": (1, 2),
 }
 _SCALES_TRIED = 4  # for the other types
 _WEIGHTS_PER_SLICE = 2**18  # worked on together, within the CPU's cache

@@ -6,7 +6,7 @@ The gguf package's reader trusts every count in the file, and takes seconds over
 import math
 import struct
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from gptcli.checkpoint.reading import LARGEST_FILE, Damaged, reading
 from gptcli.errors import InputError
@@ -38,15 +38,14 @@ def read_header(path: Path) -> Header:
             raise Damaged(f"{path} is not a GGUF file: it does not begin with {MAGIC.decode()}.")
         try:
             return _Parser(file).header(path.stat().st_size)
-        except (ValueError, struct.error) as error:
-            reason = "it ends within its header" if isinstance(error, struct.error) else error
-            raise Damaged(f"{path} is damaged or cut short: {reason}. Get the file again.") from error
         except InputError as error:
             raise InputError(f"Cannot read {path}: {error}") from error
+        except ValueError as error:
+            raise Damaged(f"{path} is damaged or cut short: {error}. Get the file again.") from error
 
 
 class _Parser:
-    def __init__(self, file: Any) -> None:
+    def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._bytes_left, self._items_left = LARGEST_FILE, MOST_ITEMS
 
@@ -112,4 +111,6 @@ class _Parser:
         self._bytes_left -= size
         if self._bytes_left < 0:
             raise ValueError(f"its header is larger than the limit of {LARGEST_FILE >> 20} MiB")
-        return self._file.read(size)
+        if len(data := self._file.read(size)) < size:
+            raise ValueError("it ends within its header")
+        return data
