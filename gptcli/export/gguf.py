@@ -159,7 +159,9 @@ def _add_mixers(writer: gguf.GGUFWriter, checkpoint: Checkpoint, dtype: str) -> 
     elif arch.family == "qwen3_5":
         interval = [*attends, True].index(True) + 1
         writer.add_full_attention_interval(interval)
-        writer.add_rope_dimension_sections([arch.rotary_width // 2, 0, 0, 0])  # text has only one axis
+        # The frequencies are dealt to time, height and width in turn. In a text, all three are the position.
+        pairs = range(arch.rotary_width // 2)
+        writer.add_rope_dimension_sections([*(len(pairs[axis::3]) for axis in range(3)), 0])
         writer.add_ssm_conv_kernel(arch.conv_size)
         writer.add_ssm_state_size(delta.key_dim)
         writer.add_ssm_group_count(delta.key_heads)

@@ -9,10 +9,12 @@ import pytest
 import torch
 
 from gptcli.checkpoint.huggingface import load_huggingface
+from gptcli.checkpoint.locating import load_model
 from gptcli.export.gguf import export_gguf, llama_cpp_command
 from gptcli.tokenizer.chat import DEFAULT_TEMPLATE, ChatFormat
 from gptcli.tokenizer.learning import byte_tokenizer
 from gptcli.tokenizer.named import named_tokenizer
+from tests.checkpoint.gguf_files import LAYOUTS
 from tests.export.unlearned_end import ANSWER, ending_with_its_own_token
 from tests.pretrained import (
     CONVERSATION,
@@ -84,6 +86,9 @@ def assert_same_greedy_text(checkpoint, model, count):
         ("modern", {"width": 96, "heads": 3, "kv_heads": 1, "head_dim": 32, "vocab_size": 333}),
         ("modern", {"heads": 1, "kv_heads": 1, "head_dim": 64, "rope_theta": 99.0, "norm_eps": 0.01}),
         ("llama", {"head_dim": 32}),
+        *((family, LAYOUTS[family]) for family in ("granite", "granite4", "lfm2", "qwen3_5")),
+        ("lfm2", {"layers": 3, "mixers": ("attention", "short_conv", "short_conv"), "tied_head": True}),
+        ("qwen3_5", {"layers": 4, "mixers": (*["delta_net"] * 3, "attention"), "delta_sizes": None}),
         ("modern", {"rope_scaling": ROPE_SCALINGS["yarn"]}),
         *(("llama", {"rope_scaling": scaling}) for scaling in ROPE_SCALINGS.values()),
     ],
@@ -112,6 +117,15 @@ def test_logits_and_greedy_text_in_f32(load, family, changes):
 def test_narrow_formats_stay_close(load, family, options, limit):
     checkpoint = tiny_checkpoint(family, **SHAPE, mlp_width=80, vocab_size=321)
     assert relative_error(checkpoint, load(checkpoint, **options), some_ids(checkpoint)) < limit
+
+
+@pytest.mark.parametrize("family", ["granite", "lfm2", "qwen3_5"])
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+def test_a_quantised_hybrid_is_what_we_read_from_its_file(load, family, dtype):
+    checkpoint = tiny_checkpoint(family, **SHAPE | LAYOUTS[family])
+    model, ids = load(checkpoint, dtype), some_ids(checkpoint)
+    assert relative_error(load_model("model.gguf"), model, ids) < 0.15
+    assert relative_error(checkpoint, model, ids) < (0.2 if dtype == "int8" else 0.8)
 
 
 TOKENIZERS = {

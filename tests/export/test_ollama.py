@@ -18,6 +18,9 @@ from gptcli.checkpoint.format import save_checkpoint
 from gptcli.checkpoint.locating import load_model
 from gptcli.tokenizer.chat import DEFAULT_TEMPLATE, ChatFormat
 from gptcli.tokenizer.chat_sandbox import render
+from gptcli.tokenizer.chat_separators import jinja_prompter
+from tests.checkpoint.gguf_files import LAYOUTS
+from tests.checkpoint.test_ollama_store import GO_TEMPLATES
 from tests.export.unlearned_end import ANSWER, ending_with_its_own_token
 from tests.pretrained import CHAT_TEMPLATE, CONVERSATION, GEMMA_LAYOUT, MIXED, hub_tokenizer
 from tests.support import ROOT, hub_folder, prose, tiny_checkpoint
@@ -85,6 +88,13 @@ def test_a_run_keeps_its_one_system_prompt(cli, flags, expected):
     assert re.findall('SYSTEM """(.*)"""', Path("My model/Modelfile").read_text()) == expected
 
 
+@pytest.mark.parametrize(("system", "is_kept"), [("Be brief.", True), (AWKWARD_SYSTEM, False), ("", False)])
+def test_no_jinja_template_is_left_that_would_lose_the_system_prompt(cli, system, is_kept):
+    """Newer versions of Ollama prefer the file's template if it mentions tools, as this one does."""
+    assert export(cli, saved(template=DEFAULT_TEMPLATE), "--system", system).status == 0
+    assert (load_model("My model/model.gguf").chat_template is not None) == is_kept
+
+
 def test_what_ollama_will_do_differently_is_said(cli):
     assert "strips white space" in export(cli, saved(style="gemma", template=FOLDING_TEMPLATE)).err
 
@@ -119,6 +129,9 @@ class Ollama:
     def create(self, cli, model, *flags):
         result = export(cli, model, *flags)
         assert result.status == 0, result.err
+        self.create_from_modelfile()
+
+    def create_from_modelfile(self):
         command = ["ollama", "create", "mine", "-f", "My model/Modelfile"]
         done = subprocess.run(command, env=self.environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
@@ -159,6 +172,20 @@ def ollama(tmp_path_factory):
             yield Ollama(environment)
         finally:
             server.terminate()
+
+
+def assert_read_back_with_ollamas_prompts(
+    ollama, monkeypatch, conversations=(CONVERSATION[:4], CONVERSATION[1:2])
+):
+    monkeypatch.setenv("OLLAMA_MODELS", ollama.environment["OLLAMA_MODELS"])
+    model = load_model("ollama:mine")
+    prompt, system = jinja_prompter(model.chat_template, model.tokenizer.roles), model.generate.get("system")
+    for messages in conversations:
+        lead = [{"role": "system", "content": system}] if system and messages[0]["role"] != "system" else []
+        assert prompt(lead + messages) == "<s>" * len(model.tokenizer.prompt_prefix) + ollama.rendered(
+            messages
+        )
+    return model
 
 
 def ours(model, prompt, count, **options):
@@ -243,9 +270,10 @@ def test_a_template_without_bos_gets_none(ollama, cli, style):
     [("smollm", OWN_SYSTEM_TEMPLATE), ("gpt2", DEFAULT_TEMPLATE), ("gemma", FOLDING_TEMPLATE)],
     ids=["own system", "default", "folding"],
 )
-def test_the_prompt_is_ours(ollama, cli, style, template, system):
+def test_the_prompt_is_ours(ollama, cli, monkeypatch, style, template, system):
     ollama.create(cli, saved(style=style, template=template), *(["--system", system] if system else []))
     tokenizer = hub_tokenizer(style)
+    assert_read_back_with_ollamas_prompts(ollama, monkeypatch)
     for messages in (CONVERSATION[:2], CONVERSATION[:4], CONVERSATION[1:2], CONVERSATION[1:4]):
         has_own = system is None or messages[0]["role"] == "system"
         whole = messages if has_own else [{"role": "system", "content": system}, *messages]
@@ -264,6 +292,9 @@ def test_the_prompt_is_ours(ollama, cli, style, template, system):
         ("qwen2", "qwen", {}),
         ("gemma3", "gemma", GEMMA_LAYOUT | {"tied_head": False}),
         ("gpt2", "gpt2", {"tied_head": False}),
+        ("granite", "smollm", {}),
+        ("lfm2", "llama3", LAYOUTS["lfm2"]),
+        ("qwen3_5", "qwen", LAYOUTS["qwen3_5"]),
     ],
 )
 def test_each_family_picks_the_same_next_token(ollama, cli, family, style, changes):
@@ -278,3 +309,16 @@ def test_each_family_picks_the_same_next_token(ollama, cli, family, style, chang
         sample = model.generate(prose(4, seed), temperature=0, max_tokens=1)[0]
         assert reply["response"] == sample.text
         assert reply["logprobs"][0]["logprob"] == pytest.approx(sample.logprobs[0], abs=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("template", GO_TEMPLATES, ids=["by turns", "whole"])
+def test_a_modelfile_that_was_written_by_hand_is_read_as_ollama_reads_it(ollama, cli, monkeypatch, template):
+    assert export(cli, saved(template=CHAT_TEMPLATE), "--dtype", "f32").status == 0
+    lines = ["FROM ./model.gguf", f'TEMPLATE """{template}"""', "SYSTEM Be kind.", "PARAMETER temperature 0"]
+    lines += ["PARAMETER repeat_penalty 1", "MESSAGE user Who?", "MESSAGE assistant Nobody."]
+    Path("My model/Modelfile").write_text("\n".join(lines), encoding="utf-8")
+    ollama.create_from_modelfile()
+    assert_read_back_with_ollamas_prompts(ollama, monkeypatch, [CONVERSATION[1:2], CONVERSATION[1:4]])
+    reply = ollama.ask("chat", 6, messages=CONVERSATION[1:2])["message"]["content"]
+    assert gptcli.load("ollama:mine").generate(CONVERSATION[1]["content"], max_tokens=6)[0].text == reply
