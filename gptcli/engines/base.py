@@ -17,8 +17,8 @@ class Feed(NamedTuple):
     """Tokens for one sequence of a batch.
 
     They follow the first `start` tokens in that slot of the cache and replace whatever came after
-    those, so going back is a matter of feeding at an earlier `start`. That is right for every mixer, but
-    one whose state cannot rewind then reads the slot's tokens again.
+    those, so going back is a matter of feeding at an earlier `start`. A mixer whose state cannot rewind
+    then reads the tokens since a saved state again (model/saved_states.py).
     """
 
     slot: int

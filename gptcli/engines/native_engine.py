@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from gptcli.engines.base import Feed, Scores
 from gptcli.kernels import _inference
 from gptcli.model.architecture import Architecture
 from gptcli.model.frequencies import SINUSOID_THETA, inverse_frequencies, rope_amplitude, rope_frequencies
+from gptcli.model.saved_states import SavedStates, state_rows
 from gptcli.model.shapes import GROUP, TILE
 
 # A vocabulary learns its common tokens first, so the lowest ids make up most of any text.
@@ -24,6 +25,20 @@ _PASSES_WHILE_MAPPED = 24
 _LOGITS_IN_CPU_CACHE = 1 << 16  # the softmax goes over them three times
 _NARROWEST_IN_SHORTS = 256  # a narrower classifier spends most of its time outside the products
 _LENGTH_IN_SHORTS = 32760  # as `round_to_shorts` gives the inputs, so that no sum of products leaves 32 bits
+
+
+class NativeCache:
+    """The C++ cache, and which texts its recurrent states stand for, if the model has any."""
+
+    def __init__(self, model: _inference.Model, slots: int, capacity: int, is_recurrent: bool) -> None:
+        self.slots, self.capacity = slots, capacity
+        self.memory = model.new_cache(slots, capacity, state_rows(slots) * is_recurrent)
+        self.saved = SavedStates(slots) if is_recurrent else None
+
+    def copy(self, source: int, target: int, length: int, start: int = 0) -> None:
+        self.memory.copy(source, target, length, start)
+        if self.saved:
+            self.saved.copy(source, target, length)
 
 
 class NativeEngine:
@@ -56,22 +71,20 @@ class NativeEngine:
 
     @staticmethod
     def supports(arch: Architecture) -> bool:
-        return not arch.features_other_than()
+        return not arch.features_other_than(
+            "short_conv", "delta_net", "multipliers", "attention_gate", "partial_rope"
+        )
 
-    def new_cache(self, slots: int, capacity: int) -> _inference.Cache:
-        return self._model.new_cache(slots, capacity)
+    def new_cache(self, slots: int, capacity: int) -> NativeCache:
+        return NativeCache(
+            self._model, slots, capacity, self.arch.layers_with("attention") < self.arch.layers
+        )
 
-    def forward(self, cache: _inference.Cache, feeds: Sequence[Feed]) -> np.ndarray:
-        logits = np.empty((sum([feed.outputs for feed in feeds]), self.arch.vocab_size), np.float32)
-        self._count_pass()
-        self._model.forward(cache, feeds, logits)
-        return logits
+    def forward(self, cache: NativeCache, feeds: Sequence[Feed]) -> np.ndarray:
+        return self._feed(self._model.forward, cache, feeds, self.arch.vocab_size)
 
-    def hidden(self, cache: _inference.Cache, feeds: Sequence[Feed]) -> np.ndarray:
-        hidden = np.empty((sum([feed.outputs for feed in feeds]), self.arch.width), np.float32)
-        self._count_pass()
-        self._model.hidden(cache, feeds, hidden)
-        return hidden
+    def hidden(self, cache: NativeCache, feeds: Sequence[Feed]) -> np.ndarray:
+        return self._feed(self._model.hidden, cache, feeds, self.arch.width)
 
     def logits(self, hidden: np.ndarray) -> np.ndarray:
         logits = np.empty((len(hidden), self.arch.vocab_size), np.float32)
@@ -100,6 +113,18 @@ class NativeEngine:
 
     def future(self, checkpoint: Checkpoint, *, exact: bool = False) -> "NativeFuture":
         return NativeFuture(self._model, checkpoint, exact)
+
+    def _feed(
+        self, run: Callable[..., None], cache: NativeCache, feeds: Sequence[Feed], width: int
+    ) -> np.ndarray:
+        results = np.empty((sum([feed.outputs for feed in feeds]), width), np.float32)
+        self._count_pass()
+        if not cache.saved:
+            run(cache.memory, feeds, (), results)
+            return results
+        with cache.saved.plan(feeds) as spans:
+            run(cache.memory, [span[:4] for span in spans], [span[4:] for span in spans], results)
+        return results
 
     def _count_pass(self) -> None:
         self._passes += 1
@@ -141,7 +166,7 @@ def native_arrays(
         matrices = {
             name: w
             for name, w in weights.items()
-            if len(w.shape) == 2 and name != "position_embedding.weight"
+            if len(w.shape) == 2 and name.endswith(".weight") and name != "position_embedding.weight"
         }
         arrays = {name: as_float32(w) for name, w in weights.items() if name not in matrices}
         for name in [name for name in matrices if in_shorts and name.startswith("blocks.")]:

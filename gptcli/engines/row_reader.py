@@ -54,7 +54,7 @@ class RowReader:
             yield batch, slots.hidden({slot: SlotInput(rows[index]) for slot, index in enumerate(batch)})
 
     def _rows_that_fit(self, length: int) -> int:
-        fitting = _MOST_CACHE_NUMBERS // max(length * self.engine.arch.cached_per_token, 1)
+        fitting = _MOST_CACHE_NUMBERS // max(self.engine.arch.cached_per_slot(length), 1)
         return self._batch_size or min(max(fitting, 1), _MOST_SLOTS)
 
     def _reserve(self, length: int, count: int) -> None:

@@ -1,6 +1,7 @@
 """The reference engine: the `nn.Module` itself, on any device."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from gptcli.engines.base import Feed, Scores
 from gptcli.model.architecture import Architecture
 from gptcli.model.cache import ModelCache, Placement
 from gptcli.model.future import FutureHeads
+from gptcli.model.saved_states import Span
 from gptcli.model.transformer import Transformer
 
 
@@ -84,20 +86,23 @@ class TorchEngine:
     @torch.inference_mode()
     def states(self, cache: ModelCache, feeds: Sequence[Feed]) -> Tensor:
         """The result of `hidden`, as a tensor left on the device."""
-        computed = []
-        for feed in feeds:  # a state that cannot go back to the feed's start is computed from the beginning
-            continues = cache.write_tokens(feed.slot, feed.start, feed.tokens)
-            computed.append(feed if continues else feed._replace(start=0, tokens=cache.tokens[feed.slot]))
-        if cache.can_rewind or len({len(feed.tokens) for feed in computed}) == 1:
-            return self._one_pass(cache, computed)
-        return torch.cat([self._one_pass(cache, [feed]) for feed in computed])  # padding would enter a state
+        for feed in feeds:
+            cache.write_tokens(feed.slot, feed.start, feed.tokens)
+        if not cache.saved:
+            return self._one_pass(cache, [Span(*feed) for feed in feeds])
+        with cache.saved.plan(feeds) as spans:
+            results: dict[int, Tensor] = {}  # a slot's last span has its outputs
+            for batch in _in_passes(spans):
+                parts = self._one_pass(cache, batch).split([span.outputs for span in batch])
+                results |= {span.slot: part for span, part in zip(batch, parts, strict=True)}
+            return torch.cat([results[feed.slot] for feed in feeds if feed.slot in results])
 
     @torch.inference_mode()
     def head(self, states: Tensor) -> Tensor:
         """The result of `logits`, as a tensor left on the device."""
         return self.module.logits(states.to(self._dtype)).float()
 
-    def _one_pass(self, cache: ModelCache, feeds: Sequence[Feed]) -> Tensor:
+    def _one_pass(self, cache: ModelCache, feeds: Sequence[Span]) -> Tensor:
         # Short feeds are padded on the right, where the causal mask hides the padding from them.
         shape = (len(feeds), max(len(feed.tokens) for feed in feeds))
         tokens = np.zeros(shape, dtype=np.int64)
@@ -111,7 +116,7 @@ class TorchEngine:
         hidden = self.module.hidden(self._tensor(tokens), self._place(cache, feeds, self._tensor(positions)))
         return hidden.flatten(0, 1)[self._tensor(np.flatnonzero(wanted))]
 
-    def _place(self, cache: ModelCache, feeds: Sequence[Feed], positions: Tensor) -> Placement:
+    def _place(self, cache: ModelCache, feeds: Sequence[Span], positions: Tensor) -> Placement:
         slots = [feed.slot for feed in feeds]
         slot_ids = torch.tensor(slots, device=self.device)
         adjacent = slots == list(range(slots[0], slots[0] + len(slots)))
@@ -119,9 +124,28 @@ class TorchEngine:
         if any(feed.start for feed in feeds):
             visible = max(feed.start + len(feed.tokens) for feed in feeds)
             mask = torch.arange(visible, device=self.device) <= positions[:, None, :, None]
-        return Placement(
-            cache, slot_ids, slice(slots[0], slots[-1] + 1) if adjacent else slot_ids, positions, mask
+        rows = slice(slots[0], slots[-1] + 1) if adjacent else slot_ids
+        states = (
+            self._tensor(np.array([(feed.before, feed.after) for feed in feeds]).T) if cache.saved else None
         )
+        return Placement(cache, slot_ids, rows, positions, mask, states)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.as_tensor(array, device=self.device)
+
+
+def _in_passes(spans: Iterable[Span]) -> list[list[Span]]:
+    """Batches of spans of one length, as padding would enter a state. Each follows those it depends on."""
+    passes: list[list[Span]] = []
+    # The first pass in which a slot may be fed, a row read, and a row written.
+    to_feed, to_read, to_write = Counter[int](), Counter[int](), Counter[int]()
+    for span in spans:
+        at = max(to_feed[span.slot], to_read[span.before], to_write[span.after])
+        while at < len(passes) and len(passes[at][0].tokens) != len(span.tokens):
+            at += 1
+        if at == len(passes):
+            passes.append([])
+        passes[at].append(span)
+        to_write[span.before] = max(to_write[span.before], at)  # a pass reads all its rows before it writes
+        to_feed[span.slot] = to_read[span.after] = to_write[span.after] = at + 1
+    return passes

@@ -74,8 +74,8 @@ def window_and_stride(engine: Engine, options: ScoringConfig) -> tuple[int, int]
 
 def windows_at_once(engine: Engine, options: ScoringConfig, length: int) -> int:
     """The batch size: enough tokens to keep the matrix products efficient, within a modest cache."""
-    tokens = min(4096, _CACHE_NUMBERS_AT_ONCE // engine.arch.cached_per_token)
-    return options.batch_size or max(tokens // length, 1)
+    fitting = _CACHE_NUMBERS_AT_ONCE // engine.arch.cached_per_slot(length)
+    return options.batch_size or max(min(4096 // length, fitting), 1)
 
 
 def sliding_windows(

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from gptcli.generation.constraints import Compiler, Grammar
 
 _LARGEST_DEFAULT_BATCH = 32
-_CACHE_NUMBERS = 1 << 28  # the default size of the KV cache, in keys and values
+_CACHE_NUMBERS = 1 << 28  # the default size of the cache, in keys, values and states
 _LONG_ANSWER = 2048  # tokens
 
 
@@ -186,9 +186,9 @@ class Decoder:
         arch = self.engine.arch
         if width := search_width(options, arch.vocab_size):
             return Search(Slots(self.engine, width, capacity), self.checkpoint)
-        fitting = _CACHE_NUMBERS // (arch.cached_per_token * capacity)
+        fitting = _CACHE_NUMBERS // arch.cached_per_slot(capacity)
         count = min(options.batch_size or max(min(fitting, _LARGEST_DEFAULT_BATCH), 1), samples)
-        affordable = _CACHE_NUMBERS // (arch.cached_per_token * count)
+        affordable = (_CACHE_NUMBERS // count - arch.cached_per_slot(0)) // arch.cached_per_token
         capacity = max(capacity, min(capacity + spare, affordable, arch.context))
         # No one else is waiting, so every prompt is read at once.
         return self.scheduler(options, count, capacity, count * capacity)

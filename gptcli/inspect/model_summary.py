@@ -102,6 +102,7 @@ class ModelSummary:
         self.weight_bytes = _bytes_by_format(plain)
         self.future_bytes = _bytes(checkpoint.future)
         self.kv_bytes_per_token = 4 * self.arch.cached_per_token  # the keys and values, in float32
+        self.state_bytes = 4 * self.arch.state_size
         self.positions = PositionEncoding(checkpoint)
 
     def share(self, part: ModelPart) -> float:
@@ -139,6 +140,7 @@ class ModelSummary:
             *([(_FUTURE, self.future_bytes)] if self.future_bytes else []),
             ("KV cache in f32, one token", self.kv_bytes_per_token),
             ("KV cache in f32, full context", self.kv_bytes_per_token * self.arch.context),
+            *([("one recurrent state", self.state_bytes)] if self.state_bytes else []),
         ]
 
     def to_json(self) -> Iterator[dict[str, Any]]:
@@ -154,6 +156,7 @@ class ModelSummary:
             "future_bytes": self.future_bytes,
             "kv_bytes_per_token": self.kv_bytes_per_token,
             "kv_bytes_full_context": self.kv_bytes_per_token * self.arch.context,
+            "state_bytes": self.state_bytes,
         }
 
 

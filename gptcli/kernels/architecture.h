@@ -63,7 +63,9 @@ struct Architecture {
     Index widest_input() const {
         return std::max({width, mlp_width, query_width(), has(Mixer::delta_net) ? delta.value_width() : 0});
     }
-    float embedding_scale() const { return embedding_multiplier * (scaled_embedding ? std::sqrt(float(width)) : 1); }
+    float embedding_scale() const {
+        return embedding_multiplier * (scaled_embedding ? std::sqrt(float(width)) : 1);
+    }
     float attention_scale() const {
         return attention_multiplier ? attention_multiplier : 1 / std::sqrt(float(head_dim));
     }

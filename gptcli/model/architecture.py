@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from gptcli.errors import InputError
 from gptcli.model.mixers.spec import LinearSpec, MixerSpec, mixer_spec
+from gptcli.model.saved_states import STATES_PER_SLOT
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -209,6 +210,15 @@ class Architecture:
     def cached_per_token(self) -> int:
         """Numbers that each token adds to the cache. If no mixer keeps any, that is the token's id."""
         return self._sum_over_mixers(lambda spec: spec.cached_per_token) or 1
+
+    @property
+    def state_size(self) -> int:
+        """Numbers in one recurrent state of all layers."""
+        return self._sum_over_mixers(lambda spec: spec.state_size)
+
+    def cached_per_slot(self, tokens: int) -> int:
+        """Numbers that the cache keeps for a sequence of this length, with its saved states."""
+        return self.cached_per_token * tokens + STATES_PER_SLOT * self.state_size
 
     def mixing_work(self, context: int) -> int:
         """The mixers' multiplications per token, beyond those by weights, at half the context on average."""

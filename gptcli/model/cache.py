@@ -7,6 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from gptcli.model.saved_states import SavedStates
+
 
 class LayerStates(Protocol):
     """The states of all layers that have one kind of mixer. They lie together, so that a copy is quick."""
@@ -15,32 +17,30 @@ class LayerStates(Protocol):
     can_rewind: bool
 
     def copy(self, source: int, target: int, length: int, start: int) -> None:
-        """Copy a slot's states. States that can rewind need only the tokens from `start` to `length`."""
+        """Copy the states of a slot's tokens from `start` to `length`."""
 
 
 class ModelCache:
-    """A cache for `slots` sequences of `capacity` tokens. It keeps their ids too, to recompute states."""
+    """A cache for `slots` sequences of `capacity` tokens, with their ids for a model that cannot use it."""
 
     def __init__(self, states: dict[str, LayerStates], slots: int, capacity: int) -> None:
         self.states, self.slots, self.capacity = states, slots, capacity  # the states by mixer
-        self.can_rewind = all(one.can_rewind for one in states.values())
+        self.saved = None if all(one.can_rewind for one in states.values()) else SavedStates(slots)
         self.tokens: list[list[int]] = [[] for _ in range(slots)]
-        self._tokens_in_states = [0] * slots  # more than a slot's tokens, after a copy of only a prefix
 
-    def write_tokens(self, slot: int, start: int, tokens: Sequence[int]) -> bool:
-        """Replace a slot's tokens from `start` on. Returns whether its states can go on from there."""
+    def write_tokens(self, slot: int, start: int, tokens: Sequence[int]) -> None:
+        """Replace a slot's tokens from `start` on."""
         if (end := start + len(tokens)) > self.capacity:
             raise ValueError(f"{end} tokens do not fit a cache of {self.capacity}")
-        continues = self.can_rewind or start == self._tokens_in_states[slot]
-        self.tokens[slot][start:], self._tokens_in_states[slot] = tokens, end
-        return continues
+        self.tokens[slot][start:] = tokens
 
     @torch.inference_mode()
     def copy(self, source: int, target: int, length: int, start: int = 0) -> None:
         for states in self.states.values():
             states.copy(source, target, length, start)
         self.tokens[target] = self.tokens[source][:length]
-        self._tokens_in_states[target] = self._tokens_in_states[source]
+        if self.saved:
+            self.saved.copy(source, target, length)
 
 
 @dataclass(frozen=True)
@@ -53,3 +53,4 @@ class Placement:
     positions: Tensor  # (batch, time); padding stands at `cache.capacity`
     # (batch, 1, time, visible), True where a token may look. None if every sequence starts at 0.
     mask: Tensor | None
+    state_rows: Tensor | None = None  # (2, batch): the recurrent states to read, and those to write

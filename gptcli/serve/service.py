@@ -191,5 +191,5 @@ class Service:
     def _fitting_slots(self) -> int:
         """The number of slots whose KV caches, when full, take a quarter of the memory."""
         arch = self.model.engine.arch
-        slot_bytes = 4 * arch.cached_per_token * self.capacity
+        slot_bytes = 4 * arch.cached_per_slot(self.capacity)
         return max(min(runtime.total_memory(self.model.device) // 4 // slot_bytes, _MOST_DEFAULT_SLOTS), 1)

@@ -12,9 +12,9 @@ import torch
 from gptcli.checkpoint.format import load_checkpoint, save_checkpoint
 from gptcli.engines.base import Feed
 from gptcli.errors import InputError
-from gptcli.model.architecture import RopeScaling
+from gptcli.model.architecture import DeltaSizes, RopeScaling
 from gptcli.quantization.quantize import quantize_checkpoint
-from tests.support import ALL_FAMILIES, tiny_checkpoint, tiny_classifier
+from tests.support import PRESETS, tiny_checkpoint, tiny_classifier
 
 _inference = pytest.importorskip("gptcli.kernels._inference", reason="the native engine is not built")
 
@@ -23,14 +23,17 @@ from gptcli.engines.native_engine import NativeEngine, native_arrays  # noqa: E4
 KERNELS = _inference.usable_kernels()
 ODD = {"width": 37, "heads": 6, "kv_heads": 2, "head_dim": 18, "mlp_width": 71, "vocab_size": 333}
 YARN = RopeScaling(kind="yarn", factor=4, original_context=8, fast_turns=2, amplitude=1.2)
+WIDE_DELTA = DeltaSizes(key_heads=1, value_heads=3, key_dim=21, value_dim=70)
 VARIANTS = [
-    *((family, sizes) for family in ALL_FAMILIES for sizes in ({}, ODD)),
+    *((family, sizes) for family in PRESETS for sizes in ({}, ODD)),
     ("modern", {"rope_scaling": YARN, "bias": True, "tied_head": True}),
     ("modern", {"norm_first": False, "mlp": "gelu", "norm_eps": 0.1}),
     ("gpt2", {"bias": False, "qk_norm": True, "head_dim": 5, "kv_heads": 1}),
     ("gemma3", {"sliding_window": 1, "sliding_layers": (0, 1)}),
     ("qwen2", {"sliding_window": 17, "sliding_layers": (1,)}),
     ("llama", {"width": 3, "heads": 1, "kv_heads": 1, "head_dim": 2, "mlp_width": 1, "layers": 1}),
+    ("lfm2", {"mixers": ("short_conv",), "conv_size": 1, "width": 70}),
+    ("qwen3_5", {"mixers": ("attention", "short_conv", "delta_net"), "layers": 3, "delta_sizes": WIDE_DELTA}),
 ]
 
 
@@ -69,6 +72,14 @@ def test_a_wide_classifier_runs_in_shorts_that_are_nearly_exact_in_any_batch(fam
     assert np.isnan(all_logits(NativeEngine(checkpoint, 1, kernels), tokens[:2])).all()
 
 
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5"])
+def test_a_state_matches_torch_across_passes_and_chunks(family):
+    checkpoint, tokens = tiny_checkpoint(family, context=300), some_tokens(300)
+    expected = checkpoint.build_module()(torch.tensor([tokens]))[0]
+    found = all_logits(NativeEngine(checkpoint, 2), tokens)
+    torch.testing.assert_close(torch.from_numpy(found), expected, atol=2e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("kind", ["int8", "int4"])
 @pytest.mark.parametrize(("family", "changes"), VARIANTS)
 def test_quantised_logits_match_torch_but_for_rounded_inputs(family, changes, kind):
@@ -86,7 +97,7 @@ def test_quantised_logits_match_torch_but_for_rounded_inputs(family, changes, ki
 
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("kind", [None, "int8", "int4"])
-@pytest.mark.parametrize("family", ["modern", "gpt2", "gemma3"])
+@pytest.mark.parametrize("family", ["modern", "gpt2", "gemma3", "lfm2", "qwen3_5"])
 def test_logits_have_the_same_bits_however_tokens_are_fed(family, kind, kernels):
     checkpoint = stored_as(kind, tiny_checkpoint(family, **ODD, context=540))
     texts = [some_tokens(length, seed=length) for length in (540, 67, 19)]  # the first takes three pages
@@ -153,6 +164,24 @@ def test_bad_feeds_are_refused(feeds, complaint):
     engine = NativeEngine(tiny_checkpoint("gpt2"), 1)
     with pytest.raises(ValueError, match=complaint):
         engine.forward(engine.new_cache(2, 40), feeds)
+
+
+def test_a_refused_feed_leaves_a_recurrent_slot_as_it_was():
+    engine, tokens = NativeEngine(tiny_checkpoint("qwen3_5"), 1), some_tokens(20)
+    cache = engine.new_cache(2, 32)
+    engine.forward(cache, [Feed(0, 0, tokens[:19])])
+    for bad in (
+        Feed(0, 5, [320]),
+        Feed(0, 20, [1]),
+        Feed(2, 0, [1]),
+        Feed(0, 19, [1] * 14),
+        Feed(0, 0, [1], 2),
+    ):
+        with pytest.raises(ValueError):
+            engine.forward(cache, [bad])
+    assert np.array_equal(engine.forward(cache, [Feed(0, 19, tokens[19:])]), all_logits(engine, tokens)[19:])
+    with pytest.raises(ValueError, match="another model"):
+        engine.forward(NativeEngine(tiny_checkpoint("lfm2"), 1).new_cache(1, 4), [Feed(0, 0, [1])])
 
 
 def test_bad_caches_and_hidden_states_are_refused():
@@ -243,10 +272,11 @@ def test_the_8_bit_cache_matches_torch_beyond_its_first_page(changes, kernels):
     assert errors[256:].median() < min(0.05, 1.5 * errors[:256].median())
 
 
-@pytest.mark.parametrize("kind", [None, "int8"])
-def test_slots_that_share_pages_give_the_bits_of_separate_ones(kind):
+@pytest.mark.parametrize(("family", "kind"), [("modern", None), ("modern", "int8"), ("qwen3_5", "int8")])
+def test_slots_that_share_pages_give_the_bits_of_separate_ones(family, kind):
     """Slots copy each other and go back at random, so that each writes into pages that others still read."""
-    engine = NativeEngine(stored_as(kind, tiny_checkpoint(context=700, layers=1)), 2)
+    layers = len(PRESETS[family].get("mixers", ["attention"]))
+    engine = NativeEngine(stored_as(kind, tiny_checkpoint(family, context=700, layers=layers)), 2)
     rng, cache, held = random.Random(0), engine.new_cache(4, 700), [[] for _ in range(4)]
     for turn in range(80):
         source, slot = rng.sample(range(4), 2)
@@ -268,4 +298,4 @@ def test_a_copied_prefix_is_stored_once():
     for slot in range(1, 8):
         cache.copy(0, slot, 600)
     engine.forward(cache, [Feed(slot, 600, [slot]) for slot in range(8)])
-    assert cache.pages_in_use == 2 + 8  # two whole pages for all, and each slot's last
+    assert cache.memory.pages_in_use == 2 + 8  # two whole pages for all, and each slot's last

@@ -15,7 +15,8 @@ namespace gptcli {
 
 struct FedToken {
     Index id, slot, position;
-    bool wanted;  // whether the caller asked for its result
+    bool wanted;          // whether the caller asked for its result
+    Index before, after;  // the recurrent state that it reads, and the one that it writes
 };
 
 constexpr Index kQueriesPerRun = 24;
@@ -40,7 +41,7 @@ public:
         for (Scratch& scratch : scratch_) scratch.shorts.room(round_up(dim, kTile));
         pool_.run(arch_.kv_heads, 64 * count * arch_.kv_heads * dim, [&](Index head, Index thread) {
             for (Index t = 0; t < count; t++) {
-                const float* key = qkv + t * arch_.qkv_width() + (arch_.heads + head) * dim;
+                const float* key = qkv + t * arch_.qkv_width() + arch_.first_key() + head * dim;
                 cache.store(kernels_, {tokens[t].slot, layer, head}, tokens[t].position, key,
                             key + arch_.kv_heads * dim, scratch_[thread].shorts.data());
             }
@@ -153,7 +154,7 @@ private:
     const float* query(const Run& run, Index index) const {
         const Index sharing = arch_.queries_per_key();
         return run.qkv + index / sharing * arch_.qkv_width() +
-               (run.head * sharing + index % sharing) * arch_.head_dim;
+               (run.head * sharing + index % sharing) * arch_.query_stride();
     }
 
     void attend_page(const Cache& cache, Index layer, const Run& run, Index page, const Partial& partial,

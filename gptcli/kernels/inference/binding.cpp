@@ -15,6 +15,7 @@ using Arrays = std::map<std::string, Array<nb::ro>>;
 using Rows = Array<const float, nb::ndim<2>>;
 using Result = Array<float, nb::ndim<2>>;
 using FeedTuples = std::vector<std::tuple<Index, Index, std::vector<Index>, Index>>;
+using StatePairs = std::vector<std::tuple<Index, Index>>;  // for each feed of a recurrent model
 
 template <typename Number, typename... Traits>
 std::span<Number> flat(const nb::ndarray<Number, Traits...>& array) {
@@ -63,13 +64,17 @@ struct BoundModel {
           model(read_architecture(arch, rope_amplitude), describe(arrays),
                 *usable_kernels()[index_of(kernels, kernel_names())], workers->pool) {}
 
-    Cache new_cache(Index slots, Index capacity) const { return model.new_cache(slots, capacity); }
+    Cache new_cache(Index slots, Index capacity, Index states) const {
+        return model.new_cache(slots, capacity, states);
+    }
 
     template <auto Method>
-    void feed(Cache& cache, FeedTuples tuples, const Result& out) {
+    void feed(Cache& cache, FeedTuples tuples, const StatePairs& states, const Result& out) {
         std::vector<Feed> feeds;
         for (auto& [slot, start, tokens, outputs] : tuples)
             feeds.push_back({slot, start, std::move(tokens), outputs});
+        for (std::size_t i = 0; i < std::min(feeds.size(), states.size()); i++)
+            std::tie(feeds[i].before, feeds[i].after) = states[i];
         without_gil(workers->mutex, [&] { (model.*Method)(cache, feeds, flat(out)); });
     }
 
@@ -113,8 +118,10 @@ NB_MODULE(_inference, module) {
         .def(nb::init<nb::handle, float, Arrays, Name, Index, const BoundModel*>(), "arch"_a,
              "rope_amplitude"_a, "weights"_a, "kernels"_a, "threads"_a, "beside"_a.none() = nb::none())
         .def("new_cache", &BoundModel::new_cache)
-        .def("forward", &BoundModel::feed<&Model::forward>, "cache"_a, "feeds"_a, "out"_a.noconvert())
-        .def("hidden", &BoundModel::feed<&Model::hidden>, "cache"_a, "feeds"_a, "out"_a.noconvert())
+        .def("forward", &BoundModel::feed<&Model::forward>, "cache"_a, "feeds"_a, "states"_a,
+             "out"_a.noconvert())
+        .def("hidden", &BoundModel::feed<&Model::hidden>, "cache"_a, "feeds"_a, "states"_a,
+             "out"_a.noconvert())
         .def("logits", &BoundModel::logits, "hidden"_a, "out"_a.noconvert(), "tiles"_a = std::vector<Index>())
         .def("future", &BoundModel::future, "heads"_a, "head"_a, "states"_a, "tokens"_a, "out"_a.noconvert());
 }

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "huge_pages.h"
+#include "states.h"
 #include "weights.h"
 
 namespace gptcli {
@@ -48,16 +49,20 @@ Number* take(std::byte*& memory, Index count) {
 
 class Cache {
 public:
-    Cache(const Architecture& arch, Index slots, Index capacity, bool quantized)
+    Cache(const Architecture& arch, Index slots, Index capacity, Index states, bool quantized)
         : slots(slots),
           capacity(capacity),
-          layers(arch.layers),
+          layers(arch.layers_with(Mixer::attention)),
           kv_heads(arch.kv_heads),
           head_dim(arch.head_dim),
-          quantized(quantized) {
+          quantized(quantized),
+          states(arch, states) {
         require(slots > 0 && capacity > 0, "a cache needs a slot and room for a token");
-        if (double(slots) * layers * kv_heads * (double(capacity) + kPage) * (head_dim + 16.0) > 0x1p56) {
-            throw std::bad_alloc();
+        const double heads = double(slots) * arch.layers * kv_heads;
+        if (heads * (double(capacity) + kPage) * (head_dim + 16.0) > 0x1p56) throw std::bad_alloc();
+        for (Index layer = 0, earlier = 0; layer < arch.layers; layer++) {
+            first_heads_.push_back(earlier * kv_heads);
+            earlier += arch.mixer(layer) == Mixer::attention;
         }
         page_length_ = round_up(std::min(capacity, kPage), kTile);
         pages_ = ceil_div(capacity, page_length_);
@@ -82,8 +87,9 @@ public:
         users_.assign(slots * pages_, 1);
     }
 
-    const Index slots, capacity, layers, kv_heads, head_dim;
+    const Index slots, capacity, layers, kv_heads, head_dim;  // only the layers with attention count
     const bool quantized;
+    States states;
 
     Index page_length() const { return page_length_; }
     Index key_tile_stride() const { return round_up(head_dim, 2) * kTile; }
@@ -99,7 +105,8 @@ public:
         for (Index page = start / page_length_; page * page_length_ < end; page++) {
             const Index shared = page_table_[slot * pages_ + page];
             if (users_[shared] > 1)
-                copy_page(shared, take_unused(slot, page), 0, std::max<Index>(start - page * page_length_, 0));
+                copy_page(shared, take_unused(slot, page), 0,
+                          std::max<Index>(start - page * page_length_, 0));
         }
     }
 
@@ -157,7 +164,7 @@ private:
         return first_page_ + (stored * layers * kv_heads + head) * page_bytes_;
     }
     std::byte* start_of(const CachedHead& head, Index page) const {
-        return start_of(page_table_[head.slot * pages_ + page], head.layer * kv_heads + head.head);
+        return start_of(page_table_[head.slot * pages_ + page], first_heads_[head.layer] + head.head);
     }
 
     FloatPage floats_at(std::byte* memory) const {
@@ -219,9 +226,10 @@ private:
     std::unique_ptr<void, void (*)(void*)> memory_{nullptr, std::free};
     std::byte* first_page_;
     Index page_length_, pages_, page_bytes_, value_tile_stride_;
-    std::vector<Index> page_table_;  // (slots, pages): the stored page that each reads
-    std::vector<Index> users_;       // for each stored page, the slots that read it
-    std::vector<Index> unused_;      // the stored pages that none reads
+    std::vector<Index> first_heads_;  // of each of the model's layers, within a stored page
+    std::vector<Index> page_table_;   // (slots, pages): the stored page that each reads
+    std::vector<Index> users_;        // for each stored page, the slots that read it
+    std::vector<Index> unused_;       // the stored pages that none reads
 };
 
 }  // namespace gptcli

@@ -14,6 +14,7 @@ constexpr Index kTile = 16;              // rows of a matrix that are stored int
 constexpr Index kGroup = 32;             // numbers in a row that share a scale
 constexpr Index kTileBytes = 4 * kTile;  // the bytes of a group of a tile, for each bit of its codes
 constexpr Index kPage = 256;             // positions of the cache that are read, shared and rounded together
+constexpr Index kStrip = 32;             // columns of a delta rule's state that are updated together
 
 // The destination of a product: data[token * stride + row] = sum + bias[row] + shifts[token].
 struct Output {
@@ -93,6 +94,23 @@ struct Exponentials {
     float largest, total;
 };
 
+// A causal convolution of each channel by itself, in place, and then SiLU. In LFM2's gated one, a row has
+// three parts, `tap_stride` apart. The first becomes the second times the convolution of first * third.
+struct Convolution {
+    const float* taps;  // (size, tap_stride), the oldest token's first
+    Index size, tap_stride;
+    float* rows;
+    Index row_stride, tokens, channels;
+    bool is_gated;
+};
+
+// The gated delta rule (Yang et al., 2025) for a strip of one head. The pointers are into the first row.
+struct DeltaRule {
+    const float *queries, *keys, *betas, *decays;
+    float* values;  // which the results replace
+    Index row_stride, tokens, key_dim, columns;
+};
+
 struct Kernels {
     const char* name;
 
@@ -119,6 +137,13 @@ struct Kernels {
     void (*activate)(Activation, float* x, Index size);
     // Replaces each score by exp(score - largest), times its factor unless `factors` is null.
     Exponentials (*exponentiate)(float* scores, Index size, const float* factors);
+    // Multiplies in place by the sigmoid of each gate, or by its SiLU.
+    void (*gate)(float* x, const float* gates, Index size, bool silu);
+
+    // `history` is the inputs before the first token, (size - 1, channels), and becomes those after the last.
+    void (*convolve)(const Convolution&, float* history);
+    // The states are (key_dim, kStrip), and may be the same memory.
+    void (*delta_rule)(const DeltaRule&, const float* before, float* after);
 
     float (*to_float)(Half);
 };

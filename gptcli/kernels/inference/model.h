@@ -8,6 +8,7 @@
 #include "attention.h"
 #include "cache.h"
 #include "linear.h"
+#include "recurrence.h"
 #include "weights.h"
 
 namespace gptcli {
@@ -16,10 +17,13 @@ namespace gptcli {
 constexpr Index kTokensPerPass = 256;
 
 // Tokens to append to one sequence of the cache. See engines/base.py.
+// They take recurrent layers from the state `before` to the state `after`. The next feed may go on in the
+// same slot, which saves a state in the middle of a text without a second pass.
 struct Feed {
     Index slot, start;
     std::vector<Index> tokens;
     Index outputs;
+    Index before = kNoState, after = kNoState;
 };
 
 // Only one caller at a time may use the models that share a pool.
@@ -32,11 +36,14 @@ public:
           kernels_(kernels),
           pool_(pool),
           linear_(kernels, pool_),
-          attention_(arch_, kernels, pool_) {}
+          attention_(arch_, kernels, pool_),
+          recurrence_(arch_, kernels, pool_),
+          state_offsets_(state_offsets(arch)),
+          is_recurrent_(arch.layers_with(Mixer::attention) < arch.layers) {}
 
-    Cache new_cache(Index slots, Index capacity) const {
+    Cache new_cache(Index slots, Index capacity, Index states = 0) const {
         // Beside quantised weights, the rounding of an 8-bit cache is lost in the noise.
-        return Cache(arch_, slots, capacity, weights_.head.codes != nullptr);
+        return Cache(arch_, slots, capacity, states, weights_.head.codes != nullptr);
     }
 
     void forward(Cache& cache, std::span<const Feed> feeds, std::span<float> out) {
@@ -51,7 +58,8 @@ public:
         const Index wanted = std::ranges::count_if(tokens, &FedToken::wanted);
         require(std::ssize(out) == wanted * arch_.width, "the result has the wrong size");
         for (const Feed& feed : feeds) {
-            if (!feed.tokens.empty()) cache.unshare(feed.slot, feed.start, feed.start + std::ssize(feed.tokens));
+            if (!feed.tokens.empty())
+                cache.unshare(feed.slot, feed.start, feed.start + std::ssize(feed.tokens));
         }
         float* next = out.data();
         for (Index first = 0; first < std::ssize(tokens); first += kTokensPerPass) {
@@ -114,15 +122,21 @@ public:
 
 private:
     std::vector<FedToken> checked_tokens(const Cache& cache, std::span<const Feed> feeds) const {
-        require(cache.layers == arch_.layers && cache.kv_heads == arch_.kv_heads &&
-                    cache.head_dim == arch_.head_dim,
+        require(cache.states.offsets == state_offsets_ && cache.kv_heads == arch_.kv_heads &&
+                    cache.head_dim == arch_.head_dim && cache.layers == arch_.layers_with(Mixer::attention),
                 "the cache belongs to another model");
         std::vector<FedToken> tokens;
         std::vector<bool> taken(cache.slots);
         for (const Feed& feed : feeds) {
             const Index count = std::ssize(feed.tokens);
-            require(0 <= feed.slot && feed.slot < cache.slots && !taken[feed.slot],
+            const bool goes_on = is_recurrent_ && !tokens.empty() && tokens.back().slot == feed.slot &&
+                                 tokens.back().position + 1 == feed.start;
+            require(0 <= feed.slot && feed.slot < cache.slots && (!taken[feed.slot] || goes_on),
                     "each feed needs its own slot");
+            require(
+                !is_recurrent_ || ((feed.start ? 0 <= feed.before : feed.before == kNoState) &&
+                                   0 <= feed.after && std::max(feed.before, feed.after) < cache.states.count),
+                "a feed's states are not in the cache");
             require(0 <= feed.start && feed.start <= cache.capacity - count,
                     "the tokens do not fit the cache");
             require(feed.start + count <= arch_.context, "the tokens do not fit the model's context");
@@ -132,7 +146,8 @@ private:
             for (Index i = 0; i < count; i++) {
                 require(0 <= feed.tokens[i] && feed.tokens[i] < arch_.vocab_size,
                         "a token is not in the vocabulary");
-                tokens.push_back({feed.tokens[i], feed.slot, feed.start + i, i >= count - feed.outputs});
+                tokens.push_back({feed.tokens[i], feed.slot, feed.start + i, i >= count - feed.outputs,
+                                  i ? feed.after : feed.before, feed.after});
             }
         }
         return tokens;
@@ -140,34 +155,21 @@ private:
 
     // Takes tokens through all the blocks, writes the wanted ones' hidden states, and returns their end.
     float* pass(Cache& cache, std::span<FedToken> tokens, float* out) {
-        const Index width = arch_.width, qkv_width = arch_.qkv_width(), up_width = arch_.up_width();
+        const Index width = arch_.width, up_width = arch_.up_width();
         Index count = std::ssize(tokens);
         float* stream = stream_.room(count * width);  // the residual stream
         float* branch = branch_.room(count * width);
-        const Index rotary_width = arch_.rope_tables * arch_.head_dim;
-        float* rotary = rotary_.room(count * rotary_width);
-        float* qkv = qkv_.room(count * qkv_width);
-        float* attended = attended_.room(count * arch_.query_width());
+        float* rotary = rotary_.room(count * rotary_size());
         float* up = up_.room(count * up_width);
 
         for_each_token(pool_, count, width,
-                       [&](Index t) { embed(tokens[t], stream + t * width, rotary + t * rotary_width); });
+                       [&](Index t) { embed(tokens[t], stream + t * width, rotary + t * rotary_size()); });
+        if (is_recurrent_) recurrence_.start_pass(tokens);
         for (Index layer = 0; layer < arch_.layers; layer++) {
             const Block& block = weights_.blocks[layer];
-            const Index table = arch_.slides(layer) ? arch_.rope_tables - 1 : 0;
-
-            start_branch(block.attention_norm, block.qkv, count, qkv);
-            for_each_token(pool_, count, qkv_width, [&](Index t) {
-                normalize_and_rotate(block, rotary + t * rotary_width + table * arch_.head_dim,
-                                     qkv + t * qkv_width);
-            });
-            attention_.store(cache, layer, tokens, qkv);
-            if (layer == arch_.layers - 1) {  // of unwanted tokens, only the keys and values are needed
-                tokens = keep_wanted(tokens);
-                count = std::ssize(tokens);
-            }
-            attention_.attend(cache, layer, tokens, qkv, attended);
-            linear_.apply(block.out, attended, arch_.query_width(), count, branch);
+            start_branch(block.attention_norm, block.input, count, inputs_.room(count * block.input.rows));
+            count = arch_.mixer(layer) == Mixer::attention ? attend(cache, layer, tokens)
+                                                           : recur(cache.states, layer, tokens);
             add_branch(block.attention_norm, block.attention_output_norm, count);
 
             start_branch(block.mlp_norm, block.up, count, up);
@@ -184,11 +186,53 @@ private:
         return out + count * width;
     }
 
+    // Both mixers go from `inputs_` to `branch_`, and return how many tokens `keep_wanted` has left.
+    Index attend(Cache& cache, Index layer, std::span<FedToken> tokens) {
+        const Block& block = weights_.blocks[layer];
+        const Index qkv_width = arch_.qkv_width(), query_width = arch_.query_width(), dim = arch_.head_dim;
+        const Index table = arch_.slides(layer) ? arch_.rope_tables - 1 : 0;
+        float *qkv = inputs_.data(), *attended = attended_.room(std::ssize(tokens) * query_width);
+        for_each_token(pool_, std::ssize(tokens), qkv_width, [&](Index t) {
+            normalize_and_rotate(block, &rotary_[t * rotary_size() + table * arch_.rotary_width()],
+                                 qkv + t * qkv_width);
+        });
+        attention_.store(cache, layer, tokens, qkv);
+        const Index count = keep_wanted(layer, tokens);
+        attention_.attend(cache, layer, tokens.first(count), qkv, attended);
+        const auto gate = [&](Index t) {
+            for (Index first = 0; first < query_width; first += dim)
+                kernels_.gate(attended + t * query_width + first, qkv + t * qkv_width + 2 * first + dim, dim,
+                              false);
+        };
+        if (arch_.attention_gate)
+            linear_.apply_after(gate, block.out, attended, query_width, count, branch_.data());
+        else linear_.apply(block.out, attended, query_width, count, branch_.data());
+        return count;
+    }
+
+    Index recur(const States& states, Index layer, std::span<FedToken> tokens) {
+        const Block& block = weights_.blocks[layer];
+        const Index stride = block.input.rows;
+        if (arch_.mixer(layer) == Mixer::short_conv) {
+            recurrence_.short_conv(states, layer, block, inputs_.data());
+            const Index count = keep_wanted(layer, tokens);
+            linear_.apply(block.out, inputs_.data(), stride, count, branch_.data());
+            return count;
+        }
+        recurrence_.delta_net(states, layer, block, inputs_.data());
+        const Index count = keep_wanted(layer, tokens);
+        float* results = &inputs_[2 * arch_.delta.key_width()];
+        linear_.apply_after([&](Index t) { recurrence_.finish_delta_net(block, results + t * stride); },
+                            block.out, results, stride, count, branch_.data());
+        return count;
+    }
+
+    Index rotary_size() const { return arch_.rope_tables * arch_.rotary_width(); }
+
     // Writes a token's embedding, and its rotary embedding: for each table, its cosines and then its sines.
     void embed(const FedToken& token, float* x, float* rotary) const {
         weights_.embedding.read_row(kernels_, token.id, x);
-        if (arch_.scaled_embedding) {
-            const float scale = arch_.embedding_scale();
+        if (const float scale = arch_.embedding_scale(); scale != 1) {
             for (Index i = 0; i < arch_.width; i++) x[i] *= scale;
         }
         const auto angle = [&](Index pair) { return float(token.position) * weights_.frequencies[pair]; };
@@ -199,8 +243,8 @@ private:
             for (Index i = 0; i < arch_.width; i++)
                 x[i] += i % 2 ? std::cos(angle(i / 2)) : std::sin(angle(i / 2));
         } else {
-            const Index pairs = arch_.head_dim / 2;
-            for (Index table = 0; table < arch_.rope_tables; table++, rotary += arch_.head_dim) {
+            const Index pairs = arch_.rotary_width() / 2;
+            for (Index table = 0; table < arch_.rope_tables; table++, rotary += 2 * pairs) {
                 for (Index i = 0; i < pairs; i++) {
                     rotary[i] = std::cos(angle(table * pairs + i)) * arch_.rope_amplitude;
                     rotary[pairs + i] = std::sin(angle(table * pairs + i)) * arch_.rope_amplitude;
@@ -211,9 +255,10 @@ private:
 
     // Normalises and rotates one token's queries and keys, if the model does either.
     void normalize_and_rotate(const Block& block, const float* rotary, float* qkv) const {
-        const Index dim = arch_.head_dim, pairs = dim / 2;
+        const Index dim = arch_.head_dim, pairs = arch_.rotary_width() / 2;
         for (Index head = 0; head < arch_.heads + arch_.kv_heads; head++) {
-            float* x = qkv + head * dim;
+            float* x = qkv + (head < arch_.heads ? head * arch_.query_stride()
+                                                 : arch_.first_key() + (head - arch_.heads) * dim);
             if (arch_.qk_norm) {
                 const Norm& norm = head < arch_.heads ? block.q_norm : block.k_norm;
                 kernels_.normalize(x, dim, false, arch_.norm_eps, norm.weight, nullptr, x);
@@ -250,20 +295,22 @@ private:
         });
     }
 
-    // Moves the wanted tokens to the front, with their rows of the stream and their queries.
-    std::span<FedToken> keep_wanted(std::span<FedToken> tokens) {
+    // Once the last mixer has seen all tokens, only the wanted ones go on. This moves them to the front, with
+    // their rows of the stream and of the mixer's inputs, and returns their number.
+    Index keep_wanted(Index layer, std::span<FedToken> tokens) {
+        if (layer < arch_.layers - 1) return std::ssize(tokens);
+        const Index stride = weights_.blocks[layer].input.rows;
         Index kept = 0;
         for (Index t = 0; t < std::ssize(tokens); t++) {
             if (!tokens[t].wanted) continue;
             if (kept < t) {
                 tokens[kept] = tokens[t];
                 std::copy_n(&stream_[t * arch_.width], arch_.width, &stream_[kept * arch_.width]);
-                std::copy_n(&qkv_[t * arch_.qkv_width()], arch_.query_width(),
-                            &qkv_[kept * arch_.qkv_width()]);
+                std::copy_n(&inputs_[t * stride], stride, &inputs_[kept * stride]);
             }
             kept++;
         }
-        return tokens.first(kept);
+        return kept;
     }
 
     const Architecture arch_;
@@ -272,9 +319,12 @@ private:
     ThreadPool& pool_;
     Linear linear_;
     Attention attention_;
+    Recurrence recurrence_;
+    const std::vector<Index> state_offsets_;
+    const bool is_recurrent_;
 
     // Activations, with a row for every token of a pass.
-    Buffer<float> stream_, branch_, rotary_, qkv_, attended_, up_, hidden_;
+    Buffer<float> stream_, branch_, rotary_, inputs_, attended_, up_, hidden_;
 };
 
 }  // namespace gptcli

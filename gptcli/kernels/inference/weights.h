@@ -59,7 +59,9 @@ struct Norm {
 
 struct Block {
     Norm attention_norm, q_norm, k_norm, mlp_norm, attention_output_norm, mlp_output_norm;
-    Matrix qkv, out, up, down;
+    Matrix input, out, up, down;  // the mixer's two matrices, and the MLP's
+    const float *taps = nullptr, *a_log = nullptr, *dt_bias = nullptr;
+    Norm delta_norm;
 };
 
 struct TensorReader {
@@ -116,7 +118,7 @@ struct Weights {
         if (arch.positions == Positions::learned) {
             position_embedding = read.required("position_embedding.weight", {arch.context, arch.width});
         } else {
-            const Index size = arch.positions == Positions::rope ? arch.head_dim : arch.width;
+            const Index size = arch.positions == Positions::rope ? arch.rotary_width() : arch.width;
             frequencies = read.required("frequencies", {arch.rope_tables * ceil_div(size, 2)});
         }
         for (Index layer = 0; layer < arch.layers; layer++) {
@@ -126,16 +128,13 @@ struct Weights {
             };
             blocks.push_back({
                 .attention_norm = read.norm(name + "attention_norm", arch.width),
-                .q_norm = arch.qk_norm ? read.norm(name + "attention.q_norm", arch.head_dim) : Norm{},
-                .k_norm = arch.qk_norm ? read.norm(name + "attention.k_norm", arch.head_dim) : Norm{},
                 .mlp_norm = read.norm(name + "mlp_norm", arch.width),
                 .attention_output_norm = output_norm("attention"),
                 .mlp_output_norm = output_norm("mlp"),
-                .qkv = read.matrix(name + "attention.qkv", arch.qkv_width(), arch.width),
-                .out = read.matrix(name + "attention.out", arch.width, arch.query_width()),
                 .up = read.matrix(name + "mlp.up", arch.up_width(), arch.width),
                 .down = read.matrix(name + "mlp.down", arch.width, arch.mlp_width),
             });
+            read_mixer(arch, arch.mixer(layer), read, name, blocks.back());
         }
         if (arch.norm_first) norm = read.norm("norm", arch.width);
     }
@@ -145,6 +144,32 @@ struct Weights {
     const float* frequencies = nullptr;         // of rotary or sinusoidal positions: (tables, pairs)
     std::vector<Block> blocks;
     Norm norm;
+
+private:
+    static void read_mixer(const Architecture& arch, Mixer mixer, const TensorReader& read, std::string name,
+                           Block& block) {
+        if (mixer == Mixer::attention) {
+            name += "attention.";
+            block.input = read.matrix(name + "qkv", arch.qkv_width(), arch.width);
+            block.out = read.matrix(name + "out", arch.width, arch.query_width());
+            if (arch.qk_norm) block.q_norm = read.norm(name + "q_norm", arch.head_dim);
+            if (arch.qk_norm) block.k_norm = read.norm(name + "k_norm", arch.head_dim);
+        } else if (mixer == Mixer::short_conv) {
+            name += "short_conv.";
+            block.input = read.matrix(name + "input", 3 * arch.width, arch.width);
+            block.out = read.matrix(name + "out", arch.width, arch.width);
+            block.taps = read.required(name + "taps", {arch.conv_size, arch.width});
+        } else {
+            const DeltaSizes& delta = arch.delta;
+            name += "delta_net.";
+            block.input = read.matrix(name + "input", delta.input_width(), arch.width);
+            block.out = read.matrix(name + "out", arch.width, delta.value_width());
+            block.taps = read.required(name + "taps", {arch.conv_size, delta.conv_width()});
+            block.a_log = read.required(name + "a_log", {delta.value_heads});
+            block.dt_bias = read.required(name + "dt_bias", {delta.value_heads});
+            block.delta_norm = read.norm(name + "norm", delta.value_dim);
+        }
+    }
 };
 
 // The heads of model/future.py, checked as `Weights` are.

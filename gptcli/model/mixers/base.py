@@ -1,5 +1,6 @@
 """The base classes of mixers. Subclass `RecurrentMixer` for a convolution or a recurrence."""
 
+import math
 from abc import ABC, abstractmethod
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from gptcli.model.architecture import Architecture
 from gptcli.model.cache import LayerStates, Placement
 from gptcli.model.positions import RotaryEmbedding
+from gptcli.model.saved_states import NO_STATE, state_rows
 
 
 class Mixer(nn.Module, ABC):
@@ -27,6 +29,10 @@ class Mixer(nn.Module, ABC):
         self.layer, self.name = layer, arch.mixer(layer)
         self.cache_index = sum(arch.mixer(earlier) == self.name for earlier in range(layer))
 
+    @property
+    def state_size(self) -> int:
+        return 0
+
     @abstractmethod
     def forward(self, x: Tensor, rotary: RotaryEmbedding | None, placement: Placement | None) -> Tensor:
         """(batch, time, width) -> the same shape. Without a `placement`, there are no earlier tokens."""
@@ -37,15 +43,15 @@ class Mixer(nn.Module, ABC):
 
 
 class RecurrentStates:
-    """A tensor of fixed size for each layer and slot, which sums up the slot's tokens so far."""
+    """Tensors of fixed size that each sum up a text. `SavedStates` knows which text each row has."""
 
     can_rewind = False
 
     def __init__(self, values: Tensor) -> None:
-        self.values = values  # (layers, slots, *state_shape)
+        self.values = values  # (layers, rows, *state_shape)
 
     def copy(self, source: int, target: int, length: int, start: int) -> None:
-        self.values[:, target] = self.values[:, source]
+        """Nothing to do, since slots share rows."""
 
 
 class RecurrentMixer(Mixer):
@@ -53,6 +59,10 @@ class RecurrentMixer(Mixer):
 
     state_shape: tuple[int, ...]  # for one sequence
     state_dtype: torch.dtype | None = None  # unset, that of the model
+
+    @property
+    def state_size(self) -> int:
+        return math.prod(self.state_shape)
 
     @abstractmethod
     def scan(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -63,12 +73,13 @@ class RecurrentMixer(Mixer):
         if placement is None:
             return self.scan(x, state)[0]
         states = placement.cache.states[self.name]
-        assert isinstance(states, RecurrentStates)
-        stored, continues = states.values[self.cache_index], placement.positions[:, 0] > 0
-        state = stored[placement.slots].where(continues.view(-1, *[1] * len(self.state_shape)), state)
+        assert isinstance(states, RecurrentStates) and placement.state_rows is not None
+        stored, (before, after) = states.values[self.cache_index], placement.state_rows
+        state = stored[before].where((before != NO_STATE).view(-1, *[1] * len(self.state_shape)), state)
         mixed, state = self.scan(x, state)
-        stored[placement.slots] = state.type_as(stored)
+        stored[after] = state.type_as(stored)
         return mixed
 
     def new_states(self, layers: int, slots: int, capacity: int, like: Tensor) -> RecurrentStates:
-        return RecurrentStates(like.new_zeros(layers, slots, *self.state_shape, dtype=self.state_dtype))
+        shape = (layers, state_rows(slots), *self.state_shape)
+        return RecurrentStates(like.new_empty(shape, dtype=self.state_dtype))

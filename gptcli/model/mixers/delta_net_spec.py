@@ -19,4 +19,7 @@ def spec(arch: Architecture) -> MixerSpec:
     }
     # Each number of the state decays, is read by the key, is written, and is read by the query.
     work = 4 * sizes.key_dim * values
-    return MixerSpec(linears, others, cached_per_token=0, work_per_token=work, work_per_pair=0)
+    state = (arch.conv_size - 1) * convolved + sizes.key_dim * values
+    return MixerSpec(
+        linears, others, cached_per_token=0, work_per_token=work, work_per_pair=0, state_size=state
+    )

@@ -31,6 +31,7 @@ class MixerSpec(NamedTuple):
     # Multiplications beside the one by each weight: for each token, and for each token that it looks back at.
     work_per_token: int
     work_per_pair: int
+    state_size: int = 0  # numbers in a recurrent state
 
     @property
     def matrix_parameters(self) -> int:
@@ -65,7 +66,8 @@ def measured_spec(name: str, arch: Any) -> MixerSpec:
     }
     in_linears = {f"{path}.{part}" for path in linears for part in ("weight", "bias")}
     others = {path: tensor for path, tensor in tensor_specs(mixer).items() if path not in in_linears}
-    return MixerSpec(linears, others, mixer.cached_per_token, mixer.work_per_token, mixer.work_per_pair)
+    costs = (mixer.cached_per_token, mixer.work_per_token, mixer.work_per_pair, mixer.state_size)
+    return MixerSpec(linears, others, *costs)
 
 
 def tensor_specs(module: Any) -> dict[str, TensorSpec]:

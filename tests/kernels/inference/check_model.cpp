@@ -24,7 +24,7 @@ struct RandomModel {
                 .head_dim = 2 * between(2, 12),
                 .mlp_width = between(1, 70),
                 .positions = Positions(variant % 3),
-                .mlp = std::array{Activation::swiglu, Activation::gelu, Activation::relu}[variant / 2],
+                .mlp = std::array{Activation::swiglu, Activation::gelu, Activation::relu}[variant / 2 % 3],
                 .layer_norm = bool(between(0, 1)),
                 .norm_first = variant % 4 != 3,
                 .qk_norm = bool(between(0, 1)),
@@ -36,10 +36,20 @@ struct RandomModel {
             arch.sliding_layers = {variant % 2};
             arch.rope_tables = arch.positions == Positions::rope ? 2 : 1;
         }
+        if (variant >= 6) {  // LFM2's and Qwen3.5's
+            const Index key_heads = between(1, 2);
+            arch.context = variant == 6 ? kTokensPerPass + 9 : arch.context;
+            arch.positions = Positions::rope;
+            arch.attention_gate = true;
+            arch.rotary_dim = 2 * between(1, arch.head_dim / 2);
+            arch.conv_size = between(1, 4);
+            arch.delta = {key_heads, key_heads * between(1, 2), between(3, 20), between(8, 70)};
+            arch.mixers = {variant == 6 ? Mixer::short_conv : Mixer::attention, Mixer::delta_net};
+        }
         add_matrix("embedding", arch.vocab_size, arch.width);
         add_matrix("head", arch.vocab_size, arch.width);
         add("position_embedding.weight", {arch.context, arch.width});
-        const Index pairs = ceil_div(arch.positions == Positions::rope ? arch.head_dim : arch.width, 2);
+        const Index pairs = ceil_div(arch.positions == Positions::rope ? arch.rotary_width() : arch.width, 2);
         add("frequencies", {arch.rope_tables * pairs});
         for (auto name : {"norm.weight", "center", "scale"}) add(name, {arch.width});
         add_matrix("heads.0.mix", arch.width, 2 * arch.width);
@@ -55,10 +65,23 @@ struct RandomModel {
             add_matrix(block + "attention.out", arch.width, arch.query_width());
             add_matrix(block + "mlp.up", arch.up_width(), arch.width);
             add_matrix(block + "mlp.down", arch.width, arch.mlp_width);
+            if (variant >= 6) add_recurrent_mixers(block);
         }
     }
 
 private:
+    void add_recurrent_mixers(const std::string& block) {
+        add_matrix(block + "short_conv.input", 3 * arch.width, arch.width);
+        add_matrix(block + "short_conv.out", arch.width, arch.width);
+        add(block + "short_conv.taps", {arch.conv_size, arch.width});
+        add_matrix(block + "delta_net.input", arch.delta.input_width(), arch.width);
+        add_matrix(block + "delta_net.out", arch.width, arch.delta.value_width());
+        add(block + "delta_net.taps", {arch.conv_size, arch.delta.conv_width()});
+        for (auto name : {"delta_net.a_log", "delta_net.dt_bias"})
+            add(block + name, {arch.delta.value_heads});
+        add(block + "delta_net.norm.weight", {arch.delta.value_dim});
+    }
+
     template <typename Number>
     void keep(const std::string& name, const std::vector<Index>& shape, std::vector<Number> numbers) {
         const auto kept = std::make_shared<std::vector<Number>>(std::move(numbers));
@@ -88,16 +111,16 @@ private:
 };
 
 std::vector<float> prefill(Model& model, const Architecture& arch, const std::vector<Index>& tokens) {
-    Cache cache = model.new_cache(1, arch.context);
+    Cache cache = model.new_cache(1, arch.context, 1);
     std::vector<float> logits(arch.context * arch.vocab_size);
-    model.forward(cache, std::vector<Feed>{{0, 0, tokens, arch.context}}, logits);
+    model.forward(cache, std::vector<Feed>{{0, 0, tokens, arch.context, kNoState, 0}}, logits);
     return logits;
 }
 
 }  // namespace
 
 void check_model(const Kernels& kernels) {
-    for (Index variant = 0; variant < 6; variant++) {
+    for (Index variant = 0; variant < 8; variant++) {
         for (Index bits : {4, 6, 8, 32}) {
             const RandomModel random(variant, bits);
             const Architecture& arch = random.arch;
@@ -111,20 +134,29 @@ void check_model(const Kernels& kernels) {
             CHECK(close(expected, prefill(portable, arch, tokens), bits == 32 ? 1e-4f : 1e-1f));
 
             const Index half = arch.context / 2, vocab = arch.vocab_size;
-            Cache cache = model.new_cache(2, arch.context);
-            model.forward(cache, std::vector<Feed>{{1, 0, {tokens.begin(), tokens.begin() + half}, 0}}, {});
+            Cache cache = model.new_cache(2, arch.context, 3);
+            const std::vector<Index> opening(tokens.begin(), tokens.begin() + half - 1);
+            model.forward(cache, std::vector<Feed>{{1, 0, opening, 0, kNoState, 1}}, {});
+            model.forward(cache,
+                          std::vector<Feed>{{1, half - 1, {tokens[half - 1]}, 0, half > 1 ? 1 : kNoState, 0}},
+                          {});
             cache.copy(1, 0, half / 2);
             cache.copy(1, 0, half, half / 2);
             for (Index at = half; at < arch.context; at++) {
-                const std::vector<Feed> both{{0, at, {tokens[at]}, 1},
-                                             {1, at - 1, {tokens[at - 1], tokens[at]}, 1}};
+                // Slot 1 goes back a token, and saves its state on the way if the model has one.
+                std::vector<Feed> both{{0, at, {tokens[at]}, 1, 0, 0},
+                                       {1, at - 1, {tokens[at - 1], tokens[at]}, 1}};
+                if (variant >= 6) {
+                    both[1] = {1, at - 1, {tokens[at - 1]}, 0, at > 1 ? 1 : kNoState, 1};
+                    both.push_back({1, at, {tokens[at]}, 1, 1, 2});
+                }
                 std::vector<float> logits(2 * vocab);
                 model.forward(cache, both, logits);
                 for (Index i = 0; i < 2 * vocab; i++) CHECK(logits[i] == expected[at * vocab + i % vocab]);
             }
 
             std::vector<float> state(arch.width), some(vocab, -1);
-            model.hidden(cache, std::vector<Feed>{{0, 0, {tokens[0]}, 1}}, state);
+            model.hidden(cache, std::vector<Feed>{{0, 0, {tokens[0]}, 1, kNoState, 0}}, state);
             const Index last_tile = (vocab - 1) / kTile;
             model.logits(state, some, {&last_tile, 1});
             for (Index i = 0; i < vocab; i++) CHECK(some[i] == (i / kTile == last_tile ? expected[i] : -1));

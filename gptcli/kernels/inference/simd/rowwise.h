@@ -54,6 +54,13 @@ void activate(Activation kind, float* x, Index size) {
     }
 }
 
+void gate(float* x, const float* gates, Index size, bool silu) {
+    for (Index i = 0; i < size; i += kLanes) {
+        const Floats y = load(x + i, size - i), by = load(gates + i, size - i);
+        store(x + i, gated(silu ? y * by : y, by), size - i);
+    }
+}
+
 Exponentials exponentiate(float* scores, Index size, const float* factors) {
     const float never = -__builtin_inff();
     Floats most = splat(never), total = {};

@@ -3,6 +3,7 @@
 
 #include "float_product.h"
 #include "integer_product.h"
+#include "recurrence.h"
 #include "rounding.h"
 #include "rowwise.h"
 #include "short_product.h"
@@ -24,6 +25,9 @@ constexpr Kernels table(const char* name) {
             normalize,
             activate,
             exponentiate,
+            gate,
+            convolve,
+            delta_rule,
             to_float};
 }
 
