@@ -75,6 +75,7 @@ private:
         Range sequence, queries, keys;  // rows of the pass
         Index head, thread;
         Format format;
+        const Range* skipped;  // of each row of a prefix tree, or null
 
         Product product(Triangle triangle) const {
             return {.format = format,
@@ -93,6 +94,7 @@ private:
 
     template <class Work>
     void for_each_tile(const Pass& pass, const Work& visit) const {
+        const Range* const skipped = pass.batch->skipped.empty() ? nullptr : pass.batch->skipped.data();
         work.pool->run(pass.sequences.count * arch.heads, [&](Index task, Index thread) {
             const Range sequence = pass.rows_of(task / arch.heads);
             const Index size = even_piece(sequence.count, Workspace::kQueriesAtOnce);
@@ -100,7 +102,7 @@ private:
                 const Index end = smaller(first + size, sequence.end());
                 const Index oldest = std::max(sequence.first, first + 1 - window);
                 const Range queries = {first, end - first}, keys = {oldest, end - oldest};
-                visit(QueryTile{sequence, queries, keys, task % arch.heads, thread, format});
+                visit(QueryTile{sequence, queries, keys, task % arch.heads, thread, format, skipped});
             }
         });
     }
@@ -132,8 +134,17 @@ private:
         const auto [q, k, v] = head_of(qkv, tile);
         const Matrix p = probabilities_buffer(tile);
         ops.multiply(p, q, k, tile.product(Triangle::lower_result));
+        if (tile.skipped) hide_other_branches(p, tile);
         ops.causal_softmax(p, arch.attention_scale(), window);
         return p;
+    }
+
+    // A tree is its batch's only sequence, and no window cuts it, so a key's column is its row.
+    static void hide_other_branches(Matrix scores, const QueryTile& tile) {
+        for (Index i = 0; i < scores.rows; ++i) {
+            for (Index row = tile.queries.first + i; row >= 0; row = tile.skipped[row].first - 1)
+                std::fill_n(scores[i] + tile.skipped[row].first, tile.skipped[row].count, -__builtin_inff());
+        }
     }
 
     // The backward pass of one tile. By now `attended` holds its gradient.

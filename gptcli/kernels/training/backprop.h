@@ -139,7 +139,8 @@ private:
                                        one_pass ? 0 : smaller(schedule.rows_per_pass, 2 * pass.rows().count)),
                               32));
         }
-        grow(sizes.max_time, round_up(std::ranges::max(batch.positions) + 1, 32));
+        for (Index i = 0; i < batch.sequences(); ++i)
+            grow(sizes.max_time, round_up(batch.starts[i + 1] - batch.starts[i], 32));
         grow(sizes.threads, schedule.replicas ? 1 : schedule.threads);
         sizes.checkpointing = weights.size == 0 ? 1 : checkpointing;
         sizes.keeps_attention = schedule.replicas && !sizes.checkpointing;

@@ -66,6 +66,23 @@ struct BoundBatch {
         require(batch.positions.size() == tokens.size(), "the lengths do not add up to the tokens");
     }
 
+    // Makes the batch's one sequence a prefix tree, whose rows have these positions.
+    void branch(Ids positions) {
+        require(batch.sequences() == 1 && positions.size() == batch.tokens.size(), "a tree is one sequence");
+        std::vector<Index> path;  // the last row's ancestors, and itself
+        std::vector<Range> skipped;
+        for (const Index position : std::span(positions.data(), positions.size())) {
+            require(position >= 0 && position <= std::ssize(path), "a row of the tree has no parent");
+            const Index row = std::ssize(skipped), after_parent = position ? path[position - 1] + 1 : 0;
+            const bool continues = position > 0 && after_parent == row;
+            skipped.push_back(continues ? skipped.back() : Range{after_parent, row - after_parent});
+            path.resize(position);
+            path.push_back(row);
+        }
+        batch.positions.assign(positions.data(), positions.data() + positions.size());
+        batch.skipped = std::move(skipped);
+    }
+
     const std::array<Floats, 2> tables;  // held so that their memory outlives us
     Batch batch;
 };
@@ -198,6 +215,9 @@ private:
         const Index time = std::ranges::max(bound.batch.positions) + 1;
         const bool rope = arch.positions == Positions::rope;
         require(time <= arch.context, "a sequence is longer than the context");
+        for (Index layer = 0; layer < arch.layers && !bound.batch.skipped.empty(); ++layer)
+            require(arch.mixer(layer) == Mixer::attention && arch.window(layer) >= bound.batch.starts.back(),
+                    "a prefix tree needs attention over all of its rows");
         for (const Matrix table : bound.batch.position_tables)
             require(table.rows >= time && table.columns == (rope ? arch.rotary_width() : arch.width),
                     "a position table has the wrong shape");
@@ -324,7 +344,8 @@ NB_MODULE(_training, m) {
         .def(nb::init<Index, bool, Index>(), "threads"_a, "replicas"_a, "rows_per_pass"_a);
     nb::class_<BoundBatch>(m, "Batch")
         .def(nb::init<Ids, Ids, std::array<Floats, 2>, float, std::uint64_t, bool>(), "tokens"_a,
-             "lengths"_a, "position_tables"_a, "dropout"_a, "seed"_a, "adapter_dropout"_a);
+             "lengths"_a, "position_tables"_a, "dropout"_a, "seed"_a, "adapter_dropout"_a)
+        .def("branch", &BoundBatch::branch, "positions"_a);
     nb::class_<BoundBackprop>(m, "Backprop")
         .def(nb::init<nb::handle, Name, Name, bool>(), "arch"_a, "instruction_set"_a, "precision"_a,
              "checkpointing"_a)

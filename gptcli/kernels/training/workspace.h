@@ -12,9 +12,14 @@
 namespace gptcli::training {
 
 // Sequences of any lengths, end to end with no padding. Each attends only to itself.
+//
+// A sequence may be a prefix tree of several texts, in depth-first order. A row at position p then follows the
+// nearest earlier row at p - 1, its parent, and attends only to its ancestors.
 struct Batch {
     std::vector<Index> tokens, positions;  // one for each row
     std::vector<Index> starts = {0};       // each sequence's first row, and then the number of rows
+    // In a tree, for each row: the rows that lie between the start of its branch and that row's parent.
+    std::vector<Range> skipped;
     // A row for each position: sinusoids, or rotary cosines and sines. Layers with a window use the second.
     std::array<Matrix, 2> position_tables;
     float dropout;

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
@@ -14,12 +15,14 @@ from gptcli.model.architecture import Architecture
 from gptcli.model.lora import adapter_specs
 from gptcli.model.transformer import Transformer
 from gptcli.training.backends.base import Backend, Distributed, Execution, micro_batches
-from gptcli.training.backends.native_model import Gradients, NativeModel, scored_lengths, suits_replicas
+from gptcli.training.backends.native_model import Gradients, NativeModel, scored_lengths, shared_rows, suits_replicas
+from gptcli.training.backends.prefix_trees import PrefixTree, largest_tree
 from gptcli.training.cross_entropy import SoftTargets, cross_entropy
 from gptcli.training.objective import Objective, Teacher
 from gptcli.training.precision import autocast, choose_precision, exempt_from_autocast
 
 _FEATURES = ("short_conv", "delta_net", "multipliers", "attention_gate", "partial_rope")
+_TREE_NODES = 384  # in one pass: a prompt and its replies, in little memory
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class NativeBackend(Backend):
         return not arch.features_other_than(*_FEATURES)
 
     def hidden(self, inputs: Tensor) -> Tensor:
-        return self._native.hidden(inputs, self._lengths.get(inputs))
+        return self._hidden(self._native, inputs)
 
     def head_loss(self, hidden: Tensor, targets: Tensor, soft: SoftTargets | None = None) -> Tensor:
         if soft is None:
@@ -71,6 +74,11 @@ class NativeBackend(Backend):
             super().loss(inputs, targets) if torch.is_grad_enabled() else self._native.loss(inputs, targets)
         )
 
+    def _hidden(self, model: NativeModel, inputs: Tensor) -> Tensor:
+        if (lengths := self._lengths.get(inputs)) is not None and self.objective.shares_prefixes:
+            return model.shared_hidden(inputs, lengths)
+        return model.hidden(inputs, lengths)
+
     def _run_teacher(self, teacher: Transformer) -> Teacher:
         if type(teacher) is not Transformer:  # quantised
             return exempt_from_autocast(teacher)
@@ -78,7 +86,7 @@ class NativeBackend(Backend):
             return exempt_from_autocast(teacher.float())
         execution = self.execution
         native = NativeModel(teacher, execution.precision, longest_kept=execution.longest_kept, consume=True)
-        return _NativeTeacher(lambda inputs: native.hidden(inputs, self._lengths.get(inputs)), native.logits)
+        return _NativeTeacher(partial(self._hidden, native), native.logits)
 
     def _accumulate(self, batch: Batch) -> Tensor:
         mean, terms, ranks = torch.zeros(()), batch.terms, self.execution.ranks
@@ -103,9 +111,15 @@ class NativeBackend(Backend):
     def _micro_batches(self, batch: Batch) -> list[Batch]:
         """The micro-batches. A large model's fused call takes the whole batch, to pack its weights once."""
         execution, (sequences, time) = self.execution, batch.inputs.shape
-        is_large = not suits_replicas(self.model.arch, time, torch.get_num_threads())
+        is_large = not suits_replicas(self.model.arch, time, threads := torch.get_num_threads())
         if self._is_fused and is_large and execution.derived_for_length:
             return micro_batches(batch, sequences, 0, execution.ranks, execution.longest_kept)
+        nodes = min(max(_TREE_NODES, shared_rows(threads, frozen=True), 3 * time // 2), largest_tree(self.model.arch))
+        if self.objective.shares_prefixes and execution.derived_for_length and time <= min(nodes, execution.longest_kept):
+            own = batch.share(execution.ranks.rank, execution.ranks.size)
+            lengths = scored_lengths(torch.from_numpy(own.targets))
+            cuts = PrefixTree.of(torch.from_numpy(own.inputs), lengths).cuts(lengths, nodes)
+            return [own.select(rows, int(lengths[rows].max())) for rows in cuts if lengths[rows].any()]
         return super()._micro_batches(batch)
 
     def _on_device(self, batch: Batch) -> list[Tensor]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gptcli import runtime
@@ -19,6 +20,7 @@ from gptcli.model.frequencies import rope_amplitude
 from gptcli.model.lora import Adapter
 from gptcli.model.positions import RotaryEmbedding, sinusoids
 from gptcli.model.transformer import Transformer
+from gptcli.training.backends.prefix_trees import PrefixTree, largest_tree
 from gptcli.training.cross_entropy import SoftTargets
 from gptcli.training.precision import attention_in_fp32
 
@@ -128,6 +130,16 @@ class NativeModel:
             anchor = self.trained[0] if self.trained and torch.is_grad_enabled() else None
             hidden[batch.present] = _Trunk.apply(self, batch, anchor)
         return hidden
+
+    def shared_hidden(self, inputs: Tensor, lengths: Tensor) -> Tensor:
+        """`hidden` by way of a prefix tree, if the model allows. Past the `lengths` it holds anything."""
+        tree = PrefixTree.of(inputs, lengths)
+        if len(inputs) == 1 or not 0 < tree.size <= largest_tree(self.model.arch):
+            return self.hidden(inputs, lengths)
+        batch = self._pack(inputs[tree.own][None], torch.tensor([tree.size]))._replace(is_long=False)
+        batch.native.branch(shared(tree.own.nonzero()[:, 1].contiguous()))
+        anchor = self.trained[0] if self.trained and torch.is_grad_enabled() else None
+        return F.embedding(tree.nodes, _Trunk.apply(self, batch, anchor))  # whose sums have a fixed order
 
     def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """The cross-entropy of each target, and 0 where it is ignored. A caller may weigh them freely."""
