@@ -26,6 +26,7 @@ class RunRow:
     steps: int | None = None  # before the end, those that are saved
     val_bits_per_byte: float | None = None  # None before the end, or without validation text
     val_accuracy: float | None = None  # of a finished classifier
+    val_reward: float | None = None
     bytes: int = 0
     problem: str | None = None  # of a damaged run
 
@@ -65,6 +66,7 @@ def _fill_row(row: RunRow, run: RunFolder) -> None:
         row.state, row.parameters = "finished", summary.get("parameters")
         row.steps, row.val_bits_per_byte = summary.get("steps"), summary.get("val_bits_per_byte")
         row.val_accuracy = summary.get("figures", {}).get("val_accuracy")
+        row.val_reward = summary.get("val_reward")
         if not steps:
             raise Damaged(run.why_no_checkpoint())
     if not steps:

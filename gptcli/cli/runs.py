@@ -56,12 +56,12 @@ def _list(folders: list[Path], as_json: bool) -> None:
         for row in rows:
             terminal.result_json(row)
     else:
-        accuracy = ["accuracy"] * any(row.val_accuracy is not None for row in rows)
-        cells = [headings("run", "state", "data", "parameters", "steps", "bits/byte", *accuracy, "size")]
+        scores = [n for n in ("accuracy", "reward") if any(getattr(r, f"val_{n}") is not None for r in rows)]
+        cells = [headings("run", "state", "data", "parameters", "steps", "bits/byte", *scores, "size")]
         for row in rows:
             data = shortened(row.data or "-", _LONGEST_DATA, keep_end=True)  # a path's end says most
             figures = [_figure(row.parameters, ","), _figure(row.steps, ","), _figure(row.val_bits_per_byte)]
-            figures += [_figure(row.val_accuracy)] * len(accuracy)
+            figures += [_figure(getattr(row, f"val_{name}")) for name in scores]
             cells.append([row.run, row.state, data, *figures, byte_size(row.bytes)])
         table(cells, "<<<>")
     for row in rows:

@@ -7,7 +7,15 @@ from typing import Literal
 
 import numpy as np
 
-from gptcli.inspect.history import CLASS_LOSS, DPO_LOSS, HEADS_LOSS, NEXT_TOKEN_LOSS, History
+from gptcli.inspect.history import (
+    CLASS_LOSS,
+    DPO_LOSS,
+    ENTROPY,
+    HEADS_LOSS,
+    NEXT_TOKEN_LOSS,
+    TEACHER_KL,
+    History,
+)
 
 _POINTS = 240  # on a curve, however long the run
 _TRAINING_LOSS = "Training loss includes any dropout, noise, teacher or future-token heads."
@@ -16,6 +24,7 @@ _TRAINING_TITLES = {
     DPO_LOSS: "DPO training loss",
     HEADS_LOSS: "Heads' training loss",
     CLASS_LOSS: "Labels' training loss",
+    TEACHER_KL: "Training KL to the teacher",
 }
 _UNITS = {DPO_LOSS: "nats a pair", CLASS_LOSS: "nats a row"}
 
@@ -66,12 +75,12 @@ def charts(histories: list[History]) -> list[Chart]:
     speeds = [Curve(run.name, colour, *_speeds(run)) for colour, run in runs]
     copies = [Curve(run.name, colour, *_copied(run), "dots") for colour, run in runs]
     # Each kind of loss has charts of its own, since only losses of one kind can share an axis.
-    kinds = dict.fromkeys(run.logged_loss for run in histories)
-    if len(histories) == 1:
+    kinds = dict.fromkeys(run.logged_loss for run in histories if run.logged_loss != ENTROPY)
+    if len(histories) == 1 and kinds:
         wanted = [_losses_of_one(histories[0])]
     else:
         wanted = [chart for kind in kinds for chart in _losses_of_a_kind(kind, histories)]
-    wanted += _reliability(histories)
+    wanted += _rewards(histories) + _reliability(histories)
     wanted += [
         Chart("Learning rate", "AdamW's. The other rates follow the same schedule.", "step", "rate", rates),
         Chart("Speed", "Of the training steps, without evaluating and saving.", "step", "tokens/s", speeds),
@@ -106,8 +115,12 @@ def _losses_of_a_kind(kind: str, histories: list[History]) -> list[Chart]:
     if kind == DPO_LOSS:
         unit, scales = "nats a pair", dict.fromkeys(own, 1.0)
         explanation = "Each run is measured against its own reference model, so a lower curve is no better."
-    elif kind == CLASS_LOSS:
-        unit, scales, explanation = _UNITS[kind], dict.fromkeys(own, 1.0), "Lower is better."
+    elif kind in (CLASS_LOSS, TEACHER_KL):
+        unit, scales, explanation = (
+            _UNITS.get(kind, "nats a token"),
+            dict.fromkeys(own, 1.0),
+            "Lower is better.",
+        )
     else:
         unit = "bits per byte"
         scales = {colour: scale for colour, run in own.items() if (scale := run.bits_per_byte_per_nat)}
@@ -132,6 +145,30 @@ def _losses_of_a_kind(kind: str, histories: list[History]) -> list[Chart]:
     ]
 
 
+def _rewards(histories: list[History]) -> list[Chart]:
+    """The charts of the runs that learn from a reward. Their training loss says nothing."""
+    runs = [(colour, run) for colour, run in enumerate(histories) if run.has_reward]
+
+    def of_steps(column: str, name: str = "") -> list[Curve]:
+        logged = [(colour, run) for colour, run in runs if column in run.steps]
+        return [Curve(name or r.name, c, *_means(r.steps["step"], r.steps[column])) for c, r in logged]
+
+    if len(histories) == 1:
+        rewards = [_validation(run, "held-out reward", 1, 1, "val_reward") for _, run in runs]
+        rewards = of_steps("reward", "training reward") + rewards
+    else:
+        rewards = [_validation(run, run.name, colour, 1, "val_reward") for colour, run in runs]
+    entropies = [_validation(run, run.name, colour, 1) for colour, run in runs]
+    useful = "The share of prompts whose replies differ in reward. Only these teach anything."
+    collapse = "Of held-out replies. Near 0, the model may be giving one reply to every prompt."
+    return [
+        Chart("Reward", "Higher is better. The ring marks the best step.", "step", "reward", rewards, False),
+        Chart("Length", "Of the replies in training.", "step", "tokens", of_steps("length")),
+        Chart("Useful groups", useful, "step", "share", of_steps("useful_groups")),
+        Chart("Entropy", collapse, "step", "nats a token", entropies),
+    ]
+
+
 def _reliability(histories: list[History]) -> list[Chart]:
     curves = [
         Curve(run.name, colour, percents[:, 0], percents[:, 1], "dots")
@@ -149,8 +186,8 @@ def _training(run: History, name: str, colour: int, scale: float) -> Curve:
     return Curve(name, colour, *_means(run.steps["step"], run.steps["train_loss"] * scale))
 
 
-def _validation(run: History, name: str, colour: int, scale: float) -> Curve:
-    steps, losses = run.evaluations["step"], run.evaluations["val_loss"] * scale
+def _validation(run: History, name: str, colour: int, scale: float, column: str = "val_loss") -> Curve:
+    steps, losses = run.evaluations["step"], run.evaluations[column] * scale
     is_best = steps == run.figures["best_step"]
     kept = is_best.copy()
     kept[np.linspace(0, len(steps) - 1, min(len(steps), _POINTS)).astype(int)] = True

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -21,12 +21,15 @@ if TYPE_CHECKING:
 Line = dict[str, Any]
 NEXT_TOKEN_LOSS, DPO_LOSS, HEADS_LOSS = "validation loss", "DPO validation loss", "heads' validation loss"
 CLASS_LOSS = "labels' validation loss"
+ENTROPY, TEACHER_KL = "replies' entropy", "KL to the teacher"  # of a model that answers prompts itself
 
 _STEP_FIELDS = ("step", "train_loss", "lr", "tokens", "tokens_per_second", "seconds")
 _EVALUATION_FIELDS = ("step", "val_loss", "best")
 _SUMMARY_NUMBERS = ("steps", "best_step", "tokens", "parameters", "seconds", "tokens_per_second")
 _SUMMARY_SCORES = ("train_loss", "val_loss", "val_bits_per_byte", "val_preference_accuracy")
 _CLASSIFIER_SCORES = ("val_accuracy", "val_macro_f1", "val_calibration_error")
+_REWARD_SCORES = ("val_reward", "start_val_reward", "seconds_per_step")
+_REWARD_STEP_FIELDS, _REWARD_EVALUATION_FIELDS = ("reward", "length", "useful_groups"), ("val_reward",)
 _HELD_OUT_CHARS = 100_000
 _BYTES_FOR_A_RATIO = 1_000_000
 _ENDINGS = {"steps": "finished", "time": "finished on time", "early_stop": "stopped early"}
@@ -56,6 +59,13 @@ class LoggedSample:
         yield self.text[done:], False
 
 
+class ScoredReply(NamedTuple):
+    step: int
+    prompt: str
+    text: str
+    reward: float
+
+
 @dataclass
 class History:
     folder: RunFolder
@@ -67,6 +77,16 @@ class History:
     held_out: LoggedSample  # the start of the validation text: how much real text repeats the training text
     why_unmeasured: str | None = "it was not asked for."  # why the samples were not compared
     predictions: "Predictions | None" = None  # a classifier's, for its held-out rows
+    replies: list[ScoredReply] = field(default_factory=list)  # the best and the worst of each evaluation
+
+    @property
+    def has_reward(self) -> bool:
+        return "val_reward" in self.evaluations
+
+    @property
+    def kept_replies(self) -> list[ScoredReply]:
+        """The best and the worst held-out replies of the best step, which show whether the model cheats."""
+        return [reply for reply in self.replies if reply.step == self.figures["best_step"]]
 
     @property
     def name(self) -> str:
@@ -82,6 +102,7 @@ class History:
     def figures(self) -> dict[str, Any]:
         """The summary's numbers or, until there is one, what the metrics say so far."""
         figures: dict[str, Any] = dict.fromkeys(_SUMMARY_NUMBERS + _SUMMARY_SCORES + _CLASSIFIER_SCORES)
+        figures |= dict.fromkeys(_REWARD_SCORES * self.has_reward)
         figures["steps"] = 0
         if len(self.steps["step"]):
             last = {name: column.item(-1) for name, column in self.steps.items()}
@@ -91,6 +112,9 @@ class History:
             figures["best_step"] = int(self.evaluations["step"][best[-1]])
             if self.logged_loss == NEXT_TOKEN_LOSS:  # another kind is no estimate of the final score
                 figures["val_loss"] = self.evaluations["val_loss"].item(best[-1])
+            if self.has_reward:
+                rewards = self.evaluations["val_reward"]
+                figures |= {"val_reward": rewards.item(best[-1]), "start_val_reward": rewards.item(0)}
         summary = self.record.summary or {}
         if isinstance(summary.get("figures"), dict):  # the method's own
             summary = summary | summary["figures"]
@@ -117,6 +141,10 @@ class History:
         """The kind of the logged validation loss. The final score is always the next-token loss."""
         if self.config and self.config.train.heads_only:
             return HEADS_LOSS
+        if self.has_reward or (self.config and self.config.train.reward):
+            return ENTROPY
+        if self.config and self.config.data.prompts_only:
+            return TEACHER_KL
         first = next(_records(self.folder.validation), {})
         if "label" in first or (self.config and self.config.data.label_field):
             return CLASS_LOSS
@@ -147,7 +175,7 @@ class History:
     @cached_property
     def bits_per_byte_per_nat(self) -> float | None:
         """The factor that turns a logged loss into bits per byte, which does not depend on the tokenizer."""
-        if self.logged_loss in (DPO_LOSS, CLASS_LOSS):  # which are losses for each pair or row
+        if self.logged_loss in (DPO_LOSS, CLASS_LOSS, ENTROPY, TEACHER_KL):  # which score no given text
             return None
         figures = self.figures
         if figures["val_bits_per_byte"] and figures["val_loss"]:
@@ -190,14 +218,19 @@ def read_history(path: Path) -> History:
         raise InputError(f"{path} is not a run: it has no run.json, which `gptcli train` writes first.")
     record = folder.read_record()
     metrics = list(_records(folder.metrics, _is_metric))
-    steps = _columns([line for line in metrics if "train_loss" in line], _STEP_FIELDS)
-    evaluations = _columns([line for line in metrics if "train_loss" not in line], _EVALUATION_FIELDS)
-    samples = [
-        LoggedSample(line["step"], line["text"]) for line in _records(path / "samples.jsonl", _is_sample)
-    ]
+    steps = _columns([line for line in metrics if "train_loss" in line], _STEP_FIELDS, _REWARD_STEP_FIELDS)
+    evaluated = [line for line in metrics if "train_loss" not in line]
+    evaluations = _columns(evaluated, _EVALUATION_FIELDS, _REWARD_EVALUATION_FIELDS)
+    logged = list(_records(path / "samples.jsonl", _is_sample))
+    samples = [LoggedSample(line["step"], line["text"]) for line in logged if "reward" not in line]
     held_out = LoggedSample(None, _held_out_text(folder))
     history = History(folder, record, _config(folder), steps, evaluations, samples, held_out)
-    if isinstance(text := (record.summary or {}).get("sample"), str):
+    history.replies = [
+        ScoredReply(line["step"], str(line.get("prompt")), line["text"], line["reward"])
+        for line in logged
+        if _is_number(line.get("reward"))
+    ]
+    if isinstance(text := (record.summary or {}).get("sample"), str) and not history.has_reward:
         history.samples.append(LoggedSample(history.figures["best_step"], text, final=True))
     _warn_of_missing_parts(history)
     return history
@@ -265,7 +298,8 @@ def _records(path: Path, is_sound: Callable[[Line], bool] = bool) -> Iterator[Li
         notes.warning(f"{path}: left out {damaged:,} damaged line{'s' * (damaged > 1)}.")
 
 
-def _columns(lines: list[Line], names: tuple[str, ...]) -> dict[str, np.ndarray]:
+def _columns(lines: list[Line], names: tuple[str, ...], optional: tuple[str, ...]) -> dict[str, np.ndarray]:
+    names += tuple(name for name in optional if lines and all(_is_number(line.get(name)) for line in lines))
     return {name: np.array([line[name] for line in lines], np.float64) for name in names}
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gptcli.config.schema import KEYS
 from gptcli.inspect.confusion import ConfusionMatrix
-from gptcli.inspect.history import CLASS_LOSS, DPO_LOSS, HEADS_LOSS, History
+from gptcli.inspect.history import CLASS_LOSS, DPO_LOSS, ENTROPY, HEADS_LOSS, TEACHER_KL, History
 from gptcli.inspect.labels import percent
 from gptcli.shell import quoted
 
@@ -28,6 +28,8 @@ _CLASSIFIER = {
     "val_macro_f1": "macro-F1",
     "val_calibration_error": "calibration error",
 }
+_UNITS = {DPO_LOSS: "nats/pair", CLASS_LOSS: "nats/row", ENTROPY: "nats/token", TEACHER_KL: "nats/token"}
+_REWARD = {"start_val_reward": "held-out reward at first", "val_reward": "held-out reward"}
 
 Row = tuple[str, list[str]]  # a name, and a cell for each run
 
@@ -109,6 +111,8 @@ class RunReport:
                 "DPO's loss is relative to each run's own reference model, and DPO does not aim to lower "
                 f"bits/byte. Score them on the same pairs: {self._eval_command}"
             )
+        if kinds & {ENTROPY, TEACHER_KL}:
+            return f"each has its own reward or teacher. Score them by one: {self._eval_command}"
         if HEADS_LOSS in kinds:
             return "training the future-token heads alone leaves the model as it was."
         if None in self.validation_texts:
@@ -118,6 +122,7 @@ class RunReport:
     @property
     def _eval_command(self) -> str:
         task = " --task preference" * any(run.logged_loss == DPO_LOSS for run in self.runs)
+        task += " --reward FILE.py:NAME" * any(run.logged_loss in (ENTROPY, TEACHER_KL) for run in self.runs)
         return f"gptcli eval FILE{task} " + " ".join(quoted("-m", run.name) for run in self.runs)
 
     @property
@@ -126,6 +131,7 @@ class RunReport:
         rows = [("status", [run.status for run in self.runs]), *self._counts(_PROGRESS)]
         if self.warning:
             rows.append(("validation text (differs)", [label or "-" for label in self.validation_texts]))
+        rows += [(name, _cells(self._figures(key), "{:.4f}".format)) for key, name in _REWARD.items()]
         rows += [(name, _cells(losses, "{:.4f}".format)) for name, losses in self._losses()]
         rows += [(name, _cells(self._figures(key), "{:.4f}".format)) for key, name in _CLASSIFIER.items()]
         rows += [
@@ -137,7 +143,7 @@ class RunReport:
         return [(name, cells) for name, cells in rows if set(cells) != {"-"}]
 
     def _figures(self, key: str) -> list[float | None]:
-        return [run.figures[key] for run in self.runs]
+        return [run.figures.get(key) for run in self.runs]
 
     def _counts(self, names: dict[str, str]) -> list[Row]:
         return [(name, _cells(self._figures(key), "{:,.0f}".format)) for key, name in names.items()]
@@ -154,7 +160,7 @@ class RunReport:
             yield "bits/byte", self._figures("val_bits_per_byte")
             return
         for kind in dict.fromkeys(run.logged_loss for run in self.runs):
-            unit = {DPO_LOSS: "nats/pair", CLASS_LOSS: "nats/row"}.get(kind, "bits/byte")
+            unit = _UNITS.get(kind, "bits/byte")
             loss = attrgetter("sampled_bits_per_byte" if unit == "bits/byte" else "sampled_loss")
             losses = [loss(run) if run.logged_loss == kind else None for run in self.runs]
             yield f"{kind} (sample), {unit}", losses
@@ -199,6 +205,7 @@ class RunReport:
                 "edits": run.edits,
                 "differences": differences,
                 "validation_texts_differ": self.warning is not None,
+                **({"replies": [reply._asdict() for reply in run.kept_replies]} if run.has_reward else {}),
             } | (_classifier_json(run.predictions) if run.predictions else {})
 
 

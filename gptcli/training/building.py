@@ -27,6 +27,7 @@ def train_state(plan: Plan, method: Method, machine: Machine) -> Iterator[TrainS
 
 def build_objective(plan: Plan, method: Method) -> Objective:
     """Build the model inside its loss. Every rank builds the same, from the seed or the same files."""
+    method.read_start(plan)
     with seeded_layers(plan.config.train.seed):
         objective = method.objective(_build_model(plan, method), plan)
     if plan.execution.narrow_base:

@@ -87,4 +87,5 @@ def train(method: Method, state: TrainState, budget: Budget, log: Log) -> int | 
                 save()
             if signal:
                 return signal
+    method.finish_steps()
     return signals[0] if signals else None

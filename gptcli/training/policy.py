@@ -79,13 +79,13 @@ class Policy:
 class LivePolicy:
     """A policy for a run that samples at every step. Each `engine` has the weights of that moment."""
 
-    def __init__(self, state: TrainState) -> None:
-        self._state, self.checkpoint = state, state.plan.checkpoint()
+    def __init__(self, plan: Plan) -> None:
+        self.checkpoint = plan.checkpoint()
 
     @contextmanager
-    def engine(self) -> Iterator[Engine]:
+    def engine(self, state: TrainState) -> Iterator[Engine]:
         """Every rank has to call this."""
-        with Policy(self._state).engine() as engine:
+        with Policy(state).engine() as engine:
             yield engine
 
 

@@ -8,7 +8,7 @@ from gptcli.cli.inspect.tables import BLUE, BOLD, Styled, headings, show, table
 from gptcli.cli.meter import Meter
 from gptcli.cli.options import Flags, argument, config_flags, option
 from gptcli.errors import InputError, notes
-from gptcli.inspect.labels import shortened
+from gptcli.inspect.labels import shortened, visible
 
 if TYPE_CHECKING:
     from gptcli.inspect.history import History
@@ -88,10 +88,16 @@ def _show(report: "RunReport") -> None:
             from gptcli.cli.inspect.confusion import show_predictions
 
             show_predictions(history.name, history.predictions)
+        if history.kept_replies:
+            show()
+            show(Styled(f"The best and the worst held-out replies of {history.name}", BOLD))
+        for reply in history.kept_replies:
+            show(Styled(f"{reply.reward:>8.4g}  {shortened(visible(reply.prompt), 100)}", BLUE))
+            show(f"{'':>8}  {shortened(visible(reply.text), 300)}")
 
 
 def _sparkline(history: "History") -> str:
-    losses = history.evaluations["val_loss"].tolist()
+    losses = history.evaluations["val_reward" if history.has_reward else "val_loss"].tolist()
     losses = losses[:: -max(-(-len(losses) // _SPARKLINE_LENGTH), 1)][::-1]
     low, high = min(losses, default=0), max(losses, default=0)
     return "".join(_HEIGHTS[round(7 * (loss - low) / (high - low or 1))] for loss in losses) or "-"

@@ -15,7 +15,13 @@ from gptcli.model.architecture import Architecture
 from gptcli.model.lora import adapter_specs
 from gptcli.model.transformer import Transformer
 from gptcli.training.backends.base import Backend, Distributed, Execution, micro_batches
-from gptcli.training.backends.native_model import Gradients, NativeModel, scored_lengths, shared_rows, suits_replicas
+from gptcli.training.backends.native_model import (
+    Gradients,
+    NativeModel,
+    scored_lengths,
+    shared_rows,
+    suits_replicas,
+)
 from gptcli.training.backends.prefix_trees import PrefixTree, largest_tree
 from gptcli.training.cross_entropy import SoftTargets, cross_entropy
 from gptcli.training.objective import Objective, Teacher
@@ -114,8 +120,14 @@ class NativeBackend(Backend):
         is_large = not suits_replicas(self.model.arch, time, threads := torch.get_num_threads())
         if self._is_fused and is_large and execution.derived_for_length:
             return micro_batches(batch, sequences, 0, execution.ranks, execution.longest_kept)
-        nodes = min(max(_TREE_NODES, shared_rows(threads, frozen=True), 3 * time // 2), largest_tree(self.model.arch))
-        if self.objective.shares_prefixes and execution.derived_for_length and time <= min(nodes, execution.longest_kept):
+        nodes = min(
+            max(_TREE_NODES, shared_rows(threads, frozen=True), 3 * time // 2), largest_tree(self.model.arch)
+        )
+        if (
+            self.objective.shares_prefixes
+            and execution.derived_for_length
+            and time <= min(nodes, execution.longest_kept)
+        ):
             own = batch.share(execution.ranks.rank, execution.ranks.size)
             lengths = scored_lengths(torch.from_numpy(own.targets))
             cuts = PrefixTree.of(torch.from_numpy(own.inputs), lengths).cuts(lengths, nodes)

@@ -39,7 +39,7 @@ class PrefixTree(NamedTuple):
 
 
 def largest_tree(arch: Architecture) -> int:
-    """The most nodes that the kernels take for a model. A recurrent state or a window cannot skip a branch."""
+    """The most nodes that the kernels take. A recurrent state or a window cannot skip a branch."""
     if arch.layers_with("attention") < arch.layers:
         return 0
-    return min(arch.window or arch.context, arch.context)
+    return min(arch.window(layer) or arch.context for layer in range(arch.layers))

@@ -93,6 +93,9 @@ class Method:
         """Lines for the printed plan, by label. The text for "model" goes after the parameter count."""
         return {}
 
+    def read_start(self, plan: Plan) -> None:
+        """Take what is needed of the starting weights, before the model takes them over."""
+
     def objective(self, model: Transformer, plan: Plan) -> Objective:
         return Objective(model)
 
@@ -132,6 +135,9 @@ class Method:
     def checkpoint(self, state: TrainState) -> Checkpoint:
         """The model to save."""
         return state.checkpoint()
+
+    def finish_steps(self) -> None:
+        """Let go of what only the steps needed."""
 
     def score(self, engine: Engine, checkpoint: Checkpoint, plan: Plan) -> dict[str, Any]:
         """The best checkpoint's final scores, as fields of the `Summary`. These are `gptcli eval`'s."""

@@ -68,8 +68,14 @@ class OnPolicy(Method):
         replies = f"{train.group_size} for each prompt, of up to {train.max_tokens} tokens"
         return {"replies": f"{replies}, at temperature {train.temperature:g}"}
 
+    def read_start(self, plan: Plan) -> None:
+        self._policy = LivePolicy(plan)
+
     def prepare(self, state: TrainState) -> None:
-        self._policy = LivePolicy(state)
+        """There is no fixed batch to evaluate on."""
+
+    def finish_steps(self) -> None:
+        del self._policy  # to make room for the final score
 
     def draw_step(self, state: TrainState) -> list[Rollout]:
         """The coming step's rollouts, group by group. Every rank draws a share, and gets them all."""
@@ -98,7 +104,7 @@ class OnPolicy(Method):
     ) -> list[Rollout]:
         ranks = state.ranks
         first, end = (len(records) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
-        with self._policy.engine() as engine:
+        with self._policy.engine(state) as engine:
             own = draw_rollouts(engine, self._policy.checkpoint, records[first:end], options, first)
         return list(itertools.chain(*ranks.gather(own)))
 

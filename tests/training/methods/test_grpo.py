@@ -2,6 +2,9 @@
 
 import json
 import logging
+import shutil
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +16,22 @@ import gptcli
 from gptcli.checkpoint.format import save_checkpoint
 from gptcli.data.batches import IGNORED
 from gptcli.errors import InputError, RewardError
+from gptcli.export.huggingface import export_huggingface
 from gptcli.model.lora import add_lora
 from gptcli.training.building import train_state
 from gptcli.training.machine import Machine
 from gptcli.training.methods.grpo import advantages
 from tests.support import tiny_checkpoint
-from tests.training.tiny_runs import Watched, metrics, planned, records_file, same_weights, settings, train
+from tests.training.tiny_runs import (
+    Watched,
+    make_base,
+    metrics,
+    planned,
+    records_file,
+    same_weights,
+    settings,
+    train,
+)
 
 RECORDS = [{"prompt": f"the river {n}", "wanted": "aeiou"[n % 5], "answer": n} for n in range(20)]
 KEYS = {"from": "base", "model": {"dropout": 0.0}, "batch_size": 2, "group_size": 4, "max_tokens": 5}
@@ -167,3 +180,67 @@ def test_two_ranks_equal_one(changes):
         return [(line["reward"], line["grad_norm"]) for line in metrics(out, having="lr")]
 
     assert np.array(run("two", 2)) == pytest.approx(np.array(run("one", 1)), rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["torch", "native"])
+@pytest.mark.parametrize("kl_beta", [0.0, 0.3])
+def test_the_loss_and_the_gradients_are_trls(engine, kl_beta, monkeypatch):
+    """TRL is given our replies to score and learn from, and the weights of the same moment."""
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    import transformers
+
+    def reward(completion_ids, **columns):  # one group is alike, and one reply has no score
+        return [1.0] * 4 + [None, *low(completion_ids[5:])]
+
+    shutil.rmtree("base")
+    make_base()
+    keys = settings(**KEYS | {"engine": engine, "reward": reward, "kl_beta": kl_beta, "temperature": 0.8})
+    plan, method = planned(keys | {"data.prompts_only": True}, records_file(RECORDS))
+    method.check_before_starting()
+    with train_state(plan, method, Machine()) as state:
+        state.backend.loss_and_gradients(method.next_batch(state))
+        state.clip_and_step(1, 1.0)  # away from the reference
+        export_huggingface(state.checkpoint(), Path("now"), "f32")
+        rollouts = method.draw_step(state)
+        rollouts[6] = rollouts[6]._replace(token_ids=rollouts[6].token_ids[:2])  # of another length
+        monkeypatch.setattr(method, "draw_step", lambda state: rollouts)
+        loss = state.backend.loss_and_gradients(method.next_batch(state))
+        gradients = {name: weight.grad for name, weight in state.trained.items()}
+        export_huggingface(replace(plan.checkpoint(), weights=gradients), Path("gradients"), "f32")
+
+    load = partial(transformers.AutoModelForCausalLM.from_pretrained, dtype=torch.float32)
+    arguments = {"per_device_train_batch_size": 8, "num_generations": 4, "beta": kl_beta, "temperature": 0.8}
+    arguments |= {"use_cpu": True, "bf16": False, "report_to": "none", "gradient_checkpointing": False}
+    trainer = trl.GRPOTrainer(
+        load("now"), reward, trl.GRPOConfig("trl", **arguments), datasets.Dataset.from_list(RECORDS)
+    )
+    trainer.current_gradient_accumulation_steps = 1
+    if kl_beta:
+        trainer.ref_model.load_state_dict(load("base").state_dict())
+    drawn = iter([[each.token_ids for each in rollouts]])
+    monkeypatch.setattr(trainer, "_generate_single_turn", lambda *given, **more: (next(drawn), None, None))
+    trainer.model.train()
+    inputs = trainer._generate_and_score_completions([{"prompt": each.record.text} for each in rollouts])
+    (theirs := trainer._compute_loss(trainer.model, inputs)).backward()
+
+    assert loss.item() == pytest.approx(theirs.item(), abs=1e-4) and abs(theirs.item()) > 0.01
+    for name, ours in load("gradients").named_parameters():
+        wanted = trainer.model.get_parameter(name).grad
+        assert (ours - wanted).norm() < 1e-3 * wanted.norm()
+
+
+def test_the_report_shows_the_rewards_and_the_best_and_worst_replies(cli):
+    summary = learn()
+    report = json.loads(cli("inspect", "run", "run", "--json").out)
+    assert (report["val_reward"], report["start_val_reward"]) == (
+        summary.val_reward,
+        summary.start_val_reward,
+    )
+    scores = [reply["reward"] for reply in report["replies"]]
+    assert scores == sorted(scores, reverse=True) and np.mean(scores) == pytest.approx(summary.val_reward)
+    assert "the worst held-out replies" in cli("inspect", "run", "run").out
+    assert cli("inspect", "run", "run", "--out", "report.html").status == 0
+    assert all(
+        text in Path("report.html").read_text() for text in ("Best and worst replies", "Useful groups")
+    )
