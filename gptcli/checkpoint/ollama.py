@@ -156,6 +156,7 @@ def _translated(
         return own
     with suppress(InputError):
         theirs = find_separators(jinja_prompter(own, roles)) if own else None
-        if theirs and theirs.items() <= separators.items():  # and that one knows tools and reasoning too
-            return own
+        takes_system = theirs and (("start", "system") in theirs or ("start", "system") not in separators)
+        if theirs and takes_system and theirs.items() <= separators.items():
+            return own  # which prompts alike, and knows tools and reasoning too
     return joined_templates([*([own] if own and "tools" in own else []), as_jinja(separators, endings)])

@@ -16,7 +16,7 @@ from gptcli.checkpoint.adapters import Adapters, Base, weights_sha256
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.huggingface import files
 from gptcli.checkpoint.huggingface.peft import BASE_HASH, PREFIX, module_names
-from gptcli.checkpoint.locating import is_hub_id, is_own_format, lasting_name, load_base
+from gptcli.checkpoint.locating import OLLAMA, is_gguf, is_hub_id, is_own_format, lasting_name, load_base
 from gptcli.checkpoint.moving import remember_place
 from gptcli.errors import InputError, notes
 from gptcli.export.checks import check_exportable, converted
@@ -75,7 +75,7 @@ def export_peft(checkpoint: Checkpoint, out: Path, dtype: str = "f32") -> None:
         return
     if base.sha256:
         remember_place(base.name, base.sha256)
-    if is_own_format(base.name):
+    if is_own_format(base.name) or is_gguf(base.name):
         notes.info(f"PEFT needs the base in its own format: gptcli export -m {quoted(base.name)} --format hf")
 
 
@@ -84,7 +84,7 @@ def _public_name(base: str, out: Path) -> str:
 
     PEFT reads a path from the working directory, so it starts there if it can.
     """
-    if is_hub_id(base):
+    if is_hub_id(base) or base.startswith(OLLAMA):
         return base
     if not (path := Path(base)).is_absolute():  # it is gone, and may be a path of another system
         return f"./{PureWindowsPath(base).name}"

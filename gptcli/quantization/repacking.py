@@ -37,7 +37,7 @@ def repack(checkpoint: Checkpoint) -> Checkpoint:
     check_quantizable(checkpoint.arch)
     stored, kinds = entries(checkpoint.weights), block_types_of(checkpoint.weights)
     layers = [name.removesuffix(".codes") for name in model_tensors(checkpoint.arch, {}) if ".codes" in name]
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for layer in layers:
         state = _repack_matrix(as_tensor(stored[f"{layer}.weight"]), kinds[f"{layer}.weight"])
         if not state["scales"].isfinite().all():

@@ -68,8 +68,10 @@ class _Translator:
 
     def translate(self, template: str) -> str:
         pieces, done, trims = ["{% set vars = namespace() %}"], 0, False
-        for action in _ACTION.finditer(template):
-            text = template[done : action.start()]
+        while (start := template.find("{{", done)) >= 0:
+            if not (action := _ACTION.match(template, start)):
+                raise ValueError("an action is not closed")
+            text = template[done:start]
             text = text.lstrip(" \t\r\n") if trims else text
             pieces += [_literal(text.rstrip(" \t\r\n") if action[1] else text)]
             if not action[2].startswith("/*"):
@@ -161,8 +163,6 @@ def _fields(path: str) -> str:
 
 
 def _literal(text: str) -> str:
-    if "{{" in text:
-        raise ValueError("an action is not closed")
     return f"{{{{ {_string(text)} }}}}" if text else ""
 
 

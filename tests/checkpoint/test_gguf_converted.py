@@ -33,6 +33,10 @@ from conversion.base import TextModel
 TextModel.get_vocab_base_pre = lambda *_: "smollm"
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
+# What only published configs have: keys that the converter asks for, and Granite's other scalars.
+_SCALARS = {"residual_multiplier": 0.3, "logits_scaling": 4.0}
+_MAMBA = {"mamba_n_groups": 1, "mamba_expand": 2, "mamba_d_conv": 4, "mamba_d_state": 16, "mamba_n_heads": 2}
+_AS_PUBLISHED = {"gpt2": {"n_ctx": 256}, "granite": _SCALARS, "granite4": _SCALARS | _MAMBA}
 
 
 def program(name):
@@ -59,14 +63,13 @@ def their_logits(model, ids):
 @pytest.mark.parametrize("family", LAYOUTS)
 def test_a_converted_model_has_the_logits_of_its_source(family):
     converter = program("convert_hf_to_gguf.py")
-    export_huggingface(portable(family, mlp_width=256), Path("hf"), "f32")
-    if family.startswith("granite"):
-        edit_json(Path("hf/config.json"), residual_multiplier=0.3, logits_scaling=4.0)
+    export_huggingface(portable(family, vocab_size=512), Path("hf"), "f32")
+    edit_json(Path("hf/config.json"), **_AS_PUBLISHED.get(family, {}))
     run(
         sys.executable, "-c", _WITH_TINY_TOKENIZER, converter, "hf", "--outtype", "f32", "--outfile", "a.gguf"
     )
     source, found = load_model("hf"), load_model("a.gguf")
-    ids = some_ids(source, 150)
+    ids = some_ids(portable(), 150)
     logits = our_logits(found, ids)[0]
     for expected in (
         our_logits(source, ids)[0],

@@ -31,7 +31,7 @@ SAMPLING = {
 OWN_SETTINGS = {key: f"gptcli.{key}" for key in ("chat", "system", "stop")}  # which llama.cpp ignores
 DOCUMENTS, ANSWER_END = "gptcli.documents", "gptcli.answer_end"
 
-_SUMMARY_VERSION = "1"  # raise it when the same file would give another summary
+_READER_VERSION = "1"  # raise it when the same file would give another summary, or other weights
 
 
 def load_gguf(path: Path, source: str, stop_texts: tuple[str, ...] = ()) -> Checkpoint:
@@ -41,7 +41,7 @@ def load_gguf(path: Path, source: str, stop_texts: tuple[str, ...] = ()) -> Chec
     """
     with reading(path):
         checksum = checksum_later(path)
-        stored = remembered_for_file("gguf", path, lambda: _summarise(path, source), _SUMMARY_VERSION)
+        stored = remembered_for_file("gguf", path, lambda: _summarise(path, source), _READER_VERSION)
     first_line, _, definition = stored.decode().partition("\n")
     metadata, listed, roles, stop_ids, controls = json.loads(first_line)
     tensors = {name: StoredTensor(kind, tuple(shape), *span) for name, (kind, shape, *span) in listed.items()}
@@ -50,7 +50,7 @@ def load_gguf(path: Path, source: str, stop_texts: tuple[str, ...] = ()) -> Chec
     weights = read_weights(file, tensors, arch, source)
     for ending, factor in factors.items():
         weights.data |= {name: w * factor for name, w in weights.data.items() if f"/{name}".endswith(ending)}
-    weights.origin = lambda: f"{checksum()} {arch}"
+    weights.origin = lambda: f"{checksum()} {arch} {_READER_VERSION}"
     stop_ids += [controls[text] for text in stop_texts if text in controls]
     with refusing_bad_tokenizer(f"{source}: cannot use its tokenizer"):
         tokenizer = cached_tokenizer(definition, roles, stop_ids)

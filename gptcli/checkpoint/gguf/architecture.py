@@ -145,7 +145,7 @@ def _common(keys: _Keys, header: Header, family: str) -> Architecture:
             raise InputError(f"the tensor {name} is missing.")
     if keys.block_count > len(tensors):
         raise InputError(f"{len(tensors)} tensors cannot hold {keys.block_count} layers.")
-    switches = (FAMILIES | IMPORTED_FAMILIES)[family] | {"tied_head": HEAD not in tensors}
+    switches: dict[str, Any] = (FAMILIES | IMPORTED_FAMILIES)[family] | {"tied_head": HEAD not in tensors}
     switches |= {"mixers": ("attention",), "bias": "blk.0.ffn_down.bias" in tensors}
     heads, kv_heads = keys.attention_head_count, keys.attention_head_count_kv
     head_dim = keys.attention_key_length or keys.embedding_length // heads

@@ -15,7 +15,12 @@ from gptcli.checkpoint.weights import BFLOAT16, Deferred, Weights, as_float32
 from gptcli.errors import InputError, notes
 from gptcli.model.architecture import Architecture
 
-_FLOATS = {"F32": np.dtype("f4"), "F16": np.dtype("f2"), "BF16": BFLOAT16, "F64": np.dtype("f8")}
+_FLOATS: dict[str, np.dtype] = {
+    "F32": np.dtype("f4"),
+    "F16": np.dtype("f2"),
+    "BF16": BFLOAT16,
+    "F64": np.dtype("f8"),
+}
 _UNDECODED = ("I8", "I16", "I32", "I64", "Q8_1", "Q8_K")  # no converter writes weights in these
 # Other names that converters have given to a tensor.
 _ALIASES = {"ssm_dt.bias": "ssm_dt", "token_embd_norm.weight": "output_norm.weight"}

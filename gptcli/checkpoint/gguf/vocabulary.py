@@ -66,7 +66,7 @@ def definition(metadata: dict[str, Any], rows: int) -> dict[str, Any]:
         parts, adds_bos = _sentencepiece(metadata, ids, learned, prefixed), True
     parts["model"] |= {"type": "BPE", "vocab": ids}
     bos = metadata.get(PREFIX + "bos_token_id")
-    if metadata.get(PREFIX + "add_bos_token", adds_bos) and bos in ids.values():
+    if metadata.get(PREFIX + "add_bos_token", adds_bos) and type(bos) is int and bos in ids.values():
         single = [{"SpecialToken": {"id": "bos", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
         special = {"bos": {"id": "bos", "ids": [bos], "tokens": [spellings[bos]]}}
         parts["post_processor"] = {

@@ -45,7 +45,7 @@ def model(flags: Flags, out: Out = None) -> None:
     from gptcli.checkpoint.locating import load_model, name_or_newest
     from gptcli.inspect.model_summary import ModelSummary
     from gptcli.quantization.options import check_calibration
-    from gptcli.quantization.quantized_cache import quantize_once
+    from gptcli.quantization.quantized_cache import quantize_once, repack_once
 
     check_calibration(settings.quantize, settings.calibration)
     runtime.pick_device(settings.device)  # nothing runs there, but a wrong name is refused as everywhere
@@ -54,7 +54,7 @@ def model(flags: Flags, out: Out = None) -> None:
     with runtime.torch_threads(threads):
         if settings.quantize is not None:
             checkpoint = quantize_once(checkpoint, settings.quantize, threads, settings.calibration)
-        deliver("model", ModelSummary(checkpoint), _show, out, flags.as_json)
+        deliver("model", ModelSummary(repack_once(checkpoint, threads)), _show, out, flags.as_json)
 
 
 def _show(found: "ModelSummary") -> None:
