@@ -10,6 +10,9 @@ instructions, and is then no fair peer.
 The contenders take turns, so that a busy spell slows them all, and each figure is a median. llama.cpp runs
 with and without its flash attention, and the better figure counts. ik_llama.cpp runs with -rtr 1 -fa 1.
 Its llama-bench draws no tokens, so it alone pays nothing for sampling.
+
+For a shape whose weights are not at hand, give `--model` a folder from random_weights.py, and add `--greedy`:
+such a model finds all tokens about as likely, so top-p would sort its whole vocabulary at every step.
 """
 
 import argparse
@@ -39,7 +42,7 @@ from gptcli.kernels import _inference
 
 MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"]
 PARTS = ["decode", "prefill", "batch", "long", "memory", "default"]
-GGUF_TYPES = {"fp32": "f32", "int8": "Q8_0", "int4": "Q4_0"}
+GGUF_TYPES = {"int8": "Q8_0", "int4": "Q4_0", "fp32": "f32"}
 LLAMA, IK, OPENVINO = "llama.cpp", "ik_llama.cpp", "OpenVINO"
 TEMPERATURE, TOP_P = 0.8, 0.9
 
@@ -63,11 +66,11 @@ def in_turns(rounds: int, *contenders: Callable[[], tuple[float, ...]]) -> list[
     return [tuple(map(statistics.median, zip(*runs, strict=True))) for runs in zip(*results, strict=True)]
 
 
-def time_ours(model: gptcli.Model, prompt: str, count: int, samples: int = 1) -> Timing:
+def time_ours(model: gptcli.Model, prompt: str, count: int, samples: int = 1, greedy: bool = False) -> Timing:
     results = model.generate(
         prompt,
         max_tokens=count,
-        temperature=TEMPERATURE,
+        temperature=0 if greedy else TEMPERATURE,
         top_p=TOP_P,
         num_samples=samples,
         seed=1,
@@ -80,13 +83,13 @@ def time_ours(model: gptcli.Model, prompt: str, count: int, samples: int = 1) ->
     )
 
 
-def time_llama(gguf: Path, threads: int, prompt: list[int], count: int) -> Timing:
-    timings = []
+def time_llama(gguf: Path, threads: int, prompt: list[int], count: int, greedy: bool) -> Timing:
+    timings, temperature = [], 0 if greedy else TEMPERATURE
     for flash in (True, False):
         context = max(llama_peer.CONTEXT, len(prompt) + count)
         with closing(llama_peer.Peer(gguf, threads, flash, context)) as peer:
-            peer.generate(prompt[:4], 2, TEMPERATURE, TOP_P)  # warm up
-            prefill, decode = peer.generate(prompt, count, TEMPERATURE, TOP_P)
+            peer.generate(prompt[:4], 2, temperature, TOP_P)  # warm up
+            prefill, decode = peer.generate(prompt, count, temperature, TOP_P)
         timings.append((len(prompt) / prefill, (count - 1) / decode))
     return tuple(map(max, *timings))
 
@@ -131,6 +134,9 @@ class Comparison:
         self.lines = options.text.read_text(encoding="utf-8").splitlines(keepends=True)
         checkpoint = load_model(name)
         self.arch, self.tokenizer = checkpoint.arch, checkpoint.tokenizer
+        self.kinds = options.kind or list(GGUF_TYPES)
+        self.quantised = [kind for kind in self.kinds if kind != "fp32"]
+        self.time_ours = partial(time_ours, greedy=options.greedy)
         self._convert()
         self.ours = cache(
             lambda kind: gptcli.load(
@@ -139,18 +145,19 @@ class Comparison:
         )
 
     def decode(self) -> None:
-        for kind, count in (("int8", 128), ("int4", 128), ("fp32", 32)):
-            speed = self._race(f"{kind} decode", kind, DECODE, 16, count)
+        for kind in self.kinds:
+            speed = self._race(f"{kind} decode", kind, DECODE, 16, 32 if kind == "fp32" else 128)
             (bandwidth,) = read_bandwidth(self.threads)
             read = speed * self._bytes_read(kind)
             report("  weights read", f"{read / 1e9:.1f} GB/s; torch reads {bandwidth / 1e9:.1f}")
 
     def prefill(self) -> None:
-        self._race("int8 prefill of 512", "int8", PREFILL, 512, 2)
-        self._race("int4 prefill of 512", "int4", PREFILL, 512, 2)
-        if self.options.ik_avx2 and self._ik_runs_it:
-            for kind in ("int8", "int4"):
+        for kind in self.quantised:
+            self._race(f"{kind} prefill of 512", kind, PREFILL, 512, 2)
+            if self.options.ik_avx2 and self._ik_runs_it:
                 self._prefill_with_avx2(kind)
+        if "fp32" not in self.kinds:
+            return
         models = self.ours("fp32"), gptcli.load(self.name, engine="torch", device="cpu", threads=self.threads)
         native, reference = in_turns(
             self.rounds, *(partial(time_ours, m, self._prompt(512), 2) for m in models)
@@ -158,7 +165,7 @@ class Comparison:
         report_speeds("fp32 prefill of 512", native[PREFILL], {"torch engine": reference[PREFILL]})
 
     def batch(self) -> None:
-        run = partial(time_ours, self.ours("int8"), self._prompt(16), 64)
+        run = partial(self.time_ours, self.ours("int8"), self._prompt(16), 64)
         eight, one = in_turns(self.rounds, partial(run, samples=8), run)
         report_speeds("int8, 8 samples in total", eight[DECODE], {"one sample": one[DECODE]})
 
@@ -179,7 +186,8 @@ class Comparison:
         peak = int(measure(sys.executable, "-c", measuring, *command).stdout)
         peak *= 1 if sys.platform == "darwin" else 1024
         weights = (self.folder / "int8" / "model.safetensors").stat().st_size
-        kv_cache = 2 * self.arch.cached_per_token * (16 + count)  # three bytes a key and one a value
+        # A key takes three bytes and a value one, and so short a prompt saves no second state.
+        kv_cache = 2 * self.arch.cached_per_token * (16 + count) + 4 * self.arch.state_size
         rest = peak - weights - kv_cache
         figures = f"weights {weights / 1e6:.0f} + cache {kv_cache / 1e6:.0f} + {rest / 1e6:.0f} MB"
         report("peak memory, stored int8", figures)
@@ -189,15 +197,16 @@ class Comparison:
     ) -> float:
         """Report one figure of each program's `Timing`, and return ours."""
         prompt, gguf = self._prompt(prompt_tokens), self._gguf(kind)
-        peers = {LLAMA: partial(time_llama, gguf, self.threads, self.tokenizer.encode_prompt(prompt), count)}
+        tokens = self.tokenizer.encode_prompt(prompt)
+        peers = {LLAMA: partial(time_llama, gguf, self.threads, tokens, count, self.options.greedy)}
         if self.options.ik and self._ik_runs_it and kind != "fp32":
             peers[IK] = partial(time_ik, self.options.ik, gguf, self.threads, figure, prompt_tokens, count)
         if (venv := self.options.openvino) and kind != "fp32":
             folder = self.folder / f"openvino-{kind}"
             peers[OPENVINO] = partial(time_openvino, venv, folder, self.threads, prompt_tokens, count)
-        time_ours(self.ours(kind), self._prompt(4), 32)  # warm up
+        self.time_ours(self.ours(kind), self._prompt(4), 32)  # warm up
         ours, *theirs = in_turns(
-            rounds or self.rounds, partial(time_ours, self.ours(kind), prompt, count), *peers.values()
+            rounds or self.rounds, partial(self.time_ours, self.ours(kind), prompt, count), *peers.values()
         )
         report_speeds(what, ours[figure], {p: t[figure] for p, t in zip(peers, theirs, strict=True)})
         return ours[figure]
@@ -245,7 +254,7 @@ class Comparison:
         if not self._gguf("fp32").exists():
             flags = ["--out", self._gguf("fp32"), "--format", "gguf", "--dtype", "f32"]
             measure(*GPTCLI, "export", "-m", self.name, *flags)
-        for kind in ("int8", "int4"):
+        for kind in {"int8", *self.quantised}:
             if not (out := self.folder / kind).exists():
                 measure(
                     *GPTCLI, "export", "-m", self.name, "--out", out, "--format", "gptcli", "--quantize", kind
@@ -311,6 +320,8 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="gives the prompts")
     parser.add_argument("--model", action="append", help=f"repeatable; default: {' and '.join(MODELS)}")
     parser.add_argument("--part", action="append", choices=PARTS, help="repeatable; default: all")
+    parser.add_argument("--kind", action="append", choices=GGUF_TYPES, help="repeatable; default: all")
+    parser.add_argument("--greedy", action="store_true", help="gptcli and llama.cpp take the likeliest token")
     parser.add_argument("--run", type=Path, help="a run of plain `gptcli train`; default: train one")
     parser.add_argument("--ik", type=Path, help="ik_llama.cpp's llama-bench")
     parser.add_argument("--ik-avx2", type=Path, help="one built without AVX-512, to meet the avx2 kernels")
