@@ -11,10 +11,12 @@ from gptcli.errors import GptcliError, InputError, RunError
 if TYPE_CHECKING:
     from gptcli.api.classifying import Prediction
     from gptcli.api.model import Model, load
+    from gptcli.api.rewarding import RewardedSample
     from gptcli.api.training import train
     from gptcli.evaluation.answers import AnswerScore
     from gptcli.evaluation.class_scores import ClassifierScore
     from gptcli.evaluation.comparison import Comparison
+    from gptcli.evaluation.reward_scores import RewardScore
     from gptcli.evaluation.tasks import ChoiceScore, LastWordScore
     from gptcli.evaluation.text import TextScore
     from gptcli.generation.sequence import Sample
@@ -33,6 +35,8 @@ __all__ = [
     "LastWordScore",
     "Model",
     "Prediction",
+    "RewardScore",
+    "RewardedSample",
     "RunError",
     "Sample",
     "Sampled",
@@ -48,10 +52,12 @@ __all__ = [
 _HOMES = {
     "api.classifying": ("Prediction",),
     "api.model": ("Model", "load"),
+    "api.rewarding": ("RewardedSample",),
     "api.training": ("train",),
     "evaluation.answers": ("AnswerScore",),
     "evaluation.class_scores": ("ClassifierScore",),
     "evaluation.comparison": ("Comparison",),
+    "evaluation.reward_scores": ("RewardScore",),
     "evaluation.tasks": ("ChoiceScore", "LastWordScore"),
     "evaluation.text": ("TextScore",),
     "generation.sequence": ("Sample",),

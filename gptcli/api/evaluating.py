@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from gptcli.api.evaluating_classes import HELD_OUT, grade_classifiers
+from gptcli.api.evaluating_rewards import grade_rewards
 from gptcli.api.loaded import LoadedModel
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.locating import run_of
 from gptcli.checkpoint.runs import RunFolder
 from gptcli.config.loading import load_section
 from gptcli.config.schema import DataConfig, SamplingConfig, ScoringConfig, WithModel
+from gptcli.config.values import is_in_file
 from gptcli.data.documents import DocumentReader
 from gptcli.data.example_tokens import ExampleEncoder
 from gptcli.data.examples import Document, Example
@@ -24,8 +26,9 @@ from gptcli.data.tokens import TextEncoder, settle_control_tokens
 from gptcli.errors import InputError, notes
 from gptcli.evaluation.answers import AnswerRequest, AnswerScore, GeneratedAnswer, score_answers
 from gptcli.evaluation.class_scores import ClassifierScore
-from gptcli.evaluation.comparison import compare_tasks, compare_texts
+from gptcli.evaluation.comparison import compare_rewards, compare_tasks, compare_texts
 from gptcli.evaluation.preferences import score_preferences
+from gptcli.evaluation.reward_scores import RewardScore
 from gptcli.evaluation.scoring import encoder_of
 from gptcli.evaluation.statistics import LossCells
 from gptcli.evaluation.tasks import ChoiceScore, Graded, LastWordScore, score_task
@@ -35,7 +38,7 @@ from gptcli.generation.prompts import Prompt, text_prompt
 from gptcli.generation.sequence import Sample
 from gptcli.storage.atomic import atomically
 
-Score = TextScore | LastWordScore | ChoiceScore | AnswerScore | ClassifierScore
+Score = TextScore | LastWordScore | ChoiceScore | AnswerScore | ClassifierScore | RewardScore
 _FIELD_KEYS = ("text_field", "prompt_field", "answer_field", "list_field")
 ProgressListener = Callable[[float], object]  # called with the share of the work that is done
 
@@ -54,6 +57,10 @@ def evaluate(
         placement = {"device": model.device, "threads": model.threads, "engine": model.engine_choice}
         baseline = LoadedModel(load_section(WithModel, "generate", placement | {"model": options.baseline}))
     models = [model] if baseline is None else [model, baseline]
+    if options.reward:
+        return _evaluate_rewards(models, paths, reading, options, on_progress)
+    if "temperature" in options.model_fields_set:
+        notes.warning("--temperature has no effect without --reward.")
     if any(each.checkpoint.classes for each in models):
         return _evaluate_classifiers(models, paths, reading, options, on_progress)
     if reading.label_field or reading.template:
@@ -104,6 +111,31 @@ def _evaluate_classifiers(
     if options.mistakes is not None:
         _write_mistakes(Path(options.mistakes), *graded)
     return compare_tasks(*graded) if len(graded) > 1 else graded[0].score
+
+
+def _evaluate_rewards(
+    models: list[LoadedModel],
+    paths: Sequence[str],
+    reading: DataConfig,
+    options: ScoringConfig,
+    on_progress: ProgressListener,
+) -> RewardScore:
+    for model in models:
+        model.checkpoint.check_language_model()
+    if "task" in options.model_fields_set or reading.label_field or reading.template:
+        raise InputError("--reward scores replies to prompts, so it takes no --task, --label or --template.")
+    for name in ("context", "stride"):
+        if getattr(options, name) is not None:
+            notes.warning(f"--{name} has no effect with --reward.")
+    if not paths:
+        paths, reading = _own_validation_text(models[0].trained_as, options)
+    if options.mistakes is not None:
+        checkers = [name.rpartition(":")[0] for name in options.reward if is_in_file(name)]
+        _check_can_write(Path(options.mistakes), [*paths, *checkers], models)
+    graded = grade_rewards(models, paths, reading, options, on_progress)
+    if options.mistakes is not None:
+        _write_mistakes(Path(options.mistakes), *graded)
+    return compare_rewards(*graded) if len(graded) > 1 else graded[0].score
 
 
 def _counting(on_progress: ProgressListener, total: int) -> Callable[[int], object]:
@@ -212,8 +244,14 @@ def _own_validation_text(model: str, options: ScoringConfig) -> tuple[list[str],
         raise InputError(f"{model} has no validation text of its own. Name some: gptcli eval FILE")
     if not run.validation.exists():
         raise InputError(f"{run.validation} is missing. Copy it again, or name the text: gptcli eval FILE")
+    stored = run.read_record().resolved or {}
+    if stored.get("data.prompts_only") and not options.reward:
+        raise InputError(
+            f"{run.path} learned from prompts alone, so it has no text to score. Name some, or a checker "
+            "for its replies: gptcli eval --reward FILE.py:NAME"
+        )
     notes.info(f"Scoring the validation text of {run.path}.")
-    control_tokens = (run.read_record().resolved or {}).get("data.control_tokens", False)
+    control_tokens = stored.get("data.control_tokens", False)
     return [os.fspath(run.verified_validation())], DataConfig(control_tokens=control_tokens)
 
 

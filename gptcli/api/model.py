@@ -10,6 +10,7 @@ from gptcli.config.schema import (
     ClassifyingConfig,
     ControlTokens,
     DataConfig,
+    RankingConfig,
     SamplingConfig,
     ScoringConfig,
     WithModel,
@@ -42,13 +43,25 @@ class Model:
         return self._loaded.module()
 
     def generate(
-        self, prompt: str | Sequence[str] = "", *, control_tokens: ControlTokens | None = None, **options: Any
+        self, prompt: str | Sequence[str | Mapping[str, Any]] = "", *, control_tokens: ControlTokens | None = None, **options: Any
     ) -> list[Sample]:
         """`num_samples` samples for each prompt, in order. `control_tokens` is the `data` section's key.
 
-        Options that are left out take the model's own settings, if it has any.
+        Options that are left out take the model's own settings, if it has any. With a `reward`, each
+        sample has that field too, a prompt may be a dict with columns for it, and `best` keeps one of each.
         """
-        prompts = [prompt] if isinstance(prompt, str) else prompt
+        prompts: Sequence[Any] = [prompt] if isinstance(prompt, str | Mapping) else prompt
+        if given := {name: options.pop(name) for name in RankingConfig.model_fields if name in options}:
+            ranking = load_section(RankingConfig, "generate", given)
+            if ranking.reward:
+                from gptcli.api.rewarding import given_records, rewarded_samples
+                from gptcli.evaluation.rewards import Rewards
+
+                records, sampling = given_records(prompts), load_section(SamplingConfig, "generate", options)
+                control = _validated(control_tokens)
+                return [*rewarded_samples(_current(self), records, sampling, ranking, Rewards(ranking), control)]
+        if any(isinstance(each, Mapping) for each in prompts):
+            raise InputError("A prompt is a text. It may be a dict only with a `reward`, which reads its columns.")
         events = _current(self).generate(prompts, self._sampling(options), _validated(control_tokens))
         return sorted(
             (event for event in events if isinstance(event, Sample)), key=lambda sample: sample.index

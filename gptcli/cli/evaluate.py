@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from gptcli.config.schema import EvalConfig
 
 GATE_MISSED = 3
-_GATES = {"max_loss": "loss", "max_bpb": "bits_per_byte", "min_accuracy": "accuracy"}
+_GATES = {"max_loss": "loss", "max_bpb": "bits_per_byte", "min_accuracy": "accuracy", "min_reward": "reward"}
 # The figures that are shown when several models get a line each.
-_COMPARED = ("loss", "perplexity", "bits/byte", "accuracy", "normalised", "macro-F1", "difference", "verdict")
+_COMPARED = ("loss", "perplexity", "bits/byte", "accuracy", "normalised", "macro-F1", "reward", "difference", "verdict")
 
 _VERDICTS = {
     "better": "better than the baseline, beyond noise",
@@ -33,15 +33,18 @@ _VERDICTS = {
 
 @config_flags(
     task=valued("NAME", "text (the default), answer, preference, last-word or choice."),
+    reward=Annotated[list[str] | None, option("FILE.py:NAME", "Score its replies with this checker. Repeatable.")],
+    temperature=valued("T", "With --reward: draw the replies. Default: 0, the likeliest."),
     baseline=valued("MODEL", "Compare with this model, and say if it is beyond noise."),
     mistakes=valued("FILE", "Write the examples that it gets wrong, as JSONL."),
-    max_tokens=valued("N", "The most tokens of an answer. Default: by the true one."),
+    max_tokens=valued("N", "The most tokens of an answer. Default: by the true one, or 256."),
     **options.WINDOWS,
     batch_size=valued("N", "Windows or examples at once."),
     limit=valued("N", "Only the first N examples or documents."),
     max_loss=valued("X", "Exit with 3 if the loss is higher."),
     max_bpb=valued("X", "Exit with 3 if bits per byte are higher."),
     min_accuracy=valued("X", "Exit with 3 if the accuracy is lower."),
+    min_reward=valued("X", "Exit with 3 if the mean reward is lower."),
     **options.ADAPTER,
     **options.ENGINE,
 )
@@ -58,7 +61,7 @@ def evaluate(
         str | None, option("TEXT", "For a classifier: each row's text, from {column}s.")
     ] = None,
 ) -> None:
-    """Score a model, or several, on text or on a task, or a classifier on labelled rows.
+    """Score a model, or several, on text, a task or a checker, or a classifier on labelled rows.
 
     \b
     Examples:
@@ -68,6 +71,7 @@ def evaluate(
       gptcli eval test.jsonl --task answer --min-accuracy 0.9 --mistakes wrong.jsonl
       gptcli eval test.jsonl -m runs/tuned --baseline HuggingFaceTB/SmolLM2-135M-Instruct
       gptcli eval test.csv -m runs/tickets --min-accuracy 0.9
+      gptcli eval prompts.jsonl -m runs/brief --reward checks.py:brief --min-reward 0.9
       gptcli eval lambada.jsonl --task last-word -m openai-community/gpt2
     """
     names = list(dict.fromkeys(models or ()))
@@ -77,7 +81,7 @@ def evaluate(
         gather(eval=flags.keys | {"path": data, "model": name}, data=reading) for name in names or (None,)
     ]
     shared, several = configs[0].eval, len(configs) > 1
-    if "task" in shared.model_fields_set:  # otherwise the model decides
+    if shared.reward or "task" in shared.model_fields_set:  # otherwise the model decides
         _check_gates_apply(shared, is_classifier=False)
     assigned = {text.partition("=")[0] for text in flags.assignments or ()}
     if not shared.path and assigned & {"data.path", "data.val"}:
@@ -135,12 +139,17 @@ def _warn_of_different_texts(models: list[str]) -> None:
 
 def _check_gates_apply(settings: "EvalConfig", *, is_classifier: bool) -> None:
     """Refuse a gate on a measure that the task lacks, since it would pass a broken model."""
-    has_accuracy = is_classifier or settings.task != "text"
-    scored = "a classifier" if is_classifier else f"--task {settings.task}"
+    if settings.reward:
+        scored, measures = "--reward", ["reward"]
+    elif is_classifier:
+        scored, measures = "a classifier", ["accuracy"]
+    else:
+        scored = f"--task {settings.task}"
+        measures = ["loss", "bits_per_byte"] if settings.task == "text" else ["accuracy"]
     for gate, measure in _GATES.items():
-        if getattr(settings, gate) is not None and (measure == "accuracy") != has_accuracy:
-            flag = "--" + gate.replace("_", "-")
-            raise InputError(f"{flag} does not apply: {scored} has no {measure}.")
+        if getattr(settings, gate) is not None and measure not in measures:
+            flag, advice = "--" + gate.replace("_", "-"), " Add --reward." * (measure == "reward")
+            raise InputError(f"{flag} does not apply: {scored} has no {measure}.{advice}")
 
 
 def _missed_gates(settings: "EvalConfig", score: dict[str, Any], by_whom: str) -> list[str]:
@@ -167,18 +176,24 @@ def _lines(score: dict[str, Any]) -> Iterator[tuple[str, str]]:
                 yield f"token t+{ahead}", f"{loss:.4f} nats a token, by a future-token head"
     else:
         yield "examples", f"{score['examples']:,}"
-        for name, label in (("accuracy", "accuracy"), ("accuracy_norm", "normalised")):
+        for name, label in (("accuracy", "accuracy"), ("accuracy_norm", "normalised"), ("reward", "reward")):
             if name in score:
                 error = score[f"{name}_stderr"]
                 yield label, f"{score[name]:.4f}" + ("" if error is None else f" ± {error:.4f}")
         if "classes" in score:
             yield from _classifier_lines(score)
+        for name, mean in score["rewards"].items() if len(score.get("rewards", ())) > 1 else ():
+            yield f"  {name}", "none" if mean is None else f"{mean:.4f}"
+        if score.get("unscored"):
+            yield "unscored", f"{score['unscored']:,} more got None from every reward"
         if score.get("cut_short"):
-            yield "cut short", f"{score['cut_short']:,} did not end in time, and count as wrong"
+            fate = "were scored as they were" if "reward" in score else "count as wrong"
+            yield "cut short", f"{score['cut_short']:,} did not end in time, and {fate}"
         if "perplexity" in score:
             yield "perplexity", f"{score['perplexity']:,.2f}"
     if baseline := score.get("baseline"):
-        measure, name = ("bits/byte", "bits_per_byte") if "loss" in score else ("accuracy", "accuracy")
+        name = next(name for name in ("bits_per_byte", "reward", "accuracy") if name in score)
+        measure = name.replace("_per_", "/")
         yield "baseline", f"{baseline['model']}, {measure} {baseline[name]:.4f}"
         yield "difference", _with_interval(score, "difference", "+.4f")
         yield "verdict", _VERDICTS[score["verdict"]]

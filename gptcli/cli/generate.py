@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     **options.CONSTRAINTS,
     max_tokens=valued("N", "The most tokens in a sample. Default: 256, but no limit in a chat."),
     num_samples=valued("N", "Samples for each prompt. Default: 1."),
+    reward=Annotated[list[str] | None, option("FILE.py:NAME", "Score each sample with this checker. Repeatable.")],
+    best=switch("Keep each prompt's best sample, of 8 by default.", "--best"),
+    min_reward=valued("X", "With --best: keep only samples that score this or more."),
     novel=switch("Only samples that are not in the training data, nor repeats.", "--novel"),
     batch_size=valued("N", "Samples at once. Default: up to 32."),
     stop=Annotated[list[str] | None, option("TEXT", "End just before this text. Repeatable.")],
@@ -55,6 +58,7 @@ def generate(flags: Flags, prompt: options.Prompt = None) -> None:
       gptcli generate "Describe a ship." --chat --json-schema ship.json
       gptcli generate "Is it spam?" --chat --choice yes --choice no
       gptcli generate --prompts rows.csv --template "Summarise: {text}" --chat --out done.csv
+      gptcli generate --prompts prompts.jsonl --reward checks.py:brief --best --out examples.jsonl
       gptcli generate --chat -m HuggingFaceTB/SmolLM2-135M-Instruct --temperature 0.3
     """
     if prompt is not None and flags.keys["prompts"] is not None:
@@ -66,6 +70,9 @@ def generate(flags: Flags, prompt: options.Prompt = None) -> None:
             raise InputError(f"--{name} is for the rows of a file. Name that with --prompts.")
     if settings.out is not None:
         _write_table(config, flags.as_json)
+        return
+    if settings.reward:
+        _print_rewarded(prompt, config, flags.as_json)
         return
 
     texts: list[Any] = []  # a file of prompts may also hold conversations
@@ -99,9 +106,29 @@ def generate(flags: Flags, prompt: options.Prompt = None) -> None:
     print_samples(events, echoes, each, flags.as_json)
 
 
+def _print_rewarded(prompt: str | None, config: "Config", as_json: bool) -> None:
+    from gptcli.api.loaded import LoadedModel
+    from gptcli.api.rewarding import given_records, rewarded_samples
+    from gptcli.cli.generate_display import print_rewarded
+    from gptcli.data.prompts import PromptTable
+    from gptcli.evaluation.rewards import Rewards
+
+    settings, rewards = config.generate, Rewards(config.generate)
+    if settings.prompts is not None:
+        records = PromptTable(settings.prompts, config.data, settings.template).records()
+    elif settings.prompt is not None:
+        records = given_records([options.prompt_text(prompt, config)])
+    else:
+        raise InputError("--reward scores the samples of a prompt. Give one, or a file with --prompts.")
+    loaded, control_tokens = LoadedModel(settings), config.data.control_tokens
+    samples = rewarded_samples(loaded, records, settings, settings, rewards, control_tokens)
+    print_rewarded(samples, as_json, with_rewards=not settings.best)
+
+
 def _write_table(config: "Config", as_json: bool) -> None:
     from gptcli.api.completing import complete_table
     from gptcli.api.loaded import LoadedModel
+    from gptcli.api.rewarding_tables import RewardedJob
     from gptcli.api.tables import TableJob
     from gptcli.cli.table_display import show_table_job
     from gptcli.data.prompts import PromptTable
@@ -111,6 +138,9 @@ def _write_table(config: "Config", as_json: bool) -> None:
     if settings.novel:
         raise InputError("--novel may drop samples, but --out has a row for each. Leave out one of the two.")
     rows = PromptTable(settings.prompts, config.data, settings.template)
+    if settings.reward:
+        show_table_job(partial(RewardedJob(rows, settings).complete, LoadedModel(settings)), as_json)
+        return
     job = TableJob(rows, settings.out)
     loaded = LoadedModel(settings)
     show_table_job(partial(complete_table, job, rows, loaded, loaded.defaults.under(settings)), as_json)

@@ -2,10 +2,15 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from gptcli.cli import terminal
 from gptcli.generation.decoding import Piece
 from gptcli.generation.sequence import Sample
+
+if TYPE_CHECKING:
+    from gptcli.api.rewarding import RewardedSample
 
 Events = Iterable[Piece | Sample]
 
@@ -27,6 +32,17 @@ def print_samples(events: Events, echoes: list[str], samples_each: int, as_json:
             is_last = index + 1 == len(echoes) * samples_each
             is_long = "\n" in echoes[index // samples_each] + event.text
             terminal.result("\n---" if is_long and not is_last else "")
+
+
+def print_rewarded(samples: "list[RewardedSample]", as_json: bool, *, with_rewards: bool) -> None:
+    """Print samples that a checker has scored, without their prompts."""
+    if as_json:
+        for sample in samples:
+            terminal.result_json(sample)
+        return
+    labels = ["none" if sample.reward is None else f"{sample.reward:g}" for sample in samples]
+    events = (event for at, each in enumerate(samples) for event in (Piece(at, each.text), replace(each, index=at)))
+    print_samples(events, [f"[reward {label}] " * with_rewards for label in labels], 1, as_json)
 
 
 def _in_order(events: Events) -> Iterator[tuple[int, Piece | Sample]]:

@@ -5,11 +5,13 @@ narrower than the two scores' own intervals would suggest.
 """
 
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any, Literal
 
 from gptcli.evaluation.answers import AnswerScore
 from gptcli.evaluation.class_scores import ClassifierScore
-from gptcli.evaluation.statistics import LossCells, accuracy_difference_interval, loss_difference_interval
+from gptcli.evaluation.reward_scores import RewardScore
+from gptcli.evaluation.statistics import LossCells, accuracy_difference_interval, loss_difference_interval, mean_difference_interval
 from gptcli.evaluation.tasks import ChoiceScore, Graded, LastWordScore
 from gptcli.evaluation.text import TextScore
 
@@ -21,7 +23,7 @@ class Comparison:
     """The fields that a score gains from a baseline."""
 
     baseline: Any  # its score, of the same kind
-    difference: float  # the model's accuracy or bits per byte, minus the baseline's
+    difference: float  # the model's accuracy, reward or bits per byte, minus the baseline's
     difference_ci95: tuple[float, float] | None  # None if the text is too short
     verdict: Verdict  # on the model
 
@@ -46,6 +48,10 @@ class AnswerComparison(Comparison, AnswerScore): ...
 class ClassifierComparison(Comparison, ClassifierScore): ...
 
 
+@dataclass(frozen=True)
+class RewardComparison(Comparison, RewardScore): ...
+
+
 def compare_texts(score: TextScore, cells: LossCells, baseline: TextScore, baseline_cells: LossCells) -> Any:
     difference = score.bits_per_byte - baseline.bits_per_byte
     return _compared(score, baseline, difference, loss_difference_interval(cells, baseline_cells), gain=-1)
@@ -55,6 +61,14 @@ def compare_tasks(graded: Graded, baseline: Graded) -> Any:
     difference = graded.score.accuracy - baseline.score.accuracy
     interval = accuracy_difference_interval(graded.right, baseline.right)
     return _compared(graded.score, baseline.score, difference, interval, gain=1)
+
+
+def compare_rewards(graded: Graded, baseline: Graded) -> Any:
+    """Compare on the prompts for which both models' replies got a reward."""
+    both = zip(graded.records, baseline.records, strict=True)
+    pairs = [pair for own, other in both if None not in (pair := (own["reward"], other["reward"]))]
+    difference = fmean(a - b for a, b in pairs) if pairs else graded.score.reward - baseline.score.reward
+    return _compared(graded.score, baseline.score, difference, mean_difference_interval(pairs), gain=1)
 
 
 def _compared(

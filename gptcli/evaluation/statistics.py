@@ -105,6 +105,17 @@ def accuracy_difference_interval(first: Sequence[bool], second: Sequence[bool]) 
     return max(wins - losses - margin, -1.0), min(wins - losses + margin, 1.0)
 
 
+def mean_difference_interval(pairs: Sequence[tuple[float, float]]) -> tuple[float, float] | None:
+    """The 95% interval of the mean of first less second: as for an accuracy if all are 0 or 1, else Student's."""
+    if pairs and {value for pair in pairs for value in pair} <= {0, 1}:
+        return accuracy_difference_interval([a == 1 for a, _ in pairs], [b == 1 for _, b in pairs])
+    if len(pairs) < _FEWEST_BLOCKS:
+        return None
+    differences = np.array([a - b for a, b in pairs])
+    margin = _student_95(len(pairs) - 1) * float(differences.std(ddof=1)) / math.sqrt(len(pairs))
+    return float(differences.mean()) - margin, float(differences.mean()) + margin
+
+
 def perplexity(loss: float) -> float:
     return math.exp(min(loss, 700))  # stays finite, as strict JSON needs
 
