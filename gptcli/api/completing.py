@@ -6,7 +6,7 @@ from itertools import islice
 from gptcli.api.loaded import LoadedModel
 from gptcli.api.tables import ERROR, Added, Progress, TableJob, TableSummary, failure
 from gptcli.config.schema import GenerateConfig, SamplingConfig
-from gptcli.data.examples import Example
+from gptcli.data.prompt_records import PromptRecord
 from gptcli.data.prompts import PromptTable
 from gptcli.data.readers.records import Record
 from gptcli.errors import GptcliError, InputError
@@ -25,9 +25,14 @@ _TORCH_STRETCH = 512
 
 
 def complete_table(
-    job: TableJob, rows: PromptTable, model: LoadedModel, options: GenerateConfig, progress: Progress, prompt_of: Callable[[Record], str | Example] | None = None,
+    job: TableJob,
+    rows: PromptTable,
+    model: LoadedModel,
+    options: GenerateConfig,
+    progress: Progress,
+    adapt: Callable[[PromptRecord], PromptRecord] = lambda record: record,
 ) -> TableSummary:
-    """Complete each row's prompt, or what `prompt_of` makes of the row."""
+    """Complete each row's prompt, as `adapt` leaves it."""
     checkpoint, control_tokens = model.checkpoint, rows.data.control_tokens
     context = checkpoint.arch.context
     # A setting that would fail every row is refused before the first.
@@ -40,7 +45,7 @@ def complete_table(
 
     def encode(record: Record) -> Prompt | GptcliError:
         try:
-            prompt = text_prompt((prompt_of or rows.prompt)(record), checkpoint, options, control_tokens)
+            prompt = text_prompt(adapt(rows.record(record)).prompt, checkpoint, options, control_tokens)
         except InputError as error:
             return InputError(failure(record, error)[ERROR])
         if len(prompt.tokens) > context:  # a cut would lose the instruction at its start

@@ -31,7 +31,9 @@ def grade_rewards(
     records = _read(DocumentReader(paths, reading), models[0].trained_as, options.limit)
     rewards.check(records)
     done, total = itertools.count(1), len(records) * len(models)
-    return [_grade(each, records, rewards, options, lambda: on_progress(next(done) / total)) for each in models]
+    return [
+        _grade(each, records, rewards, options, lambda: on_progress(next(done) / total)) for each in models
+    ]
 
 
 def _read(reader: DocumentReader, model: str, limit: int | None) -> list[PromptRecord]:
@@ -47,7 +49,9 @@ def _read(reader: DocumentReader, model: str, limit: int | None) -> list[PromptR
 
     run = run_of(model)
     stored = (run.read_record().resolved or {}) if run else {}
-    names = {key: stored[f"data.{key}"] for key in ("prompt_field", "answer_field") if stored.get(f"data.{key}")}
+    names = {
+        key: stored[f"data.{key}"] for key in ("prompt_field", "answer_field") if stored.get(f"data.{key}")
+    }
     if names:
         with suppress(InputError):
             return read(reader.options.fill(**names))

@@ -43,7 +43,11 @@ class Model:
         return self._loaded.module()
 
     def generate(
-        self, prompt: str | Sequence[str | Mapping[str, Any]] = "", *, control_tokens: ControlTokens | None = None, **options: Any
+        self,
+        prompt: str | Sequence[str | Mapping[str, Any]] = "",
+        *,
+        control_tokens: ControlTokens | None = None,
+        **options: Any,
     ) -> list[Sample]:
         """`num_samples` samples for each prompt, in order. `control_tokens` is the `data` section's key.
 
@@ -59,9 +63,13 @@ class Model:
 
                 records, sampling = given_records(prompts), load_section(SamplingConfig, "generate", options)
                 control = _validated(control_tokens)
-                return [*rewarded_samples(_current(self), records, sampling, ranking, Rewards(ranking), control)]
+                return [
+                    *rewarded_samples(_current(self), records, sampling, ranking, Rewards(ranking), control)
+                ]
         if any(isinstance(each, Mapping) for each in prompts):
-            raise InputError("A prompt is a text. It may be a dict only with a `reward`, which reads its columns.")
+            raise InputError(
+                "A prompt is a text. It may be a dict only with a `reward`, which reads its columns."
+            )
         events = _current(self).generate(prompts, self._sampling(options), _validated(control_tokens))
         return sorted(
             (event for event in events if isinstance(event, Sample)), key=lambda sample: sample.index

@@ -1,4 +1,4 @@
-"""`generate --reward`: scoring samples with a checker, and keeping each prompt's best (rejection sampling)."""
+"""`generate --reward`: scoring samples with a checker, and keeping the best (rejection sampling)."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -37,7 +37,7 @@ class Candidate(NamedTuple):
 
 
 def given_records(prompts: Iterable[str | Mapping[str, Any]]) -> list[PromptRecord]:
-    """Prompts from the caller: texts, or dicts of any shape that a file may have, with columns for a reward."""
+    """The caller's prompts: texts, or dicts of any shape that a file may have, with their columns."""
     data = DataConfig()
     parser = RecordParser(data, Report(), need_answers=False)
 
@@ -53,7 +53,7 @@ def given_records(prompts: Iterable[str | Mapping[str, Any]]) -> list[PromptReco
 
 
 def sampling_for(model: LoadedModel, options: OptionsT, ranking: RankingConfig) -> OptionsT:
-    """The options with their defaults under a reward: the model's chat template, and samples to choose from."""
+    """The options with their defaults under a reward: the chat template, and samples to choose from."""
     if options.novel:
         raise InputError("--novel may drop samples, but --reward scores all. Leave out one of the two.")
     defaults: dict[str, object] = {"chat": model.checkpoint.chat_template is not None}
@@ -123,7 +123,8 @@ def rewarded_samples(
     options = sampling_for(model, options, ranking)
     records = [as_asked(record, options) for record in records]
     rewards.check(records)
-    events = model.generate([record.prompt for record in records], options, control_tokens)
+    prompts: list[Any] = [record.prompt for record in records]
+    events = model.generate(prompts, options, control_tokens)
     samples = sorted((event for event in events if isinstance(event, Sample)), key=lambda each: each.index)
     drawn = list(batched(samples, options.num_samples))
     replies = (

@@ -21,7 +21,17 @@ if TYPE_CHECKING:
 GATE_MISSED = 3
 _GATES = {"max_loss": "loss", "max_bpb": "bits_per_byte", "min_accuracy": "accuracy", "min_reward": "reward"}
 # The figures that are shown when several models get a line each.
-_COMPARED = ("loss", "perplexity", "bits/byte", "accuracy", "normalised", "macro-F1", "reward", "difference", "verdict")
+_COMPARED = (
+    "loss",
+    "perplexity",
+    "bits/byte",
+    "accuracy",
+    "normalised",
+    "macro-F1",
+    "reward",
+    "difference",
+    "verdict",
+)
 
 _VERDICTS = {
     "better": "better than the baseline, beyond noise",
@@ -33,7 +43,9 @@ _VERDICTS = {
 
 @config_flags(
     task=valued("NAME", "text (the default), answer, preference, last-word or choice."),
-    reward=Annotated[list[str] | None, option("FILE.py:NAME", "Score its replies with this checker. Repeatable.")],
+    reward=Annotated[
+        list[str] | None, option("FILE.py:NAME", "Score its replies with this checker. Repeatable.")
+    ],
     temperature=valued("T", "With --reward: draw the replies. Default: 0, the likeliest."),
     baseline=valued("MODEL", "Compare with this model, and say if it is beyond noise."),
     mistakes=valued("FILE", "Write the examples that it gets wrong, as JSONL."),

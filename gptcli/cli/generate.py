@@ -23,7 +23,9 @@ if TYPE_CHECKING:
     **options.CONSTRAINTS,
     max_tokens=valued("N", "The most tokens in a sample. Default: 256, but no limit in a chat."),
     num_samples=valued("N", "Samples for each prompt. Default: 1."),
-    reward=Annotated[list[str] | None, option("FILE.py:NAME", "Score each sample with this checker. Repeatable.")],
+    reward=Annotated[
+        list[str] | None, option("FILE.py:NAME", "Score each sample with this checker. Repeatable.")
+    ],
     best=switch("Keep each prompt's best sample, of 8 by default.", "--best"),
     min_reward=valued("X", "With --best: keep only samples that score this or more."),
     novel=switch("Only samples that are not in the training data, nor repeats.", "--novel"),
@@ -82,7 +84,9 @@ def generate(flags: Flags, prompt: options.Prompt = None) -> None:
         if settings.template is None:
             texts = list[Any](read_prompts(settings.prompts, config.data))
         else:
-            texts = list[Any](PromptTable(settings.prompts, config.data, settings.template).prompts())
+            texts = [
+                row.prompt for row in PromptTable(settings.prompts, config.data, settings.template).records()
+            ]
     elif settings.prompt is not None:
         texts = [options.prompt_text(prompt, config)]
 

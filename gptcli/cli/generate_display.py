@@ -41,7 +41,9 @@ def print_rewarded(samples: "list[RewardedSample]", as_json: bool, *, with_rewar
             terminal.result_json(sample)
         return
     labels = ["none" if sample.reward is None else f"{sample.reward:g}" for sample in samples]
-    events = (event for at, each in enumerate(samples) for event in (Piece(at, each.text), replace(each, index=at)))
+    events = (
+        event for at, each in enumerate(samples) for event in (Piece(at, each.text), replace(each, index=at))
+    )
     print_samples(events, [f"[reward {label}] " * with_rewards for label in labels], 1, as_json)
 
 

@@ -19,7 +19,7 @@ from gptcli.cli.options import argument, option, switch, valued
     template=valued("TEXT", "With --label: a row's text, from several columns: '{subject} {body}'."),
     lora=valued("RANK", "With --from: train only adapters of this rank."),
     quantize=valued("TYPE", "With --lora: int8 holds the frozen weights in 8 bits."),
-    teacher=valued("MODEL", "Distil this model into a smaller one."),
+    teacher=valued("MODEL", "Distil this model into a smaller one, on text or on prompts."),
     teacher_layers=valued("N,N", "Start the student from these layers of it: 0,3,5."),
     reward=Annotated[
         list[str] | None, option("FILE.py:NAME", "Learn from this checker, or from `answer`. Repeatable.")
@@ -65,6 +65,7 @@ def train(
       gptcli train tickets.csv --from HuggingFaceTB/SmolLM2-135M --label category
       gptcli train prompts.jsonl --from MODEL --lora 8 --reward checks.py:brief
       gptcli train --teacher runs/bard --out runs/small-bard
+      gptcli train prompts.jsonl --from SMALL --lora 8 --teacher BIG
       gptcli train corpus/ -c gpt2 --nproc 8 --dry-run
     """
     from gptcli.training.distributed.ranks import Ranks

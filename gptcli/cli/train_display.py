@@ -69,6 +69,9 @@ class TrainDisplay(Meter):
             terminal.result(
                 f"{summary.run}, best at step {summary.best_step:,}: {scores}{_figures(summary.figures)}."
             )
+        if summary.val_kl is not None:
+            scores = f"held-out KL to the teacher {summary.val_kl:.4f} (at first {summary.start_val_kl:.4f})"
+            terminal.result(f"{summary.run}, best at step {summary.best_step:,}: {scores}.")
         if summary.val_loss is not None:
             bits = "" if summary.val_bits_per_byte is None else f", {summary.val_bits_per_byte:.4f} bits/byte"
             scores = f"validation loss {summary.val_loss:.4f}{bits}{_figures(summary.figures)}"

@@ -35,6 +35,7 @@ LEARNED_TOKENIZERS = ("bpe", "superword")  # those whose size can be chosen
 OWN_DRAFTS = ("none", "lookup", "heads")  # any other draft is a model
 BYTE_VOCAB_SIZE = 257  # every byte, and end-of-text
 
+Finite = Annotated[float, Field(allow_inf_nan=False)]
 ControlTokens = bool | Literal["outside-messages"]
 
 
@@ -78,7 +79,9 @@ class DataConfig(Section):
     label_field: Text | None = key(None, "Train a classifier of this field or column. Needs `train.from`.")
     template: Text | None = key(None, "With `label_field`: makes a row's text, with `{column}` places.")
     prompts_only: bool | None = key(
-        None, "Read only the prompts, which the model answers itself. Unset: with `train.reward`."
+        None,
+        "Read only the prompts, which the model answers itself. Unset: with `train.reward`, "
+        "or with `train.teacher` if no record has an answer.",
     )
     list_field: Text | None = key(None, "The key of a JSON object that holds the records, if several could.")
     control_tokens: ControlTokens | None = key(
@@ -161,7 +164,9 @@ class TrainConfig(WithReward, OnDevice):
     teacher_layers: Annotated[list[CountOrZero], BeforeValidator(_comma_list)] = key(
         [], "Start as a copy of the teacher with only these layers, counted from 0."
     )
-    group_size: Count | None = key(None, "Replies that the model draws for each prompt. Unset: 8.")
+    group_size: Count | None = key(
+        None, "Replies that the model draws for each prompt. Unset: 8, or 1 with `teacher`."
+    )
     max_tokens: Count | None = key(None, "The most tokens of such a reply. Unset: 64.")
     temperature: Positive | None = key(None, "The temperature at which replies are drawn. Unset: 1.")
     kl_beta: NonNegative = key(0.0, "With `reward`: the penalty for straying from the starting model.")
@@ -274,7 +279,22 @@ class SamplingConfig(Section):
         return self
 
 
-class GenerateConfig(SamplingConfig, WithModel):
+class RankingConfig(WithReward):
+    best: bool = key(False, "With `reward`: keep each prompt's best sample. With `out`, as an example.")
+    min_reward: Finite | None = key(
+        None, "With `best`: the least reward to keep. Unset: above 0, or above the lowest of all."
+    )
+
+    @model_validator(mode="after")
+    def _has_what_it_ranks_by(self) -> Self:
+        if self.best and not self.reward:
+            raise ValueError("--best chooses by a checker, so add --reward FILE.py:NAME")
+        if self.min_reward is not None and not self.best:
+            raise ValueError("--min-reward is the bar for the best samples, so add --best")
+        return self
+
+
+class GenerateConfig(RankingConfig, SamplingConfig, WithModel):
     prompt: Text | None = key(None, "The text to continue.")
     prompts: Location | None = key(None, "A file with one prompt a line, or a table of records.")
     template: Text | None = key(None, "Makes each row's prompt. `{column}` stands for that column's value.")
@@ -282,13 +302,16 @@ class GenerateConfig(SamplingConfig, WithModel):
     echo: bool = key(True, "Print the prompt before its continuation.")
 
 
-class ScoringConfig(Section):
+class ScoringConfig(WithReward):
     task: Literal["text", "answer", "preference", "last-word", "choice"] = key("text", "What to measure.")
     context: Count | None = key(None, "Tokens in a window. Unset: the model's context, at most 2,048.")
     stride: Count | None = key(None, "Tokens from one window to the next. Unset: half the context.")
     batch_size: Count | None = key(None, "Windows scored at once.")
     limit: Count | None = key(None, "Score only the first examples or documents.")
-    max_tokens: Count | None = key(None, "The most tokens of a generated answer. Unset: by the true one.")
+    max_tokens: Count | None = key(
+        None, "The most tokens of a generated answer. Unset: by the true one, or 256 with `reward`."
+    )
+    temperature: NonNegative = key(0.0, "With `reward`: that of the replies. 0 takes the likeliest token.")
     mistakes: Location | None = key(None, "A JSONL file to write the examples to that the model gets wrong.")
     baseline: ModelName | None = key(None, "A model to compare with, on the same data.")
 
@@ -298,6 +321,7 @@ class EvalConfig(ScoringConfig, WithModel):
     max_loss: NonNegative | None = key(None, "Gate: exit with 3 if the loss is above this.")
     max_bpb: NonNegative | None = key(None, "Gate: exit with 3 if bits per byte are above this.")
     min_accuracy: Share | None = key(None, "Gate: exit with 3 if the accuracy is below this.")
+    min_reward: Finite | None = key(None, "Gate: exit with 3 if the mean reward is below this.")
 
 
 class ClassifyingConfig(Section):

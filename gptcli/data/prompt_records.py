@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from gptcli.data.readers.records import Record, folded, is_missing
 from gptcli.data.readers.report import Report
 from gptcli.data.tables import cell_text, json_text
 from gptcli.errors import InputError
+from gptcli.tokenizer.messages import is_scored
 
 _HELD_OUT, _MOST_HELD_OUT = 0.1, 200  # each costs a sample, and more would only slow the final score
 
@@ -46,12 +48,20 @@ def prompt_record(record: Record, parser: RecordParser, data: DataConfig) -> Pro
     asked = replace(example, messages=example.last_prompt, rejected=())
     if not asked.messages:
         raise LeftOut("with no prompt")
-    by_name = {folded(name): value for name, value in record.fields.items()}
-    answers = [record.fields.get(data.answer_field or ""), *map(by_name.get, (*ANSWERS, "solution"))]
     written = [turn["content"] for turn in example.messages[len(asked.messages) :]]
-    answers = [each for each in answers + written if not (is_missing(each) or _is_chat(each))]
     prompt = asked if asked.templated else "".join(turn["content"] for turn in asked.messages)
-    return PromptRecord(prompt, record.fields, cell_text(answers[0]) if answers else None, record.place)
+    return PromptRecord(prompt, record.fields, answer_of(record, data, written), record.place)
+
+
+def answer_of(record: Record, data: DataConfig, written: Sequence[str] = ()) -> str | None:
+    """The answer in a record's columns, or else the one that is `written` at the end of its conversation."""
+    by_name = {folded(name): value for name, value in record.fields.items()}
+    answers = [
+        record.fields.get(data.answer_field or ""),
+        *map(by_name.get, (*ANSWERS, "solution")),
+        *written,
+    ]
+    return next((cell_text(each) for each in answers if not (is_missing(each) or _is_chat(each))), None)
 
 
 def _is_chat(value: object) -> bool:
@@ -77,6 +87,23 @@ def read_prompt_records(
     report.files += reader.report.files
     report.skipped += reader.report.skipped
     report.remarks |= reader.report.remarks
+
+
+def has_only_prompts(reader: DocumentReader) -> bool:
+    """Whether the data has prompts, and no answer or text. The first record that has one settles it."""
+    data, has_prompt = reader.options, False
+    answered, asked = (RecordParser(data, Report(), need_answers=needed) for needed in (True, False))
+    try:
+        for record in reader.records(asked.layout._replace(verbatim=True), data.text_field):
+            with suppress(LeftOut):
+                found = answered.document(record)
+                if isinstance(found, str) or (found and any(map(is_scored, found.messages))):
+                    return False
+            with suppress(LeftOut):
+                has_prompt = has_prompt or isinstance(asked.document(record), Example)
+    except InputError:  # which the proper reading of the data reports
+        pass
+    return has_prompt
 
 
 @dataclass(frozen=True)

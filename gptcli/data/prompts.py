@@ -10,6 +10,7 @@ from gptcli.config.schema import DataConfig, ScoringConfig
 from gptcli.data.documents import DocumentReader
 from gptcli.data.examples import Example, LeftOut
 from gptcli.data.parsing import RecordParser
+from gptcli.data.prompt_records import PromptRecord, answer_of, prompt_record
 from gptcli.data.readers.records import Record, RecordLayout, as_text
 from gptcli.data.readers.report import Report, counts, show
 from gptcli.data.readers.sources import RECORD_FORMATS, STDIN, open_source, suffix_of
@@ -36,7 +37,7 @@ def read_prompts(location: str, data: DataConfig) -> list[str | Example]:
     prompts: list[str | Example] = []
     for record in reader.records(parser.layout, options.prompt_field or "prompt"):
         try:
-            prompts.append(_prompt_of(record, parser))
+            prompts.append(prompt_record(record, parser, options).prompt)
         except LeftOut as reason:
             report.left_out[str(reason)] += 1
     if not prompts:
@@ -44,17 +45,6 @@ def read_prompts(location: str, data: DataConfig) -> list[str | Example]:
     for note in (*reader.report.notes(), *report.notes()):
         show(note)
     return prompts
-
-
-def _prompt_of(record: Record, parser: RecordParser) -> str | Example:
-    """The prompt of a record of a known shape. Raises `LeftOut`."""
-    example = parser.document(record)
-    if not isinstance(example, Example):
-        raise InputError(parser.unknown_shape(record))
-    asked = replace(example, messages=example.last_prompt, rejected=())
-    if not asked.messages:
-        raise LeftOut("with no prompt")
-    return asked if asked.templated else "".join(turn["content"] for turn in asked.messages)
 
 
 class PromptTable(Table):
@@ -69,42 +59,42 @@ class PromptTable(Table):
         else:
             super().__init__(location, data, self._parser.layout, data.prompt_field or "prompt")
 
-    def prompt(self, record: Record) -> str | Example:
-        """The row's prompt. Raises `InputError` if it has none."""
+    def record(self, row: Record) -> PromptRecord:
+        """The row with its prompt. Raises `InputError` if it has none."""
         if self._template:
-            return self._template.fill(record)
-        if record.problem:
-            raise InputError(f"{record.place}: {record.problem}")
+            return PromptRecord(self._template.fill(row), row.fields, answer_of(row, self.data), row.place)
+        if row.problem:
+            raise InputError(f"{row.place}: {row.problem}")
         try:
-            prompt = _prompt_of(record, self._parser)
+            found = prompt_record(row, self._parser, self.data)
         except LeftOut as reason:
-            raise InputError(f"{record.place}: this is a record {reason}.") from None
-        if isinstance(prompt, str) and not prompt.strip():
-            raise InputError(f"{record.place}: the prompt is blank.")
-        return prompt
+            raise InputError(f"{row.place}: this is a record {reason}.") from None
+        if isinstance(found.prompt, str) and not found.prompt.strip():
+            raise InputError(f"{row.place}: the prompt is blank.")
+        return found
 
     def check(self) -> int:
         """Also refuse a table in which no row has a prompt."""
         count, first_error = super().check(), None
-        for prompt in self._prompts_or_errors():
+        for prompt in self.records_or_errors():
             if not isinstance(prompt, InputError):
                 return count
             first_error = first_error or prompt
         advice = "" if self._template else " Or make prompts of the columns: --template 'Summarise: {COLUMN}'"
         raise InputError(f"No row has a prompt. {first_error}{advice}")
 
-    def prompts(self) -> list[str | Example]:
-        """The prompts of all the rows that have one."""
+    def records(self) -> list[PromptRecord]:
+        """All the rows that have a prompt."""
         count = self.check()
-        found = list(self._prompts_or_errors())
+        found = list(self.records_or_errors())
         if errors := [each for each in found if isinstance(each, InputError)]:
             notes.warning(f"Left out {len(errors):,} of {count:,} rows. The first is {errors[0]}")
         return [each for each in found if not isinstance(each, InputError)]
 
-    def _prompts_or_errors(self) -> Iterator[str | Example | InputError]:
+    def records_or_errors(self) -> Iterator[PromptRecord | InputError]:
         for record in self:
             try:
-                yield self.prompt(record)
+                yield self.record(record)
             except InputError as error:
                 yield error
 

@@ -11,7 +11,12 @@ from typing import Any, Literal
 from gptcli.evaluation.answers import AnswerScore
 from gptcli.evaluation.class_scores import ClassifierScore
 from gptcli.evaluation.reward_scores import RewardScore
-from gptcli.evaluation.statistics import LossCells, accuracy_difference_interval, loss_difference_interval, mean_difference_interval
+from gptcli.evaluation.statistics import (
+    LossCells,
+    accuracy_difference_interval,
+    loss_difference_interval,
+    mean_difference_interval,
+)
 from gptcli.evaluation.tasks import ChoiceScore, Graded, LastWordScore
 from gptcli.evaluation.text import TextScore
 

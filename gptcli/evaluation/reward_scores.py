@@ -25,10 +25,14 @@ class RewardScore:
 
 def score_replies(model: str, replies: Sequence[Reply], ended: Sequence[bool], rewards: Rewards) -> Graded:
     """Score one reply for each prompt. One counts as right if it got the highest reward of all."""
-    calls = [rewards.score(replies[at : at + _REPLIES_A_CALL]) for at in range(0, len(replies), _REPLIES_A_CALL)]
+    calls = [
+        rewards.score(replies[at : at + _REPLIES_A_CALL]) for at in range(0, len(replies), _REPLIES_A_CALL)
+    ]
     totals = [None if math.isnan(total) else total for call in calls for total in call.totals.tolist()]
     if not (given := [total for total in totals if total is not None]):
-        raise InputError(f"The reward returned None for every reply of {model}, so there is nothing to score.")
+        raise InputError(
+            f"The reward returned None for every reply of {model}, so there is nothing to score."
+        )
     parts = {
         name: [each for call in calls for each in call.parts[name].tolist() if not math.isnan(each)]
         for name in calls[0].parts

@@ -106,7 +106,7 @@ def accuracy_difference_interval(first: Sequence[bool], second: Sequence[bool]) 
 
 
 def mean_difference_interval(pairs: Sequence[tuple[float, float]]) -> tuple[float, float] | None:
-    """The 95% interval of the mean of first less second: as for an accuracy if all are 0 or 1, else Student's."""
+    """The 95% interval of the pairs' mean difference: Student's, or an accuracy's if all are 0 or 1."""
     if pairs and {value for pair in pairs for value in pair} <= {0, 1}:
         return accuracy_difference_interval([a == 1 for a, _ in pairs], [b == 1 for _, b in pairs])
     if len(pairs) < _FEWEST_BLOCKS:

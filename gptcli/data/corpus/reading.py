@@ -22,7 +22,7 @@ from gptcli.data.files import FileReader
 from gptcli.data.fitting import Counts
 from gptcli.data.labelled import LabelledRows, read_labelled
 from gptcli.data.legacy import earlier_readers
-from gptcli.data.prompt_records import SplitPrompts, split_prompts
+from gptcli.data.prompt_records import SplitPrompts, has_only_prompts, split_prompts
 from gptcli.data.readers.report import Note, show
 from gptcli.data.readers.sources import Source
 from gptcli.data.readers.splits import Use
@@ -112,9 +112,15 @@ class Corpus:
         return list(self.training.subsample(size).pieces())
 
 
-def read_corpus(options: DataConfig) -> Corpus:
-    """Load the corpus and show its remarks. Files are parsed only if the cache lacks their content."""
-    return _with_remarks_shown(load_corpus(options, *open_readers(options)))
+def read_corpus(options: DataConfig, *, may_be_prompts: bool = False) -> Corpus:
+    """Load the corpus and show its remarks. Files are parsed only if the cache lacks their content.
+
+    With `may_be_prompts`, records that all lack an answer are read as if `data.prompts_only` were set.
+    """
+    data, val = open_readers(options)
+    if may_be_prompts and options.prompts_only is None and has_only_prompts(data):
+        options = options.updated(prompts_only=True)
+    return _with_remarks_shown(load_corpus(options, data, val))
 
 
 def find_corpus(options: DataConfig, fingerprint: str) -> Corpus:

@@ -115,10 +115,12 @@ class Summary:
     figures: Figures = field(default_factory=dict)
     val_reward: float | None = None
     start_val_reward: float | None = None
+    val_kl: float | None = None  # from a teacher, on the replies to held-out prompts
+    start_val_kl: float | None = None
     seconds_per_step: float | None = None  # where the model draws its own batches, with the time for that
 
     def to_json(self) -> dict[str, Any]:
-        optional = ("figures", "val_reward", "start_val_reward", "seconds_per_step")
+        optional = ("figures", "val_reward", "start_val_reward", "val_kl", "start_val_kl", "seconds_per_step")
         return {name: v for name, v in asdict(self).items() if name not in optional or v not in (None, {})}
 
 

@@ -9,12 +9,14 @@ from gptcli.training.methods.future_tokens import DistilledFutureTokens, FutureT
 from gptcli.training.methods.grpo import Grpo
 from gptcli.training.methods.next_token import Method
 from gptcli.training.methods.on_policy import OnPolicy
+from gptcli.training.methods.prompt_distillation import PromptDistillation
 from gptcli.training.planning.start import Start
 
 # A run takes the first that applies to it.
 METHODS: list[type[Method]] = [
     Classification,
     Grpo,
+    PromptDistillation,
     Dpo,
     HeadsOnly,
     DistilledFutureTokens,

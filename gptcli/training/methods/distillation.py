@@ -63,9 +63,11 @@ class Distillation(Method):
                 notes.warning("train.teacher_share is ignored, as there is no --teacher.")
             return config
         if student is not None and start.resumes is None and _vocabulary(student) != _vocabulary(teacher):
+            advice = "Leave out --from, and the student gets the teacher's."
+            if corpus.prompts:
+                advice = "Take both from one family, or train on answers that `generate --out` has it write."
             raise InputError(
-                f"{teacher.source} cannot teach {student.source}, as their vocabularies differ. "
-                "Leave out --from, and the student gets the teacher's."
+                f"{teacher.source} cannot teach {student.source}, as their vocabularies differ. {advice}"
             )
         if (config.model.context or 0) > teacher.arch.context:
             raise InputError(f"model.context can be at most {teacher.arch.context}, as in {teacher.source}.")

@@ -104,7 +104,9 @@ def load_start_and_corpus(request: Request) -> tuple[Config, Start, Corpus]:
     name = config.train.start_from or config.train.teacher or ""
     run = run_of(name)
     if config.data.path:
-        corpus = read_corpus(config.data)
+        corpus = read_corpus(config.data, may_be_prompts=start.teacher is not None)
+        if corpus.prompts is not None:
+            config = config.updated(data=config.data.updated(prompts_only=True))
         if config.train.start_from is not None:
             corpus.check_is_not_labelled()
     else:
