@@ -59,7 +59,7 @@ def evaluate(
     models = [model] if baseline is None else [model, baseline]
     if options.reward:
         return _evaluate_rewards(models, paths, reading, options, on_progress)
-    if "temperature" in options.model_fields_set:
+    if options.temperature is not None:
         notes.warning("--temperature has no effect without --reward.")
     if any(each.checkpoint.classes for each in models):
         return _evaluate_classifiers(models, paths, reading, options, on_progress)
@@ -127,12 +127,12 @@ def _evaluate_rewards(
     for name in ("context", "stride"):
         if getattr(options, name) is not None:
             notes.warning(f"--{name} has no effect with --reward.")
-    if not paths:
+    if is_held_out := not paths:
         paths, reading = _own_validation_text(models[0].trained_as, options)
     if options.mistakes is not None:
         checkers = [name.rpartition(":")[0] for name in options.reward if is_in_file(name)]
         _check_can_write(Path(options.mistakes), [*paths, *checkers], models)
-    graded = grade_rewards(models, paths, reading, options, on_progress)
+    graded = grade_rewards(models, paths, reading, options, on_progress, is_held_out=is_held_out)
     if options.mistakes is not None:
         _write_mistakes(Path(options.mistakes), *graded)
     return compare_rewards(*graded) if len(graded) > 1 else graded[0].score

@@ -3,9 +3,11 @@
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from gptcli.api.loaded import LoadedModel
 from gptcli.checkpoint.locating import run_of
+from gptcli.config.loading import load_section
 from gptcli.config.schema import DataConfig, SamplingConfig, ScoringConfig
 from gptcli.data.documents import DocumentReader
 from gptcli.data.prompt_records import PromptRecord, read_prompt_records
@@ -26,17 +28,26 @@ def grade_rewards(
     reading: DataConfig,
     options: ScoringConfig,
     on_progress: Callable[[float], object],
+    *,
+    is_held_out: bool,
 ) -> list[Graded]:
-    rewards = Rewards(options)
-    records = _read(DocumentReader(paths, reading), models[0].trained_as, options.limit)
+    """Score each model. On a run's own held-out prompts, replies are drawn as they were for its summary."""
+    rewards, run = Rewards(options), run_of(models[0].trained_as)
+    stored = (run.read_record().resolved or {}) if run else {}
+    drawing = {"temperature": 0.0, "max_tokens": _MOST_TOKENS, "seed": 0}
+    if is_held_out and stored.get("data.prompts_only"):
+        drawing = {key: stored.get(f"train.{key}") or usual for key, usual in drawing.items()}
+    given = options.model_dump(include={"temperature", "max_tokens", "batch_size"}, exclude_none=True)
+    sampling = load_section(SamplingConfig, "generate", drawing | given)
+    records = _read(DocumentReader(paths, reading), stored, options.limit)
     rewards.check(records)
     done, total = itertools.count(1), len(records) * len(models)
     return [
-        _grade(each, records, rewards, options, lambda: on_progress(next(done) / total)) for each in models
+        _grade(each, records, rewards, sampling, lambda: on_progress(next(done) / total)) for each in models
     ]
 
 
-def _read(reader: DocumentReader, model: str, limit: int | None) -> list[PromptRecord]:
+def _read(reader: DocumentReader, stored: dict[str, Any], limit: int | None) -> list[PromptRecord]:
     """The prompts, from the fields that the model's run read if the data has those too."""
 
     def read(data: DataConfig) -> list[PromptRecord]:
@@ -47,8 +58,6 @@ def _read(reader: DocumentReader, model: str, limit: int | None) -> list[PromptR
             show(note)
         return records
 
-    run = run_of(model)
-    stored = (run.read_record().resolved or {}) if run else {}
     names = {
         key: stored[f"data.{key}"] for key in ("prompt_field", "answer_field") if stored.get(f"data.{key}")
     }
@@ -62,7 +71,7 @@ def _grade(
     model: LoadedModel,
     records: list[PromptRecord],
     rewards: Rewards,
-    options: ScoringConfig,
+    sampling: SamplingConfig,
     on_reply: Callable[[], object],
 ) -> Graded:
     checkpoint, context = model.checkpoint, model.checkpoint.arch.context
@@ -74,12 +83,6 @@ def _grade(
                 f"{record.place}: the prompt has {len(prompt.tokens):,} tokens, which leaves no room for a "
                 f"reply in the context of {checkpoint.source}, {context:,}."
             )
-    sampling = SamplingConfig(
-        temperature=options.temperature,
-        max_tokens=options.max_tokens or _MOST_TOKENS,
-        batch_size=options.batch_size,
-        seed=0,
-    )
     samples = {}
     for event in model.while_computing(model.decoder.run(prompts, sampling), sampling):
         if isinstance(event, Sample):

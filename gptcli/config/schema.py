@@ -111,10 +111,12 @@ class TokenizerConfig(Section):
 
 
 class ModelConfig(Section):
-    family: Literal["modern", "llama", "gpt2", "classic"] | None = key(None, "The block. Unset: `modern`.")
+    family: Literal["modern", "llama", "lfm2", "gpt2", "classic"] | None = key(
+        None, "The block. Unset: `modern`."
+    )
     layers: Count | None = key(None, "Blocks. A classifier keeps this many of its base's first ones.")
     mixers: Annotated[list[Text], BeforeValidator(_comma_list)] | None = key(
-        None, "Names from `gptcli/model/mixers/`, repeated over the blocks. Unset: `attention`."
+        None, "Names from `gptcli/model/mixers/`, repeated over the blocks. Unset: as the family has it."
     )
     heads: Count | None = key(None, "Attention heads. They divide the width.")
     kv_heads: Count | None = key(None, "Key and value heads, shared among the heads. Unset: one each.")
@@ -311,7 +313,9 @@ class ScoringConfig(WithReward):
     max_tokens: Count | None = key(
         None, "The most tokens of a generated answer. Unset: by the true one, or 256 with `reward`."
     )
-    temperature: NonNegative = key(0.0, "With `reward`: that of the replies. 0 takes the likeliest token.")
+    temperature: NonNegative | None = key(
+        None, "With `reward`: that of the replies. Unset: 0, or a run's own on its held-out prompts."
+    )
     mistakes: Location | None = key(None, "A JSONL file to write the examples to that the model gets wrong.")
     baseline: ModelName | None = key(None, "A model to compare with, on the same data.")
 

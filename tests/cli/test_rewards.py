@@ -166,13 +166,15 @@ def test_eval_compares_with_a_baseline_on_the_replies_that_got_a_reward(cli):
 
 def test_a_runs_own_reward_runs_only_when_it_is_named(cli):
     shape = ["--set", "train.max_tokens=3", "--set", "train.group_size=2", "--steps", 1, "--out", "run"]
-    assert cli("train", "rows.jsonl", "--from", "chat", "--reward", "checks.py:length", *shape).status == 0
+    summary = cli(
+        "train", "rows.jsonl", "--from", "chat", "--reward", "checks.py:length", *shape, "--json"
+    ).json
     Path("ran").unlink()
     assert cli("generate", "Hello", "-m", "run", "-c", "run/config.yaml", "--max-tokens", 2).status == 0
     assert "gptcli eval --reward" in cli("eval", "-m", "run").err and not Path("ran").exists()
     assert (
-        cli("eval", "-m", "run", "--reward", "checks.py:length", "--max-tokens", 2, "--json").json["examples"]
-        == 1
+        cli("eval", "-m", "run", "--reward", "checks.py:length", "--json").json["reward"]
+        == summary["val_reward"]
     )
 
 

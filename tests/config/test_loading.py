@@ -161,7 +161,7 @@ def accepts(key, value):
 
 
 def test_every_key_that_takes_a_path_or_a_list_is_known_as_one():
-    assert {key for key in KEYS if accepts(key, Path("a"))} == {*PATH_KEYS, *MODEL_KEYS}
+    assert {key for key in KEYS if accepts(key, Path("a.py:f"))} == {*PATH_KEYS, *MODEL_KEYS}
     assert {key for key in KEYS if accepts(key, [])} == set(LIST_KEYS)
     assert not set(PATH_KEYS) & set(MODEL_KEYS)
     assert {"generate.calibration", "eval.calibration"} <= set(PATH_KEYS)
@@ -170,7 +170,8 @@ def test_every_key_that_takes_a_path_or_a_list_is_known_as_one():
 @pytest.mark.parametrize("key", PATH_KEYS + MODEL_KEYS)
 def test_every_path_is_relative_to_its_file_and_a_hub_id_is_not(key):
     Path("project/here").mkdir(parents=True)
-    for value, is_path in (("here", True), ("owner/name", key in PATH_KEYS)):
+    values = {"here": True, "owner/name": key in PATH_KEYS}
+    for value, is_path in ({"a.py:f": True, "answer": False} if key.endswith(".reward") else values).items():
         Path("project/c.yaml").write_text("{}:\n  {}: {}\n".format(*key.split("."), value))
         meant = str(Path("project", value)) if is_path else value
         assert load_config("project/c.yaml").flat()[key] in (meant, [meant])
