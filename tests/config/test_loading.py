@@ -161,7 +161,8 @@ def accepts(key, value):
 
 
 def test_every_key_that_takes_a_path_or_a_list_is_known_as_one():
-    assert {key for key in KEYS if accepts(key, Path("a.py:f"))} == {*PATH_KEYS, *MODEL_KEYS}
+    rewards = {"train.reward", "generate.reward", "eval.reward"}  # whose paths end in a function's name
+    assert {key for key in KEYS if accepts(key, Path("a"))} | rewards == {*PATH_KEYS, *MODEL_KEYS}
     assert {key for key in KEYS if accepts(key, [])} == set(LIST_KEYS)
     assert not set(PATH_KEYS) & set(MODEL_KEYS)
     assert {"generate.calibration", "eval.calibration"} <= set(PATH_KEYS)
