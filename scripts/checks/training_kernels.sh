@@ -36,7 +36,7 @@ spec = importlib.machinery.PathFinder.find_spec("gptcli.kernels.training._traini
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
 assert sys.argv[1] in training.extension().__file__
-tests = [f"tests/training/backends/test_{name}.py" for name in ("native", "large_biases")]
+tests = [f"tests/training/backends/test_{name}.py" for name in ("native", "native_mixers", "large_biases")]
 tests += ["tests/training/backends/test_long_examples.py::test_recomputing_the_long_sequences_changes_no_gradient"]
 tests += ["tests/training/test_optimizers.py"]
 sys.exit(pytest.main(["-q", "--capture=sys", *tests]))

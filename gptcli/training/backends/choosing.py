@@ -143,7 +143,7 @@ def _obstacle(execution: Execution, arch: Architecture, precision: Precision | L
     if execution.is_sharded:
         return "they need whole weights, and FSDP shards them"
     if not native.NativeBackend.supports(arch):
-        return f"they lack one of the model's mixers ({arch.mixers_other_than()})"
+        return f"they lack one of the model's mixers ({arch.features_other_than()})"
     if not native.computes_as_module(arch):
         return "their results differ from those of the edited gptcli/model"
     return None

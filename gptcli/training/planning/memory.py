@@ -101,12 +101,14 @@ class Footprint:
         """The activations of a sequence in an ordinary pass."""
         if self.config.train.activation_checkpointing or self.extras.freezes_model:
             return self.recomputed(length)
-        layers = self.arch.layers + (2 if self._native_precision else 0)  # the kernels' scratch takes two
-        return 4 * length * (layers * self._saved_in_layer(length) + self._saved_at_head())
+        saved = self._saved_in_layers(length)
+        in_layers = sum(self.arch.layers_with(mixer) * numbers for mixer, numbers in saved.items())
+        scratch = 2 * max(saved.values()) if self._native_precision else 0
+        return 4 * length * (in_layers + scratch + self._saved_at_head())
 
     def recomputed(self, length: int) -> int:
         """The activations of a sequence with checkpointing: each block's input, and one block at a time."""
-        working = (3 if self._native_precision else 2) * self._saved_in_layer(length)
+        working = (3 if self._native_precision else 2) * max(self._saved_in_layers(length).values())
         return 4 * length * (self.arch.layers * self.arch.width + working + self._saved_at_head())
 
     def peak(self, execution: Execution, sequences: int) -> int:
@@ -144,15 +146,28 @@ class Footprint:
             execution, micro_batch_size=size, derived_for_length=derived_for, longest_kept=longest_kept
         )
 
-    def _saved_in_layer(self, length: int) -> int:
-        """The 32-bit numbers that a block keeps of each token for the backward pass."""
-        arch, qkv = self.arch, sum(self.arch.qkv_widths)
+    def _saved_in_layers(self, length: int) -> dict[str, int]:
+        """The 32-bit numbers that a block keeps of each token for the backward pass, by its mixer."""
+        arch = self.arch
         if self._native_precision is not None:
-            residual = (2 + 2 * arch.sandwich_norm) * arch.width
-            return residual + (1 + arch.qk_norm) * qkv + arch.heads * arch.head_dim + arch.up_width
-        saved = 8 * arch.width + (products := 3 * qkv + 2 * arch.up_width + arch.mlp_width)
-        if self._is_mixed:  # only the residual stream and the norms keep 32 bits
-            saved = (8 + 4 * arch.sandwich_norm) * arch.width + 2 * arch.qk_norm * qkv + products // 2
+            rest = (2 + 2 * arch.sandwich_norm) * arch.width + arch.up_width
+        elif self._is_mixed:  # only the residual stream and the norms keep 32 bits
+            rest = (8 + 4 * arch.sandwich_norm) * arch.width + arch.up_width + arch.mlp_width // 2
+        else:
+            rest = 8 * arch.width + 2 * arch.up_width + arch.mlp_width
+        return {mixer: rest + self._saved_in_mixer(mixer, length) for mixer in arch.mixers}
+
+    def _saved_in_mixer(self, mixer: str, length: int) -> int:
+        """A mixer's part of `_saved_in_layers`. One that is not named here is taken to be like attention."""
+        arch, qkv, is_native = self.arch, sum(self.arch.qkv_widths), self._native_precision is not None
+        if mixer == "short_conv":
+            return (3 if is_native else 4 if self._is_mixed else 7) * arch.width
+        if mixer == "delta_net":  # the module's chunks keep many matrices, in 32 bits at any precision
+            widths = arch.delta.input_widths
+            return sum(widths) + 2 * widths[1] if is_native else 9 * sum(widths)
+        if is_native:
+            return (1 + arch.qk_norm) * qkv + arch.query_width
+        saved = 2 * arch.qk_norm * qkv + 3 * qkv // 2 if self._is_mixed else 3 * qkv
         # Only FlashAttention takes grouped heads, and it needs 16 bits and an Ampere card or a later one.
         is_grouped = self.device.type == "cuda" and arch.kv_heads != arch.heads
         if is_grouped and (not self._is_mixed or torch.cuda.get_device_capability(self.device) < (8, 0)):

@@ -128,11 +128,12 @@ void check_that_a_wrong_product_is_noticed() {
     for (const Format format : {Format::fp32, Format::int8}) CHECK(!multiplies_correctly(faulty, format));
 }
 
-// A model with most of the switches, an adapter, dropout, and sequences longer than a tile of queries.
+// A model with most switches and mixers, an adapter, dropout, and sequences longer than a tile of queries.
 void check_gradients(const Operations& ops, bool replicas) {
+    using enum Mixer;
     const Architecture arch = {.vocab_size = 37,
                                .context = 300,
-                               .layers = 2,
+                               .layers = replicas ? 2 : 4,
                                .width = 20,
                                .heads = 2,
                                .kv_heads = 1,
@@ -149,7 +150,11 @@ void check_gradients(const Operations& ops, bool replicas) {
                                .scaled_embedding = true,
                                .norm_eps = 1e-5f,
                                .sliding_window = 9,
-                               .sliding_layers = {0}};
+                               .sliding_layers = {0},
+                               .attention_gate = !replicas,
+                               .rotary_dim = replicas ? 6 : 4,
+                               .delta = {.key_heads = 1, .value_heads = 2, .key_dim = 7, .value_dim = 9},
+                               .mixers = {attention, attention, short_conv, delta_net}};
     Backprop backprop(arch, ops, Format::fp32, !replicas);
     std::vector<Matrix> parameters;
     const auto add = [&](const std::string& name, Index rows, Index columns) {
@@ -159,14 +164,28 @@ void check_gradients(const Operations& ops, bool replicas) {
     };
     add("embedding.weight", arch.vocab_size, arch.width);
     add("norm.weight", 1, arch.width);
-    for (const std::string block : {"blocks.0.", "blocks.1."}) {
+    for (Index layer = 0; layer < arch.layers; ++layer) {
+        const std::string block = "blocks." + std::to_string(layer) + ".";
         for (const char* norm : {"attention", "attention_output", "mlp", "mlp_output"})
             add(block + norm + "_norm.weight", 1, arch.width);
-        for (const char* norm : {"attention.q", "attention.k"})
-            add(block + norm + "_norm.weight", 1, arch.head_dim);
-        add(block + "attention.qkv.weight", arch.qkv_width(), arch.width);
-        add(block + "attention.qkv.bias", 1, arch.qkv_width());
-        add(block + "attention.out.weight", arch.width, arch.heads * arch.head_dim);
+        if (arch.mixer(layer) == attention) {
+            for (const char* norm : {"attention.q", "attention.k"})
+                add(block + norm + "_norm.weight", 1, arch.head_dim);
+            add(block + "attention.qkv.weight", arch.qkv_width(), arch.width);
+            add(block + "attention.qkv.bias", 1, arch.qkv_width());
+            add(block + "attention.out.weight", arch.width, arch.query_width());
+        } else if (arch.mixer(layer) == short_conv) {
+            add(block + "short_conv.input.weight", 3 * arch.width, arch.width);
+            add(block + "short_conv.taps", arch.conv_size, arch.width);
+            add(block + "short_conv.out.weight", arch.width, arch.width);
+        } else {
+            add(block + "delta_net.input.weight", arch.delta.input_width(), arch.width);
+            add(block + "delta_net.taps", arch.conv_size, arch.delta.conv_width());
+            for (const char* rate : {"delta_net.a_log", "delta_net.dt_bias"})
+                add(block + rate, 1, arch.delta.value_heads);
+            add(block + "delta_net.norm.weight", 1, arch.delta.value_dim);
+            add(block + "delta_net.out.weight", arch.width, arch.delta.value_width());
+        }
         add(block + "mlp.up.weight", arch.up_width(), arch.width);
         add(block + "mlp.down.weight", arch.width, arch.mlp_width);
     }
@@ -175,8 +194,8 @@ void check_gradients(const Operations& ops, bool replicas) {
     backprop.weights.adapters["blocks.1.mlp.up"].push_back(
         {"a", "b", 3, {7, 11}, 0.5f, replicas ? 0.2f : 0, 9});
 
-    const Matrix table = randomized(memory.matrix(arch.context, arch.head_dim), 0, 0.7f);
-    Batch batch = {{}, {}, {0}, {table, table}, 0.1f, 7, true};
+    const Matrix table = randomized(memory.matrix(arch.context, arch.rotary_width()), 0, 0.7f);
+    Batch batch = {.position_tables = {table, table}, .dropout = 0.1f, .seed = 7, .adapter_dropout = true};
     std::vector<Index> targets;
     for (const Index length : {5, 261, 1, 30}) {
         for (Index position = 0; position < length; ++position) {
@@ -198,7 +217,7 @@ void check_gradients(const Operations& ops, bool replicas) {
     for (const Matrix values : parameters) {
         const Matrix gradient = {std::exchange(next, next + values.rows * values.columns), values.rows,
                                  values.columns, values.columns};
-        const double length = std::sqrt(ops.sum_of_squares(gradient)), step = 0.004;
+        const double length = std::sqrt(ops.sum_of_squares(gradient)), step = std::min(0.004, 0.2 / length);
         const auto moved = [&](double distance) {
             ops.mix(values, 1, values, distance / length, gradient);
             const double result = loss(nullptr);

@@ -1,12 +1,17 @@
 """The kernels' convolution, delta rule, attention gate and multipliers, against autograd on the module."""
 
+import sys
+
+import psutil
 import pytest
 import torch
 
+from gptcli.config.loading import load_config
 from gptcli.data.batches import IGNORED
 from gptcli.model.architecture import DeltaSizes
 from gptcli.training.backends.native import NativeBackend, matches_module
 from gptcli.training.backends.native_model import NativeModel
+from gptcli.training.planning import memory
 from tests.support import tiny_model
 from tests.training.backends.test_native import (  # noqa: F401
     INSTRUCTION_SETS,
@@ -146,3 +151,19 @@ def test_the_backend_takes_these_families_and_their_probes(family):
     arch = tiny_model(family).arch
     assert NativeBackend.supports(arch)
     assert matches_module(arch)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems count memory otherwise")
+@pytest.mark.parametrize("mixer", ["short_conv", "delta_net"])
+def test_the_plan_knows_what_a_mixer_keeps(mixer, monkeypatch):
+    sizes = DeltaSizes(key_heads=8, value_heads=8, key_dim=32, value_dim=32)
+    module = adapted(
+        tiny_model("qwen3_5", mixers=(mixer,), layers=24, width=256, context=1024, delta_sizes=sizes)
+    )
+    monkeypatch.setattr(memory.Footprint, "_native_precision", "fp32")
+    planned = memory.Footprint(load_config({}), module.arch, torch.device("cpu")).kept(1024)
+    native, resident = NativeModel(module, replicas=False), []
+    for time in (1, 1024):
+        native.loss(*batch_for(module, 1, time), gradient_scale=1.0)
+        resident.append(psutil.Process().memory_info().rss)
+    assert resident[1] - resident[0] == pytest.approx(planned, rel=0.3)
