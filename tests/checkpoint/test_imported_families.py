@@ -1,4 +1,4 @@
-"""Qwen2 and Gemma 3 from end to end. tests/export/ compares their logits with the other programs'."""
+"""The imported families from end to end. tests/export/ compares their logits with the other programs'."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -14,12 +14,14 @@ from tests.pretrained import CHAT_TEMPLATE, CONVERSATION, hub_tokenizer, our_log
 from tests.support import prose, tiny_checkpoint
 from tests.training.tiny_runs import Watched, records_file, train
 
-pytestmark = pytest.mark.parametrize("base", ["qwen2", "gemma3"], indirect=True)
+pytestmark = pytest.mark.parametrize(
+    "base", ["qwen2", "gemma3", "granite4", "lfm2", "qwen3_5"], indirect=True
+)
 
 
 @pytest.fixture
 def base(request):
-    tokenizer = hub_tokenizer({"qwen2": "qwen", "gemma3": "gemma"}[request.param])
+    tokenizer = hub_tokenizer("gemma" if request.param == "gemma3" else "qwen")
     checkpoint = tiny_checkpoint(request.param, tokenizer, context=128)
     export_huggingface(replace(checkpoint, chat_template=CHAT_TEMPLATE), Path("base"))
     return "base"
@@ -59,3 +61,16 @@ def test_a_stored_quantised_model_scores_nearly_alike(base, cli, placement):
     assert load_model("int8").arch == load_model(base).arch
     exact, rounded = (gptcli.load(name, **placement).evaluate("a.txt").loss for name in (base, "int8"))
     assert rounded == pytest.approx(exact, rel=0.01) and rounded != exact
+
+
+@pytest.mark.parametrize("lora", [{}, {"lora": 4}], ids=["full", "lora"])
+def test_examples_in_one_batch_train_as_they_do_alone_on_torch(base, lora):
+    records = [{"prompt": prose(n, seed=n), "completion": prose(1, seed=9 + n)} for n in (1, 2, 4, 5)]
+    data = {"data": records_file(records), "val": records_file(records[:1], "val.jsonl"), "from": base}
+    machines = {size: Watched() for size in (1, 4)}
+    for size, machine in machines.items():
+        settings = {"steps": 1, "batch_size": 4, "micro_batch_size": size, "engine": "torch"} | lora
+        train(f"by-{size}", machine=machine, model={"dropout": 0.0}, **data, **settings)
+    alone, together = (machine.gradients[0] for machine in machines.values())
+    assert any(gradient.any() for gradient in alone.values())
+    torch.testing.assert_close(together, alone, atol=1e-5, rtol=1e-3)

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = ["openai-community/gpt2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M", INSTRUCT]
+MODELS += ["ibm-granite/granite-4.0-350m", "LiquidAI/LFM2-350M"]
 
 
 @pytest.fixture

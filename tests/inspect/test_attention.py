@@ -6,26 +6,27 @@ from gptcli.errors import InputError, RunError
 from gptcli.inspect.attention import attention_maps
 from tests.pretrained import hub_tokenizer
 from tests.rigged import loaded
-from tests.support import ALL_FAMILIES, hub_folder, prose, tiny_checkpoint
+from tests.support import PRESETS, hub_folder, prose, tiny_checkpoint
 
 TEXT = "The miller crosses a narrow bridge at dawn."
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
-@pytest.mark.parametrize("family", ALL_FAMILIES)
+@pytest.mark.parametrize("family", PRESETS)
 @torch.no_grad()
 def test_weights_times_values_give_the_fused_output(family, quantize):
     model = loaded(tiny_checkpoint(family, kv_heads=2), engine="torch", quantize=quantize, device="cpu")
     maps = attention_maps(model._loaded, TEXT * 2, SamplingConfig())
     calls = []
-    for block in model.module.blocks:
-        block.attention.register_forward_hook(lambda *call: calls.append(call))
+    for layer in maps.layers:
+        model.module.blocks[layer].attention.register_forward_hook(lambda *call: calls.append(call))
     model.module(torch.tensor([[token.id for token in maps.tokens]]))
 
-    assert len(calls) == 2
-    for layer, (module, inputs, fused) in enumerate(calls):
-        values = module.project(*inputs[:2])[2][0]
-        mixed = [maps.steps(layer, head).weights @ values[maps.kv_head(head)] for head in range(4)]
+    assert len(calls) == model.module.arch.layers_with("attention") > 0
+    for layer, (module, inputs, fused) in zip(maps.layers, calls, strict=True):
+        _, _, values, gates = module.project(*inputs[:2])
+        mixed = [maps.steps(layer, head).weights @ values[0, maps.kv_head(head)] for head in range(4)]
+        mixed = mixed if gates is None else [one * gate for one, gate in zip(mixed, gates[0], strict=True)]
         torch.testing.assert_close(module.out(torch.cat(mixed, dim=-1)), fused[0], atol=1e-4, rtol=1e-4)
 
 
