@@ -22,51 +22,42 @@ from gptcli.errors import notes
 from gptcli.model.architecture import Architecture
 from gptcli.model.biases import layers_with_large_biases
 from gptcli.model.cache import ModelCache, Placement
+from gptcli.model.saved_states import NO_STATE, SavedStates, Span
 from gptcli.model.transformer import Transformer
 
 _FEWEST_VISIBLE = 256  # positions of the cache that the smallest graph attends over
 
 
-class StaticStep:
-    """The one-token step for every slot of a cache, with the fixed shapes and addresses that a graph needs.
+class StaticEngine(TorchEngine):
+    """The torch engine with one cache, and a one-token pass that has the fixed shapes that a graph needs.
 
-    A slot with no feed writes to the cache's spare position.
+    That pass takes every slot. An idle one writes to the cache's spare position and its spare state.
     """
 
-    def __init__(self, module: Transformer, cache: ModelCache) -> None:
-        self._module, self._cache = module, cache
-        device = module.frequencies.device
-        self._slots = torch.arange(cache.slots, device=device)
-        self._graphs = Graphs(device)
+    def __init__(self, module: Transformer, slots: int, capacity: int) -> None:
+        super().__init__(module)
+        self.cache, self._graphs = self.new_cache(slots, capacity), Graphs(self.device)
+        self._slots = torch.arange(slots, device=self.device)
 
-    def __call__(self, feeds: Sequence[Feed]) -> Tensor:
-        """Float32 logits, (feeds, vocab), for feeds of one token each."""
-        cache = self._cache
-        tokens, positions = [0] * cache.slots, [cache.capacity] * cache.slots
+    def _one_pass(self, cache: ModelCache, feeds: Sequence[Span]) -> Tensor:
+        if not all(len(feed.tokens) == feed.outputs == 1 for feed in feeds):
+            return super()._one_pass(cache, feeds)
+        inputs = [(0, cache.capacity, NO_STATE, NO_STATE)] * cache.slots
         for feed in feeds:
-            tokens[feed.slot], positions[feed.slot] = feed.tokens[0], feed.start
-
+            inputs[feed.slot] = feed.tokens[0], feed.start, feed.before, feed.after
         # A graph for each power of two, so that a short text does not attend over a long, empty cache.
-        visible = min(
-            max(1 << max(feed.start for feed in feeds).bit_length(), _FEWEST_VISIBLE), cache.capacity
-        )
-        logits = self._graphs.run(visible, partial(self._step, visible), torch.tensor([tokens, positions]))
+        visible = max(1 << max(feed.start for feed in feeds).bit_length(), _FEWEST_VISIBLE)
+        visible = min(visible, cache.capacity)
+        hidden = self._graphs.run(visible, partial(self._step, visible), torch.tensor(inputs))
         rows = [feed.slot for feed in feeds]
         # Either way a copy, as the next replay writes over the graph's output.
-        return logits.clone() if rows == list(range(cache.slots)) else logits[rows]
+        return hidden.clone() if rows == list(range(cache.slots)) else hidden[rows]
 
     def _step(self, visible: int, inputs: Tensor) -> Tensor:
-        tokens, positions = inputs[..., None]  # each (slots, 1)
+        tokens, positions, state_rows = inputs[:, :1], inputs[:, 1:2], inputs[:, 2:].T
         mask = torch.arange(visible, device=inputs.device) <= positions[:, None, :, None]
-        placement = Placement(self._cache, self._slots, slice(None), positions, mask)
-        return self._module.logits(self._module.hidden(tokens, placement)[:, 0]).float()
-
-
-@dataclass
-class _AllocatedCache:
-    engine: TorchEngine
-    cache: ModelCache
-    step: StaticStep
+        placement = Placement(self.cache, self._slots, slice(None), positions, mask, state_rows)
+        return self.module.hidden(tokens, placement)[:, 0]
 
 
 @dataclass
@@ -75,7 +66,7 @@ class GraphCache:
 
     slots: int
     capacity: int
-    storage: _AllocatedCache | None = None
+    storage: StaticEngine | None = None
 
     def copy(self, source: int, target: int, length: int, start: int = 0) -> None:
         if self.storage is not None:
@@ -102,7 +93,7 @@ class CudaGraphEngine:
         """`live` is a module on the device to run as it is, in place of the checkpoint's weights."""
         self.arch = checkpoint.arch
         self._checkpoint, self._device = checkpoint, device
-        self._spare: deque[_AllocatedCache] = deque(maxlen=1)
+        self._spare: deque[StaticEngine] = deque(maxlen=1)
         self._narrowing = Graphs(device)
         if live is not None:
             self._generating = self._scoring = TorchEngine(live)
@@ -116,8 +107,7 @@ class CudaGraphEngine:
 
     @staticmethod
     def supports(arch: Architecture) -> bool:
-        """Whether all mixers are attention. Idle slots and the warm-up would corrupt a recurrent state."""
-        return not arch.mixers_other_than("attention")
+        return True
 
     def new_cache(self, slots: int, capacity: int) -> GraphCache:
         return GraphCache(slots, capacity)
@@ -132,15 +122,12 @@ class CudaGraphEngine:
     @torch.inference_mode()
     def _forward(self, cache: GraphCache, feeds: Sequence[Feed]) -> Tensor:
         stored = cache.storage or self._allocate(cache, self._generating)
-        is_step = all(len(feed.tokens) == feed.outputs == 1 and feed.start < cache.capacity for feed in feeds)
-        if is_step:
-            return stored.step(feeds)
-        return stored.engine.head(stored.engine.states(stored.cache, feeds))
+        return stored.head(stored.states(stored.cache, feeds))
 
     @torch.inference_mode()
     def hidden(self, cache: GraphCache, feeds: Sequence[Feed]) -> np.ndarray:
         stored = cache.storage or self._allocate(cache, self._scoring)
-        return stored.engine.hidden(stored.cache, feeds)
+        return stored.hidden(stored.cache, feeds)
 
     def logits(self, hidden: np.ndarray) -> np.ndarray:
         return self._scoring.logits(hidden)
@@ -169,16 +156,19 @@ class CudaGraphEngine:
         module.load_state_dict(weights, assign=True)
         return TorchEngine(module.to(self._device))
 
-    def _allocate(self, cache: GraphCache, engine: TorchEngine) -> _AllocatedCache:
+    def _allocate(self, cache: GraphCache, engine: TorchEngine) -> StaticEngine:
         """Give the cache its storage. The last one to be dropped is used again, along with its graphs."""
         # The rounding lets prompts of like length share one.
         rounded = cache.capacity + -cache.capacity % max(_FEWEST_VISIBLE // cache.slots, 1)
         shape = cache.slots, max(min(rounded, self.arch.context), cache.capacity)
         spare = self._spare.pop() if self._spare else None
-        if not (spare and spare.engine is engine and (spare.cache.slots, spare.cache.capacity) == shape):
+        if not (
+            spare and spare.module is engine.module and (spare.cache.slots, spare.cache.capacity) == shape
+        ):
             del spare  # before its successor takes memory
-            stored = engine.new_cache(*shape)
-            spare = _AllocatedCache(engine, stored, StaticStep(engine.module, stored))
+            spare = StaticEngine(engine.module, *shape)
+        elif spare.cache.saved:  # the weights of a live module may have changed
+            spare.cache.saved = SavedStates(cache.slots)
         cache.storage = spare
         weakref.finalize(cache, self._spare.append, spare)
         return spare

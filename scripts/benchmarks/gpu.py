@@ -1,6 +1,6 @@
 """Training, fine-tuning and decoding on a GPU beside transformers, and the score of a short run.
 
-The model has the shape of GPT-2 124M and random weights, so no network is needed.
+The models have the shapes of GPT-2 124M and of SmolLM2-135M, and random weights, so no network is needed.
 Without transformers or TRL, ours is measured alone. `--device cpu --tiny` only shows that this script works.
 """
 
@@ -29,11 +29,16 @@ import gptcli
 from gptcli import runtime
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.format import save_checkpoint
+from gptcli.export.huggingface import export_huggingface
 from gptcli.model.architecture import FAMILIES, Architecture
 from gptcli.model.transformer import Transformer
 from gptcli.tokenizer.bpe import BpeTokenizer
 
 MEASURES = ("decoding", "fine-tuning", "training")
+SHAPES = {
+    "GPT-2": ("gpt2", (50_257, 12, 768, 3072, 12, 12, 64)),
+    "SmolLM2": ("llama", (49_152, 30, 576, 1536, 9, 3, 64)),
+}
 BATCH, LR, RANK = 16, 1e-4, 8
 UNTIMED_STEPS, TIMED_STEPS = 10, 50
 PROMPT = "Once upon a time"
@@ -41,20 +46,14 @@ PROMPT = "Once upon a time"
 SAMPLINGS = {"with no filter": {"top_k": 0}, "with top-p": {"temperature": 0.8, "top_p": 0.9, "top_k": 0}}
 
 
-def architecture(tiny: bool) -> Architecture:
-    vocab, context, layers, heads, head_dim = (401, 256, 1, 2, 8) if tiny else (50_257, 1024, 12, 12, 64)
-    width = heads * head_dim
-    sizes = {
-        "vocab_size": vocab,
-        "context": context,
-        "layers": layers,
-        "width": width,
-        "mlp_width": 4 * width,
-    }
-    return Architecture(**FAMILIES["gpt2"], **sizes, heads=heads, kv_heads=heads, head_dim=head_dim)
+def architecture(name: str, tiny: bool) -> Architecture:
+    family, sizes = SHAPES[name]
+    keys = ("vocab_size", "layers", "width", "mlp_width", "heads", "kv_heads", "head_dim")
+    shape = dict(zip(keys, (401, 1, 16, 64, 2, 2, 8) if tiny else sizes, strict=True))
+    return Architecture(**FAMILIES[family] | shape | {"tied_head": True}, context=256 if tiny else 1024)
 
 
-def save_ours(arch: Architecture, folder: Path) -> BpeTokenizer:
+def save_models(arch: Architecture, scratch: Path) -> BpeTokenizer:
     module = Transformer(arch)
     for name, weight in module.named_parameters():
         if weight.ndim == 2:  # not `initialize`: a GPU multiplies its zeros faster than real numbers
@@ -65,18 +64,20 @@ def save_ours(arch: Architecture, folder: Path) -> BpeTokenizer:
             weight.data.fill_(6)
     pairs = itertools.islice(map(bytes, itertools.product(range(256), repeat=2)), arch.vocab_size - 257)
     tokenizer = BpeTokenizer.from_merged("bpe", pairs)
-    save_checkpoint(folder, Checkpoint("random", arch, module.state_dict(), tokenizer))
+    checkpoint = Checkpoint("random", arch, module.state_dict(), tokenizer)
+    save_checkpoint(scratch / "model", checkpoint)
+    export_huggingface(checkpoint, scratch / "peer")
     return tokenizer
 
 
-def peer(arch: Architecture, device: torch.device) -> Any:
+def peer(scratch: Path, dtype: torch.dtype = torch.float32) -> Any:
     import transformers
 
-    sizes = {"n_positions": arch.context, "n_embd": arch.width, "n_layer": arch.layers, "n_head": arch.heads}
-    ends = dict.fromkeys(("bos_token_id", "eos_token_id"), arch.vocab_size - 1)
-    dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-    config = transformers.GPT2Config(vocab_size=arch.vocab_size, **sizes, **ends, **dropouts)
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa").to(device)
+    model = transformers.AutoModelForCausalLM.from_pretrained(scratch / "peer", dtype=dtype)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    return model
 
 
 def our_training_seconds(arch: Architecture, device: torch.device, scratch: Path) -> float:
@@ -103,8 +104,8 @@ def our_training_seconds(arch: Architecture, device: torch.device, scratch: Path
     return reported[steps] - reported[UNTIMED_STEPS]
 
 
-def peer_training_seconds(arch: Architecture, device: torch.device) -> float:
-    model = peer(arch, device).train()
+def peer_training_seconds(arch: Architecture, device: torch.device, scratch: Path) -> float:
+    model = peer(scratch).to(device).train()
     on_gpu = device.type == "cuda"
     compiled = torch.compile(model) if on_gpu else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=LR, fused=True)
@@ -177,15 +178,14 @@ def peer_fine_tuning_seconds(
     import transformers
     import trl
 
-    peer(arch, torch.device("cpu")).save_pretrained(scratch / "peer")
     pad_only = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0}, unk_token="<pad>"))
     padder = transformers.PreTrainedTokenizerFast(tokenizer_object=pad_only, eos_token="<pad>")
     rows = [{"input_ids": ids, "completion_mask": scored} for ids, scored in encoded]
 
     begun, on_gpu = time.perf_counter(), device.type == "cuda"
     dtype = torch.bfloat16 if on_gpu else torch.float32
-    base = transformers.AutoModelForCausalLM.from_pretrained(scratch / "peer", dtype=dtype)
-    config = peft.LoraConfig(r=RANK, target_modules="all-linear", fan_in_fan_out=True, task_type="CAUSAL_LM")
+    base = peer(scratch, dtype)
+    config = peft.LoraConfig(r=RANK, target_modules="all-linear", task_type="CAUSAL_LM")
     arguments = trl.SFTConfig(
         output_dir=str(scratch / "peer-lora"),
         num_train_epochs=1,
@@ -229,7 +229,7 @@ def decoding_speeds(
     options = {"do_sample": True, "min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 0}
 
     def peer_seconds(dtype: torch.dtype) -> float:
-        model = peer(arch, device).to(dtype).eval()
+        model = peer(scratch, dtype).to(device).eval()
         mask = torch.ones_like(ids)
         return median_seconds(
             lambda: model.generate(ids, attention_mask=mask, **options, **sampling).tolist()
@@ -249,7 +249,9 @@ def compare(label: str, ours: float, theirs: float | None) -> None:
         row(label, f"{ours / theirs:.2f} times: {ours:,.0f} tokens/s against {theirs:,.0f}")
 
 
-def main(text: Path | None, device: torch.device, tiny: bool, measures: list[str], scratch: Path) -> None:
+def main(
+    text: Path | None, device: torch.device, tiny: bool, shapes: list[str], measures: list[str], scratch: Path
+) -> None:
     name = runtime.describe_device(device, runtime.default_threads())
     peers = (f"{package} {version(package)}" for package in ("transformers", "trl") if find_spec(package))
     print(name, f"torch {torch.__version__}", *peers, sep="; ")
@@ -272,22 +274,27 @@ def main(text: Path | None, device: torch.device, tiny: bool, measures: list[str
         result = f"{score:.3f} bits/byte in {run.seconds:.1f} s"
         row(f"`train {text.name}`", result)
 
-    arch = architecture(tiny)
-    tokenizer = save_ours(arch, scratch / "model")
+    for name in shapes:
+        compare_at_shape(name, device, tiny, measures, scratch / name)
+
+
+def compare_at_shape(name: str, device: torch.device, tiny: bool, measures: list[str], scratch: Path) -> None:
+    arch = architecture(name, tiny)
+    scratch.mkdir()
+    tokenizer = save_models(arch, scratch)
     if "decoding" in measures:
         for label, sampling in SAMPLINGS.items():
-            compare(
-                f"decoding {label}, against `generate`", *decoding_speeds(arch, device, scratch, sampling)
-            )
+            speeds = decoding_speeds(arch, device, scratch, sampling)
+            compare(f"{name}, decoding {label}, against `generate`", *speeds)
     if "fine-tuning" in measures:
         speeds = fine_tuning_speeds(arch, device, scratch, tokenizer, 64 if tiny else 2048)
-        compare("LoRA on uneven examples, against TRL", *speeds)
+        compare(f"{name}, LoRA on uneven examples, against TRL", *speeds)
     if "training" in measures:
         tokens = TIMED_STEPS * BATCH * arch.context
         ours = tokens / our_training_seconds(arch, device, scratch)
         gc.collect()
-        theirs = tokens / peer_training_seconds(arch, device) if find_spec("transformers") else None
-        compare("training, against a compiled loop", ours, theirs)
+        theirs = tokens / peer_training_seconds(arch, device, scratch) if find_spec("transformers") else None
+        compare(f"{name}, training, against a compiled loop", ours, theirs)
 
 
 if __name__ == "__main__":
@@ -296,7 +303,15 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--only", action="append", choices=MEASURES, help="may be given more than once")
+    parser.add_argument("--shape", action="append", choices=SHAPES, help="the same; by default GPT-2")
     options = parser.parse_args()
     device = runtime.pick_device(options.device)
     with tempfile.TemporaryDirectory() as folder:
-        main(options.text, device, options.tiny, options.only or list(MEASURES), Path(folder))
+        main(
+            options.text,
+            device,
+            options.tiny,
+            options.shape or ["GPT-2"],
+            options.only or list(MEASURES),
+            Path(folder),
+        )

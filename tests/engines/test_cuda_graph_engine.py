@@ -6,7 +6,7 @@ import torch
 from gptcli import runtime
 from gptcli.config.schema import SamplingConfig, ScoringConfig
 from gptcli.engines.base import Feed
-from gptcli.engines.cuda_graph_engine import CudaGraphEngine, StaticStep
+from gptcli.engines.cuda_graph_engine import CudaGraphEngine, StaticEngine
 from gptcli.engines.cuda_graphs import Graphs
 from gptcli.engines.select import open_engine
 from gptcli.engines.torch_engine import TorchEngine
@@ -18,7 +18,7 @@ from gptcli.generation.sequence import Sample
 from gptcli.model import quantized
 from gptcli.quantization.quantize import quantize_checkpoint
 from tests.devices import on_cpu_and_cuda
-from tests.support import ALL_FAMILIES, prose, tiny_checkpoint
+from tests.support import PRESETS, prose, tiny_checkpoint
 
 
 def engines(checkpoint, device):
@@ -34,7 +34,7 @@ def generate(engine, checkpoint):
 
 
 @on_cpu_and_cuda
-@pytest.mark.parametrize("family", ALL_FAMILIES)
+@pytest.mark.parametrize("family", PRESETS)
 def test_steps_give_the_logits_of_the_torch_engine(device, family, recordings):
     calls = [[Feed(0, 0, [5, 6, 7]), Feed(2, 0, [8] * 6)], [Feed(1, 0, [9])]]
     calls += [[Feed(0, 3 + n, [n]), Feed(1, 1 + n, [2 * n]), Feed(2, 6 + n, [3 * n])] for n in range(12)]
@@ -90,7 +90,7 @@ def test_bf16_weights_generate_in_bf16_and_score_in_float32(device, recordings, 
     (narrow, our_score, cache), (exact, reference_score, _) = results
     torch.testing.assert_close(narrow, exact, rtol=0, atol=0.3)
     assert cache.storage.cache.states["attention"].keys.dtype == torch.bfloat16
-    assert cache.storage.engine.module.frequencies.dtype == torch.float32
+    assert cache.storage.module.frequencies.dtype == torch.float32
     assert our_score.loss == pytest.approx(reference_score.loss, rel=1e-6)
 
 
@@ -133,13 +133,12 @@ def test_a_capture_that_fails_costs_only_a_warning(caplog, monkeypatch):
     assert caplog.messages[0].endswith("slower: operation not permitted when stream is capturing")
 
 
-@pytest.mark.parametrize("family", ALL_FAMILIES)
+@pytest.mark.parametrize("family", PRESETS)
 def test_the_step_reads_no_value_back(family):
     """A capture forbids that, and on the meta device it fails too."""
     module = tiny_checkpoint(family).build_module().to("meta")
-    step = StaticStep(module, TorchEngine(module).new_cache(2, 32))
-    with torch.inference_mode():
-        assert step([Feed(1, 3, [7])]).shape == (1, 320)
+    engine = StaticEngine(module, 2, 32)
+    assert engine.head(engine.states(engine.cache, [Feed(1, 0, [7])])).shape == (1, 320)
 
 
 @pytest.mark.parametrize(("options", "name"), [({}, "cuda"), ({"engine": "torch"}, "torch")])
@@ -172,9 +171,8 @@ def test_quantised_weights_are_unpacked_once_and_give_the_same_logits(
 
 def test_the_unpacked_step_reads_no_value_back():
     module = unpacked(quantize_checkpoint(tiny_checkpoint("gpt2"), "int8").build_module()).to("meta")
-    step = StaticStep(module, TorchEngine(module).new_cache(2, 32))
-    with torch.inference_mode():
-        assert step([Feed(1, 3, [7])]).shape == (1, 320)
+    engine = StaticEngine(module, 2, 32)
+    assert engine.head(engine.states(engine.cache, [Feed(1, 0, [7])])).shape == (1, 320)
 
 
 @pytest.mark.parametrize(

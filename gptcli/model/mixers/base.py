@@ -81,5 +81,5 @@ class RecurrentMixer(Mixer):
         return mixed
 
     def new_states(self, layers: int, slots: int, capacity: int, like: Tensor) -> RecurrentStates:
-        shape = (layers, state_rows(slots), *self.state_shape)
+        shape = (layers, state_rows(slots) + 1, *self.state_shape)  # the last takes the writes to `NO_STATE`
         return RecurrentStates(like.new_empty(shape, dtype=self.state_dtype))

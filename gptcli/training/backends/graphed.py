@@ -48,12 +48,13 @@ class GraphedBackend(TorchBackend):
 
     def _pass(self, part: Batch, terms: int) -> Tensor:
         rows, time = part.inputs.shape
+        longest = int(min(self._longest_kept, self.model.arch.context))
+        if time > longest:
+            return super()._pass(part, terms)
         if self.execution.uneven:
             if rows * time > self._launch_bound_tokens():  # padding would cost more than the graph saves
                 return super()._pass(part, terms)
-            rows, time = _rounded_up(rows), min(_rounded_up(max(time, 32)), self.model.arch.context)
-        if time > self._longest_kept:
-            return super()._pass(part, terms)
+            rows, time = _rounded_up(rows), min(_rounded_up(max(time, 32)), longest)
         inputs = torch.tensor(float(terms)), *self._on_device(_padded(part, rows, time))
         return self._graphs.run("pass", lambda count, *arrays: self._backward(arrays, count), *inputs)
 

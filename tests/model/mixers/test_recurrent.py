@@ -12,7 +12,6 @@ from torch import nn
 import gptcli
 from gptcli.checkpoint.format import load_checkpoint, save_checkpoint
 from gptcli.engines.base import Feed
-from gptcli.engines.cuda_graph_engine import CudaGraphEngine
 from gptcli.engines.torch_engine import TorchEngine
 from gptcli.model.layers import Linear
 from gptcli.model.lora import add_lora, lora_parameters
@@ -105,7 +104,6 @@ def test_auto_runs_it_in_torch_and_scores_it(caplog):
     assert "reads the whole text again" not in caplog.text
     uncached.module.register_forward_hook(lambda *_: None)
     assert model.evaluate("a.txt").loss == pytest.approx(uncached.evaluate("a.txt").loss, rel=1e-5)
-    assert not CudaGraphEngine.supports(model.module.arch) and CudaGraphEngine.supports(tiny_model().arch)
 
 
 @pytest.mark.parametrize("mixers", ["leaky", "leaky,attention"])
