@@ -1,10 +1,8 @@
 """`Service`: the served model, which turns requests into sequences to generate within its limits."""
 
 import math
-import time
 from collections.abc import Iterable
 from functools import partial
-from pathlib import PurePath
 from typing import Any
 
 from gptcli import runtime
@@ -64,7 +62,6 @@ class Service:
         self._control_tokens = control_tokens
         self.limits = limits
         self.defaults = defaults.model_copy(update={"chat": False, "system": None})
-        self._created = int(time.time())
         self.capacity = min(model.engine.arch.context, limits.context)
         self.names = TokenNames(model.decoder.spelling)
         self.system = defaults.system
@@ -81,15 +78,6 @@ class Service:
     def name(self) -> str:
         """The model's name or, with an adapter, the adapter's."""
         return self.model.trained_as
-
-    def card(self) -> dict[str, Any]:
-        return {"id": self.name, "object": "model", "created": self._created, "owned_by": "gptcli"}
-
-    def check_name(self, name: str | None) -> None:
-        """Refuse a request for another model. The last part of this model's path counts as its name too."""
-        if name not in (None, self.name, PurePath(self.name).name):
-            message = f"This server has the model {self.name!r}, not {name!r:.200}."
-            raise ApiError(404, message, param="model", code="model_not_found")
 
     def check_generates(self) -> None:
         if self.model.checkpoint.classes:
@@ -138,7 +126,6 @@ class Service:
         return prompt
 
     def _options(self, body: CompletionBody | ChatBody, prompts: int) -> SamplingConfig:
-        self.check_name(body.model)
         if prompts * body.n > self.limits.choices:
             message = f"A request may ask for at most {self.limits.choices} choices: its prompts times n."
             raise ApiError(400, message, param="n" if body.n > 1 else "prompt")
@@ -189,7 +176,13 @@ class Service:
         return list(decoder.sequences(prompts, options, **settings))
 
     def _fitting_slots(self) -> int:
-        """The number of slots whose KV caches, when full, take a quarter of the memory."""
+        """The number of slots whose KV caches, when full, take a quarter of this model's share of memory."""
         arch = self.model.engine.arch
         slot_bytes = 4 * arch.cached_per_slot(self.capacity)
-        return max(min(runtime.total_memory(self.model.device) // 4 // slot_bytes, _MOST_DEFAULT_SLOTS), 1)
+        return max(
+            min(
+                runtime.total_memory(self.model.device) // (4 * self.limits.sharing) // slot_bytes,
+                _MOST_DEFAULT_SLOTS,
+            ),
+            1,
+        )

@@ -36,7 +36,13 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 # What only published configs have: keys that the converter asks for, and Granite's other scalars.
 _SCALARS = {"residual_multiplier": 0.3, "logits_scaling": 4.0}
 _MAMBA = {"mamba_n_groups": 1, "mamba_expand": 2, "mamba_d_conv": 4, "mamba_d_state": 16, "mamba_n_heads": 2}
-_AS_PUBLISHED = {"gpt2": {"n_ctx": 256}, "granite": _SCALARS, "granite4": _SCALARS | _MAMBA}
+_AS_PUBLISHED = {
+    "gpt2": {"n_ctx": 256},
+    "qwen2": {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}},
+    "granite": _SCALARS,
+    "granite4": _SCALARS | _MAMBA,
+    "qwen3_5": {"mtp_num_hidden_layers": 1},
+}
 
 
 def program(name):

@@ -51,6 +51,7 @@ class _Keys(pydantic.BaseModel, defer_build=True):
     rope_scale_linear: Positive | None = None  # its older name
     rope_scaling_original_context_length: PositiveInt | None = None
     rope_scaling_attn_factor: Positive = 1.0
+    rope_scaling_yarn_attn_factor: Positive | None = None
     rope_scaling_yarn_beta_slow: Positive = 1.0
     rope_scaling_yarn_beta_fast: Positive = 32.0
     rope_scaling_yarn_log_multiplier: Literal[0] = 0
@@ -84,7 +85,8 @@ class _Keys(pydantic.BaseModel, defer_build=True):
                 original_context=self.rope_scaling_original_context_length or self.context_length,
                 slow_turns=self.rope_scaling_yarn_beta_slow,
                 fast_turns=self.rope_scaling_yarn_beta_fast,
-                amplitude=self.rope_scaling_attn_factor * yarn_amplitude(factor),
+                amplitude=self.rope_scaling_attn_factor
+                * (self.rope_scaling_yarn_attn_factor or yarn_amplitude(factor)),
             )
         is_linear = self.rope_scaling_type == "linear" and factor != 1
         return RopeScaling(kind="linear", factor=factor) if is_linear else None
