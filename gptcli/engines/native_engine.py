@@ -194,7 +194,7 @@ def _aligned(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 def _zeros_on_a_line(size: int, dtype: type) -> np.ndarray:
     """An array that starts on a line of the CPU's cache."""
-    memory = np.zeros(size + 64, dtype)
+    memory: np.ndarray = np.zeros(size + 64, dtype)
     return memory[-memory.ctypes.data % 64 // memory.itemsize :][:size]
 
 

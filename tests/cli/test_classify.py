@@ -236,3 +236,11 @@ def test_a_csv_is_written_back_in_its_own_dialect(cli, name, given, encoding, ou
     model = saved(tiny_classifier())
     cli("classify", "-m", model, "--rows", name, "--out", out, "--set", f"data.encoding={encoding}")
     assert Path(out).read_bytes().decode().startswith(start)
+
+
+def test_the_header_of_one_piped_column_is_no_text(cli):
+    model = saved(tiny_classifier())
+    assert (
+        cli("classify", "-m", model, stdin=b'text\n"a, b"\n').out == cli("classify", "-m", model, "a, b").out
+    )
+    assert cli("classify", "-m", model, stdin=b"text\n").out == cli("classify", "-m", model, "text").out != ""

@@ -99,6 +99,9 @@ def _verbatim_rows(
 
 def table_format(start: str, layout: RecordLayout) -> str | None:
     """`csv` or `tsv`, if a text begins with the header of a table of records and rows as wide as that."""
+    first, _, rest = start.partition("\n")
+    if layout.verbatim and first.strip('"') in layout.names and rest.strip():  # a table of one column
+        return "csv"
     for delimiter in "\t,;":
         # Prose may well begin "Text, sound and pictures", but it seldom has tabs.
         is_tab = delimiter == "\t"

@@ -98,7 +98,13 @@ private:
     void add_matrix(const std::string& name, Index rows, Index columns) {
         const Index tiles = ceil_div(rows, kTile), groups = ceil_div(columns, kGroup);
         if (between(0, 1)) add(name + ".bias", {rows});
-        if (bits_ == 32) return add(name + ".weight", {tiles, columns, kTile}, 0.3f);
+        if (bits_ == 16 && name.starts_with("blocks.")) {
+            std::vector<std::int16_t> shorts(tiles * kTile * round_up(columns, 2));
+            for (auto& code : shorts) code = std::int16_t(between(-1000, 1000));
+            keep(name + ".shorts", {tiles, ceil_div(columns, 2), kTile, 2}, std::move(shorts));
+            return add(name + ".row_scales", {tiles * kTile}, 5e-4f);
+        }
+        if (bits_ >= 16) return add(name + ".weight", {tiles, columns, kTile}, 0.3f);
         keep(name + ".codes", {bits_, tiles, groups, 64}, random_bytes(tiles * groups * bits_ * 64));
         keep(name + ".scales", {tiles, groups, kTile},
              random_halves(tiles * groups * kTile, 1.0f / (1 << bits_)));
@@ -121,7 +127,7 @@ std::vector<float> prefill(Model& model, const Architecture& arch, const std::ve
 
 void check_model(const Kernels& kernels) {
     for (Index variant = 0; variant < 8; variant++) {
-        for (Index bits : {4, 6, 8, 32}) {
+        for (Index bits : {4, 6, 8, 16, 32}) {
             const RandomModel random(variant, bits);
             const Architecture& arch = random.arch;
             std::vector<Index> tokens(arch.context);
