@@ -117,13 +117,11 @@ void check_integer_product(const Kernels& kernels, Index bits, Index tokens, boo
         CHECK(std::fabs(shift) < 1e-4);
     }
 
-    const Matrix plain{rows,
-                       columns,
-                       nullptr,
-                       nullptr,
-                       codes.data(),
-                       scales.data(),
-                       {zeros.data(), ones.data(), zeros.data(), columns, bits}};
+    const Matrix plain{.rows = rows,
+                       .columns = columns,
+                       .codes = codes.data(),
+                       .scales = scales.data(),
+                       .transform = {zeros.data(), ones.data(), zeros.data(), columns, bits}};
     std::vector<float> weights(rows * columns);
     for (Index row = 0; row < rows; row++) plain.read_row(reference, row, &weights[row * columns]);
     std::vector<UnpackedGroup> panel(kPanelTiles * groups);
