@@ -1,5 +1,7 @@
 """The CUDA engine against the torch engine. On the CPU, a stand-in takes the place of the capture."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -134,8 +136,9 @@ def test_a_capture_that_fails_costs_only_a_warning(caplog, monkeypatch):
 
 
 @pytest.mark.parametrize("family", PRESETS)
-def test_the_step_reads_no_value_back(family):
+def test_the_step_reads_no_value_back(family, monkeypatch):
     """A capture forbids that, and on the meta device it fails too."""
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())  # which knows no meta
     module = tiny_checkpoint(family).build_module().to("meta")
     engine = StaticEngine(module, 2, 32)
     assert engine.head(engine.states(engine.cache, [Feed(1, 0, [7])])).shape == (1, 320)
