@@ -2,11 +2,13 @@
 
 import math
 import mmap
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from gptcli.checkpoint.adapters import Adapters
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.weights import BFLOAT16, as_array, as_float32, entries
 from gptcli.engines.base import Feed, Scores
@@ -14,7 +16,7 @@ from gptcli.kernels import _inference
 from gptcli.model.architecture import Architecture
 from gptcli.model.frequencies import SINUSOID_THETA, inverse_frequencies, rope_amplitude, rope_frequencies
 from gptcli.model.saved_states import SavedStates, state_rows
-from gptcli.model.shapes import GROUP, TILE
+from gptcli.model.shapes import GROUP, TILE, model_tensors
 
 # A vocabulary learns its common tokens first, so the lowest ids make up most of any text.
 _COMMON_SHARE = 1 / 8
@@ -52,8 +54,12 @@ class NativeEngine:
         threads: int,
         kernels: str | None = None,
         beside: "NativeEngine | None" = None,
+        adapters: Adapters | None = None,
     ) -> None:
-        """`beside` is an engine that takes turns with this one, and shares its threads."""
+        """`beside` is an engine that takes turns with this one, and shares its threads.
+
+        `adapters` are computed beside the checkpoint's matrices, so that `update_adapters` is cheap.
+        """
         checkpoint.check()
         self.arch = checkpoint.arch
         self.kernels = kernels or _inference.usable_kernels()[0]
@@ -61,6 +67,8 @@ class NativeEngine:
         # A classifier reads whole texts, so arithmetic bounds it, and x86 multiplies shorts twice as fast.
         in_shorts = checkpoint.classes is not None and self.arch.width >= _NARROWEST_IN_SHORTS
         arrays = native_arrays(checkpoint, threads, in_shorts=in_shorts and self.kernels.startswith("avx"))
+        self._adapters = _adapter_arrays(adapters, self.arch) if adapters else {}
+        arrays |= self._adapters
         self._model: _inference.Model = _inference.Model(
             self.arch, rope_amplitude(self.arch), arrays, self.kernels, threads, *partner
         )
@@ -74,6 +82,11 @@ class NativeEngine:
         return not arch.features_other_than(
             "short_conv", "delta_net", "multipliers", "attention_gate", "partial_rope"
         )
+
+    def update_adapters(self, adapters: Adapters) -> None:
+        """Take new values for the adapters that the engine was made with. Earlier caches are then stale."""
+        for name, array in _adapter_arrays(adapters, self.arch).items():
+            self._adapters[name][...] = array
 
     def new_cache(self, slots: int, capacity: int) -> NativeCache:
         return NativeCache(
@@ -178,6 +191,20 @@ def native_arrays(
     is_rope = arch.positions == "rope"
     frequencies = rope_frequencies(arch) if is_rope else inverse_frequencies(arch.width, SINUSOID_THETA)
     return _aligned(arrays | {"frequencies": frequencies.flatten()})
+
+
+def _adapter_arrays(adapters: Adapters, arch: Architecture) -> dict[str, np.ndarray]:
+    """The adapters of each layer as one of their joint rank, with the scales in its B."""
+    weights, shapes = entries(adapters.weights), model_tensors(arch)
+    parts: dict[str, list[np.ndarray]] = defaultdict(list)
+    for name, spec in adapters.specs.items():
+        a, b = (as_float32(weights[f"{name}.{part}"]) for part in "ab")
+        all_rows = np.zeros((shapes[f"{spec.layer}.weight"].shape[0], len(a)), np.float32)
+        all_rows[spec.start : spec.stop] = b * spec.scale
+        parts[f"{spec.layer}.adapter_a"].append(a)
+        parts[f"{spec.layer}.adapter_b"].append(all_rows)
+    joined = {name: np.concatenate(each, axis=int(name.endswith("b"))) for name, each in parts.items()}
+    return _in_tiles(joined, threads=1)
 
 
 def _mapped_file(array: Any) -> mmap.mmap | None:

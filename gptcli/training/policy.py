@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from gptcli import runtime
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.locating import load_base
 from gptcli.engines.base import Engine
 from gptcli.engines.edited_engine import EditedEngine
-from gptcli.engines.select import EngineChoice, native_is_built, open_engine
+from gptcli.engines.select import EngineChoice, native_is_built, native_passes_probe, open_engine
 from gptcli.engines.torch_engine import TorchEngine
 from gptcli.model.architecture import Architecture
 from gptcli.training.backends.base import Execution
@@ -18,6 +19,10 @@ from gptcli.training.planning.plan import Plan
 from gptcli.training.precision import autocast
 from gptcli.training.state import TrainState
 
+if TYPE_CHECKING:
+    from gptcli.engines.native_engine import NativeEngine
+
+_NARROWEST_IN_INT8 = 256  # a narrower model gains little time by it
 _MOST_WEIGHTS_TO_COPY = 400_000_000  # the other ranks wait while a sample is drawn on the CPU
 _MOST_WEIGHTS_TO_MERGE = 25_000_000  # a merged copy of more would undo what LoRA saves in memory
 
@@ -77,16 +82,53 @@ class Policy:
 
 
 class LivePolicy:
-    """A policy for a run that samples at every step. Each `engine` has the weights of that moment."""
+    """A policy for a run that samples at every step. Each `engine` has the weights of that moment.
+
+    A LoRA run on a CPU keeps one engine on its frozen base, and only hands it the adapters anew. That base is
+    in int8 unless the run trains in fp32, since the weights' size bounds both decoding and the run's memory.
+    """
 
     def __init__(self, plan: Plan) -> None:
-        self.checkpoint = plan.checkpoint()
+        """Call this before the model is built, which takes the starting weights away."""
+        self.checkpoint, self._threads = plan.checkpoint(), plan.threads
+        self._base: Checkpoint | None = None
+        self._engine: NativeEngine | None = None
+        execution, arch = plan.execution, plan.arch
+        if plan.config.train.lora and not execution.is_sharded and _decodes_natively(execution, arch):
+            self._base = plan.start.checkpoint
+            assert self._base is not None
+            if execution.precision != "fp32" and arch.width >= _NARROWEST_IN_INT8:
+                from gptcli.quantization.quantize import quantize_checkpoint
+
+                self._base = quantize_checkpoint(self._base, "int8")
+                runtime.release_freed_memory()
+            self._base = replace(self._base)  # with weights of its own
 
     @contextmanager
     def engine(self, state: TrainState) -> Iterator[Engine]:
         """Every rank has to call this."""
-        with Policy(state).engine() as engine:
-            yield engine
+        if self._base is None:
+            with Policy(state).engine() as engine:
+                yield engine
+            return
+        adapters = state.checkpoint(averaged=False, on_every_rank=True).adapters
+        assert adapters is not None
+        if self._engine is None:
+            from gptcli.engines.native_engine import NativeEngine
+
+            self._engine = NativeEngine(self._base, self._threads, adapters=adapters)
+            self._base.weights = {}
+        self._engine.update_adapters(adapters)
+        with runtime.torch_threads(1):
+            yield self._engine
+
+
+def _decodes_natively(execution: Execution, arch: Architecture) -> bool:
+    if not (copies_weights(execution, arch) and native_is_built()) or execution.as_written:
+        return False
+    from gptcli.engines.native_engine import NativeEngine
+
+    return NativeEngine.supports(arch) and native_passes_probe(arch)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The policy gives the logits of the weights that are being trained."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -109,3 +110,26 @@ def test_sampling_from_the_module_changes_nothing_that_a_run_learns(monkeypatch)
     train("silent", **keys)
     assert Path("sampled/samples.jsonl").read_text() and not Path("silent/samples.jsonl").read_text()
     assert same_weights("sampled", "silent")
+
+
+@pytest.mark.parametrize("targets", [[], ["q_proj", "v_proj", "down_proj"]])
+@pytest.mark.parametrize("in_int8", [False, True])
+def test_a_live_policy_follows_the_adapters_without_merging_them(targets, in_int8, monkeypatch):
+    pytest.importorskip("gptcli.kernels._inference", reason="the native engine is not built")
+    monkeypatch.setattr(policy, "_NARROWEST_IN_INT8", 1)
+    keys = {"from": "base", "lora": 3, "lora_targets": targets, "lr": 0.1, "precision": "fp32"}
+    plan, method = planned(settings(**keys), text_file())
+    live = policy.LivePolicy(
+        replace(plan, execution=replace(plan.execution, precision="bf16")) if in_int8 else plan
+    )
+    state = TrainState(plan, choosing.open_backend(build_objective(plan, method), plan.execution))
+    method.prepare(state)
+    before, engines = policy_logits(state)[1], set()
+    for _ in range(2):
+        update(state, method)
+        with live.engine(state) as engine:
+            found = engine.forward(engine.new_cache(1, len(TOKENS)), [Feed(0, 0, TOKENS, len(TOKENS))])
+        merged, engines = policy_logits(state)[1], engines | {engine}
+        error = np.linalg.norm(found - merged) / np.linalg.norm(merged - before)
+        assert 1e-3 < error < 0.1 if in_int8 else error < 1e-3
+    assert len(engines) == 1

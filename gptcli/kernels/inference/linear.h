@@ -32,6 +32,7 @@ public:
                std::span<const Index> tiles = {}) {
         if (!m.floats) round(m, inputs, stride, tokens, [](Index) {});
         multiply(m, inputs, stride, tokens, out, tiles);
+        if (m.rank) add_adapter(m, inputs, stride, tokens, out);
     }
 
     // `apply`, where prepare(token) writes that token's input, which is then rounded while it is at hand.
@@ -41,6 +42,7 @@ public:
         if (!m.floats) round(m, inputs, stride, tokens, prepare);
         else for_each_token(pool_, tokens, stride, prepare);
         multiply(m, inputs, stride, tokens, out, {});
+        if (m.rank) add_adapter(m, inputs, stride, tokens, out);
     }
 
 private:
@@ -104,6 +106,24 @@ private:
         });
     }
 
+    // The adapter is so small that the threads share only the tokens, and wait for each other once.
+    void add_adapter(const Matrix& m, const float* inputs, Index stride, Index tokens, float* out) {
+        constexpr Index kTokens = 8;
+        const Index size = kTokens * (m.rank + m.rows);
+        float* const scratch = adapted_.room(pool_.threads() * size);
+        pool_.run(ceil_div(tokens, kTokens), tokens * kTile * (m.rows + m.columns), [&](Index task, Index thread) {
+            const Index first = task * kTokens, count = std::min(kTokens, tokens - first);
+            float *const low = scratch + thread * size, *const change = low + kTokens * m.rank;
+            kernels_.multiply_floats({m.adapter_a, m.columns * kTile, m.rank, m.columns, inputs + first * stride,
+                                      stride, count, {low, m.rank, nullptr}},
+                                     0, ceil_div(m.rank, kTile));
+            kernels_.multiply_floats(
+                {m.adapter_b, m.rank * kTile, m.rows, m.rank, low, m.rank, count, {change, m.rows, nullptr}}, 0,
+                m.tiles());
+            for (Index i = 0; i < count * m.rows; i++) out[first * m.rows + i] += change[i];
+        });
+    }
+
     // Calls work(some tokens, some tiles, thread) until all are covered. Threads split the tokens first,
     // as `for_each_token` does, so that a token's numbers stay in the cache of one core.
     template <typename Work>
@@ -127,6 +147,7 @@ private:
 
     const Kernels& kernels_;
     ThreadPool& pool_;
+    Buffer<float> adapted_;
     Buffer<InputGroup> groups_;
     Buffer<std::int16_t> shorts_;
     Buffer<float> shifts_, scales_;

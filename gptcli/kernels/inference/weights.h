@@ -27,6 +27,9 @@ struct Matrix {
     const std::uint8_t* codes = nullptr;
     const Half* scales = nullptr;
     InputTransform transform = {};
+    // A LoRA adapter, which adds B A x and may change between passes. Both are tiled as `floats` is.
+    Index rank = 0;
+    const float *adapter_a = nullptr, *adapter_b = nullptr;
 
     Index tiles() const { return ceil_div(rows, kTile); }
     Index pairs() const { return ceil_div(columns, 2); }
@@ -88,6 +91,11 @@ struct TensorReader {
 
     Matrix matrix(const std::string& name, Index rows, Index columns) const {
         Matrix m{.rows = rows, .columns = columns, .bias = bias(name, rows)};
+        if (const auto b = tensors.find(name + ".adapter_b"); b != tensors.end()) {
+            m.rank = b->second.shape.size() == 3 ? b->second.shape[1] : 0;
+            m.adapter_a = required(name + ".adapter_a", {ceil_div(m.rank, kTile), columns, kTile});
+            m.adapter_b = required(name + ".adapter_b", {m.tiles(), m.rank, kTile});
+        }
         if (name.starts_with("blocks.") && tensors.contains(name + ".shorts")) {  // not for `read_row`
             m.shorts = required<std::int16_t>(name + ".shorts", {m.tiles(), m.pairs(), kTile, 2});
             m.row_scales = required(name + ".row_scales", {m.tiles() * kTile});

@@ -38,7 +38,9 @@ class OnPolicy(Method):
         model, train, base = config.model, config.train, start.checkpoint
         if corpus.prompts is None:
             for key in (key for key in _KEYS if getattr(train, key) is not None):
-                notes.warning(f"train.{key} is ignored, as the model draws no replies without --reward.")
+                notes.warning(
+                    f"train.{key} is ignored, as only --reward, or --teacher on prompts, draws replies."
+                )
             return config
         if not (train.reward or train.teacher):
             raise InputError(
