@@ -69,7 +69,9 @@ def their_logits(model, ids):
 @pytest.mark.parametrize("family", LAYOUTS)
 def test_a_converted_model_has_the_logits_of_its_source(family):
     converter = program("convert_hf_to_gguf.py")
-    export_huggingface(portable(family, vocab_size=512), Path("hf"), "f32")
+    # The converter assumes GPT-2's usual MLP and 32 rotary pairs for Qwen3.5, and may add a token.
+    sizes = {"vocab_size": 512, "mlp_width": 256} | ({"head_dim": 32} if family == "qwen3_5" else {})
+    export_huggingface(portable(family, **sizes), Path("hf"), "f32")
     edit_json(Path("hf/config.json"), **_AS_PUBLISHED.get(family, {}))
     run(
         sys.executable, "-c", _WITH_TINY_TOKENIZER, converter, "hf", "--outtype", "f32", "--outfile", "a.gguf"

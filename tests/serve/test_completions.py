@@ -5,7 +5,7 @@ import pytest
 
 from gptcli.tokenizer.learning import byte_tokenizer
 from tests.rigged import next_logprobs, reciting
-from tests.serve.serving import refusal, serving, uncached
+from tests.serve.serving import refusal, serving, serving_models, several, uncached
 from tests.support import tiny_checkpoint
 from tests.tokenizer.superwords import superwords
 
@@ -224,16 +224,16 @@ def test_the_limit_on_max_tokens_bounds_a_reply():
         )
 
 
-def test_the_model_is_listed_and_no_other_is_served(served, monkeypatch):
+def test_the_model_is_listed_and_no_other_is_served():
     openai = pytest.importorskip("openai")
-    monkeypatch.setattr(served.model._loaded, "trained_as", "runs/my bard")
-    client = served.client()
-    (card,) = client.models.list()
-    assert card.id == "runs/my bard" and client.models.retrieve(card.id) == card
-    assert served.complete(model="my bard")["model"] == card.id
-    with pytest.raises(openai.NotFoundError, match="runs/my bard"):
-        client.completions.create(model="another", prompt="A")
-    assert refusal(served.http.get("/v1/models/another")) == (404, "model")
+    with serving_models(several({"runs/my bard": tiny_checkpoint()})) as served:
+        client = served.client()
+        (card,) = client.models.list()
+        assert card.id == "runs/my bard" and client.models.retrieve(card.id) == card
+        assert served.complete(model="my bard")["model"] == card.id
+        with pytest.raises(openai.NotFoundError, match="runs/my bard"):
+            client.completions.create(model="another", prompt="A")
+        assert refusal(served.http.get("/v1/models/another")) == (404, "model")
 
 
 def test_a_model_of_lines_is_healed_as_generate_heals_it():
