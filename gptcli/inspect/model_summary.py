@@ -116,12 +116,18 @@ class ModelSummary:
         mlp = {"swiglu": "SwiGLU", "geglu": "GeGLU", "gelu": "GELU", "relu": "ReLU"}[arch.mlp]
         place = "before and after each sublayer" if arch.sandwich_norm else place
         sliding = f"{arch.sliding_window or 0:,} tokens, in {len(arch.sliding_layers)} layers"
+        mixers = ", ".join(f"{name} in {arch.layers_with(name)}" for name in dict.fromkeys(arch.mixers))
+        heads = f"{arch.heads}, of size {arch.head_dim}; {arch.kv_heads} for keys and values"
+        delta = (
+            f"{arch.delta.value_heads}, each with a state of {arch.delta.key_dim} × {arch.delta.value_dim}"
+        )
         return [
             ("family", arch.family),
             ("parameters", f"{self.parameters:,}" + "".join(f", without the {n}" for n in self._extra)),
             ("layers", f"{arch.layers}, of width {arch.width:,}"),
-            *([("mixers", ", ".join(arch.mixers))] if arch.mixers != ("attention",) else []),
-            ("heads", f"{arch.heads}, of size {arch.head_dim}; {arch.kv_heads} for keys and values"),
+            *([("mixers", mixers)] if arch.mixers != ("attention",) else []),
+            *([("heads", heads + "; gated" * arch.attention_gate)] if "attention" in arch.mixers else []),
+            *([("DeltaNet heads", delta)] if "delta_net" in arch.mixers else []),
             ("MLP", f"{mlp}, {arch.mlp_width:,} hidden units"),
             ("norm", f"{norm} {place}" + ", and on queries and keys" * arch.qk_norm),
             ("context", f"{arch.context:,} tokens, {arch.positions} positions"),

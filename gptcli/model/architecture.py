@@ -147,8 +147,6 @@ class Architecture:
         """The model's features that are not among these, as text for a message. Empty if there are none."""
         return ", ".join(sorted(self.features.difference(known)))
 
-    mixers_other_than = features_other_than
-
     def window(self, layer: int) -> int | None:
         """The sliding window of a layer, or None if it attends to the whole context."""
         return self.sliding_window if layer in self.sliding_layers else None

@@ -123,7 +123,7 @@ def matrix_shapes(module: Transformer) -> dict[str, torch.Size]:
 def check_quantizable(arch: Architecture) -> None:
     """Refuse a new mixer, or an edit inside one of the layers that quantised ones replace."""
     if new := sorted(set(arch.mixers) - {"attention", "short_conv", "delta_net"}):
-        raise InputError(f"Only attention can be quantised, not {new[0]}. Use the unquantised model.")
+        raise InputError(f"The new mixer {new[0]} cannot be quantised. Use the unquantised model.")
     with torch.device("meta"):
         module = Transformer(arch)
     for name in matrix_shapes(module):

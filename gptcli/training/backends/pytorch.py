@@ -155,8 +155,9 @@ def _run_uneven_block(
 ) -> Tensor:
     """Run a block so that each kind of attention needs two graphs: for one sequence, and for several."""
     time, window = x.shape[1], getattr(getattr(block, "attention", None), "window", None)
-    # A rank's padding would get a graph of its own, and so would each count of `attend_in_window`'s blocks.
-    if time == 1 or (window and time > max(window, QUERIES_AT_ONCE)):
+    # A rank's padding would get a graph of its own, and so would each count of DeltaNet's chunks
+    # or of `attend_in_window`'s blocks.
+    if time == 1 or hasattr(block, "delta_net") or (window and time > max(window, QUERIES_AT_ONCE)):
         return block(x, *arguments, **options)
     if not x.requires_grad and any(weight.requires_grad for weight in block.parameters()):
         x = x.detach().requires_grad_()  # or the block after a frozen embedding would differ from the rest

@@ -160,8 +160,8 @@ def test_the_inspectors_show_it(cli):
     [
         ("generate -m model --engine native", "lacks one of the model's features (leaky)"),
         ("train a.txt --from model --engine native", "lack one of the model's mixers (leaky)"),
-        ("generate -m model --quantize int8", "Only attention can be quantised, not leaky"),
-        ("export -m model --format gptcli --quantize int4 --out out", "Only attention can be quantised"),
+        ("generate -m model --quantize int8", "mixer leaky cannot be quantised"),
+        ("export -m model --format gptcli --quantize int4 --out out", "mixer leaky cannot be quantised"),
         ("export -m model --format hf --out out", "has no mixer like leaky"),
         ("export -m model --format gguf --out out", "has no mixer like leaky"),
         ("export -m model --format ollama --out out", "has no mixer like leaky"),
