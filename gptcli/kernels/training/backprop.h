@@ -141,6 +141,8 @@ private:
         }
         for (Index i = 0; i < batch.sequences(); ++i)
             grow(sizes.max_time, round_up(batch.starts[i + 1] - batch.starts[i], 32));
+        if (!batch.skipped.empty() && arch.has(Mixer::delta_net))
+            grow(sizes.max_branches, round_up(std::ssize(batch.gaps) - std::ranges::count(batch.gaps, 1), 8));
         grow(sizes.threads, schedule.replicas ? 1 : schedule.threads);
         sizes.checkpointing = weights.size == 0 ? 1 : checkpointing;
         sizes.keeps_attention = schedule.replicas && !sizes.checkpointing;

@@ -61,7 +61,8 @@ struct BoundBatch {
             require(length > 0 && length <= Index(tokens.size()) - batch.starts.back(),
                     "a length is out of range");
             batch.starts.push_back(batch.starts.back() + length);
-            for (Index position = 0; position < length; ++position) batch.positions.push_back(position);
+            for (Index position = 0; position < length; ++position)
+                batch.positions.push_back(position), batch.gaps.push_back(position > 0);
         }
         require(batch.positions.size() == tokens.size(), "the lengths do not add up to the tokens");
     }
@@ -76,6 +77,7 @@ struct BoundBatch {
             const Index row = std::ssize(skipped), after_parent = position ? path[position - 1] + 1 : 0;
             const bool continues = position > 0 && after_parent == row;
             skipped.push_back(continues ? skipped.back() : Range{after_parent, row - after_parent});
+            batch.gaps[row] = position ? row - path[position - 1] : 0;
             path.resize(position);
             path.push_back(row);
         }
@@ -216,8 +218,7 @@ private:
         const bool rope = arch.positions == Positions::rope;
         require(time <= arch.context, "a sequence is longer than the context");
         for (Index layer = 0; layer < arch.layers && !bound.batch.skipped.empty(); ++layer)
-            require(arch.mixer(layer) == Mixer::attention && arch.window(layer) >= bound.batch.starts.back(),
-                    "a prefix tree needs attention over all of its rows");
+            require(arch.window(layer) >= bound.batch.starts.back(), "a prefix tree is longer than a window");
         for (const Matrix table : bound.batch.position_tables)
             require(table.rows >= time && table.columns == (rope ? arch.rotary_width() : arch.width),
                     "a position table has the wrong shape");

@@ -11,6 +11,13 @@ public:
     Convolution(Workspace& work, const std::string& name, Index channels, Gate activation)
         : work(work), taps(work.weights.find(name, work.arch.conv_size, channels)), activation(activation) {}
 
+    // Calls visit(columns) for pieces so narrow that the rows which the taps reach stay in the first cache.
+    template <class Work>
+    void by_columns(const Work& visit) const {
+        const Index channels = taps.values.columns;
+        work.in_pieces(channels, smaller(1024, work.share_of(channels)), visit);
+    }
+
     void forward(Matrix y, Matrix x, Range columns, const Pass& pass) const {
         work.ops.convolve(y.band(columns), x.band(columns), filter(columns, pass));
     }
@@ -23,7 +30,7 @@ public:
 
 private:
     Filter filter(Range columns, const Pass& pass) const {
-        return {taps.values.band(columns), pass.positions(), activation};
+        return {taps.values.band(columns), pass.gaps(), activation};
     }
 
     Workspace& work;

@@ -21,9 +21,12 @@ public:
           norm(work, name + ".norm", value_dim, heads, false),
           a_log(work.weights.find(name + ".a_log", 1, heads)),
           dt_bias(work.weights.find(name + ".dt_bias", 1, heads)) {
-        const Index rows = DeltaRule::room_rows(work.sizes.max_time, key_dim);
-        const Index columns = std::max({key_dim, value_dim, DeltaRule::kChunk});
-        for (Index i = 0; i < work.sizes.threads; ++i)
+        // A branch adds at most two chunks and a fork.
+        const WorkspaceSizes& sizes = work.sizes;
+        const Index states = ceil_div(sizes.max_time, Chunk::kMostTokens) + 3 * sizes.max_branches + 2;
+        const Index rows = Chunk::kScratchRows + states * key_dim;
+        const Index columns = std::max({key_dim, value_dim, Chunk::kMostTokens});
+        for (Index i = 0; i < sizes.threads; ++i)
             rooms.push_back(work.kept("room " + std::to_string(i), rows, columns, padded_stride(columns)));
     }
 
@@ -56,7 +59,7 @@ public:
         for_each_head(pass, [&](Range rows, Index h, const DeltaRule& rule) {
             work.ops.delta_rule_backward(of_head(d_inputs[rows], h), head(read[rows], h), rule);
         });
-        work.by_columns(channels, [&](Range columns) {
+        convolution.by_columns([&](Range columns) {
             convolution.backward(projected.top(x.rows), d_inputs.top(x.rows), columns, pass);
         });
         rates_backward(x.rows);
@@ -73,7 +76,7 @@ private:
 
     void find_inputs(const Pass& pass) const {
         const Matrix found = inputs.top(pass.rows().count);
-        work.by_columns(channels, [&](Range some) { convolution.forward(found, projected, some, pass); });
+        convolution.by_columns([&](Range some) { convolution.forward(found, projected, some, pass); });
         work.by_rows(found.rows, [&](Range rows) {
             for (Index i = rows.first; i < rows.end(); ++i)
                 for (Index h = 0; h < heads; ++h) {
@@ -100,13 +103,37 @@ private:
         });
     }
 
+    // Cuts a sequence into chunks. In a prefix tree, one also ends wherever a branch ends or leaves.
+    static std::vector<Chunk> into_chunks(const Index* gaps, Index rows) {
+        std::vector<bool> is_fork(rows);
+        for (Index row = 0; row < rows; ++row)
+            if (gaps[row] > 1) is_fork[row - gaps[row]] = true;
+        std::vector<Chunk> chunks;
+        std::vector<Index> chunk_of(rows);
+        for (Index row = 0; row < rows; ++row) {
+            if (gaps[row] != 1 || is_fork[row - 1] || chunks.back().tokens.count == Chunk::kMostTokens)
+                chunks.push_back({{row, 0}, gaps[row] ? chunk_of[row - gaps[row]] : -1, 0});
+            ++chunks.back().tokens.count;
+            chunk_of[row] = std::ssize(chunks) - 1;
+        }
+        for (Index row = 0, state = std::ssize(chunks) + 2; row < rows; ++row)
+            if (is_fork[row]) chunks[chunk_of[row]].fork = state++;
+        return chunks;
+    }
+
     // A task is one sequence's heads that share their keys and queries, since it adds up their gradients.
     template <class Work>
     void for_each_head(const Pass& pass, const Work& visit) const {
+        std::vector<std::vector<Chunk>> chunks;
+        for (Index i = 0; i < pass.sequences.count; ++i)
+            chunks.push_back(into_chunks(pass.gaps() + pass.rows_of(i).first, pass.rows_of(i).count));
         work.pool->run(pass.sequences.count * key_heads, [&](Index task, Index thread) {
             const Range rows = pass.rows_of(task / key_heads);
+            const std::vector<Chunk>& own = chunks[task / key_heads];
             for (Index first = task % key_heads * sharing, h = first; h < first + sharing; ++h)
-                visit(rows, h, DeltaRule{of_head(inputs[rows], h), head(errors[rows], h), rooms[thread]});
+                visit(rows, h,
+                      DeltaRule{of_head(inputs[rows], h), head(errors[rows], h), own.data(), std::ssize(own),
+                                rooms[thread]});
         });
     }
 

@@ -73,8 +73,8 @@ enum class Gate { linear, sigmoid, silu };
 
 // A causal convolution of each column by itself.
 struct Filter {
-    Matrix taps;             // the last row weighs the token itself
-    const Index* positions;  // of each row, so that no tap reaches into the sequence before
+    Matrix taps;        // the last row weighs the token itself
+    const Index* gaps;  // for each row, how far up the token before it is, or 0 if it is the first
     Gate activation;
 };
 
@@ -83,17 +83,24 @@ struct DeltaInputs {
     Matrix q, k, v, strength, decay;  // the last two have one column
 };
 
+// Tokens that follow one another, and that the delta rule takes together.
+struct Chunk {
+    static constexpr Index kMostTokens = 32, kScratchRows = 14 * kMostTokens;
+
+    Range tokens;
+    Index parent;  // the chunk that it continues, or -1
+    Index fork;    // if chunks other than the next continue it, a state for their gradients, or else 0
+};
+
 // One head of one sequence.
 struct DeltaRule {
-    static constexpr Index kChunk = 32, kChunkRows = 14 * kChunk;  // tokens, and rows of scratch
-
     DeltaInputs inputs;
     Matrix errors;  // each value less what its key read, which the forward pass keeps for the backward
-    Matrix room;    // scratch, as wide as a key, a value and a chunk
-
-    static Index room_rows(Index tokens, Index key_dim) {
-        return kChunkRows + (ceil_div(tokens, kChunk) + 1) * key_dim;
-    }
+    const Chunk* chunks;
+    Index chunk_count;
+    // Scratch, as wide as a key, a value and a chunk. After a chunk's rows come the states: one of zeros,
+    // one after each chunk, one for the running gradient, and one for each fork.
+    Matrix room;
 };
 
 struct Operations {
@@ -140,7 +147,8 @@ struct Operations {
     // Replaces x and the gates with their gradients.
     void (*gate_backward)(Matrix x, Matrix gates, Matrix d_y, Gate kind);
     void (*convolve)(Matrix y, Matrix x, Filter filter);
-    // Replaces x with its gradient and spoils d_y. Adds to `d_taps`, unless its data is null.
+    // Replaces x with its gradient and spoils d_y. Adds to `d_taps`, unless its data is null. A row of x
+    // must fit in the thread's scratch.
     void (*convolve_backward)(Matrix x, Matrix d_y, Matrix d_taps, Filter filter);
     void (*delta_rule)(Matrix outputs, const DeltaRule& rule);
     // Adds to the gradients of q and k, and sets the others.

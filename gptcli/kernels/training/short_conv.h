@@ -23,7 +23,7 @@ public:
     // Replaces x with its gradient.
     void backward(Matrix x, Matrix d_y, const Pass& pass) {
         out.backward(mix(pass), d_y, pass);
-        work.by_columns(width, [&](Range columns) {
+        convolution.by_columns([&](Range columns) {
             const auto own = [&](Matrix m) { return m.top(x.rows).band(columns); };
             work.ops.gate_backward(own(convolved), own(output_gate), own(mixed), Gate::linear);
             convolution.backward(gated.top(x.rows), convolved.top(x.rows), columns, pass);
@@ -35,7 +35,7 @@ public:
 private:
     Matrix mix(const Pass& pass) const {
         const Index rows = pass.rows().count;
-        work.by_columns(width, [&](Range columns) {
+        convolution.by_columns([&](Range columns) {
             const auto own = [&](Matrix m) { return m.top(rows).band(columns); };
             work.ops.gate(own(gated), own(values), own(input_gate), Gate::linear);
             convolution.forward(convolved.top(rows), gated.top(rows), columns, pass);

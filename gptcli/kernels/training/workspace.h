@@ -13,10 +13,11 @@ namespace gptcli::training {
 
 // Sequences of any lengths, end to end with no padding. Each attends only to itself.
 //
-// A sequence may be a prefix tree of several texts, in depth-first order. A row at position p then follows the
-// nearest earlier row at p - 1, its parent, and attends only to its ancestors.
+// A sequence may be a prefix tree of several texts, in depth-first order. A row at position p then follows
+// the nearest earlier row at p - 1, its parent, and attends only to its ancestors.
 struct Batch {
     std::vector<Index> tokens, positions;  // one for each row
+    std::vector<Index> gaps;               // from each row up to its parent, or 0 if it has none
     std::vector<Index> starts = {0};       // each sequence's first row, and then the number of rows
     // In a tree, for each row: the rows that lie between the start of its branch and that row's parent.
     std::vector<Range> skipped;
@@ -46,12 +47,14 @@ struct Pass {
     }
     const Index* tokens() const { return &batch->tokens[rows().first]; }
     const Index* positions() const { return &batch->positions[rows().first]; }
+    const Index* gaps() const { return &batch->gaps[rows().first]; }
     Dropout dropout(Index site, float rate) const { return {rate, batch->seed + site, rows().first}; }
     Dropout dropout(Index site) const { return dropout(site, batch->dropout); }
 };
 
 struct WorkspaceSizes {
     Index max_rows = 0, max_time = 0, threads = 0;  // of a pass, of a sequence, and in the pool
+    Index max_branches = 0;                         // of a prefix tree
     bool keeps_attention = false;                   // or else the backward pass recomputes the probabilities
     Index checkpointing = 0;  // if n > 0, keep only the input of every nth block (Chen et al., 2016)
 };
@@ -95,7 +98,15 @@ public:
     // Calls work(columns), for sums over the rows, whose order then does not depend on the threads.
     template <class Work>
     void by_columns(Index columns, const Work& work) const {
-        in_pieces(columns, round_up(ceil_div(columns, pool->threads()), kLineFloats), work);
+        in_pieces(columns, share_of(columns), work);
+    }
+
+    Index share_of(Index columns) const { return round_up(ceil_div(columns, pool->threads()), kLineFloats); }
+
+    template <class Work>
+    void in_pieces(Index total, Index size, const Work& work) const {
+        pool->run(ceil_div(total, size),
+                  [&](Index i, Index) { work(Range{i * size, smaller(size, total - i * size)}); });
     }
 
     // c = a b, or c += a b
@@ -174,12 +185,6 @@ private:
     static constexpr Index kFloatsInCache = 1 << 16;
 
     float* const packed_input = memory.floats(sizes.max_rows * round_up(arch.widest_input(), kLineFloats));
-
-    template <class Work>
-    void in_pieces(Index total, Index size, const Work& work) const {
-        pool->run(ceil_div(total, size),
-                  [&](Index i, Index) { work(Range{i * size, smaller(size, total - i * size)}); });
-    }
 
     // Cuts a product's result into a multiple of the threads' number of blocks. It cuts between rows while
     // enough of them are left to repay reading the weights, since a thread then keeps to its own tokens.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,6 +30,7 @@ from gptcli.training.precision import autocast, choose_precision, exempt_from_au
 
 _FEATURES = ("short_conv", "delta_net", "multipliers", "attention_gate", "partial_rope")
 _TREE_NODES = 384  # in one pass: a prompt and its replies, in little memory
+_MOST_NODES_PER_TOKEN = 0.6
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,8 @@ class NativeBackend(Backend):
         own = set(self._native.trained)
         others = [weight for weight in objective.parameters() if weight.requires_grad and weight not in own]
         self._gradients = [self._native.gradients, Gradients(others)]
-        self._is_fused = type(objective) is Objective
+        self._is_plain = type(objective) is Objective
+        self._in_trees = False  # whether the current micro-batches compute their common prefixes once
         self._lengths: dict[Tensor, Tensor] = {}  # of the sequences in the current micro-batch
         objective.run_teacher_with(self._run_teacher)
         # What an objective computes in PyTorch follows PyTorch's own rule for when bf16 pays.
@@ -76,12 +79,16 @@ class NativeBackend(Backend):
         return self._native.token_losses(hidden, targets)
 
     def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        return (
-            super().loss(inputs, targets) if torch.is_grad_enabled() else self._native.loss(inputs, targets)
-        )
+        if torch.is_grad_enabled() or self._in_trees:
+            return super().loss(inputs, targets)
+        return self._native.loss(inputs, targets)
+
+    @property
+    def _is_fused(self) -> bool:
+        return self._is_plain and not self._in_trees
 
     def _hidden(self, model: NativeModel, inputs: Tensor) -> Tensor:
-        if (lengths := self._lengths.get(inputs)) is not None and self.objective.shares_prefixes:
+        if (lengths := self._lengths.get(inputs)) is not None and self._in_trees:
             return model.shared_hidden(inputs, lengths)
         return model.hidden(inputs, lengths)
 
@@ -118,26 +125,41 @@ class NativeBackend(Backend):
         """The micro-batches. A large model's fused call takes the whole batch, to pack its weights once."""
         execution, (sequences, time) = self.execution, batch.inputs.shape
         is_large = not suits_replicas(self.model.arch, time, threads := torch.get_num_threads())
-        if self._is_fused and is_large and execution.derived_for_length:
-            return micro_batches(batch, sequences, 0, execution.ranks, execution.longest_kept)
-        nodes = min(
-            max(_TREE_NODES, shared_rows(threads, frozen=True), 3 * time // 2), largest_tree(self.model.arch)
-        )
-        if (
-            self.objective.shares_prefixes
-            and execution.derived_for_length
-            and time <= min(nodes, execution.longest_kept)
-        ):
-            own = batch.share(execution.ranks.rank, execution.ranks.size)
-            lengths = scored_lengths(torch.from_numpy(own.targets))
-            cuts = PrefixTree.of(torch.from_numpy(own.inputs), lengths).cuts(lengths, nodes)
-            return [own.select(rows, int(lengths[rows].max())) for rows in cuts if lengths[rows].any()]
-        return super()._micro_batches(batch)
+        if self._is_plain and is_large and execution.derived_for_length:
+            trees = self._into_trees(batch, time + _TREE_NODES, sort=True)
+            self._in_trees = _spare_much(trees)
+            whole = micro_batches(batch, sequences, 0, execution.ranks, execution.longest_kept)
+            return trees if self._in_trees else whole
+        self._in_trees = self.objective.shares_prefixes
+        nodes = max(_TREE_NODES, shared_rows(threads, frozen=True), 3 * time // 2)
+        return (self._in_trees and self._into_trees(batch, nodes)) or super()._micro_batches(batch)
+
+    def _into_trees(self, batch: Batch, nodes: int, sort: bool = False) -> list[Batch]:
+        """This rank's rows, in runs whose prefix trees have at most this many nodes. Empty if none fit."""
+        execution, nodes = self.execution, min(nodes, largest_tree(self.model.arch))
+        if not execution.derived_for_length or batch.inputs.shape[1] > min(nodes, execution.longest_kept):
+            return []
+        own = batch.share(execution.ranks.rank, execution.ranks.size)
+        if sort:  # so that rows which begin alike are neighbours
+            own = own.select(np.lexsort(own.inputs.T[::-1]))
+        lengths = scored_lengths(torch.from_numpy(own.targets))
+        cuts = PrefixTree.of(torch.from_numpy(own.inputs), lengths).cuts(lengths, nodes)
+        return [own.select(rows, int(lengths[rows].max())) for rows in cuts if lengths[rows].any()]
 
     def _on_device(self, batch: Batch) -> list[Tensor]:
         inputs, targets, *rest = super()._on_device(batch)
         self._lengths = {} if self._is_fused else {inputs: scored_lengths(targets)}
         return [inputs, targets, *rest]
+
+
+def _spare_much(trees: list[Batch]) -> bool:
+    """Whether these prefix trees spare enough tokens, as under a long system prompt, to be worth using."""
+    nodes = tokens = 0
+    for tree in trees:
+        lengths = scored_lengths(torch.from_numpy(tree.targets))
+        nodes += PrefixTree.of(torch.from_numpy(tree.inputs), lengths).size
+        tokens += int(lengths.sum())
+    return nodes < _MOST_NODES_PER_TOKEN * tokens
 
 
 def computes_as_module(arch: Architecture) -> bool:

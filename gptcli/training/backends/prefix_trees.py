@@ -39,7 +39,5 @@ class PrefixTree(NamedTuple):
 
 
 def largest_tree(arch: Architecture) -> int:
-    """The most nodes that the kernels take. A recurrent state or a window cannot skip a branch."""
-    if arch.layers_with("attention") < arch.layers:
-        return 0
+    """The most nodes that the kernels take. A sliding window cannot skip a branch."""
     return min(arch.window(layer) or arch.context for layer in range(arch.layers))

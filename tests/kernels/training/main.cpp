@@ -201,6 +201,7 @@ void check_gradients(const Operations& ops, bool replicas) {
         for (Index position = 0; position < length; ++position) {
             batch.tokens.push_back(between(0, arch.vocab_size - 1));
             batch.positions.push_back(position);
+            batch.gaps.push_back(position > 0);
             targets.push_back(between(-5, arch.vocab_size - 1));
         }
         batch.starts.push_back(batch.starts.back() + length);

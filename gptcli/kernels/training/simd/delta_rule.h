@@ -26,13 +26,12 @@ GPTCLI_INLINE void scale_rows(Matrix to, Matrix from, const float* factors) {
 // Some tokens in a row. A matrix of `readers` has a row for each of their keys, and then for each query.
 class DeltaChunk {
 public:
-    DeltaChunk(const DeltaRule& rule, Index first)
-        : rule(rule), tokens{first, smaller(DeltaRule::kChunk, rule.inputs.q.rows - first)} {
+    DeltaChunk(const DeltaRule& rule, Range tokens) : rule(rule), tokens(tokens) {
         load_readers(0, rule.inputs.k);
         find_fading();
     }
 
-    void forward(Matrix outputs, Matrix state) {
+    void forward(Matrix outputs, Matrix after, Matrix state) {
         const Matrix found = take(2 * n, written.columns), errors = rule.errors[tokens];
         find_weights();
         multiply(found, readers, state, {});
@@ -44,7 +43,7 @@ public:
         }
         multiply(found[queries], weights[queries], written, {.add = true});
         copy(outputs[tokens], found[queries]);
-        advance(state, state);
+        advance(after, state);
     }
 
     // Finds the state after the chunk from the errors that `forward` kept.
@@ -163,7 +162,7 @@ private:
     // at both ends count as a write and a read. Sums over those paths have no large terms that must cancel.
     void decay_backward(Matrix d_logs, Matrix d_weights, Matrix d_readers, Matrix d_writers, Matrix state,
                         Matrix d_state) const {
-        float from_start = 0, from_token[DeltaRule::kChunk];
+        float from_start = 0, from_token[Chunk::kMostTokens];
         for (Index i = 0; i < state.rows; ++i) from_start += dot(state[i], d_state[i], state.columns);
         for (Index j = 0; j < n; ++j) from_token[j] = dot(keys[j], d_writers[j], keys.columns);
         for (Index i = n - 1; i >= 0; --i) {
@@ -184,31 +183,44 @@ private:
     const Matrix written = take(n, rule.inputs.v.columns);  // u
     // For each reader and each token: what is left of that token's write, and its weight in the read.
     const Matrix fading = take(2 * n, n), weights = take(2 * n, n);
-    float shrink[2 * DeltaRule::kChunk];       // 1 / a reader's length
-    float since_start[2 * DeltaRule::kChunk];  // what is left for a reader of the state before the chunk
-    float until_end[DeltaRule::kChunk];        // what is left of a token's write after the chunk
+    float shrink[2 * Chunk::kMostTokens];       // 1 / a reader's length
+    float since_start[2 * Chunk::kMostTokens];  // what is left for a reader of the state before the chunk
+    float until_end[Chunk::kMostTokens];        // what is left of a token's write after the chunk
 };
 
 // The states lie in the room after what a chunk takes.
 Matrix delta_state(const DeltaRule& rule, Index number) {
     const Index rows = rule.inputs.k.columns;
-    return rule.room.part(DeltaRule::kChunkRows + number * rows, 0, rows, rule.inputs.v.columns);
+    return rule.room.part(Chunk::kScratchRows + number * rows, 0, rows, rule.inputs.v.columns);
 }
 
 void delta_rule(Matrix outputs, const DeltaRule& rule) {
-    clear(delta_state(rule, 0));
-    for (Index first = 0; first < outputs.rows; first += DeltaRule::kChunk)
-        DeltaChunk(rule, first).forward(outputs, delta_state(rule, 0));
+    // Only the states at forks are needed again. The others share one place, which stays in the cache.
+    const auto after = [&](Index i) {
+        return delta_state(rule, i < 0 ? 0 : rule.chunks[i].fork ? rule.chunks[i].fork : 1);
+    };
+    clear(after(-1));
+    for (Index i = 0; i < rule.chunk_count; ++i)
+        DeltaChunk(rule, rule.chunks[i].tokens).forward(outputs, after(i), after(rule.chunks[i].parent));
 }
 
 void delta_rule_backward(const DeltaInputs& d, Matrix d_outputs, const DeltaRule& rule) {
-    const Index chunks = ceil_div(d_outputs.rows, DeltaRule::kChunk);
-    const Matrix d_state = delta_state(rule, chunks);
-    clear(delta_state(rule, 0)), clear(d_state);
-    for (Index i = 0; i + 1 < chunks; ++i)
-        DeltaChunk(rule, i * DeltaRule::kChunk).replay(delta_state(rule, i + 1), delta_state(rule, i));
-    for (Index i = chunks - 1; i >= 0; --i)
-        DeltaChunk(rule, i * DeltaRule::kChunk).backward(d, d_outputs, delta_state(rule, i), d_state);
+    const auto after = [&](Index i) { return delta_state(rule, i + 1); };
+    const Matrix d_state = after(rule.chunk_count);
+    clear(after(-1)), clear(d_state);
+    for (Index i = 0; i + 1 < rule.chunk_count; ++i) {
+        const Chunk chunk = rule.chunks[i];
+        DeltaChunk(rule, chunk.tokens).replay(after(i), after(chunk.parent));
+        if (chunk.fork) clear(delta_state(rule, chunk.fork));
+    }
+    for (Index i = rule.chunk_count - 1; i >= 0; --i) {
+        const Chunk chunk = rule.chunks[i];
+        if (chunk.fork) add(d_state, delta_state(rule, chunk.fork));
+        DeltaChunk(rule, chunk.tokens).backward(d, d_outputs, after(chunk.parent), d_state);
+        if (chunk.parent == i - 1) continue;
+        if (chunk.parent >= 0) add(delta_state(rule, rule.chunks[chunk.parent].fork), d_state);
+        clear(d_state);
+    }
 }
 
 }  // namespace

@@ -1,8 +1,7 @@
-// Gates and short causal convolutions, forward and backward. A result may take the place of an input.
+// Gates and short causal convolutions, forward and backward.
 #pragma once
 
-#include "../operations.h"
-#include "primitives.h"
+#include "rowwise.h"
 
 namespace gptcli::training {
 namespace {
@@ -39,45 +38,54 @@ void gate_backward(Matrix x, Matrix gates, Matrix d_y, Gate kind) {
     });
 }
 
-// The taps that fall within a row's sequence. They count back from the last, which weighs the row itself.
-GPTCLI_INLINE Index reach(const Filter& filter, Index row) {
-    return smaller(filter.taps.rows, filter.positions[row] + 1);
+// Calls visit(tap, row) for each row that a row sees, from itself back.
+template <class Visit>
+GPTCLI_INLINE void for_each_tap(const Filter& filter, Index row, const Visit& visit) {
+    for (Index tap = filter.taps.rows - 1; tap >= 0; --tap, row -= filter.gaps[row]) {
+        visit(tap, row);
+        if (filter.gaps[row] == 0) break;
+    }
 }
 
-GPTCLI_INLINE Floats filtered(Matrix x, const Filter& filter, Index i, Index j, Index left) {
-    Floats total = {};
-    for (Index back = 0; back < reach(filter, i); ++back)
-        total += load(filter.taps[filter.taps.rows - 1 - back] + j, left) * load(x[i - back] + j, left);
-    return total;
+// to += x y, for rows of n numbers.
+GPTCLI_INLINE void add_product(float* to, const float* x, const float* y, Index n) {
+    for (Index j = 0, left = n; left > 0; j += kLanes, left -= kLanes)
+        store(to + j, load(to + j, left) + load(x + j, left) * load(y + j, left), left);
+}
+
+GPTCLI_INLINE void filter_row(Matrix y, Matrix x, const Filter& filter, Index i) {
+    clear(y);
+    const Index n = x.columns;
+    for_each_tap(filter, i, [&](Index tap, Index t) { add_product(y[0], filter.taps[tap], x[t], n); });
 }
 
 void convolve(Matrix y, Matrix x, Filter filter) {
-    for_each_vector(y, [&](Index i, Index j, Index left) {
-        store(y[i] + j, opening(filtered(x, filter, i, j, left), filter.activation).value, left);
-    });
+    for (Index i = 0; i < y.rows; ++i) {
+        filter_row(y.row(i), x, filter, i);
+        if (filter.activation == Gate::linear) continue;
+        for_each_vector(y.row(i), [&](Index, Index j, Index left) {
+            store(y[i] + j, opening(load(y[i] + j, left), filter.activation).value, left);
+        });
+    }
 }
 
-// From the last row up, so that no row of x is needed once it holds a gradient.
 void convolve_backward(Matrix x, Matrix d_y, Matrix d_taps, Filter filter) {
-    const Index last = filter.taps.rows - 1;
-    for (Index i = x.rows - 1; i >= 0; --i) {
-        Index ahead = 1;  // the rows from this one on that see it
-        while (i + ahead < x.rows && ahead < reach(filter, i + ahead)) ++ahead;
-        for_each_vector(x.row(i), [&](Index, Index j, Index left) {
-            Floats d = load(d_y[i] + j, left);
-            if (filter.activation != Gate::linear) {
-                d *= opening(filtered(x, filter, i, j, left), filter.activation).slope;
-                store(d_y[i] + j, d, left);
-            }
-            for (Index back = 0; d_taps.data && back < reach(filter, i); ++back) {
-                float* const sums = d_taps[last - back] + j;
-                store(sums, load(sums, left) + d * load(x[i - back] + j, left), left);
-            }
-            Floats total = d * load(filter.taps[last] + j, left);
-            for (Index k = 1; k < ahead; ++k)
-                total += load(filter.taps[last - k] + j, left) * load(d_y[i + k] + j, left);
-            store(x[i] + j, total, left);
-        });
+    const Index n = x.columns;
+    for (Index i = 0; i < x.rows; ++i) {
+        if (filter.activation != Gate::linear) {
+            const Matrix y = {thread_scratch(), 1, n, 0};
+            filter_row(y, x, filter, i);
+            for_each_vector(y, [&](Index, Index j, Index left) {
+                const Floats slope = opening(load(y[0] + j, left), filter.activation).slope;
+                store(d_y[i] + j, load(d_y[i] + j, left) * slope, left);
+            });
+        }
+        if (d_taps.data)
+            for_each_tap(filter, i, [&](Index tap, Index t) { add_product(d_taps[tap], d_y[i], x[t], n); });
+    }
+    for (Index i = 0; i < x.rows; ++i) {
+        clear(x.row(i));
+        for_each_tap(filter, i, [&](Index tap, Index t) { add_product(x[t], d_y[i], filter.taps[tap], n); });
     }
 }
 
