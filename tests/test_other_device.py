@@ -56,6 +56,11 @@ def test_the_device_has_the_rules_of_a_gpu():
         pytest.param(None, {"from": "base", "heads_only": True, "model": {"future_tokens": 2}}, id="heads"),
         pytest.param(None, {"precision": "fp16", "activation_checkpointing": True}, id="loss scaling"),
         pytest.param(None, {"from": "base", "teacher": "base"}, id="distillation"),
+        pytest.param(
+            [{"prompt": f"The miller {number}"} for number in range(12)],
+            {"from": "base", "teacher": "base", "max_tokens": 3},
+            id="a teacher on prompts",
+        ),
         pytest.param(CHATS, {"from": "base"}, id="fine-tuning"),
         pytest.param(CHATS, {"from": "base", "lora": 2}, id="lora"),
         pytest.param(PAIRS, {"from": "base"}, id="dpo"),

@@ -1,9 +1,13 @@
 """Whether a student gains from a teacher, and what each of the two costs to serve.
 
     python scripts/benchmarks/distil.py TEXT [--keep FOLDER]
+    python scripts/benchmarks/distil.py instructions.jsonl --prompts [--seconds 75]
 
 The teacher is what plain `gptcli train TEXT` makes. The student is trained twice for each seed, with and
 without it: the same shape, tokenizer, batches and steps. With --keep, finished runs are not trained again.
+
+With --prompts, a published student learns from a published teacher on the file's instructions alone, and for
+the same time from answers that the teacher wrote. Then the loss is timed, in the kernels and in torch.
 """
 
 import argparse
@@ -75,8 +79,19 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=600, help="of each student")
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--prompts", action="store_true")
+    parser.add_argument("--seconds", type=float, default=75, help="of each student, with --prompts")
+    parser.add_argument("--student", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        folder = options.keep or Path(scratch)
-        compare_students(options.text, folder, options.steps, options.seeds)
-        cost_to_serve(folder, Path(scratch), options.rounds)
+        if options.prompts:
+            from distil_prompts import compare_methods, share_of_loss
+
+            models = options.student, options.teacher
+            precision = compare_methods(options.text, *models, options.seconds, Path(scratch))
+            share_of_loss(*models, precision, options.rounds)
+        else:
+            folder = options.keep or Path(scratch)
+            compare_students(options.text, folder, options.steps, options.seeds)
+            cost_to_serve(folder, Path(scratch), options.rounds)

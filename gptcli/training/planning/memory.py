@@ -82,7 +82,9 @@ class Footprint:
             packed = round(2 * matrices * (9 / 8 if train.quantize else narrow))
             if is_frozen:  # only a LoRA run frees the blocks' own matrices as it packs them
                 numbers += matrices - (blocks if train.lora else 0)
-            return 4 * numbers + packed + (4 + narrow) * teacher
+            if extras.teacher is not None:  # which is packed once, and keeps only its embedding beside that
+                numbers += extras.teacher.vocab_size * extras.teacher.width
+            return 4 * numbers + packed + narrow * teacher
 
         if self.has_narrow_base:  # 16 bits each, but for the embedding in 32 and a passing copy of the head
             numbers += matrices // 2 + arch.vocab_size * arch.width

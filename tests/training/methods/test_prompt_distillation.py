@@ -27,7 +27,7 @@ def models():
     save_checkpoint(Path("big"), tiny_checkpoint(seed=1, width=48))
 
 
-def teach(out="run", records=PROMPTS, on_event=None, data=None, **keys):
+def teach(out="run", records=PROMPTS, on_event=None, data=None, nproc=None, **keys):
     train = {
         "steps": 4,
         "batch_size": 4,
@@ -38,7 +38,13 @@ def teach(out="run", records=PROMPTS, on_event=None, data=None, **keys):
     } | keys
     config = {"train": train, "data": data or {}}
     return gptcli.train(
-        records_file(records), config=config, start_from="small", teacher="big", out=out, on_event=on_event
+        records_file(records),
+        config=config,
+        start_from="small",
+        teacher="big",
+        out=out,
+        on_event=on_event,
+        nproc=nproc,
     )
 
 
@@ -94,6 +100,18 @@ def test_it_resumes_exactly(engine, lora):
     resumed = gptcli.train(resume="run")
     assert same_weights("run", "unbroken") and metrics("run") == metrics("unbroken")
     assert (resumed.val_kl, resumed.start_val_kl) == (whole.val_kl, whole.start_val_kl)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("engine", "parallel"),
+    [("torch", "ddp"), ("torch", "fsdp"), pytest.param("native", "ddp", marks=NEEDS_KERNELS)],
+)
+def test_two_ranks_learn_what_one_does(engine, parallel):
+    keys = {"engine": engine, "precision": "fp32", "batch_size": 3, "steps": 2}
+    teach("one", **keys)
+    teach("two", nproc=2, parallel=parallel, **keys)
+    assert metrics("two") == [pytest.approx(line, rel=1e-3) for line in metrics("one")]
 
 
 @pytest.mark.parametrize(
