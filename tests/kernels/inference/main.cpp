@@ -12,6 +12,7 @@ int main(int argc, char** argv) {
     CHECK(argc < 2 || std::string(argv[1]) == tested[0]->name);
     check_thread_pool();
     for (const Kernels* kernels : tested) {
+        generator.seed();  // so that the cases do not depend on which kernels came before
         check_kernels(*kernels);
         check_model(*kernels);
         std::printf("%s: passed\n", kernels->name);
