@@ -28,9 +28,9 @@ _TINY_SWITCHES = {
         "delta_sizes": DeltaSizes(key_heads=2, value_heads=4, key_dim=8, value_dim=12),
     },
 }
-PRESETS = {name: one | _TINY_SWITCHES.get(name, {}) for name, one in (FAMILIES | IMPORTED_FAMILIES).items()}
-NEW_FAMILIES = ("granite", "granite4", "lfm2", "qwen3_5")
-ALL_FAMILIES = {name: preset for name, preset in PRESETS.items() if name not in NEW_FAMILIES}
+ALL_FAMILIES = {
+    name: one | _TINY_SWITCHES.get(name, {}) for name, one in (FAMILIES | IMPORTED_FAMILIES).items()
+}
 
 # The start of a script that runs a copy of the package. An editable install's import hook would find the
 # clone, so the plain search of sys.path has to come first.
@@ -62,7 +62,7 @@ def tiny_model(family="modern", seed=0, dropout=0.0, **changes):
     """Every weight is random and large, so that a wrong layout or a lost bias shows."""
     shape = {"vocab_size": 320, "context": 32, "layers": 2, "width": 32, "mlp_width": 64}
     heads = {"heads": 4, "kv_heads": 4 if family == "gpt2" else 2, "head_dim": 8}
-    module = Transformer(Architecture(**shape | heads | PRESETS[family] | changes), dropout)
+    module = Transformer(Architecture(**shape | heads | ALL_FAMILIES[family] | changes), dropout)
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in module.named_parameters():
         mean = 1.0 if name.endswith("norm.weight") else 0.0

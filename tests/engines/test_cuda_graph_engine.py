@@ -20,7 +20,7 @@ from gptcli.generation.sequence import Sample
 from gptcli.model import quantized
 from gptcli.quantization.quantize import quantize_checkpoint
 from tests.devices import on_cpu_and_cuda
-from tests.support import PRESETS, prose, tiny_checkpoint
+from tests.support import ALL_FAMILIES, prose, tiny_checkpoint
 
 
 def engines(checkpoint, device):
@@ -36,7 +36,7 @@ def generate(engine, checkpoint):
 
 
 @on_cpu_and_cuda
-@pytest.mark.parametrize("family", PRESETS)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_steps_give_the_logits_of_the_torch_engine(device, family, recordings):
     calls = [[Feed(0, 0, [5, 6, 7]), Feed(2, 0, [8] * 6)], [Feed(1, 0, [9])]]
     calls += [[Feed(0, 3 + n, [n]), Feed(1, 1 + n, [2 * n]), Feed(2, 6 + n, [3 * n])] for n in range(12)]
@@ -135,7 +135,7 @@ def test_a_capture_that_fails_costs_only_a_warning(caplog, monkeypatch):
     assert caplog.messages[0].endswith("slower: operation not permitted when stream is capturing")
 
 
-@pytest.mark.parametrize("family", PRESETS)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_the_step_reads_no_value_back(family, monkeypatch):
     """A capture forbids that, and on the meta device it fails too."""
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())  # which knows no meta

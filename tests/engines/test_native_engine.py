@@ -14,7 +14,7 @@ from gptcli.engines.base import Feed
 from gptcli.errors import InputError
 from gptcli.model.architecture import DeltaSizes, RopeScaling
 from gptcli.quantization.quantize import quantize_checkpoint
-from tests.support import PRESETS, tiny_checkpoint, tiny_classifier
+from tests.support import ALL_FAMILIES, tiny_checkpoint, tiny_classifier
 
 _inference = pytest.importorskip("gptcli.kernels._inference", reason="the native engine is not built")
 
@@ -25,7 +25,7 @@ ODD = {"width": 37, "heads": 6, "kv_heads": 2, "head_dim": 18, "mlp_width": 71, 
 YARN = RopeScaling(kind="yarn", factor=4, original_context=8, fast_turns=2, amplitude=1.2)
 WIDE_DELTA = DeltaSizes(key_heads=1, value_heads=3, key_dim=21, value_dim=70)
 VARIANTS = [
-    *((family, sizes) for family in PRESETS for sizes in ({}, ODD)),
+    *((family, sizes) for family in ALL_FAMILIES for sizes in ({}, ODD)),
     ("modern", {"rope_scaling": YARN, "bias": True, "tied_head": True}),
     ("modern", {"norm_first": False, "mlp": "gelu", "norm_eps": 0.1}),
     ("gpt2", {"bias": False, "qk_norm": True, "head_dim": 5, "kv_heads": 1}),
@@ -275,7 +275,7 @@ def test_the_8_bit_cache_matches_torch_beyond_its_first_page(changes, kernels):
 @pytest.mark.parametrize(("family", "kind"), [("modern", None), ("modern", "int8"), ("qwen3_5", "int8")])
 def test_slots_that_share_pages_give_the_bits_of_separate_ones(family, kind):
     """Slots copy each other and go back at random, so that each writes into pages that others still read."""
-    layers = len(PRESETS[family].get("mixers", ["attention"]))
+    layers = len(ALL_FAMILIES[family].get("mixers", ["attention"]))
     engine = NativeEngine(stored_as(kind, tiny_checkpoint(family, context=700, layers=layers)), 2)
     rng, cache, held = random.Random(0), engine.new_cache(4, 700), [[] for _ in range(4)]
     for turn in range(80):

@@ -5,7 +5,7 @@ import torch
 from gptcli.engines.select import open_engine
 from gptcli.evaluation.class_scores import Predictions
 from gptcli.evaluation.classifier import Classifier
-from tests.support import PRESETS, prose, tiny_classifier
+from tests.support import ALL_FAMILIES, prose, tiny_classifier
 
 TEXTS = [line[: 3 + 2 * number] for number, line in enumerate(prose(20).replace("\n", " ").split(". ")[:20])]
 
@@ -25,7 +25,7 @@ def opened(checkpoint, engine="native", batch_size=None):
 
 
 @pytest.mark.parametrize("engine", ["native", "torch"])
-@pytest.mark.parametrize("family", PRESETS)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_batches_with_changing_prefixes_equal_the_module_on_each_text(family, engine):
     checkpoint = tiny_classifier(family=family, context=128)
     classifier = opened(checkpoint, engine, batch_size=3)

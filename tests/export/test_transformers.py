@@ -24,7 +24,7 @@ from tests.pretrained import (
     our_logits,
     some_ids,
 )
-from tests.support import NEW_FAMILIES, learn_bpe, prose, tiny_checkpoint
+from tests.support import learn_bpe, prose, tiny_checkpoint
 from tests.tokenizer.superwords import superwords
 
 transformers = pytest.importorskip("transformers")
@@ -178,7 +178,7 @@ def test_qwen_with_vision_gives_its_language_model(tied, tmp_path, caplog):
     ("family", "changes"),
     [
         *((family, {"tied_head": tied}) for family in EXPORTED_FAMILIES for tied in (False, True)),
-        *((family, {}) for family in NEW_FAMILIES),
+        *((family, {}) for family in ("granite", "granite4", "lfm2", "qwen3_5")),
         ("lfm2", {"mixers": ("short_conv",)}),
         ("gpt2", {"bias": False}),
         ("llama", {"bias": True}),

@@ -6,13 +6,13 @@ from gptcli.errors import InputError, RunError
 from gptcli.inspect.attention import attention_maps
 from tests.pretrained import hub_tokenizer
 from tests.rigged import loaded
-from tests.support import PRESETS, hub_folder, prose, tiny_checkpoint
+from tests.support import ALL_FAMILIES, hub_folder, prose, tiny_checkpoint
 
 TEXT = "The miller crosses a narrow bridge at dawn."
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
-@pytest.mark.parametrize("family", PRESETS)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 @torch.no_grad()
 def test_weights_times_values_give_the_fused_output(family, quantize):
     model = loaded(tiny_checkpoint(family, kv_heads=2), engine="torch", quantize=quantize, device="cpu")

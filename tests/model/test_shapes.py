@@ -11,15 +11,15 @@ from gptcli.model.mixers.spec import measured_spec, mixer_spec, tensor_specs
 from gptcli.model.positions import inverse_frequencies, rope_tables
 from gptcli.model.quantized import QuantizedTransformer
 from gptcli.model.shapes import future_tensors, model_tensors
-from tests.support import PRESETS, tiny_model
+from tests.support import ALL_FAMILIES, tiny_model
 
 ODD = {"width": 37, "heads": 6, "kv_heads": 2, "head_dim": 18, "mlp_width": 71, "vocab_size": 333}
 
 
-@pytest.mark.parametrize("family", PRESETS)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 @pytest.mark.parametrize("flipped", [None, "bias", "qkv_bias", "qk_norm", "tied_head"])
 def test_the_tensors_are_those_of_the_modules(family, flipped):
-    module = tiny_model(family, **ODD, **{flipped: not PRESETS[family].get(flipped)} if flipped else {})
+    module = tiny_model(family, **ODD, **{flipped: not ALL_FAMILIES[family].get(flipped)} if flipped else {})
     arch, bits = module.arch, {"embedding": 6, "blocks.1.mlp.up": 4}
     assert model_tensors(arch) == tensor_specs(module)
     assert model_tensors(arch, bits) == tensor_specs(QuantizedTransformer(arch, bits))

@@ -5,12 +5,12 @@ import torch
 
 from gptcli import InputError
 from gptcli.model.positions import sinusoids
-from tests.support import PRESETS, tiny_model
+from tests.support import ALL_FAMILIES, tiny_model
 
 TOKENS = torch.randint(320, (2, 12), generator=torch.Generator().manual_seed(0))
 
 
-@pytest.mark.parametrize("family", PRESETS)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_a_token_changes_every_later_prediction_and_no_earlier_one(family, device):
     model, tokens = tiny_model(family).to(device), TOKENS.to(device)
     before = model(tokens)
@@ -21,14 +21,14 @@ def test_a_token_changes_every_later_prediction_and_no_earlier_one(family, devic
         assert moved == [[index >= position for index in range(12)], [False] * 12]
 
 
-@pytest.mark.parametrize("family", PRESETS)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_the_order_of_earlier_tokens_matters(family):
     model = tiny_model(family, layers=1, mixers=("attention",))  # without positions, it would see only a bag
     logits = model(torch.tensor([[1, 2, 3], [2, 1, 3]]))[:, -1]
     assert (logits[0] - logits[1]).abs().max() > 1e-3
 
 
-@pytest.mark.parametrize("family", PRESETS)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_dropout_acts_only_in_training(family):
     model = tiny_model(family, dropout=0.5)
     assert torch.equal(model(TOKENS), tiny_model(family)(TOKENS))

@@ -12,7 +12,7 @@ from gptcli.quantization.quantize import calibration_windows, quantize_checkpoin
 from gptcli.quantization.rounding import Hessian, round_with_feedback
 from tests.quantization.test_quantize import normal, same_weights
 from tests.rigged import saved
-from tests.support import PRESETS, prose, tiny_checkpoint
+from tests.support import ALL_FAMILIES, prose, tiny_checkpoint
 
 
 def correlated(tokens, columns, seed):
@@ -67,7 +67,7 @@ def test_a_massive_first_token_does_not_drown_the_others():
     assert found.mean.abs().max() < 0.2 and 1.2 < found.spread[3] < 1.5
 
 
-@pytest.mark.parametrize("family", PRESETS)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_block_by_block_sees_the_inputs_of_a_whole_pass(family):
     checkpoint, windows = tiny_checkpoint(family), torch.arange(96).view(3, 32)
     found = calibrate(checkpoint, windows, lambda _, inputs: inputs.covariance)

@@ -11,7 +11,7 @@ from gptcli.model.quantized import QuantizedLinear, pack, unpack
 from gptcli.model.shapes import BITS
 from gptcli.quantization.calibration import LayerStatistics
 from gptcli.quantization.quantize import quantize_checkpoint, quantize_matrix
-from tests.support import PRESETS, hub_folder, shared_file, tiny_checkpoint
+from tests.support import ALL_FAMILIES, hub_folder, shared_file, tiny_checkpoint
 
 TOKENS = torch.arange(5, 37)[None]
 
@@ -72,7 +72,7 @@ def test_zeros_stay_zeros():
 
 
 @pytest.mark.parametrize(("kind", "limit"), [("int8", 0.04), ("int4", 0.4)])
-@pytest.mark.parametrize("family", PRESETS)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_a_quantised_model_predicts_much_the_same(family, kind, limit):
     checkpoint = tiny_checkpoint(family)
     quantised = quantize_checkpoint(checkpoint, kind)
