@@ -96,15 +96,6 @@ class LabelBatch(Batch):
     def terms(self) -> int:
         return len(self.inputs)
 
-    def with_dropped_tokens(self, share: float, seed: int, keep: int) -> "LabelBatch":
-        """The texts without a random share of their tokens. The first `keep` stay, and one more at least."""
-        present = self.targets != IGNORED
-        kept = present & (np.random.default_rng(seed).random(present.shape) >= share)
-        kept[:, :keep] = present[:, :keep]
-        kept = np.where(kept[:, keep:].any(axis=1, keepdims=True), kept, present)
-        texts = [row[places] for row, places in zip(self.inputs, kept, strict=True)]
-        return self.of(texts, self.targets[:, 0].tolist())
-
 
 class Sequences(Protocol):
     @property

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from gptcli import runtime
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.locating import load_base
 from gptcli.engines.base import Engine
+from gptcli.engines.cuda_graph_engine import CudaGraphEngine
 from gptcli.engines.edited_engine import EditedEngine
 from gptcli.engines.select import EngineChoice, native_is_built, native_passes_probe, open_engine
 from gptcli.engines.torch_engine import TorchEngine
@@ -67,9 +69,18 @@ class Policy:
         module.eval()
         try:  # LoRA's frozen matrices may be in 16 bits, which only autocast multiplies with the rest
             with autocast(execution.device, execution.precision if execution.narrow_base else "fp32"):
-                yield EditedEngine(module) if execution.as_written else TorchEngine(module)
+                yield self._on_module
         finally:
             module.train()
+
+    @cached_property
+    def _on_module(self) -> Engine:
+        execution = self._plan.execution
+        if execution.as_written:
+            return EditedEngine(self._module)
+        if execution.device.type == "cuda":
+            return CudaGraphEngine(self.checkpoint, execution.device, live=self._module)
+        return TorchEngine(self._module)
 
     def _merged(self) -> Checkpoint:
         """The checkpoint with any adapters merged into their base, one matrix at a time as it is read."""
@@ -93,6 +104,7 @@ class LivePolicy:
         self.checkpoint, self._threads = plan.checkpoint(), plan.threads
         self._base: Checkpoint | None = None
         self._engine: NativeEngine | None = None
+        self._policy: Policy | None = None
         execution, arch = plan.execution, plan.arch
         if plan.config.train.lora and not execution.is_sharded and _decodes_natively(execution, arch):
             self._base = plan.start.checkpoint
@@ -108,7 +120,9 @@ class LivePolicy:
     def engine(self, state: TrainState) -> Iterator[Engine]:
         """Every rank has to call this."""
         if self._base is None:
-            with Policy(state).engine() as engine:
+            if self._policy is None or copies_weights(state.plan.execution, state.plan.arch):
+                self._policy = Policy(state)  # one that runs the module itself stays, with its CUDA graphs
+            with self._policy.engine() as engine:
                 yield engine
             return
         adapters = state.checkpoint(averaged=False, on_every_rank=True).adapters

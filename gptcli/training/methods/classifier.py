@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.weights import entries, type_name
 from gptcli.config.schema import Config, TrainConfig
-from gptcli.data.batches import IGNORED, Batch, LabelBatch
+from gptcli.data.batches import IGNORED, Batch
 from gptcli.data.classes import Classes
 from gptcli.data.corpus import Corpus
 from gptcli.data.dataset import Dataset, LabelledDataset
@@ -27,7 +27,6 @@ from gptcli.evaluation.class_scores import Predictions
 from gptcli.evaluation.classifier import Classifier, softmax
 from gptcli.model.architecture import Architecture
 from gptcli.model.transformer import Transformer
-from gptcli.storage.hashing import derive_seed
 from gptcli.training.logs.events import Figures
 from gptcli.training.methods.next_token import Method
 from gptcli.training.objective import ForwardPass, Objective
@@ -40,14 +39,14 @@ from gptcli.training.state import TrainState
 
 # The recipe.
 _SHALLOW, _DEEP = 4, 12  # layers
-_SHALLOW_EPOCHS, _DEEP_EPOCHS, _TIMED_EPOCHS = 3, 2, 6  # the last is the most that spare time buys
+_SHALLOW_EPOCHS, _DEEP_EPOCHS, _TIMED_EPOCHS = 3, 2, 4  # the last is the most that spare time buys
 _LEAST_STEPS, _MOST_EPOCHS = 150, 15  # for a tiny file
 _BATCH, _SMALL_BATCH, _SMALL_FILE = 32, 16, 2000  # rows
-_RATE, _RATE_WIDTH = 2e-3, 576  # for a shallow cut that is no wider than this
-_RATE_BY_DEPTH = -1.5  # the power of the depth by which the rate falls
-_LORA_RATE_FACTOR, _HEAD_RATE = 2, 2e-3
-_WARMUP, _COOLDOWN = 0.06, 0.9
-_LABEL_SMOOTHING, _DROPPED_TOKENS = 0.2, 0.05
+_RATE, _RATE_WIDTH = 2e-3, 576  # of the last layer, in a shallow cut that is no wider than this
+_LAYER_DECAY = 0.7  # each layer's rate over that of the next one, in a shallow cut
+_GENTLER_BY_DEPTH = -0.75  # the power of the depth by which the rate and that decay fall
+_LORA_RATE_FACTOR, _HEAD_RATE = 2, 4e-3
+_WARMUP, _COOLDOWN, _LABEL_SMOOTHING = 0.06, 0.9, 0.2
 _FEATURE_SIZE, _ROWS_TO_MEASURE_FEATURES = 1.5, 128
 _EVALUATIONS, _MOST_STEPS_BETWEEN_EVALUATIONS = 3, 1000
 _PROBE_ROWS, _PROBE_TOKENS, _PROBE_WINDOW = 1000, 24_000, 128
@@ -86,6 +85,11 @@ class ClassifierLoss(Objective):
         super().__init__(model)
         self.classifier = ClassHead(classes, model.arch.width)
         self.rates = {"classifier.weight": _HEAD_RATE}
+        if train.lr and train.optimizer == "adamw":  # early layers hold what is general, and change least
+            decay = _LAYER_DECAY ** _gentleness(model.arch)
+            for layer, block in enumerate(model.blocks):
+                names = dict(block.named_parameters(f"blocks.{layer}"))
+                self.rates |= dict.fromkeys(names, train.lr * decay ** (model.arch.layers - 1 - layer))
         if train.embedding_lr and not train.lora:
             self.rates["embedding.weight"] = train.embedding_lr
         else:
@@ -94,15 +98,28 @@ class ClassifierLoss(Objective):
         self.seen: list[_Seen] = []
 
     def forward(self, run: ForwardPass, inputs: Tensor, targets: Tensor, *more: Tensor) -> Tensor:
-        """The summed loss of the rows of a `LabelBatch`."""
-        classes, last = targets[:, 0], (targets != IGNORED).sum(1) - 1
-        states = run.hidden(inputs)[torch.arange(len(inputs), device=inputs.device), last]
-        logits = self.classifier(states)
+        """The summed loss of the rows of a `LabelBatch`.
+
+        Half of a row's loss is at its last token. The rest is spread over all of them, most on the late ones,
+        so that every opening of a text is one more example, at almost no cost.
+        """
+        hidden, lengths = run.hidden(inputs), (targets != IGNORED).sum(1, keepdim=True)
         if not self.training:
-            self.seen.append(_Seen(states.float(), logits, classes))
-        return F.cross_entropy(
-            logits, classes, ignore_index=IGNORED, reduction="sum", label_smoothing=_LABEL_SMOOTHING
+            states = hidden[torch.arange(len(inputs), device=inputs.device), lengths[:, 0] - 1]
+            self.seen.append(_Seen(states.float(), self.classifier(states), targets[:, 0]))
+            return F.cross_entropy(self.seen[-1].logits, targets[:, 0], ignore_index=IGNORED, reduction="sum")
+        read = torch.arange(1, inputs.shape[1] + 1, device=inputs.device)
+        spread = read.square() * (targets != IGNORED)
+        shares = (spread / spread.sum(1, keepdim=True).clamp(min=1) + (read == lengths)) / 2
+        logits = self.classifier(hidden).flatten(0, 1)
+        losses = F.cross_entropy(
+            logits,
+            targets.flatten(),
+            ignore_index=IGNORED,
+            reduction="none",
+            label_smoothing=_LABEL_SMOOTHING,
         )
+        return (shares.flatten() * losses).sum()
 
     def constants(self) -> dict[str, Tensor]:
         """The checkpoint's head has the scale and the temperature folded in, so a resume needs them apart."""
@@ -132,7 +149,7 @@ class ClassifierRecipe(FineTuning):
     def hyperparameters(
         self, train: TrainConfig, arch: Architecture, steps: int, epochs: float
     ) -> TrainConfig:
-        rate = _RATE * max(arch.layers / _SHALLOW, 1) ** _RATE_BY_DEPTH * min(_RATE_WIDTH / arch.width, 1)
+        rate = _RATE * _gentleness(arch) * min(_RATE_WIDTH / arch.width, 1)
         rate *= _LORA_RATE_FACTOR if train.lora else 1
         train = train.fill(lr=rounded(rate), warmup=_WARMUP, cooldown=_COOLDOWN)
         return super().hyperparameters(train, arch, steps, epochs)
@@ -228,9 +245,8 @@ class Classification(Method):
             return wanted, f"as {why}"
         if fitting < wanted:
             return int(fitting), f"as no more fit in the time; {why}"
-        # Spare time goes to depth and to epochs in equal parts. A shallow task stops at the deep cut.
-        spare = max(passes / (wanted * (train.epochs or _epochs_for(wanted))), 1)
-        layers = int(min(wanted * spare**0.5, fitting, base.arch.layers if high > low else deep))
+        # Spare time goes to depth, as more than a few epochs gain nothing.
+        layers = int(min(max(wanted, passes / (train.epochs or _SHALLOW_EPOCHS)), base.arch.layers))
         return layers, f"as {'the time allows it; ' * (layers > wanted)}{why}"
 
     def recipe(self, dataset: Dataset) -> Recipe:
@@ -263,10 +279,7 @@ class Classification(Method):
 
     def next_batch(self, state: TrainState) -> Batch:
         plan, first = state.plan, state.progress.sequences
-        batch = plan.train.batch(range(first, first + plan.batch_size))
-        assert isinstance(batch, LabelBatch)
-        seed = derive_seed(self.config.train.seed, "dropped tokens", first)
-        return batch.with_dropped_tokens(_DROPPED_TOKENS, seed, keep=len(plan.tokenizer.prompt_prefix))
+        return plan.train.batch(range(first, first + plan.batch_size))
 
     def evaluate(self, state: TrainState) -> tuple[float, Figures]:
         """Fit the temperature, and return the loss at it and the accuracy.
@@ -317,6 +330,10 @@ class Classification(Method):
 
 def _epochs_for(layers: int) -> int:
     return _SHALLOW_EPOCHS if 2 * layers <= _SHALLOW + _DEEP else _DEEP_EPOCHS
+
+
+def _gentleness(arch: Architecture) -> float:
+    return max(arch.layers / _SHALLOW, 1) ** _GENTLER_BY_DEPTH
 
 
 def _head(state: TrainState) -> ClassHead:

@@ -6,19 +6,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import gptcli
 from gptcli.checkpoint.format import save_checkpoint
 from gptcli.checkpoint.listing import describe_run
 from gptcli.checkpoint.locating import load_model
 from gptcli.checkpoint.runs import RunFolder
-from gptcli.data.batches import IGNORED, LabelBatch
+from gptcli.config.schema import TrainConfig
+from gptcli.data.batches import LabelBatch
 from gptcli.errors import InputError
 from gptcli.training.machine import Machine
 from gptcli.training.methods import classifier
 from gptcli.training.planning.depth import leave_one_out_r2
 from tests.rigged import with_heads
-from tests.support import tiny_checkpoint
+from tests.support import tiny_checkpoint, tiny_model
 from tests.training.tiny_runs import labelled_rows, metrics, records_file, run_on, same_weights, signal_at
 
 
@@ -137,11 +139,17 @@ def test_the_probe_equals_refitting_without_each_row():
     )
 
 
-def test_dropping_tokens_leaves_bos_and_some_of_the_text():
-    batch = LabelBatch.of([np.array([9, 1]), np.array([9, *range(1, 8)])] * 50, [0, 1] * 50)
-    dropped = batch.with_dropped_tokens(0.5, seed=0, keep=1)
-    assert dropped.scored < 0.8 * batch.scored and (dropped.inputs[:, 0] == 9).all()
-    assert (dropped.targets[:, 1] != IGNORED).all() and dropped.targets[:, 0].sum() == 50
+def test_the_loss_is_half_the_whole_texts_and_half_its_openings():
+    loss = classifier.ClassifierLoss(tiny_model(), 3, TrainConfig(lr=0.1, optimizer="adamw")).train()
+    loss.classifier.weight.data.normal_(generator=torch.Generator().manual_seed(0))
+    texts, classes, expected = [[5, 6, 7], [8]], [2, 0], 0
+    for text, label, shares in zip(texts, classes, ([1 / 28, 4 / 28, 23 / 28], [1]), strict=True):
+        for end, share in enumerate(shares, 1):
+            logits = loss.classifier(loss.model.hidden(torch.tensor([text[:end]]))[:, -1])
+            expected += share * F.cross_entropy(logits, torch.tensor([label]), label_smoothing=0.2)
+    batch = LabelBatch.of([np.array(text) for text in texts], classes)
+    torch.testing.assert_close(loss(loss.model, *map(torch.from_numpy, batch)), expected)
+    assert [loss.rates[f"blocks.{layer}.mlp.up.weight"] for layer in (0, 1)] == pytest.approx([0.07, 0.1])
 
 
 def test_a_classifier_trains_further_only_as_a_classifier():
