@@ -131,6 +131,12 @@ def test_plain_blocks_are_repacked_without_any_change(kind):
     assert_same_logits(packed, found)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "granite", "lfm2", "qwen3_5"])
+def test_a_repacked_model_has_the_files_logits(family):
+    found = load_model(written(portable(family), "int8"))
+    assert_same_logits(repack(found), found)
+
+
 def test_a_quantised_file_runs_packed_and_needs_no_torch_the_second_time():
     name = written(portable(), "int8")
     model = gptcli.load(name, device="cpu", threads=1)
