@@ -199,7 +199,7 @@ def _lines(score: dict[str, Any]) -> Iterator[tuple[str, str]]:
         if score.get("unscored"):
             yield "unscored", f"{score['unscored']:,} more got None from every reward"
         if score.get("cut_short"):
-            fate = "were scored as they were" if "reward" in score else "count as wrong"
+            fate = "count as far as they got" if "reward" in score else "count as wrong"
             yield "cut short", f"{score['cut_short']:,} did not end in time, and {fate}"
         if "perplexity" in score:
             yield "perplexity", f"{score['perplexity']:,.2f}"

@@ -290,9 +290,9 @@ class RankingConfig(WithReward):
     @model_validator(mode="after")
     def _has_what_it_ranks_by(self) -> Self:
         if self.best and not self.reward:
-            raise ValueError("--best chooses by a checker, so add --reward FILE.py:NAME")
+            raise ValueError("generate.best chooses by a checker, so add --reward FILE.py:NAME")
         if self.min_reward is not None and not self.best:
-            raise ValueError("--min-reward is the bar for the best samples, so add --best")
+            raise ValueError("generate.min_reward is the bar for the best samples, so add --best")
         return self
 
 
