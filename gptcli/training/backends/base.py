@@ -1,7 +1,7 @@
 """The base class of backends: micro-batches, gradient accumulation, and sharing a batch among ranks."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Literal
@@ -163,7 +163,7 @@ class Backend(ForwardPass):
         room, ranks = self.execution.derived_for_length, self.execution.ranks
         return micro_batches(batch, self._micro_batch_size, room, ranks, self._longest_kept)
 
-    def _on_device(self, batch: Batch) -> list[Tensor]:
+    def _on_device(self, batch: Iterable[np.ndarray]) -> list[Tensor]:
         device = self.execution.device
         tensors = [torch.from_numpy(ids).contiguous() for ids in batch]
         if device.type == "cuda":  # a copy from ordinary memory would wait for all that the GPU has queued

@@ -69,10 +69,10 @@ def _rounded_up(size: int) -> int:
     return size + -size % step
 
 
-def _padded(batch: Batch, rows: int, time: int) -> Batch:
-    """The batch in a larger shape, filled up as its own `padding` is."""
+def _padded(batch: Batch, rows: int, time: int) -> list[np.ndarray]:
+    """The batch's arrays in a larger shape, filled up as its own `padding` is."""
     arrays = []
     for array, filler in zip(batch, batch.padding(), strict=True):
         arrays.append(np.full((rows, time)[: array.ndim], filler.flat[0], array.dtype))
         arrays[-1][tuple(map(slice, array.shape))] = array
-    return type(batch)(*arrays)
+    return arrays

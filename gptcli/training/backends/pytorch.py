@@ -62,7 +62,8 @@ class TorchBackend(Backend):
         states, wanted, _ = scored_rows(hidden, targets, None)
         rows = max(self._chunked.logits_at_once // self.model.arch.vocab_size, 1)
         chunks = list(zip(states.split(rows), wanted.split(rows), strict=True))
-        run = partial(checkpoint, of_chunk, use_reentrant=False) if len(chunks) > 1 else of_chunk
+        recomputed = partial(checkpoint, of_chunk, use_reentrant=False, preserve_rng_state=False)
+        run = recomputed if len(chunks) > 1 else of_chunk
         losses = torch.cat([run(*chunk) for chunk in chunks])
         if len(losses) == targets.numel():  # always so on a GPU, where a mask would make the host wait
             return losses.view(targets.shape)
