@@ -39,7 +39,7 @@ class LayerStatistics(NamedTuple):
     def of(cls, inputs: Tensor) -> "LayerStatistics":
         """Statistics without the covariance, from one (1, time, columns) window of inputs."""
         rows = _after_first(inputs[0])
-        return cls(rows.mean(0), rows.std(0, correction=0))
+        return cls(rows.mean(0), rows.std(0, correction=0).maximum(_least_spread([inputs[0]])))
 
     @classmethod
     def with_covariance(cls, windows: Sequence[Tensor]) -> "LayerStatistics":
@@ -54,6 +54,7 @@ class LayerStatistics(NamedTuple):
             centered = centered.bfloat16() if _has_bf16() else centered
             covariance += centered.T @ centered
         covariance /= sum(map(len, windows))
+        covariance.diagonal().clamp_(min=_least_spread(windows).square())
         return cls(mean, covariance.diagonal().sqrt(), covariance)
 
 
@@ -200,6 +201,15 @@ def _after_first(window: Tensor) -> Tensor:
     See Sun et al., "Massive Activations in Large Language Models" (2024).
     """
     return window[1:] if len(window) > 1 else window
+
+
+def _least_spread(windows: Sequence[Tensor]) -> Tensor:
+    """A floor on each column's spread, which keeps the columns that are massive in a first token precise.
+
+    Granite's first token is thousands of times as long as the others in one layer. All tokens attend to it,
+    so its rounding error would outweigh that of the rest of the model.
+    """
+    return torch.stack([window[0] for window in windows]).abs().amax(0).float() / 1024
 
 
 def _module_for_autocast(checkpoint: Checkpoint) -> Transformer:

@@ -179,3 +179,12 @@ def test_real_models_lose_little(model):
     for kind, most_nats in ((None, 1e-5), ("int8", 0.01), ("int4", 0.08)):
         divergence = (exact.exp() * (exact - log_probabilities(quantize=kind))).sum(-1).mean()
         assert divergence < most_nats, kind
+
+
+def test_a_column_that_is_massive_in_the_first_token_is_rounded_finely():
+    matrix, x = normal(64, 256), normal(128, 256, seed=1)
+    x[0, 3] = 1e5
+    unaware = layer_for(matrix, x[1:], 8)
+    errors = [error(layer(x[:1]), x[:1] @ matrix.T) for layer in (layer_for(matrix, x, 8), unaware)]
+    assert errors[0] < 0.1 * errors[1]
+    assert error(layer_for(matrix, x, 8)(x[1:]), x[1:] @ matrix.T) < 0.02
