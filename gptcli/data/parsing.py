@@ -92,11 +92,14 @@ class RecordParser:
         if named:
             return f"{record.place}: {record.found()} Set both data.prompt_field and data.answer_field."
         wanted, key = (self._text_field, "text") if self._need_answers else ("prompt", "prompt")
+        alone = " To learn from prompts alone, add --reward FILE.py:NAME or --teacher MODEL."
+        is_prompt = not {*QUESTIONS}.isdisjoint(record.fields)
+        advice = alone if is_prompt else " To train a classifier, add --label COLUMN."
         return (
             f"{record.place}: there is no field {wanted!r}. {record.found()} Name the one to read with "
             f"--set data.{key}_field=NAME, or a question and its answer with data.prompt_field and "
             "data.answer_field."
-        ) + " To train a classifier, add --label COLUMN." * self._need_answers
+        ) + advice * self._need_answers
 
     def _ignore(self, name: str) -> None:
         name = name.removesuffix(" (not read)")

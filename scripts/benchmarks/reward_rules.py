@@ -12,11 +12,12 @@ def brief(completions, **columns):
 
 
 def json_object(completions, **columns):
-    """A JSON object whose one key is `answer`."""
+    """A JSON object whose one key is `answer`, with more than the prompt's three dots."""
 
     def fits(text):
         try:
-            return list(json.loads(text).keys()) == ["answer"]
+            ((key, value),) = json.loads(text).items()
+            return key == "answer" and any(map(str.isalnum, str(value)))
         except (ValueError, AttributeError):
             return False
 

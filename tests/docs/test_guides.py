@@ -97,6 +97,14 @@ def make_stand_ins(page):
         Path(name).write_text(prose(5000), encoding="utf-8")  # enough for a confidence interval
     if "tickets.csv" in page:
         make_tickets()
+    if "checks.py" in page:
+        (code,) = (text for kind, text in blocks(page) if text.startswith("# checks.py"))
+        # A random model never says the forbidden word, so the stand-in forbids a letter.
+        Path("checks.py").write_text(code.replace(r"\bthe\b", "q"), encoding="utf-8")
+        for name, count in (("prompts.jsonl", 40), ("test.jsonl", 9)):
+            Path(name).write_text(
+                "".join(f'{{"prompt": "{name} {n}"}}\n' for n in range(count)), encoding="utf-8"
+            )
     if HUB_MODEL in page:  # a folder of that name takes the place of the Hub's model
         export_huggingface(
             replace(tiny_checkpoint("llama", context=512), chat_template=CHATML), Path(HUB_MODEL)

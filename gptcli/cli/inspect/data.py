@@ -53,6 +53,7 @@ def data(
     from gptcli.inspect.data import DataView
     from gptcli.inspect.destination import is_training_text
     from gptcli.inspect.labelled_data import LabelledView
+    from gptcli.inspect.prompt_data import PromptView
     from gptcli.tokenizer.learning import byte_tokenizer
 
     if out and is_training_text(out, config.data):
@@ -62,7 +63,10 @@ def data(
     else:
         notes.info("No model is named, so a token is a byte here. For a model's own tokens, add -m MODEL.")
         loaded = ModelWithoutWeights(byte_tokenizer(), None, None)
-    found = (LabelledView if config.data.label_field else DataView)(config, loaded, name)
+    if config.train.reward:
+        config = config.updated(data=config.data.updated(prompts_only=True))
+    view = LabelledView if config.data.label_field else PromptView if config.data.prompts_only else DataView
+    found = view(config, loaded, name)
 
     to_keep = _ON_A_PAGE if limit is None else limit
     for index, seen in enumerate(found.items(whole=limit if flags.as_json else 0)):

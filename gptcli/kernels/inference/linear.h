@@ -111,15 +111,17 @@ private:
         constexpr Index kTokens = 8;
         const Index size = kTokens * (m.rank + m.rows);
         float* const scratch = adapted_.room(pool_.threads() * size);
-        pool_.run(ceil_div(tokens, kTokens), tokens * kTile * (m.rows + m.columns), [&](Index task, Index thread) {
+        const Index work = tokens * kTile * (m.rows + m.columns);
+        pool_.run(ceil_div(tokens, kTokens), work, [&](Index task, Index thread) {
             const Index first = task * kTokens, count = std::min(kTokens, tokens - first);
+            const float* const x = inputs + first * stride;
             float *const low = scratch + thread * size, *const change = low + kTokens * m.rank;
-            kernels_.multiply_floats({m.adapter_a, m.columns * kTile, m.rank, m.columns, inputs + first * stride,
-                                      stride, count, {low, m.rank, nullptr}},
-                                     0, ceil_div(m.rank, kTile));
+            const Output to_low{low, m.rank, nullptr}, to_change{change, m.rows, nullptr};
             kernels_.multiply_floats(
-                {m.adapter_b, m.rank * kTile, m.rows, m.rank, low, m.rank, count, {change, m.rows, nullptr}}, 0,
-                m.tiles());
+                {m.adapter_a, m.columns * kTile, m.rank, m.columns, x, stride, count, to_low}, 0,
+                ceil_div(m.rank, kTile));
+            kernels_.multiply_floats(
+                {m.adapter_b, m.rank * kTile, m.rows, m.rank, low, m.rank, count, to_change}, 0, m.tiles());
             for (Index i = 0; i < count * m.rows; i++) out[first * m.rows + i] += change[i];
         });
     }

@@ -27,7 +27,7 @@ METHODS: list[type[Method]] = [
 
 
 def choose_method(config: Config, corpus: Corpus, start: Start) -> Method:
-    # Once each, though subclasses share it.
-    for settle in dict.fromkeys(method.settle for method in (OnPolicy, *METHODS)):
+    kinds: list[type[Method]] = [OnPolicy, *METHODS]
+    for settle in dict.fromkeys(kind.settle for kind in kinds):  # once each, though subclasses share it
         config = settle(config, corpus, start)
     return next(method for kind in METHODS if (method := kind(config, corpus, start)).applies())

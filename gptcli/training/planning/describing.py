@@ -57,7 +57,9 @@ def estimate(plan: Plan, method: Method, flops: float) -> Estimate:
     tokens = round(plan.expected_steps * plan.batch_size * plan.sequence_length)
     context = sizing.usual_context(config.model, plan.sequence_length)
     seconds = tokens * sizing.run_flops_per_token(plan.arch, context, config.train, extras) / flops
-    at_once = min(execution.micro_batch_size, math.ceil(plan.batch_size / ranks.size) * extras.rows)
+    at_once = min(
+        execution.micro_batch_size, math.ceil(plan.batch_size / ranks.size) * extras.rows * extras.group
+    )
     footprint = memory.Footprint(config, plan.arch, execution.device, ranks, extras)
     return Estimate(
         plan=describe(plan, method, ""),

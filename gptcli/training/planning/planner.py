@@ -123,7 +123,8 @@ class Planner:
         self.config = self.config.updated(model=model.fill(dropout=recipe.dropout(epochs)), train=train)
 
         needs, progress = self._footprint(arch), self.start.progress
-        execution = plan_execution(needs, batch_size, steps, length, dataset.has_examples, progress)
+        examples, each = batch_size * extras.group, length / extras.group
+        execution = plan_execution(needs, examples, steps, each, dataset.has_examples, progress)
         wanted = max(_EVALUATION_SHARE * eval_every * batch_size, _TOKENS_TO_EVALUATE / length)
         wanted = max(wanted, recipe.least_evaluated)
         in_time = 3 * _TIME_FOR_AN_EVALUATION * work.affordable * val.count / dataset.val_tokens

@@ -37,6 +37,7 @@ class Extras:
     predicts_tokens: bool = True  # otherwise there are no logits, and the embedding needs a rate to train
     teacher: Architecture | None = None  # a second, frozen model that reads every batch
     rows: int = 1  # sequences in one example
+    group: int = 1  # examples that the model draws for one prompt, which need not share a pass
     cost: float = 1.0  # the run's work, over that of its steps alone
 
 

@@ -244,3 +244,10 @@ def test_the_report_shows_the_rewards_and_the_best_and_worst_replies(cli):
     assert all(
         text in Path("report.html").read_text() for text in ("Best and worst replies", "Useful groups")
     )
+
+
+def test_inspect_data_counts_the_prompts_that_training_reads(cli):
+    words = ["inspect", "data", records_file(RECORDS), "-m", "base", "--set", "data.prompts_only=true"]
+    found = json.loads(cli(*words, "--json").out.splitlines()[-1])
+    assert (found["training_examples"], found["validation_examples"]) == (18, 2)
+    assert "the river 7" in cli(*words, "--limit", "20").out and cli(*words, "--out", "data.html").status == 0
