@@ -31,7 +31,7 @@ OBJECTIVES = {
 }
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen2", "gemma3", "qwen3_5"])
 def test_every_objective_trains_as_it_does_in_torch(family):
     save_checkpoint(Path("base"), tiny_checkpoint(family))
     for name, (records, model, changes) in OBJECTIVES.items():
