@@ -1,6 +1,6 @@
 """The native backend: the model runs in the C++ kernels, on the CPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -146,7 +146,7 @@ class NativeBackend(Backend):
         cuts = PrefixTree.of(torch.from_numpy(own.inputs), lengths).cuts(lengths, nodes)
         return [own.select(rows, int(lengths[rows].max())) for rows in cuts if lengths[rows].any()]
 
-    def _on_device(self, batch: Batch) -> list[Tensor]:
+    def _on_device(self, batch: Iterable[np.ndarray]) -> list[Tensor]:
         inputs, targets, *rest = super()._on_device(batch)
         self._lengths = {} if self._is_fused else {inputs: scored_lengths(targets)}
         return [inputs, targets, *rest]
