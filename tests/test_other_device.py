@@ -61,6 +61,12 @@ def test_the_device_has_the_rules_of_a_gpu():
             {"from": "base", "teacher": "base", "max_tokens": 3},
             id="a teacher on prompts",
         ),
+        pytest.param(
+            [{"prompt": f"The miller {number}"} for number in range(12)],
+            {"from": "base", "reward": lambda completion_ids: map(sum, completion_ids), "max_tokens": 3}
+            | {"lora": 2, "kl_beta": 0.1, "group_size": 2},
+            id="a reward",
+        ),
         pytest.param(CHATS, {"from": "base"}, id="fine-tuning"),
         pytest.param(CHATS, {"from": "base", "lora": 2}, id="lora"),
         pytest.param(PAIRS, {"from": "base"}, id="dpo"),

@@ -85,8 +85,9 @@ def record_reference(state: TrainState, batch: RolloutBatch) -> None:
     """Score the batch with the first weights swapped in. Each rank scores the rows that it will train on."""
     loss = state.objective
     assert isinstance(loss, GrpoLoss)
-    rows, time = batch.inputs.shape
-    loss.reference = torch.zeros(rows + 1, time, device=state.plan.execution.device)  # padding takes the last
+    if not loss.reference.ndim:  # once, as a CUDA graph keeps its address. Padding takes the last row.
+        shape = len(batch.inputs) + 1, state.plan.arch.context
+        loss.reference = torch.zeros(shape, device=state.plan.execution.device)
     with torch.no_grad():
         current = {name: sharding.local(weight).clone() for name, weight in state.trained.items()}
         sharding.load(state.trained, loss.first_weights)
