@@ -9,10 +9,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+import torch.nn.functional as F
 
 import gptcli
-from tests.rigged import feeds_of
-from tests.support import prose
+from tests.pretrained import our_logits
+from tests.rigged import feeds_of, saved
+from tests.support import prose, tiny_checkpoint
 from tests.training.tiny_runs import make_base, records_file
 
 BOS = 1
@@ -96,3 +99,14 @@ def test_every_window_begins_with_one_bos(records, task):
     model.evaluate(records, **{"task": task} if task else {})
     openings = [list(feed.tokens) for feed in feeds if feed.start == 0]
     assert openings and all(tokens[0] == BOS != tokens[1] for tokens in openings)
+
+
+@pytest.mark.parametrize(("family", "opened"), [("llama", True), ("granite4", False)])
+def test_granite_alone_reads_a_text_without_end_of_text_before_it(family, opened, cli):
+    checkpoint, text = tiny_checkpoint(family), PASSAGES[0]
+    Path("a.txt").write_text(text, encoding="utf-8")
+    ids = torch.tensor([checkpoint.tokenizer.end_id] * opened + checkpoint.tokenizer.encode(text))
+    expected = F.cross_entropy(our_logits(checkpoint, ids[None])[0, :-1], ids[1:]).item()
+    score = gptcli.load(name := saved(checkpoint)).evaluate("a.txt")
+    assert (score.loss, score.tokens) == (pytest.approx(expected, rel=1e-4), len(ids) - 1)
+    assert cli("inspect", "tokens", text, "-m", name, "--json").status == 0
