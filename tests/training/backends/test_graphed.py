@@ -9,6 +9,8 @@ from gptcli.training.backends.graphed import GraphedBackend
 from gptcli.training.backends.pytorch import TorchBackend
 from gptcli.training.machine import Machine
 from tests.devices import on_cpu_and_cuda, on_cuda
+from tests.rigged import saved
+from tests.support import tiny_checkpoint
 from tests.training.tiny_runs import (
     chat,
     labelled_rows,
@@ -23,6 +25,12 @@ from tests.training.tiny_runs import (
 
 CHATS = [chat(f"Count to {n}.", "one " * n) for n in range(1, 25)]
 PAIRS = [{"prompt": f"Count to {n}.", "chosen": "one " * n, "rejected": "no"} for n in range(1, 25)]
+PROMPTS = [{"prompt": "Count" + " on" * n} for n in range(1, 13)]
+DRAWS = {"group_size": 2, "max_tokens": 5}
+
+
+def low(completion_ids, **columns):
+    return [-sum(ids) / len(ids) for ids in completion_ids]
 
 
 class With(Machine):
@@ -62,15 +70,20 @@ def trained(kind, device, records=None, data=None, **keys):
         pytest.param(None, None, {"from": "base", "teacher": "base"}, id="distillation"),
         pytest.param(CHATS, None, {"from": "base", "lora": 2}, id="lora"),
         pytest.param(PAIRS, None, {"from": "base"}, id="dpo"),
+        pytest.param(PROMPTS, None, {"from": "base", "reward": low, "kl_beta": 0.1} | DRAWS, id="grpo"),
+        pytest.param(PROMPTS, None, {"from": "base", "teacher": "lfm2"} | DRAWS, id="a teacher's prompts"),
+        pytest.param(CHATS, None, {"from": "qwen3_5"}, id="delta rule"),
         pytest.param(labelled_rows(), {"label_field": "who"}, {"from": "base"}, id="classifier"),
     ],
 )
 def test_graphs_and_their_padding_change_no_weight(device, records, data, keys, recordings, free_bytes):
-    make_base()
+    base = make_base()
+    for family in ("lfm2", "qwen3_5"):
+        saved(tiny_checkpoint(family, base.tokenizer, context=64), family)
     keys |= {"model": {"dropout": 0.0}, "optimizer": "adamw"}
     plain, graphed = (trained(kind, device, records, data, **keys) for kind in (TorchBackend, GraphedBackend))
     torch.testing.assert_close(graphed, plain, rtol=0, atol=2e-4)
-    assert 0 < len(recordings) < 5
+    assert 0 < len(recordings) < 8
 
 
 def test_nothing_is_recorded_on_a_full_card(recordings, free_bytes):
