@@ -6,6 +6,7 @@ each weighted by its advantage. As in TRL, every token of the batch counts alike
 """
 
 import math
+from collections import Counter
 from statistics import fmean
 from typing import Any
 
@@ -36,9 +37,10 @@ from gptcli.training.state import TrainState
 _SMALLEST_DEVIATION = 1e-4  # TRL's
 _PROMPTS, _STEPS, _MOST_EPOCHS = 4, 100, 20
 _EVALUATIONS, _STEPS_BETWEEN_EVALUATIONS = 5, (10, 50)
-_RATE_SHARES = {"lora": 0.5, "full": 0.1}  # of fine-tuning's rates
+_RATE_SHARES = {"lora": 0.3, "full": 0.1}  # of fine-tuning's rates
 _SAMPLES_TO_KEEP = 3  # of an evaluation's best, and of its worst
 _GROUPS_BEFORE_GIVING_UP = 40
+_ENOUGH_PROMPTS = 10  # to tell that a model has collapsed
 
 
 def advantages(rewards: np.ndarray) -> np.ndarray:
@@ -185,6 +187,7 @@ class Grpo(OnPolicy):
     def score(self, engine: Engine, checkpoint: Checkpoint, plan: Plan) -> dict[str, Any]:
         rollouts, progress = self.draw_final(engine, checkpoint, plan), plan.start.progress
         scores = self._score(rollouts, plan, progress.kept_step, Ranks())
+        _warn_of_collapse(rollouts)
         first, figures = rollouts[0], _figures(rollouts, scores)
         return {
             "val_reward": figures.pop("reward"),
@@ -221,6 +224,15 @@ class Grpo(OnPolicy):
                 "give partial credit, ask for it in the prompts, raise train.group_size or train.max_tokens, "
                 "or first fine-tune on a few examples. If the model meets it already, it needs no training."
             )
+
+
+def _warn_of_collapse(rollouts: list[Rollout]) -> None:
+    ((text, count),) = Counter(rollout.text.strip() for rollout in rollouts).most_common(1)
+    if len({rollout.record.text for rollout in rollouts}) >= _ENOUGH_PROMPTS and count > 0.75 * len(rollouts):
+        notes.warning(
+            f"The model replies {text!r:.60} to {count:,} of {len(rollouts):,} held-out prompts, so it may "
+            "have found a loophole. Tighten the checker, or train again with --set train.kl_beta=0.1"
+        )
 
 
 def _figures(rollouts: list[Rollout], scores: Scores) -> Figures:

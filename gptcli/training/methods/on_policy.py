@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from gptcli import runtime
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.schema import Config, SamplingConfig
 from gptcli.data.corpus import Corpus
@@ -108,6 +109,7 @@ class OnPolicy(Method):
         first, end = (len(records) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
         with self._policy.engine(state) as engine:
             own = draw_rollouts(engine, self._policy.checkpoint, records[first:end], options, first)
+        runtime.release_freed_memory()  # the KV cache, before the backward pass needs the room
         return list(itertools.chain(*ranks.gather(own)))
 
 

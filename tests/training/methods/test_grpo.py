@@ -251,3 +251,10 @@ def test_inspect_data_counts_the_prompts_that_training_reads(cli):
     found = json.loads(cli(*words, "--json").out.splitlines()[-1])
     assert (found["training_examples"], found["validation_examples"]) == (18, 2)
     assert "the river 7" in cli(*words, "--limit", "20").out and cli(*words, "--out", "data.html").status == 0
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.001])
+def test_a_model_with_one_reply_for_all_prompts_is_warned_of(temperature, caplog):
+    held_out = records_file([{"prompt": "a", "n": n} for n in range(99)] + RECORDS, "held.jsonl")
+    learn(steps=1, val=held_out, temperature=temperature, max_tokens=2)
+    assert ("loophole" in caplog.text) == (temperature < 1)
