@@ -115,7 +115,7 @@ def architecture_of(model: ModelConfig, vocab_size: int) -> Architecture:
     """The architecture of a sized model: its family's switches, and its own shape."""
     keys = model.model_dump(include=ARCHITECTURE_KEYS)
     preset = FAMILIES[model.family or "modern"]
-    keys["mixers"] = tuple(model.mixers or preset.get("mixers", ["attention"]))
+    keys["mixers"] = tuple(model.mixers or preset.get("mixers", ["attention"])[: model.layers])
     return Architecture(**preset | keys, vocab_size=vocab_size, head_dim=keys["width"] // keys["heads"])
 
 
