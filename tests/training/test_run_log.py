@@ -24,7 +24,8 @@ def test_a_few_samples_are_kept_and_a_resume_repeats_none():
     events = []
     train("unbroken", on_event=events.append, steps=40)
     assert [sample["step"] for sample in samples("unbroken")] == [4, 12, 20, 28, 36]
-    assert [vars(event) for event in events if isinstance(event, gptcli.Sampled)] == samples("unbroken")
+    logged = [gptcli.Sampled(**line) for line in samples("unbroken")]
+    assert [event for event in events if isinstance(event, gptcli.Sampled)] == logged
     interrupted(steps=40, at=13)
     with Path("run/samples.jsonl").open("a") as file:  # as if a kill had come after this
         file.write('{"step": 20, "text": "lost"}\n')
