@@ -51,6 +51,7 @@ def test_each_run_is_listed_with_its_state_and_left_as_it_is(cli):
         "steps": 10,
         "val_bits_per_byte": summary.val_bits_per_byte,
         "val_accuracy": None,
+        "val_reward": None,
         "bytes": size("runs/done"),
         "problem": None,
     }

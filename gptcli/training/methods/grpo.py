@@ -37,7 +37,7 @@ from gptcli.training.state import TrainState
 _SMALLEST_DEVIATION = 1e-4  # TRL's
 _PROMPTS, _STEPS, _MOST_EPOCHS = 4, 100, 20
 _EVALUATIONS, _STEPS_BETWEEN_EVALUATIONS = 5, (10, 50)
-_RATE_SHARES = {"lora": 0.3, "full": 0.1}  # of fine-tuning's rates
+_RATE_SHARES = {"lora": 0.5, "full": 0.1}  # of fine-tuning's rates
 _SAMPLES_TO_KEEP = 3  # of an evaluation's best, and of its worst
 _GROUPS_BEFORE_GIVING_UP = 40
 _ENOUGH_PROMPTS = 10  # to tell that a model has collapsed
