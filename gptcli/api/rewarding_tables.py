@@ -106,6 +106,9 @@ class RewardedJob(TableJob):
         return candidates
 
     def _keep_best(self, candidates: list[list[Candidate]]) -> None:
+        errors = (f"{row.place}: {values[ERROR]}" for row, values in self._rows() if ERROR in values)
+        if first := next(errors, None):
+            notes.warning(f"Some samples failed, and cannot be kept. The first is {first}")
         self._places = choose_best(candidates, self._options.min_reward)
         self._table = _Sources(self._prompts)
         kept = [group[at] for group, at in zip(candidates, self._places, strict=True) if at is not None]

@@ -133,8 +133,7 @@ class Budget:
             return 0.0
         # Rank 0 takes the final score alone, and reads its text twice, as the windows overlap.
         scored = plan.val.count * min((self._config.val_bytes or math.inf) / plan.corpus.val_bytes, 1)
-        if plan.corpus.prompts and plan.extras.teacher:  # whose final score is that of its best evaluation
-            scored = 0
+        scored *= plan.extras.has_final_score
         narrow = execution.quantize or execution.precision
         slower = _SLOWER_IN_FP32.get(narrow, 1.0) if execution.engine == "native" else 1.0
         scoring = per_sequence * (2 * scored * slower * execution.ranks.size + plan.evaluation_sequences)

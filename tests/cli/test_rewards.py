@@ -93,6 +93,12 @@ def test_train_reads_the_best_samples_as_answers_to_the_prompts_that_were_asked(
         assert [(row["id"], row["source_answer"]) for row in lines(out)] == [(n, "old") for n in range(10)]
 
 
+def test_a_row_without_a_prompt_gives_no_example_and_is_named(cli):
+    records_file([ROWS[0], ROWS[1] | {"question": " "}, ROWS[2]], "rows.jsonl")
+    done = cli(*DRAW, "-m", "plain", "--reward", "checks.py:length", "--best", "--out", "best.jsonl")
+    assert [row["id"] for row in lines("best.jsonl")] == [0, 2] and "rows.jsonl, line 2" in done.err
+
+
 def test_which_sample_is_best(caplog):
     def best(*groups, least=None):
         return choose_best(

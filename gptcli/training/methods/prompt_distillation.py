@@ -86,7 +86,7 @@ class PromptDistillation(OnPolicy, Distillation):
         return PromptDistillationRecipe()
 
     def extras(self, arch: Architecture) -> Extras:
-        return replace(super().extras(arch), teacher=self.teacher.arch)
+        return replace(super().extras(arch), teacher=self.teacher.arch, has_final_score=False)
 
     def describe(self) -> dict[str, str]:
         return super().describe() | Distillation.describe(self)

@@ -103,7 +103,8 @@ class Planner:
         steps = max(round(min(wanted_steps, affordable_steps)), 1)
         if self.start.resumes is None:  # a second timing of the machine must not add a limit
             limit = recipe.step_limit(wanted_steps, affordable_steps)
-            train = train.fill(steps=limit, val_bytes=self._affordable_val_bytes(dataset, work))
+            val_bytes = self._affordable_val_bytes(dataset, work) if extras.has_final_score else None
+            train = train.fill(steps=limit, val_bytes=val_bytes)
         # A fine-tune's steps are so small that evaluating after every ten could take a quarter of the run.
         apart = min(_TOKENS_BETWEEN_EVALUATIONS / length, count) if train.start_from else 0
         usual = max(_steps_between_evaluations(steps, count / batch_size), math.ceil(apart / batch_size))

@@ -36,6 +36,7 @@ class Extras:
     freezes_model: bool = False  # so only the heads train
     predicts_tokens: bool = True  # otherwise there are no logits, and the embedding needs a rate to train
     teacher: Architecture | None = None  # a second, frozen model that reads every batch
+    has_final_score: bool = True  # otherwise the best evaluation stands for one
     rows: int = 1  # sequences in one example
     group: int = 1  # examples that the model draws for one prompt, which need not share a pass
     cost: float = 1.0  # the run's work, over that of its steps alone
