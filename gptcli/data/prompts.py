@@ -69,7 +69,7 @@ class PromptTable(Table):
             found = prompt_record(row, self._parser, self.data)
         except LeftOut as reason:
             raise InputError(f"{row.place}: this is a record {reason}.") from None
-        if isinstance(found.prompt, str) and not found.prompt.strip():
+        if not found.text.strip():
             raise InputError(f"{row.place}: the prompt is blank.")
         return found
 
