@@ -41,7 +41,7 @@ class PromptView(DataView):
             if isinstance(chat := record.for_model(bool(template)).prompt, str):
                 tokens = tokenizer.encode_prompt(chat)
             else:
-                tokens = encoder.chat_for(chat).prompt(chat.messages, chat.tools, chat.options)
+                tokens = encoder.chat_for(chat).prompt([*chat.messages], chat.tools, chat.options)
             self._lengths.append(len(tokens))
             yield ShownExample([(encoder.text.spell(tokens), False)], len(tokens), 0)
 
