@@ -12,6 +12,8 @@ from huggingface_hub import constants
 
 from gptcli.cli.main import run
 
+_HAS_GPU = torch.cuda.is_available()  # asked now, as CUDA reads its variables only once
+
 
 @pytest.fixture(autouse=True)
 def _isolated(request, tmp_path, tmp_path_factory, monkeypatch):
@@ -21,6 +23,10 @@ def _isolated(request, tmp_path, tmp_path_factory, monkeypatch):
     if not request.node.get_closest_marker("slow"):  # PEFT, for one, asks the Hub even about local folders
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    if _HAS_GPU and not request.node.get_closest_marker("cuda"):  # or `auto` would take it
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     # Tiny models gain nothing from threads, and on a busy machine they lose a lot.
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     torch.set_num_threads(1)
@@ -93,7 +99,7 @@ def recordings(monkeypatch, caplog):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+    if item.get_closest_marker("cuda") and not _HAS_GPU:
         pytest.skip("there is no GPU")
 
 

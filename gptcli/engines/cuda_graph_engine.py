@@ -157,16 +157,14 @@ class CudaGraphEngine:
         return TorchEngine(module.to(self._device))
 
     def _allocate(self, cache: GraphCache, engine: TorchEngine) -> StaticEngine:
-        """Give the cache its storage. The last one to be dropped is used again, along with its graphs."""
-        # The rounding lets prompts of like length share one.
-        rounded = cache.capacity + -cache.capacity % max(_FEWEST_VISIBLE // cache.slots, 1)
-        shape = cache.slots, max(min(rounded, self.arch.context), cache.capacity)
+        """Give the cache its storage. The last one to be dropped is used again, with its graphs, if it fits."""
         spare = self._spare.pop() if self._spare else None
-        if not (
-            spare and spare.module is engine.module and (spare.cache.slots, spare.cache.capacity) == shape
-        ):
+        is_alike = spare and spare.module is engine.module and spare.cache.slots == cache.slots
+        if not (spare and is_alike and spare.cache.capacity >= cache.capacity):
             del spare  # before its successor takes memory
-            spare = StaticEngine(engine.module, *shape)
+            roomy = min(cache.capacity + max(_FEWEST_VISIBLE // cache.slots, 16), self.arch.context)
+            capacity = max(roomy - roomy % 16, cache.capacity)  # so that a longer prompt may fit too
+            spare = StaticEngine(engine.module, cache.slots, capacity)
         elif spare.cache.saved:  # the weights of a live module may have changed
             spare.cache.saved = SavedStates(cache.slots)
         cache.storage = spare

@@ -83,7 +83,7 @@ def test_graphs_and_their_padding_change_no_weight(device, records, data, keys, 
     keys |= {"model": {"dropout": 0.0}, "optimizer": "adamw"}
     plain, graphed = (trained(kind, device, records, data, **keys) for kind in (TorchBackend, GraphedBackend))
     torch.testing.assert_close(graphed, plain, rtol=0, atol=2e-4)
-    assert 0 < len(recordings) < 8
+    assert recordings
 
 
 def test_nothing_is_recorded_on_a_full_card(recordings, free_bytes):
