@@ -157,7 +157,7 @@ class CudaGraphEngine:
         return TorchEngine(module.to(self._device))
 
     def _allocate(self, cache: GraphCache, engine: TorchEngine) -> StaticEngine:
-        """Give the cache its storage. The last one to be dropped is used again, with its graphs, if it fits."""
+        """Give the cache its storage. The last to be dropped is used again if it fits, with its graphs."""
         spare = self._spare.pop() if self._spare else None
         is_alike = spare and spare.module is engine.module and spare.cache.slots == cache.slots
         if not (spare and is_alike and spare.cache.capacity >= cache.capacity):

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from gptcli.checkpoint.contents import Checkpoint
-from gptcli.config.schema import Config, TrainConfig
+from gptcli.config.schema import Config
 from gptcli.data.batches import IGNORED, Batch
 from gptcli.data.corpus import Corpus
 from gptcli.data.dataset import Dataset
@@ -40,6 +40,7 @@ _EVALUATIONS, _STEPS_BETWEEN_EVALUATIONS = 5, (10, 50)
 _RATE_SHARES = {"lora": 0.5, "full": 0.1}  # of fine-tuning's rates
 _SAMPLES_TO_KEEP = 3  # of an evaluation's best, and of its worst
 _GROUPS_BEFORE_GIVING_UP = 40
+_KL_BETA = 0.1  # without a penalty, a small model soon meets a rule by ignoring the prompt
 _ENOUGH_PROMPTS = 10  # to tell that a model has collapsed
 
 
@@ -83,12 +84,12 @@ class GrpoLoss(Objective):
         return self.first_weights
 
 
-def record_reference(state: TrainState, batch: RolloutBatch) -> None:
+def record_reference(state: TrainState, batch: RolloutBatch, rollouts: int) -> None:
     """Score the batch with the first weights swapped in. Each rank scores the rows that it will train on."""
     loss = state.objective
     assert isinstance(loss, GrpoLoss)
     if not loss.reference.ndim:  # once, as a CUDA graph keeps its address. Padding takes the last row.
-        shape = len(batch.inputs) + 1, state.plan.arch.context
+        shape = rollouts + 1, state.plan.arch.context
         loss.reference = torch.zeros(shape, device=state.plan.execution.device)
     with torch.no_grad():
         current = {name: sharding.local(weight).clone() for name, weight in state.trained.items()}
@@ -127,12 +128,16 @@ class Grpo(OnPolicy):
         train = config.train
         if train.reward and train.group_size == 1:
             raise InputError("train.group_size must be at least 2, as replies are compared within a group.")
-        if train.kl_beta != TrainConfig().kl_beta and not train.reward:
+        if train.kl_beta is not None and not train.reward:
             notes.warning("train.kl_beta is ignored, as there is no --reward.")
         return config
 
     def applies(self) -> bool:
         return bool(self.config.train.reward)
+
+    @property
+    def _kl_beta(self) -> float:
+        return _KL_BETA if self.config.train.kl_beta is None else self.config.train.kl_beta
 
     def check_before_starting(self) -> None:
         assert self.corpus.prompts is not None
@@ -144,11 +149,11 @@ class Grpo(OnPolicy):
 
     def describe(self) -> dict[str, str]:
         train = self.config.train
-        penalty = f", less {train.kl_beta:g} times the KL divergence" * bool(train.kl_beta)
+        penalty = f", less {self._kl_beta:g} times the KL divergence" * bool(self._kl_beta)
         return super().describe() | {"reward": " + ".join(train.reward) + penalty}
 
     def objective(self, model: Transformer, plan: Plan) -> Objective:
-        return GrpoLoss(model, self.config.train.temperature or 1.0, self.config.train.kl_beta)
+        return GrpoLoss(model, self.config.train.temperature or 1.0, self._kl_beta)
 
     def next_batch(self, state: TrainState) -> Batch:
         rollouts, plan, progress = self.draw_step(state), state.plan, state.progress
@@ -160,9 +165,10 @@ class Grpo(OnPolicy):
         self._give_up_without_signal(state, int(useful.sum()), scores)
 
         batch = RolloutBatch.of(rollouts, by_group.ravel())
-        if not self.config.train.kl_beta:
-            return batch.select(batch.weights != 0)  # the others have no gradient
-        record_reference(state, batch)
+        if not self.config.train.kl_beta:  # one that is set covers every group, as in TRL
+            batch = batch.select(batch.weights != 0)  # the others have nothing to teach
+        if self._kl_beta:
+            record_reference(state, batch, len(rollouts))
         return batch
 
     def step_figures(self) -> Figures:
@@ -231,7 +237,7 @@ def _warn_of_collapse(rollouts: list[Rollout]) -> None:
     if len({rollout.record.text for rollout in rollouts}) >= _ENOUGH_PROMPTS and count > 0.75 * len(rollouts):
         notes.warning(
             f"The model replies {text!r:.60} to {count:,} of {len(rollouts):,} held-out prompts, so it may "
-            "have found a loophole. Tighten the checker, or train again with --set train.kl_beta=0.1"
+            "have found a loophole. Tighten the checker, or train again with --set train.kl_beta=0.3"
         )
 
 

@@ -72,7 +72,7 @@ def test_a_large_window_leaves_the_passes_of_short_examples_as_they_are(pairs, w
     (small, _), (large, needs) = sized(512, pairs=pairs), sized(8000, pairs=pairs)
     assert (large.micro_batch_size, large.derived_for_length) == (small.micro_batch_size, 512)
     assert small.longest_kept == 512 <= large.longest_kept <= 1024
-    assert needs.peak(large, large.micro_batch_size) < 4e9
+    assert needs.peak(large, large.micro_batch_size) < 5e9  # also where timing prefers PyTorch
 
 
 def test_usual_sequences_are_recomputed_only_if_they_would_not_fit(with_memory, monkeypatch):
