@@ -196,11 +196,10 @@ class LabelledTexts:
         rows = [index for index, _ in places_of(numbers, self.count, self.seed)]
         return LabelBatch.of([self.tokens[row] for row in rows], [self.classes[row] for row in rows])
 
-    def first_rows(self, tokens: float, window: int) -> LabelBatch:
-        """The starts of the first texts, up to about this many tokens in all."""
-        starts = [text[:window] for text in self.tokens]
-        rows = 1 + int(np.searchsorted(np.cumsum([len(start) for start in starts]), tokens))
-        return LabelBatch.of(starts[:rows], self.classes[:rows])
+    def first_rows(self, tokens: float) -> LabelBatch:
+        """The first texts, up to about this many tokens in all."""
+        rows = 1 + int(np.searchsorted(np.cumsum([len(text) for text in self.tokens]), tokens))
+        return LabelBatch.of(self.tokens[:rows], self.classes[:rows])
 
 
 def _row(examples: Marked, start: int, end: int) -> Marked:

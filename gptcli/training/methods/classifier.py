@@ -6,6 +6,8 @@ right nine times in ten (Guo et al., "On Calibration of Modern Neural Networks",
 
 import math
 from dataclasses import replace
+from functools import partial
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -224,8 +226,10 @@ class Classification(Method):
             return base.arch.layers, f"all that {base.source} has"
         shallow, deep = min(_SHALLOW, base.arch.layers), min(_DEEP, base.arch.layers)
         window = self.config.model.context or FineTuning().context(base.arch)
-        sample = LabelledDataset.encode(self._rows.training[:_PROBE_ROWS], self._rows, base.tokenizer, window)
-        length = sum(map(len, sample.tokens)) / len(sample.tokens)
+        sample = partial(
+            LabelledDataset.encode, self._rows.training[:_PROBE_ROWS], self._rows, base.tokenizer
+        )
+        length = fmean(map(len, sample(window).tokens))
         one = first_layers(base, 1).arch
         per_token = sizing.run_flops_per_token(one, round(length), train, self.extras(one))
         rows = min(len(self._rows.training), math.inf if train.epochs else _ROWS_BEFORE_DEPTH)
@@ -237,7 +241,9 @@ class Classification(Method):
             return int(min(max(fitting, 1), shallow)), "as no more fit in the time"
 
         tokens = min(_PROBE_TOKENS, 3 * _TIME_FOR_THE_PROBE * affordable / per_token / (shallow + deep))
-        batch = sample.first_rows(tokens, _PROBE_WINDOW)
+        # A long row is cut as for training, so that the probe sees each of its columns.
+        short = min(_PROBE_WINDOW + len(base.tokenizer.encode(self._rows.template)), window)
+        batch = sample(short).first_rows(tokens)
         low, high = (probe(first_layers(base, layers), batch, train, device) for layers in (shallow, deep))
         why = f"a linear probe of the labels has R² {low:.2f} after {shallow} and {high:.2f} after {deep}"
         wanted = deep if high > low else shallow

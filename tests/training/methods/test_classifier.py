@@ -14,7 +14,7 @@ from gptcli.checkpoint.listing import describe_run
 from gptcli.checkpoint.locating import load_model
 from gptcli.checkpoint.runs import RunFolder
 from gptcli.config.schema import TrainConfig
-from gptcli.data.batches import LabelBatch
+from gptcli.data.batches import IGNORED, LabelBatch
 from gptcli.errors import InputError
 from gptcli.training.machine import Machine
 from gptcli.training.methods import classifier
@@ -113,6 +113,20 @@ def test_the_probe_chooses_the_depth_once(monkeypatch, fits, layers):
         classify(model={}, on_event=signal_at(2))
     gptcli.train(resume="run")
     assert load_model("run").arch.layers == RunFolder(Path("run")).read_config().model.layers == layers
+
+
+@pytest.mark.parametrize("instruction", ["", "Say who it is. " * 40])
+def test_the_probe_reads_the_second_of_two_long_texts(monkeypatch, instruction):
+    deep, batches = tiny_checkpoint(layers=5, context=1024), []
+    save_checkpoint(Path("deep"), deep)
+    records_file([row | {"first": "so on " * 150} for row in labelled_rows()[:30]])
+    monkeypatch.setattr(classifier, "probe", lambda model, batch, *_: batches.append(batch) or 0.0)
+    settings = config({"context": 1024}, steps=1, **{"from": "deep"})
+    settings["data"]["template"] = instruction + "{first}|{body}"
+    gptcli.train(config=settings, out="run")
+    for inputs, targets in zip(*batches[0], strict=True):
+        text = deep.tokenizer.decode(inputs[targets != IGNORED].tolist())
+        assert text.endswith(("river", "orchard", "boats")) and 10 < text.count("so on") < 150
 
 
 @pytest.mark.parametrize(("flops", "layers"), [(1e3, 1), (1e13, 3)])
