@@ -24,7 +24,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tenso
 
     Several query heads may share one key and value head (Ainslie et al., "GQA", 2023).
     """
-    if mask is not None and q.shape[2] == 1 and not k.is_cpu:
+    if mask is not None and q.shape[2] == 1 and not (k.is_cpu or torch.is_grad_enabled()):
         return attend_from_one_token(q, k, v, mask)
     if mask is not None and q.shape[1] != k.shape[1] and not k.is_cpu:
         return attend_by_group(q, k, v, mask)
@@ -37,7 +37,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tenso
 
 
 def attend_from_one_token(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-    """The formula as it is written. For one query, a fused kernel leaves most of a GPU idle."""
+    """The formula as it is written. For one query, a fused kernel leaves most of a GPU idle.
+
+    It is only for inference, as torch has no gradient for a product with a wider result.
+    """
     queries = q.type_as(k).reshape(len(k) * k.shape[1], -1, k.shape[3])  # (batch * kv_heads, group, head_dim)
     keys = k.flatten(0, 1).mT
     scores = torch.bmm(queries, keys, torch.float32) if k.is_cuda else queries @ keys

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+from gptcli.model.mixers import attention
 from gptcli.model.mixers.attention import attend, attend_by_group, attend_from_one_token
 from tests.support import tiny_model
 
@@ -50,3 +51,10 @@ def test_attending_by_group_equals_giving_each_head_its_own_keys(kv_heads, time,
         *(tensor.to(device) for tensor in (q, k, v, mask))
     )
     torch.testing.assert_close(found.cpu(), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_last_block_of_one_query_trains_with_the_fused_kernel(monkeypatch):
+    monkeypatch.setattr(attention, "attend_from_one_token", None)  # on a GPU it has no gradient
+    q = torch.empty(1, 4, attention.QUERIES_AT_ONCE + 1, 8, device="meta", requires_grad=True)
+    attention.attend_in_window(q, q[:, :2], q[:, 2:], 16).sum().backward()
+    assert q.grad is not None
