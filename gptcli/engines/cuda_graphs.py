@@ -51,10 +51,12 @@ class Graphs:
     def record(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """A function that replays the work. Recording computes nothing."""
         graph = torch.cuda.CUDAGraph()
-        if not self._graphs:  # nothing can be freed while recording, not even the memory of dead graphs
-            torch.cuda.empty_cache()
         # Not `torch.cuda.graph`, which waits for the device and empties the caches each time.
         with _RECORDING, torch.cuda.stream(_recording_stream(self._device)):
+            # Or this graph would use cuBLAS's workspace in the memory of another, which may be freed first.
+            torch._C._cuda_clearCublasWorkspaces()  # noqa: SLF001
+            if not self._graphs:  # nothing can be freed while recording, not even the memory of dead graphs
+                torch.cuda.empty_cache()
             graph.capture_begin(self._graphs[0].pool() if self._graphs else None, "relaxed")
             try:
                 output = work()
@@ -69,6 +71,6 @@ class Graphs:
         return replay
 
 
-@functools.cache  # cuBLAS keeps a workspace for each stream
+@functools.cache  # graphs share memory only if they are recorded on one stream
 def _recording_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)

@@ -123,6 +123,20 @@ def test_large_query_and_key_biases_generate_in_float32(device, recordings, monk
     torch.testing.assert_close(ours, exact, rtol=0, atol=1e-3)
 
 
+@on_cpu_and_cuda
+def test_a_graph_outlives_one_that_was_recorded_before_it(device, recordings):
+    ones = torch.ones(64, 2**15, device=device)  # cuBLAS splits so long a sum, and needs its workspace
+
+    def product(graphs):
+        return graphs.run("product", lambda matrix: matrix @ matrix.T, ones)
+
+    first, second = Graphs(ones.device), Graphs(ones.device)
+    product(first), product(first), product(second), product(second)
+    del first
+    torch.cuda.empty_cache()
+    assert (product(second) == 2**15).all() and len(recordings) == 2
+
+
 def test_a_capture_that_fails_costs_only_a_warning(caplog, monkeypatch):
     def refuse(graphs, work):
         raise RuntimeError("operation not permitted when stream is capturing\nand pages more")
