@@ -1,11 +1,14 @@
 """The PyTorch backend on an NVIDIA GPU, where a forward and backward pass is replayed as one CUDA graph."""
 
+from contextlib import suppress
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from gptcli.data.batches import Batch
 from gptcli.engines.cuda_graphs import Graphs
+from gptcli.errors import notes
 from gptcli.training.backends.base import Execution
 from gptcli.training.backends.pytorch import TorchBackend
 from gptcli.training.objective import Objective
@@ -25,7 +28,7 @@ class GraphedBackend(TorchBackend):
 
     def __init__(self, objective: Objective, execution: Execution) -> None:
         super().__init__(objective, execution)
-        self._graphs = _TrainingGraphs(execution.device)
+        self._graphs: Graphs | None = _TrainingGraphs(execution.device)
         self._gradients = {w: torch.zeros_like(w) for w in objective.parameters() if w.requires_grad}
 
     @staticmethod
@@ -40,16 +43,25 @@ class GraphedBackend(TorchBackend):
         self.objective.zero_grad()
 
     def _accumulate(self, batch: Batch) -> Tensor:
+        if self._graphs is not None:
+            with suppress(torch.OutOfMemoryError):  # the plan counts neither the graphs nor their padding
+                self._attach_gradients()
+                return super()._accumulate(batch)
+            notes.info("Out of memory, so training goes on without CUDA graphs.")
+            self._graphs, self._gradients = None, {}
+            self.objective.zero_grad()
+        return super()._accumulate(batch)
+
+    def _attach_gradients(self) -> None:
         if cleared := [weight for weight in self._gradients if weight.grad is None]:
             torch._foreach_zero_([self._gradients[weight] for weight in cleared])
         for weight in cleared:
             weight.grad = self._gradients[weight]
-        return super()._accumulate(batch)
 
     def _pass(self, part: Batch, terms: int) -> Tensor:
         rows, time = part.inputs.shape
         longest = int(min(self._longest_kept, self.model.arch.context))
-        if time > longest:
+        if self._graphs is None or time > longest:
             return super()._pass(part, terms)
         if self.execution.uneven:
             if rows * time > self._launch_bound_tokens():  # padding would cost more than the graph saves

@@ -86,6 +86,22 @@ def test_graphs_and_their_padding_change_no_weight(device, records, data, keys, 
     assert recordings
 
 
+@on_cpu_and_cuda
+def test_a_run_that_fits_only_without_padding_goes_on_without_graphs(device, recordings, free_bytes):
+    class Cramped(GraphedBackend):
+        def loss(self, inputs, targets):
+            total = super().loss(inputs, targets)
+            if self.model.training and len(inputs) > 5:
+                total.backward()  # which leaves gradients behind
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return total
+
+    make_base()
+    keys = {"from": "base", "micro_batch_size": 5, "model": {"dropout": 0.0}, "optimizer": "adamw"}
+    plain, cramped = (trained(kind, device, CHATS, **keys) for kind in (TorchBackend, Cramped))
+    torch.testing.assert_close(cramped, plain, rtol=0, atol=2e-4)
+
+
 def test_nothing_is_recorded_on_a_full_card(recordings, free_bytes):
     free_bytes["free"] = 1
     trained(GraphedBackend, "cpu")
