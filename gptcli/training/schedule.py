@@ -12,6 +12,7 @@ from gptcli.training.planning.plan import Plan
 _EARLY_COOLDOWN = 0.2  # of the steps so far; Hägele et al. find that more gains little
 _SAMPLES_IN_A_RUN = 5
 _SECONDS_A_WEIGHT_TO_SAMPLE = 2.5e-8  # 64 tokens, each reading every weight at 10 GB/s
+_SECONDS_A_WEIGHT_TO_MERGE = 2.5e-8  # to read a base again, add its adapters, write it and load it
 _TIME_FOR_A_SAMPLE = 0.03  # of a time budget, at most
 _SECONDS_TO_FINISH = 0.4  # at least: to save, load and exit
 # The final score is taken in fp32, so it is this much slower than an evaluation in the kernels' formats.
@@ -40,6 +41,7 @@ class Budget:
         self._fastest_step = math.inf
         self._seconds: dict[str, deque[float]] = {"evaluate": deque(maxlen=9), "save": deque(maxlen=9)}
         self._first_step = progress.step + 1
+        self._evaluation_fits = True  # beside a further step and the end of the run
 
     @property
     def elapsed(self) -> float:
@@ -72,15 +74,20 @@ class Budget:
         self._fastest_step = min(self._fastest_step, now - self._step_began)
 
         share = 1 / (self._most_steps - progress.step + 1)  # of what is left, taken by this step
+        fits = True
         if self._most_seconds < math.inf:
             taken, self._last_step_ended = now - self._last_step_ended, now
             left = self._started + self._most_seconds - self.reserve - now
             share = max(share, taken / (taken + left) if left > taken / 2 else 1.0)
             self._pace = (1 - progress.fraction) * share
+            fits = left - statistics.median(self._seconds["evaluate"] or [0.0]) > (now - self._step_began) / 2
         fraction = 1.0 if share == 1 else progress.fraction + (1 - progress.fraction) * share
         # Clocks differ, and all ranks must take the same rate and stop at the same step.
         ranks = self._plan.execution.ranks
-        progress.fraction, self._position = ranks.of_rank_0(fraction, self._middle_of_next_step(fraction))
+        progress.fraction, self._position, agreed = ranks.of_rank_0(
+            fraction, self._middle_of_next_step(fraction), fits
+        )
+        self._evaluation_fits = bool(agreed)
         if progress.fraction == 1:
             progress.stop_reason = "steps" if progress.step == self._most_steps else "time"
         elif progress.early_cooldown is not None and progress.step == progress.early_cooldown[1]:
@@ -98,7 +105,8 @@ class Budget:
             progress.stop_reason = "early_stop"
 
     def is_time_to_evaluate(self) -> bool:
-        return self._progress.stop_reason is not None or self._progress.step % self._plan.eval_every == 0
+        is_due = self._progress.step % self._plan.eval_every == 0
+        return self._progress.stop_reason is not None or (is_due and self._evaluation_fits)
 
     def is_time_to_sample(self) -> bool:
         """Whether to sample now: at the first evaluation and a few later ones, if that is quick enough."""
@@ -138,6 +146,8 @@ class Budget:
         slower = _SLOWER_IN_FP32.get(narrow, 1.0) if execution.engine == "native" else 1.0
         scoring = per_sequence * (2 * scored * slower * execution.ranks.size + plan.evaluation_sequences)
         saving = 1.5 * statistics.median(self._seconds["save"] or [0.0])  # and loading what was saved
+        if self._config.lora and not plan.extras.has_final_score:  # whose margin would cover this
+            saving += plan.arch.matrix_parameters * _SECONDS_A_WEIGHT_TO_MERGE
         sampling = 2 * plan.arch.matrix_parameters * _SECONDS_A_WEIGHT_TO_SAMPLE
         return scoring + saving + min(sampling, _TIME_FOR_A_SAMPLE * self._most_seconds) + _SECONDS_TO_FINISH
 

@@ -1,6 +1,7 @@
 """`--time`, on a clock that moves only when the run does something."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,19 @@ import pytest
 import gptcli
 from gptcli.kernels import training as kernels
 from gptcli.training.machine import Machine
+from gptcli.training.planning.sizing import Extras
+from gptcli.training.schedule import Budget
 from tests.support import prose
-from tests.training.tiny_runs import interrupted, metrics, run_on, same_weights, text_file, train
+from tests.training.tiny_runs import (
+    interrupted,
+    metrics,
+    planned,
+    run_on,
+    same_weights,
+    settings,
+    text_file,
+    train,
+)
 
 
 class Slow(Machine):
@@ -95,6 +107,34 @@ def test_time_is_kept_for_the_final_score(clock):
     clock.sequence = 0.1
     summary = train(machine=clock, steps=None, time=40, eval_every=10)
     assert 36 < summary.seconds < 39  # the score itself takes no time on this clock
+
+
+def test_an_evaluation_is_left_out_if_the_last_one_would_then_end_late(clock):
+    plan, _ = planned(settings(steps=None, time=1000, eval_every=1), text_file())
+    budget = Budget(plan, clock.now, clock.now())
+    with budget.timing("evaluate"):
+        clock.time += 10
+    answers = []
+    for left in (20, 5):  # seconds, beyond those that are kept for the end
+        clock.time += 1000 - budget.reserve - left - budget.elapsed - 1
+        next(budget.steps())
+        clock.time += 1
+        budget.spend(1)
+        answers.append(budget.is_time_to_evaluate())
+    assert answers == [True, False]
+
+
+def test_time_is_kept_for_merging_adapters_if_there_is_no_final_score(clock):
+    train("base", steps=2)
+
+    def kept(**changes):
+        plan, _ = planned(settings(**{"from": "base"}, time=100, **changes), text_file())
+        budget = Budget(replace(plan, extras=Extras(has_final_score=False)), clock.now, clock.now())
+        with budget.timing("evaluate"):
+            pass
+        return budget.reserve
+
+    assert kept(lora=2) > kept()
 
 
 def test_more_is_kept_when_the_steps_are_narrower_than_the_final_score():
