@@ -23,6 +23,7 @@ from gptcli.generation.scheduler import PROMPT_TOKENS_PER_STEP, Scheduler
 from gptcli.generation.search import Search, search_width
 from gptcli.generation.sequence import Sample, Sequence, capacity_for, is_open_ended
 from gptcli.generation.speculation import Speculation
+from gptcli.model.architecture import Architecture
 from gptcli.sampling.processors import check_bias
 from gptcli.shell import quoted
 from gptcli.storage.hashing import derive_seed
@@ -40,6 +41,11 @@ class Piece(NamedTuple):
 
     sample: int
     text: str
+
+
+def default_slots(arch: Architecture, capacity: int) -> int:
+    """The number of sequences of this length that are drawn at once, unless the user sets one."""
+    return max(min(_CACHE_NUMBERS // arch.cached_per_slot(capacity), _LARGEST_DEFAULT_BATCH), 1)
 
 
 class Decoder:
@@ -186,8 +192,7 @@ class Decoder:
         arch = self.engine.arch
         if width := search_width(options, arch.vocab_size):
             return Search(Slots(self.engine, width, capacity), self.checkpoint)
-        fitting = _CACHE_NUMBERS // arch.cached_per_slot(capacity)
-        count = min(options.batch_size or max(min(fitting, _LARGEST_DEFAULT_BATCH), 1), samples)
+        count = min(options.batch_size or default_slots(arch, capacity), samples)
         affordable = (_CACHE_NUMBERS // count - arch.cached_per_slot(0)) // arch.cached_per_token
         capacity = max(capacity, min(capacity + spare, affordable, arch.context))
         # No one else is waiting, so every prompt is read at once.

@@ -109,7 +109,7 @@ class LivePolicy:
         if plan.config.train.lora and not execution.is_sharded and _decodes_natively(execution, arch):
             self._base = plan.start.checkpoint
             assert self._base is not None
-            if execution.precision != "fp32" and arch.width >= _NARROWEST_IN_INT8:
+            if _has_int8_base(execution, arch):
                 from gptcli.quantization.quantize import quantize_checkpoint
 
                 self._base = quantize_checkpoint(self._base, "int8")
@@ -135,6 +135,18 @@ class LivePolicy:
         self._engine.update_adapters(adapters)
         with runtime.torch_threads(1):
             yield self._engine
+
+
+def policy_bytes(execution: Execution, arch: Architecture, has_adapters: bool) -> int:
+    """The memory that a `LivePolicy`'s weights take on the training device."""
+    if execution.device.type != "cpu" or not copies_weights(execution, arch):
+        return 0
+    in_int8 = has_adapters and not execution.is_sharded and _has_int8_base(execution, arch)
+    return round(arch.matrix_parameters * (9 / 8 if in_int8 else 4))
+
+
+def _has_int8_base(execution: Execution, arch: Architecture) -> bool:
+    return execution.precision != "fp32" and arch.width >= _NARROWEST_IN_INT8
 
 
 def _decodes_natively(execution: Execution, arch: Architecture) -> bool:

@@ -64,7 +64,7 @@ class OnPolicy(Method):
         return self.config
 
     def extras(self, arch: Architecture) -> Extras:
-        return Extras(group=self.config.train.group_size or 1)
+        return Extras(group=self.config.train.group_size or 1, draws_replies=True)
 
     def describe(self) -> dict[str, str]:
         train = self.config.train

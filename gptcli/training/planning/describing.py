@@ -10,6 +10,7 @@ from gptcli.training.logs.events import Estimate, Started
 from gptcli.training.methods.next_token import Method
 from gptcli.training.planning import memory, sizing
 from gptcli.training.planning.plan import Plan
+from gptcli.training.policy import policy_bytes
 
 
 def parameter_count(plan: Plan) -> int:
@@ -61,10 +62,11 @@ def estimate(plan: Plan, method: Method, flops: float) -> Estimate:
         execution.micro_batch_size, math.ceil(plan.batch_size / ranks.size) * extras.rows * extras.group
     )
     footprint = memory.Footprint(config, plan.arch, execution.device, ranks, extras)
+    policy = policy_bytes(execution, plan.arch, bool(config.train.lora)) if extras.draws_replies else 0
     return Estimate(
         plan=describe(plan, method, ""),
         tokens=tokens,
         micro_batch_size=at_once,
-        memory_per_device=footprint.peak(execution, at_once),
+        memory_per_device=footprint.peak(execution, at_once) + policy,
         seconds=min(seconds, config.train.time or math.inf) * (1 - plan.start.progress.fraction),
     )

@@ -11,6 +11,7 @@ import torch
 from gptcli import runtime
 from gptcli.config.schema import Config, TrainConfig
 from gptcli.errors import InputError
+from gptcli.generation.decoding import default_slots
 from gptcli.kernels import training as kernels
 from gptcli.model import edits
 from gptcli.model.architecture import Architecture
@@ -75,7 +76,8 @@ class Footprint:
         matrices, blocks = arch.matrix_parameters, arch.block_parameters
         teacher = 0 if extras.teacher is None else extras.teacher.matrix_parameters
         is_frozen, trained = train.lora or extras.freezes_model, trained_parameters(arch, train, extras)
-        numbers = trained * (4 + bool(train.average))  # each also has a gradient and up to two moments
+        # Each also has a gradient and up to two moments.
+        numbers = trained * (4 + bool(train.average) + extras.weight_copies)
         if self._native_precision is not None:
             narrow = 4 if self._native_precision == "fp32" else 2
             # A matrix is packed twice, for the forward and the backward pass. int8 has a scale for each 64.
@@ -118,7 +120,14 @@ class Footprint:
         longest_kept = int(min(execution.longest_kept, self._context))
         ordinary = sequences * self.kept(execution.derived_for_length or longest_kept)
         longest = self.extras.rows * max(self.kept(longest_kept), self.recomputed(self._context))
-        return self.fixed + max(ordinary, longest) + _OVERHEAD_BYTES.get(self.device.type, 0)
+        passes, cache = max(ordinary, longest), 0
+        if self.extras.draws_replies:
+            replies = math.ceil((self.config.train.batch_size or 1) / self.ranks.size) * self.extras.group
+            length = execution.derived_for_length or longest_kept
+            cache = 4 * min(replies, default_slots(self.arch, length)) * self.arch.cached_per_slot(length)
+        # On a CPU the cache is freed before the passes. A CUDA graph holds on to it.
+        working = passes + cache if self.device.type == "cuda" else max(passes, cache)
+        return self.fixed + working + _OVERHEAD_BYTES.get(self.device.type, 0)
 
     def longest_window(self) -> int:
         """The most tokens of one example, or of each side of a pair, that fit with activation checkpointing.

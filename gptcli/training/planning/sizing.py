@@ -39,6 +39,8 @@ class Extras:
     has_final_score: bool = True  # otherwise the best evaluation stands for one
     rows: int = 1  # sequences in one example
     group: int = 1  # examples that the model draws for one prompt, which need not share a pass
+    draws_replies: bool = False  # at every step, so an inference engine stays beside the model
+    weight_copies: int = 0  # further ones of the trained weights
     cost: float = 1.0  # the run's work, over that of its steps alone
 
 
