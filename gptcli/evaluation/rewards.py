@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gptcli.config.schema import WithReward
+from gptcli.config.schema import ScoringConfig, TrainConfig, WithReward
 from gptcli.config.values import BUILT_IN_REWARD, Function, function_name
 from gptcli.data.prompt_records import PromptRecord
 from gptcli.errors import InputError, RewardError
@@ -41,6 +41,8 @@ class Rewards:
 
     def __init__(self, options: WithReward) -> None:
         self._timeout = options.reward_timeout
+        is_training, is_scoring = isinstance(options, TrainConfig), isinstance(options, ScoringConfig)
+        self._section = "train" if is_training else "eval" if is_scoring else "generate"
         self._functions: dict[str, UserFunction | None] = {}  # None: the built-in one
         for number, given in enumerate(options.reward, 1):
             name = function_name(given)
@@ -88,7 +90,7 @@ class Rewards:
             hung = isinstance(failure.__cause__, Overdue)
             problem = f"did not return within {self._timeout:g} s" if hung else f"raised {failure}"
             culprit = self._first_to_fail(call, replies, str(failure), hung=hung)
-            advice = " If it is only slow, raise reward_timeout with --set." * hung
+            advice = f" If it is only slow, raise {self._section}.reward_timeout with --set." * hung
             message = f"{failure.place}: the reward {name} {problem}.{advice}"
             sample = _shown(culprit, "The sample") if culprit else _shown(replies[0], "The first sample")
             raise RewardError(message + sample) from failure.__cause__

@@ -1,6 +1,7 @@
 """Rewards are called as TRL calls them, and one that fails is reported with its file, line and sample."""
 
 import math
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 from gptcli.config.loading import load_section
-from gptcli.config.schema import WithReward
+from gptcli.config.schema import EvalConfig, GenerateConfig, TrainConfig, WithReward
 from gptcli.data.prompt_records import PromptRecord
 from gptcli.errors import InputError, RewardError
 from gptcli.evaluation.matching import has_final_answer
@@ -32,6 +33,15 @@ def from_file(line, timeout=60):
     source = f"import re, time\ndef one(text):\n    {line}\ndef check(completions):\n"
     Path("checks.py").write_text(source + "    return [one(c) if c == 'bad' else 1 for c in completions]\n")
     return rewards("checks.py:check", timeout=timeout)
+
+
+@pytest.mark.parametrize(
+    ("kind", "section"), [(TrainConfig, "train"), (EvalConfig, "eval"), (GenerateConfig, "generate")]
+)
+def test_a_slow_reward_is_told_the_key_of_its_own_command(kind, section):
+    options = load_section(kind, section, {"reward": [lambda: time.sleep(9)], "reward_timeout": 0.05})
+    with pytest.raises(RewardError, match=f"raise {section}.reward_timeout"):
+        Rewards(options).score(replies())
 
 
 def test_a_reward_gets_what_trl_gives():

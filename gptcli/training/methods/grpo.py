@@ -6,7 +6,9 @@ each weighted by its advantage. As in TRL, every token of the batch counts alike
 """
 
 import math
+import sys
 from collections import Counter
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -22,6 +24,7 @@ from gptcli.data.dataset import Dataset
 from gptcli.engines.base import Engine
 from gptcli.errors import InputError, RewardError, notes
 from gptcli.evaluation.rewards import Reply, Rewards, Scores
+from gptcli.model.architecture import Architecture
 from gptcli.model.transformer import Transformer
 from gptcli.training.distributed import sharding
 from gptcli.training.distributed.ranks import Ranks
@@ -30,6 +33,7 @@ from gptcli.training.methods.on_policy import OnPolicy
 from gptcli.training.objective import ForwardPass, Objective
 from gptcli.training.planning.plan import Plan
 from gptcli.training.planning.recipes import FineTuning, Recipe, Workload
+from gptcli.training.planning.sizing import Extras
 from gptcli.training.planning.start import Start
 from gptcli.training.rollouts import Rollout, RolloutBatch
 from gptcli.training.state import TrainState
@@ -147,6 +151,9 @@ class Grpo(OnPolicy):
     def recipe(self, dataset: Dataset) -> Recipe:
         return GrpoRecipe(bool(self.config.train.lora))
 
+    def extras(self, arch: Architecture) -> Extras:
+        return replace(super().extras(arch), weight_copies=2 * bool(self._kl_beta))  # see `record_reference`
+
     def describe(self) -> dict[str, str]:
         train = self.config.train
         penalty = f", less {self._kl_beta:g} times the KL divergence" * bool(self._kl_beta)
@@ -187,6 +194,10 @@ class Grpo(OnPolicy):
         tokens = sum(len(rollout.token_ids) for rollout in rollouts)
         return -sum(rollout.log_prob for rollout in rollouts) / tokens, figures
 
+    def badness(self, loss: float, figures: Figures, state: TrainState) -> float:
+        """An evaluation in which no reply got a reward is the worst, though its mean is shown as 0."""
+        return super().badness(loss, figures, state) if self._samples else sys.float_info.max
+
     def evaluation_samples(self) -> list[Sampled]:
         return self._samples
 
@@ -194,6 +205,8 @@ class Grpo(OnPolicy):
         rollouts, progress = self.draw_final(engine, checkpoint, plan), plan.start.progress
         scores = self._score(rollouts, plan, progress.kept_step, Ranks())
         _warn_of_collapse(rollouts)
+        if np.isnan(scores.totals).all():
+            notes.warning("The reward gave only None for the held-out prompts, so no step counts as better.")
         first, figures = rollouts[0], _figures(rollouts, scores)
         return {
             "val_reward": figures.pop("reward"),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from gptcli.checkpoint.locating import run_of
 from gptcli.checkpoint.runs import RunFolder, RunRecord
 from gptcli.config.loading import load_config
 from gptcli.config.schema import RESUMABLE_KEYS, Config
@@ -74,9 +75,8 @@ def finished_summary(request: Request) -> Summary | None:
         summary = Summary(**record.summary)
     except TypeError:
         raise InputError(f"The summary in {folder.path / 'run.json'} is damaged. Copy it again.") from None
-    notes.info(
-        f"{folder.path} has finished already. To train it further: gptcli train --from {quoted(folder.path)}"
-    )
+    further = f"gptcli train --from {quoted(folder.path)}{_reward_flags(request.config.train.reward)}"
+    notes.info(f"{folder.path} has finished already. To train it further: {further}")
     return replace(summary, run=str(folder.path))
 
 
@@ -100,7 +100,11 @@ def read_resumed_corpus(request: Request) -> Corpus:
 
 
 def resume_command(run: Path | str, rewards: list[str]) -> str:
-    return f"gptcli train --resume {quoted(run)}" + "".join(f" --reward {quoted(name)}" for name in rewards)
+    return f"gptcli train --resume {quoted(run)}{_reward_flags(rewards)}"
+
+
+def _reward_flags(rewards: list[str]) -> str:
+    return "".join(f" --reward {quoted(name)}" for name in rewards)
 
 
 def training_settings(config: Config) -> dict[str, Any]:
@@ -124,7 +128,7 @@ def _slug(name: str) -> str:
 def _checked_new_config(config: Config) -> Config:
     train = config.train
     if train.reward:
-        if train.start_from is None or not config.data.path:
+        if train.start_from is None or not (config.data.path or _learned_from_prompts(train.start_from)):
             raise InputError(
                 "--reward improves a trained model's replies to prompts. Name both: "
                 "gptcli train PROMPTS --from MODEL --reward FILE.py:NAME"
@@ -133,7 +137,8 @@ def _checked_new_config(config: Config) -> Config:
             raise InputError(
                 "--reward learns from prompts and their scores alone. Leave out --label and --teacher."
             )
-        config = config.updated(data=config.data.updated(prompts_only=True))
+        if config.data.path:  # otherwise the run's own data settings say so
+            config = config.updated(data=config.data.updated(prompts_only=True))
     if config.data.prompts_only and train.start_from is None:
         raise InputError("Only a trained model can answer prompts. Name one with --from.")
     if config.data.label_field and train.start_from is None and train.teacher is None:
@@ -159,6 +164,11 @@ def _checked_new_config(config: Config) -> Config:
     return config
 
 
+def _learned_from_prompts(model: str) -> bool:
+    run = run_of(model)
+    return run is not None and bool(run.read_config().data.prompts_only)
+
+
 def _resume_request(given: Config, folder: RunFolder) -> Request:
     record = folder.read_record()
     stored = folder.read_config()
@@ -175,8 +185,8 @@ def _resume_request(given: Config, folder: RunFolder) -> Request:
             changes.append(Setting(key, value, "--resume"))
         elif key == "train.reward" and [*map(function_name, value)] == [*map(function_name, resolved[key])]:
             changes.append(Setting(key, given.train.reward, "--resume"))  # its file may be mended, or move
-        elif value in (resolved[key], record.requested.get(key)):
-            continue
+        elif value == resolved[key] or (value == record.requested.get(key) and key != "train.reward"):
+            continue  # which keeps the stored value, and a stored reward must never run unnamed
         elif key == "train.teacher" and resolved[key] and record.summary is None:  # so may a teacher
             changes.append(Setting(key, value, "--resume"))
         else:

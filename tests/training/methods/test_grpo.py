@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 import gptcli
 from gptcli.checkpoint.format import save_checkpoint
+from gptcli.checkpoint.runs import RunFolder
 from gptcli.data.batches import IGNORED
 from gptcli.errors import InputError, RewardError
 from gptcli.export.huggingface import export_huggingface
@@ -21,6 +22,7 @@ from gptcli.model.lora import add_lora
 from gptcli.training.building import train_state
 from gptcli.training.machine import Machine
 from gptcli.training.methods.grpo import advantages
+from gptcli.training.planning.describing import estimate
 from tests.support import tiny_checkpoint
 from tests.training.tiny_runs import (
     Watched,
@@ -152,6 +154,62 @@ def test_only_a_command_that_names_the_reward_runs_it():
     assert not Path("ran").exists()
     gptcli.train(config="run/config.yaml", out="again")
     assert Path("ran").exists()
+
+
+def test_a_resume_runs_no_stored_reward_in_place_of_the_one_that_is_named():
+    Path("fail-3-8").touch()
+    with pytest.raises(RewardError):
+        learn()
+    Path("ran").unlink()
+    record = (folder := RunFolder(Path("run"))).read_record()
+    folder.write_record(record.model_copy(update={"requested": {"train.reward": ["answer"]}}))
+    with pytest.raises(InputError, match="cannot become"):
+        gptcli.train(resume="run", reward="answer")
+    assert not Path("ran").exists()
+
+
+def test_a_finished_run_trains_further_on_its_own_prompts(caplog):
+    learn(steps=1)
+    with caplog.at_level("INFO", "gptcli"):
+        gptcli.train(resume="run")
+    assert f"--from run --reward {Path('checks.py').resolve()}:low" in caplog.text
+    keys = {"start_from": "run", "reward": low, "config": {"train": {"steps": 1, "max_tokens": 5}}}
+    gptcli.train(out="further", **keys)
+    assert Path("further/validation.jsonl").read_text() == Path("run/validation.jsonl").read_text()
+    records_file(RECORDS[1:])
+    with pytest.raises(InputError, match="has changed since"):
+        gptcli.train(out="changed", **keys)
+    with pytest.raises(InputError, match="Name both"):
+        gptcli.train(start_from="base", reward=low)
+
+
+@pytest.mark.parametrize(("unscored", "best"), [(0, 2), (2, 0)])
+def test_an_evaluation_without_any_reward_is_not_the_best(unscored, best):
+    def reward(completion_ids, trainer_state):
+        is_unscored = (trainer_state.global_step, len(completion_ids)) == (unscored, 2)
+        return [None, None] if is_unscored else low(completion_ids)
+
+    assert learn(reward=reward, steps=2).best_step == best
+
+
+def test_a_dry_run_counts_the_sampler_and_the_reference_weights(cli):
+    def memory(*more):
+        words = ["train", records_file(RECORDS), "--from", "base", "--reward", "checks.py:low", *more]
+        return cli(*words, "--dry-run", "--json").json["memory_per_device"]
+
+    weights = 4 * tiny_checkpoint(context=48).arch.matrix_parameters
+    assert memory() - memory("--set", "train.kl_beta=0") == 2 * weights
+    assert not Path("ran").exists()
+
+    plan, method = planned(
+        settings(**KEYS | {"reward": low}) | {"data.prompts_only": True}, records_file(RECORDS)
+    )
+    plan = replace(plan, execution=replace(plan.execution, engine="native"))
+    without = replace(plan, extras=replace(plan.extras, draws_replies=False))
+    assert (
+        estimate(plan, method, 1).memory_per_device - estimate(without, method, 1).memory_per_device
+        == weights
+    )
 
 
 @pytest.mark.parametrize(
