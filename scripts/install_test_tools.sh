@@ -33,12 +33,4 @@ echo 'set(LLAMA_BUILD_COMMON OFF)' > .venv/wheels/core-only.cmake
 SKBUILD_CMAKE_ARGS="-DLLAVA_BUILD=OFF;-DCMAKE_PROJECT_llama.cpp_INCLUDE=$PWD/.venv/wheels/core-only.cmake" \
     pip wheel --no-deps --wheel-dir .venv/wheels llama-cpp-python
 
-# llama.cpp's converter is in no package, but it comes with that source.
-if [[ -d .venv/llama.cpp && ! -e .venv/llama.cpp/bin/convert_hf_to_gguf.py ]]; then
-    pip download --no-deps --no-binary llama-cpp-python --dest .venv/llama.cpp/source llama-cpp-python
-    tar --extract --file .venv/llama.cpp/source/*.tar.gz --directory .venv/llama.cpp/source --strip-components 3 \
-        --wildcards '*/vendor/llama.cpp/conver*' '*/vendor/llama.cpp/gguf-py' '*/vendor/llama.cpp/models'
-    ln -s ../source/convert_hf_to_gguf.py .venv/llama.cpp/bin/
-fi
-
 [[ ${1:-} == --programs-only ]] || pip install --group slow-tests

@@ -39,5 +39,6 @@ assert sys.argv[1] in training.extension().__file__
 tests = [f"tests/training/backends/test_{name}.py" for name in ("native", "native_mixers", "large_biases")]
 tests += ["tests/training/backends/test_long_examples.py::test_recomputing_the_long_sequences_changes_no_gradient"]
 tests += ["tests/training/test_optimizers.py"]
-sys.exit(pytest.main(["-q", "--capture=sys", *tests]))
+# The sanitizer's own memory would count as a mixer's.
+sys.exit(pytest.main(["-q", "--capture=sys", "-k", "not the_plan_knows_what_a_mixer_keeps", *tests]))
 PYTHON

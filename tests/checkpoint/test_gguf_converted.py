@@ -46,7 +46,7 @@ _AS_PUBLISHED = {
 
 
 def program(name):
-    return Path(shutil.which(name) or pytest.skip(f"llama.cpp's {name} is not on the PATH")).resolve()
+    return Path(shutil.which(name) or pytest.skip(f"{name} is not on the PATH: use scripts/checks/gguf.sh"))
 
 
 def run(*command):
@@ -101,8 +101,8 @@ def test_published_vocabularies_give_llama_cpps_ids(name):
 @pytest.fixture(scope="module")
 def smollm(tmp_path_factory):
     out = tmp_path_factory.mktemp("converted") / "f16.gguf"
-    folder = hub_folder("HuggingFaceTB/SmolLM2-135M")
-    run(sys.executable, program("convert_hf_to_gguf.py"), folder, "--outtype", "f16", "--outfile", out)
+    converter, folder = program("convert_hf_to_gguf.py"), hub_folder("HuggingFaceTB/SmolLM2-135M")
+    run(sys.executable, converter, folder, "--outtype", "f16", "--outfile", out)
     return out
 
 
