@@ -260,13 +260,12 @@ def hugging_face_location(name: str) -> str | Path:
         if RunFolder(path).was_begun():
             raise InputError(f"{name} has no model: its run is only starting, or was stopped at its start.")
         if not any(os.path.lexists(path / file) for file in ("config.json", "adapter_config.json")):
-            raise InputError(f"{name} is not a model: it has no run.json, {MANIFEST} or config.json.")
+            advice = "".join(f" Did you mean {file}?" for file in sorted(path.glob("*.gguf"))[:1])
+            raise InputError(f"{name} is not a model: it has no run.json, {MANIFEST} or config.json.{advice}")
         return path
     if path.exists():
         kind = "a pickle, which gptcli never opens" if path.suffix in PICKLE_SUFFIXES else "a file"
-        raise InputError(
-            f"{name} is {kind}. A model is a folder: a run, or one in safetensors. Or it is a GGUF file."
-        )
+        raise InputError(f"{name} is {kind}. A model is a folder (a run, or in safetensors) or a GGUF file.")
     if is_gguf(name):
         raise InputError(f"{name} is missing.")
     if RunFolder(RUNS / name).exists():

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import gptcli
+from gptcli.checkpoint.huggingface.files import needed_files
 from gptcli.checkpoint.locating import load_model
 from gptcli.checkpoint.without_weights import load_without_weights
 from gptcli.errors import InputError
@@ -236,3 +237,12 @@ def test_a_file_that_is_cut_short_anywhere_is_refused():
         Path("cut").write_bytes(whole[:length])
         with pytest.raises(InputError, match="cut short"):
             load_model("cut")
+
+
+def test_a_folder_or_a_repository_of_gguf_files_names_one():
+    Path("folder").mkdir()
+    written(portable(), name="folder/a.gguf")
+    with pytest.raises(InputError, match=r"Did you mean folder.a\.gguf"):
+        load_model("folder")
+    with pytest.raises(InputError, match=r"has a\.gguf.*download it"):
+        needed_files(["README.md", "a.gguf"], "some/model-GGUF")

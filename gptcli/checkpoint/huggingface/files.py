@@ -78,6 +78,11 @@ def require(offered: Collection[str], names: list[str], source: str) -> None:
                 f"{source} has no {missing}, and {min(pickles)} is a pickle, which can run code when it is "
                 "opened. If you trust it, convert it to safetensors first."
             )
+        if gguf := [name for name in offered if name.lower().endswith(".gguf")]:
+            raise InputError(
+                f"{source} has no {missing}, but it has {min(gguf)}. "
+                "To use a GGUF file, download it if it is on the Hub, and give its own path."
+            )
         raise InputError(f"{source} has no {missing}, which `save_pretrained` writes.")
 
 
