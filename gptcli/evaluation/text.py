@@ -32,7 +32,6 @@ from gptcli.evaluation.scoring import (
     windows_at_once,
 )
 from gptcli.evaluation.statistics import LossCells, LossTally, perplexity
-from gptcli.model.architecture import Architecture
 
 
 @dataclass(frozen=True)
@@ -150,9 +149,7 @@ def _windows(
     limit = longest_window(engine, options)
     for are_examples, group in itertools.groupby(documents, lambda document: isinstance(document, Example)):
         if not are_examples:
-            texts = run_of_texts(
-                (text for text in group if not isinstance(text, Example)), encoder.text, engine.arch
-            )
+            texts = run_of_texts((text for text in group if not isinstance(text, Example)), encoder.text)
             number, windows = next(numbers), sliding_windows(texts, *window_and_stride(engine, options), bos)
             yield from ((number, window) for window in windows)
             continue
@@ -172,14 +169,11 @@ def _windows(
         )
 
 
-def run_of_texts(
-    texts: Iterable[Iterable[str]], encoder: TextEncoder, arch: Architecture
-) -> Iterator[Marked]:
+def run_of_texts(texts: Iterable[Iterable[str]], encoder: TextEncoder) -> Iterator[Marked]:
     """The tokens of documents in a row, each after its opening."""
     for number, chunks in enumerate(texts):
-        opening = (
-            encoder.opening(first=number == 0) if number or arch.can_open_with_end_of_text else encoder.bos
-        )
+        # Where the start token cannot come first, the text's own first token does.
+        opening = encoder.opening(first=number == 0) if number or not encoder.tokenizer.lead_in else []
         # BOS always follows the end of a document, so there is nothing to predict.
         yield Marked(np.array(opening, np.int64), np.arange(len(opening)) < len(opening) - len(encoder.bos))
         for ids in encoder.encode_document(chunks, opening):

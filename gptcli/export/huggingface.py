@@ -176,9 +176,8 @@ def _token_ids(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _model_card(checkpoint: Checkpoint, name: str, model_class: str, dtype: str) -> str:
-    opening = (
-        '"The"' if checkpoint.tokenizer.start_id is None else "tokenizer.bos_token or tokenizer.eos_token"
-    )
+    needs_word = checkpoint.tokenizer.start_id is None or checkpoint.tokenizer.lead_in
+    opening = '"The"' if needs_word else "tokenizer.bos_token or tokenizer.eos_token"
     plain_inputs = f'tokenizer({opening}, add_special_tokens=False, return_tensors="pt")'
     messages = [{"role": "user", "content": "Hello"}]
     if system := checkpoint.generate.get("system"):

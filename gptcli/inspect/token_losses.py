@@ -93,7 +93,7 @@ def token_losses(
     by_line = (model.checkpoint.documents if reading.documents == "auto" else reading.documents) == "line"
     documents = [line for line in text.split("\n") if line.strip()] if by_line else [text]
     encoder = TextEncoder(tokenizer, settle_control_tokens(reading.control_tokens, documents, tokenizer))
-    parts = list(run_of_texts(([document] for document in documents), encoder, model.checkpoint.arch))
+    parts = list(run_of_texts(([document] for document in documents), encoder))
     ids = [token for part in parts[1:] for token in part.tokens[part.scored].tolist()]
     if not ids:
         raise InputError("There are no tokens in this text. Give some text, or - to read it from stdin.")

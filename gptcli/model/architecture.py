@@ -160,11 +160,6 @@ class Architecture:
         return self.attention_multiplier or self.head_dim**-0.5
 
     @property
-    def can_open_with_end_of_text(self) -> bool:
-        """Whether that token may come first. Granite then predicts all that follows badly."""
-        return self.attention_multiplier is None
-
-    @property
     def rotary_width(self) -> int:
         return self.rotary_dim or self.head_dim
 

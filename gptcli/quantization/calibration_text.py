@@ -41,11 +41,12 @@ def own_text(engine: Engine, tokenizer: Tokenizer, count: int) -> list[int]:
             tokenizer.encode_prompt("") or [generator.randrange(tokenizer.vocab_size)] for _ in range(rows)
         ]
         for position in range(length):
-            feeds = [Feed(slot, position, sample[-1:]) for slot, sample in enumerate(samples)]
+            feeds = [Feed(slot, position, [sample[position]]) for slot, sample in enumerate(samples)]
             logits = engine.forward(cache, feeds)[:, : tokenizer.vocab_size]
             drawn = sampling.choose(logits, [generator.random() for _ in samples])
             for sample, token in zip(samples, drawn, strict=True):
-                sample.append(token)
+                if len(sample) == position + 1:  # an opening may have several tokens
+                    sample.append(token)
         text += itertools.chain(*samples)
     return text[:count]
 
@@ -80,6 +81,7 @@ def in_windows(text: list[int], arch: Architecture, bos: list[int]) -> Tensor:
 def _tokens_of(checkpoint: Checkpoint, location: str) -> Iterator[int]:
     tokenizer, examples = checkpoint.tokenizer, None
     texts = TextEncoder(tokenizer, control_tokens=True)
+    yield from tokenizer.lead_in
     for number, document in enumerate(
         calibration_reader(location).read(by_line=checkpoint.documents == "line")
     ):

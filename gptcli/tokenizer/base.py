@@ -44,6 +44,11 @@ class Tokenizer(ABC):
         return []
 
     @property
+    def lead_in(self) -> list[int]:
+        """The tokens to put before `start_id`, for a model that goes astray if that one comes first."""
+        return []
+
+    @property
     def stop_ids(self) -> frozenset[int]:
         """The tokens that end a sample."""
         return frozenset() if self.end_id is None else frozenset({self.end_id})
@@ -67,7 +72,7 @@ class Tokenizer(ABC):
     def encode_prompt(self, text: str) -> list[int]:
         """Encode a prompt, after BOS if this tokenizer adds one. An empty prompt is the start token."""
         if not text and self.start_id is not None:
-            return [self.start_id]
+            return [*self.lead_in, self.start_id]
         return self.prompt_prefix + self.encode(text)
 
     def encode_chunks(self, chunks: Iterable[str]) -> Iterator[list[int]]:

@@ -66,6 +66,12 @@ class HubTokenizer(Tokenizer):
         probe = self._backend.encode(next(filter(None, self.pieces), b"").decode(errors="replace"))
         return probe.ids[: len(list(takewhile(lambda origin: origin is None, probe.sequence_ids)))]
 
+    @property
+    def lead_in(self) -> list[int]:
+        """A line break for Granite, which predicts a whole text badly if end-of-text is its first token."""
+        is_granite = "<|start_of_role|>" in self.control_tokens and not self.prompt_prefix
+        return self.encode("\n") if is_granite else []
+
     def steps(self, stage: str) -> list[dict[str, Any]]:
         """The settings of each step of the "normalizer", "pre_tokenizer" or "decoder"."""
         part = getattr(self._backend, stage)

@@ -27,8 +27,7 @@ def draw_sample(engine: Engine, checkpoint: Checkpoint, plan: Plan, tokens: int 
 def _prompt(checkpoint: Checkpoint, document: str | Example, options: SamplingConfig) -> tuple[Prompt, str]:
     """A prompt from the first validation document, and the text to show for it."""
     if isinstance(document, str):  # a model with no start token needs a word to go on from
-        has_start = checkpoint.tokenizer.start_id is not None and checkpoint.arch.can_open_with_end_of_text
-        text = "" if has_start else document.split(maxsplit=1)[0][:20]
+        text = "" if checkpoint.tokenizer.start_id is not None else document.split(maxsplit=1)[0][:20]
     else:
         question = document.prompt
         if question and document.templated and checkpoint.chat_template:

@@ -13,7 +13,10 @@ import torch
 import torch.nn.functional as F
 
 import gptcli
-from tests.pretrained import our_logits
+from gptcli.data.example_tokens import ExampleEncoder
+from gptcli.quantization.calibration_text import own_text
+from gptcli.tokenizer.huggingface import HubTokenizer
+from tests.pretrained import definition, our_logits
 from tests.rigged import feeds_of, saved
 from tests.support import prose, tiny_checkpoint
 from tests.training.tiny_runs import make_base, records_file
@@ -101,12 +104,32 @@ def test_every_window_begins_with_one_bos(records, task):
     assert openings and all(tokens[0] == BOS != tokens[1] for tokens in openings)
 
 
-@pytest.mark.parametrize(("family", "opened"), [("llama", True), ("granite4", False)])
-def test_granite_alone_reads_a_text_without_end_of_text_before_it(family, opened, cli):
-    checkpoint, text = tiny_checkpoint(family), PASSAGES[0]
+def with_granites_tokenizer():
+    spelled = definition("gpt2").replace("<|end|>", "<|start_of_role|>")
+    return tiny_checkpoint("granite4", HubTokenizer(spelled, {"bos_token": "</s>", "eos_token": "</s>"}))
+
+
+@pytest.mark.parametrize(("make", "opened"), [(tiny_checkpoint, True), (with_granites_tokenizer, False)])
+def test_granite_alone_reads_a_text_without_end_of_text_before_it(make, opened, cli):
+    checkpoint, text = make(), PASSAGES[0]
     Path("a.txt").write_text(text, encoding="utf-8")
     ids = torch.tensor([checkpoint.tokenizer.end_id] * opened + checkpoint.tokenizer.encode(text))
     expected = F.cross_entropy(our_logits(checkpoint, ids[None])[0, :-1], ids[1:]).item()
     score = gptcli.load(name := saved(checkpoint)).evaluate("a.txt")
     assert (score.loss, score.tokens) == (pytest.approx(expected, rel=1e-4), len(ids) - 1)
     assert cli("inspect", "tokens", text, "-m", name, "--json").status == 0
+
+
+def test_granite_gets_a_line_break_wherever_end_of_text_would_come_first():
+    model = gptcli.load(saved(checkpoint := with_granites_tokenizer()))
+    tokenizer, feeds = checkpoint.tokenizer, feeds_of(model)
+    opening = [*tokenizer.encode("\n"), tokenizer.end_id]
+    assert not model.generate("", max_tokens=1, choice=["a"])[0].text.strip("a")
+    assert list(feeds[0].tokens) == opening
+
+    example = ExampleEncoder(tokenizer, None).whole("a").marked
+    assert example.tokens[~example.scored].tolist() == opening
+
+    feeds.clear()
+    text = own_text(model._loaded.engine, tokenizer, 20)
+    assert text[:2] == opening and text == [feed.tokens[0] for feed in feeds[:20]]
