@@ -241,8 +241,8 @@ class Classification(Method):
             return int(min(max(fitting, 1), shallow)), "as no more fit in the time"
 
         tokens = min(_PROBE_TOKENS, 3 * _TIME_FOR_THE_PROBE * affordable / per_token / (shallow + deep))
-        # A long row is cut as for training, so that the probe sees each of its columns.
-        short = min(_PROBE_WINDOW + len(base.tokenizer.encode(self._rows.template)), window)
+        # A long row is cut as for training, so the probe sees each column. The template's words come on top.
+        short = min(_PROBE_WINDOW + len(self._rows.template.encode()), window)
         batch = sample(short).first_rows(tokens)
         low, high = (probe(first_layers(base, layers), batch, train, device) for layers in (shallow, deep))
         why = f"a linear probe of the labels has R² {low:.2f} after {shallow} and {high:.2f} after {deep}"
