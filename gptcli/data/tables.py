@@ -14,7 +14,7 @@ from gptcli.data.readers.csv_records import apparent_header
 from gptcli.data.readers.formats import format_of
 from gptcli.data.readers.records import Record, RecordLayout, SpelledNumber, as_text, is_missing
 from gptcli.data.readers.report import show
-from gptcli.data.readers.sources import RECORD_FORMATS, suffix_of
+from gptcli.data.readers.sources import RECORD_FORMATS, Source, suffix_of
 from gptcli.data.readers.text import read_start
 from gptcli.errors import InputError
 
@@ -105,17 +105,25 @@ class Table:
             found |= record.fields
         if not count:
             raise InputError(f"There are no rows in {self.reader.name}.")
+        if len(self._wanted) > 1 and all(map(self._is_text, self.reader.sources)):
+            raise InputError(
+                f"{self.reader.sources[0].name} has lines of text, which cannot fill several columns "
+                f"({', '.join(self._wanted)}). Give a table that has them, or a --template with one."
+            )
         require_columns(self._wanted, found, self.reader.name, self.advice)
         for note in self.reader.report.notes():
             show(note)
         return count
 
+    def _is_text(self, source: Source) -> bool:
+        options = self.reader.options
+        return format_of(source, options.format, options.encoding, self._layout) == "text"
+
     def _refuse_other_tables(self) -> None:
         """Refuse a table that would be read as lines, as it has neither a suffix nor a wanted column."""
         encoding = self.reader.options.encoding
         for source in self.reader.sources if self.reader.options.format == "auto" else ():
-            is_text = format_of(source, "auto", encoding, self._layout) == "text"
-            if is_text and (header := apparent_header(read_start(source, encoding))):
+            if self._is_text(source) and (header := apparent_header(read_start(source, encoding))):
                 advice = ". ".join(filter(None, (self.advice, _AS_LINES)))
                 require_columns(self._wanted, header, source.name, advice)
 

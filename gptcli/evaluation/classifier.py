@@ -28,6 +28,7 @@ class Classifier:
         self._tokenizer = checkpoint.tokenizer
         self._weight = as_float32(entries(checkpoint.classifier)["weight"])  # (classes, width)
         self._reader = RowReader(engine, batch_size)
+        self._has_warned = False
 
     def encode(self, text: str) -> list[int]:
         if not text.strip():
@@ -35,7 +36,9 @@ class Classifier:
         return self.classes.tokens(self._tokenizer, text, self._warn_of_cut)
 
     def _warn_of_cut(self) -> None:
-        notes.warning(f"This classifier reads only {self.classes.window:,} tokens of a long text.")
+        if not self._has_warned:
+            notes.warning(f"This classifier reads only {self.classes.window:,} tokens of a long text.")
+        self._has_warned = True
 
     def logits(self, rows: Sequence[list[int]]) -> np.ndarray:
         """The logits of encoded texts, (rows, classes)."""

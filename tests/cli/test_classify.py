@@ -114,6 +114,7 @@ def test_what_needs_a_language_model_names_classify(cli, command):
         ("-m model --rows rows.csv", "--template"),
         ("rows.csv -m model", "--rows rows.csv"),
         ("-m pair --rows rows.csv --set data.text_field=body", "several columns"),
+        ("-m pair --rows lines.txt", "cannot fill several columns (id, body)"),
         ("-m model --rows blank.csv", "Every row failed"),
     ],
 )
@@ -122,8 +123,14 @@ def test_bad_usage_says_what_to_do(cli, arguments, advice):
     saved(tiny_classifier(template="{id} {body}"), name="pair")
     write_csv("rows.csv", [("id", "body"), (1, "Hello")])
     write_csv("blank.csv", [("id", "text"), (1, "")])
+    Path("lines.txt").write_text("Hello\nGoodbye\n")
     done = cli("classify", *arguments.split())
     assert done.status == 2 and advice in done.err
+
+
+def test_many_long_texts_get_one_warning(caplog):
+    loaded(tiny_classifier()).classify(["so on " * 100] * 3)
+    assert caplog.text.count("of a long text") == 1
 
 
 def test_the_python_api_refuses_what_is_no_text_and_generation():
