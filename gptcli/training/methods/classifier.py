@@ -259,7 +259,8 @@ class Classification(Method):
         return ClassifierRecipe(self._base.arch.layers)
 
     def extras(self, arch: Architecture) -> sizing.Extras:
-        return sizing.Extras(head_parameters=len(self._rows.labels) * arch.width, predicts_tokens=False)
+        classes = len(self._rows.labels)
+        return sizing.Extras(head_parameters=classes * arch.width, classes=classes, predicts_tokens=False)
 
     def describe(self) -> dict[str, str]:
         rows, layers = self._rows, self._base.arch.layers

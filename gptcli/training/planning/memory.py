@@ -189,7 +189,8 @@ class Footprint:
         """The numbers of each token for any extra heads, a teacher, and logits that are not chunked."""
         arch, heads, teacher = self.arch, self.extras.heads, self.extras.teacher
         for_teacher = 0 if teacher is None else (4 if self._native_precision else 2) * teacher.up_width
-        return 20 * heads * arch.width + for_teacher + 3 * arch.vocab_size * (1 + heads) * self._as_written
+        logits = 3 * arch.vocab_size * (1 + heads) * self._as_written + 4 * self.extras.classes
+        return 20 * heads * arch.width + for_teacher + logits
 
     @cached_property
     def _native_precision(self) -> Precision | None:

@@ -33,6 +33,7 @@ class Extras:
 
     heads: int = 0  # that each predict a further token at every position
     head_parameters: int = 0  # trained beside the model, in all
+    classes: int = 0  # each has a logit at every position
     freezes_model: bool = False  # so only the heads train
     predicts_tokens: bool = True  # otherwise there are no logits, and the embedding needs a rate to train
     teacher: Architecture | None = None  # a second, frozen model that reads every batch

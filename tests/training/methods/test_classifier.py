@@ -166,6 +166,19 @@ def test_the_loss_is_half_the_whole_texts_and_half_its_openings():
     assert [loss.rates[f"blocks.{layer}.mlp.up.weight"] for layer in (0, 1)] == pytest.approx([0.07, 0.1])
 
 
+def test_a_pass_takes_fewer_rows_if_their_logits_are_many():
+    class Noting(Machine):
+        def backend(self, objective, execution):
+            sizes.append(execution.micro_batch_size)
+            return super().backend(objective, execution)
+
+    sizes = []
+    for classes in (2, 2500):
+        records_file([{"body": f"text {n}", "who": n % classes} for n in range(7500)])
+        run_on(Noting(), config(steps=1, batch_size=512), f"run{classes}")
+    assert sizes[-1] < sizes[0] == 512
+
+
 def test_a_classifier_trains_further_only_as_a_classifier():
     classify()
     gptcli.train(start_from="run", out="further", steps=2)
