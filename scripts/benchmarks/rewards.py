@@ -15,7 +15,7 @@ import statistics
 import sys
 import tempfile
 from collections import Counter
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 
 import reward_rules
@@ -86,20 +86,20 @@ def rules(source: Path, folder: Path, names: list[str], more: list[str]) -> None
         summary = run.json
         print(f"{rule}: {summary['steps']} steps in {run.seconds:.0f} s, best at {summary['best_step']}")
         records = [json.loads(line) for line in test.read_text(encoding="utf-8").splitlines()]
-        for when, model in (("before", MODEL), ("after", folder / rule)):
-            replies = generated(model, test)
+        for temperature, (when, model) in product((1, 0), (("before", MODEL), ("after", folder / rule))):
+            replies = generated(model, test, temperature)
             met = getattr(reward_rules, rule)([[{"content": reply}] for reply in replies])
             topics = [f"{record['prompt']} {record['output']}" for record in records]
             print(
-                f"  {when:<6} meets the rule {statistics.fmean(met):.0%}, "
+                f"  {when:<6} at temperature {temperature} meets the rule {statistics.fmean(met):.0%}, "
                 f"on topic {on_topic(replies, topics):.0%}, "
                 f"distinct {len(set(replies)) / len(replies):.0%}: {replies[0]!r:.70} {replies[1]!r:.70}",
                 flush=True,
             )
 
 
-def generated(model: object, prompts: Path) -> list[str]:
-    options = ["--chat", "--temperature", 1, "--max-tokens", 64, "--seed", 0, "--json"]
+def generated(model: object, prompts: Path, temperature: float) -> list[str]:
+    options = ["--chat", "--temperature", temperature, "--max-tokens", 64, "--seed", 0, "--json"]
     lines = measure(*GPTCLI, "generate", "-m", model, "--prompts", prompts, *options).stdout.splitlines()
     return [sample["text"] for sample in sorted(map(json.loads, lines), key=lambda sample: sample["index"])]
 
