@@ -81,10 +81,9 @@ class UserFunction:
             is_list = isinstance(result, Iterable) and not isinstance(result, str | bytes | Mapping)
             return list(result) if is_list else result
 
-        can_interrupt = hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()
         try:
             with _as_script(self._folder):
-                return (_interrupted if can_interrupt else _abandoned)(run, seconds)
+                return _interrupted(run, seconds)
         except (Exception, SystemExit, Overdue) as error:
             raise Failure(error, self._file, self.place) from error
 
@@ -106,6 +105,8 @@ def _interrupted(run: Callable[[], Any], seconds: float) -> Any:
 
     A timer of CPU time reaches code that holds the GIL, such as a regex. A thread reaches code that waits.
     """
+    if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
+        return _abandoned(run, seconds)  # no signal can reach it
     deadline, done, main = time.monotonic() + seconds, threading.Event(), threading.get_ident()
 
     def watch() -> None:
