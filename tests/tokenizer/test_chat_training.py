@@ -54,14 +54,17 @@ def answers(chat, messages):
     return found
 
 
-def check_reasoning(chat, form):
+def check_reasoning(chat, form, skips_thinking=""):
+    """`skips_thinking` is the empty thought that ends the prompts of a template that thinks on request."""
     messages = conversation(3, form)
     found = answers(chat, messages)
     assert len(found) == 3
     for n in range(3):
         [(before, text, last)] = [answer for answer in found if f"[{n}]" in answer[1]]
         assert text.count(f"Share {n} out.") == 1 and text.index("Share") < text.index(f"[{n}]")
-        assert before == chat.prompt(messages[: 2 * n + 1]) and last in chat.stop_ids
+        prompt = chat.tokenizer.decode(chat.prompt(messages[: 2 * n + 1]))
+        assert chat.tokenizer.decode(before) + skips_thinking == prompt and last in chat.stop_ids
+        assert before == chat.prompt(messages[: 2 * n + 1])[: len(before)]
 
 
 @pytest.mark.parametrize("form", ["field", "inline"])
@@ -74,7 +77,7 @@ def test_reasoning_is_scored_whatever_the_template_does_with_it(name, form):
 @pytest.mark.parametrize("form", ["field", "inline"])
 @pytest.mark.parametrize("name", STOPS)
 def test_reasoning_is_scored_under_published_templates(name, form):
-    check_reasoning(ChatTraining(*published(name)), form)
+    check_reasoning(ChatTraining(*published(name)), form, "<think>\n\n</think>\n\n" * ("nothink" in name))
 
 
 def test_answers_share_a_sequence_where_the_template_leaves_the_past_alone():
