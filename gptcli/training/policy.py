@@ -120,9 +120,10 @@ class LivePolicy:
     def engine(self, state: TrainState) -> Iterator[Engine]:
         """Every rank has to call this."""
         if self._base is None:
-            if self._policy is None or copies_weights(state.plan.execution, state.plan.arch):
-                self._policy = Policy(state)  # one that runs the module itself stays, with its CUDA graphs
-            with self._policy.engine() as engine:
+            policy = self._policy or Policy(state)
+            if not copies_weights(state.plan.execution, state.plan.arch):
+                self._policy = policy  # it runs the module itself, so it can stay, with its CUDA graphs
+            with policy.engine() as engine:
                 yield engine
             return
         adapters = state.checkpoint(averaged=False, on_every_rank=True).adapters
