@@ -59,6 +59,11 @@ def labelled_rows():
     return [{"body": f"{start} {end}", "who": label} for start in starts for end, label in labels.items()] * 2
 
 
+def low(completion_ids, **columns):
+    """A reward for replies whose tokens have low ids."""
+    return [-sum(ids) / len(ids) for ids in completion_ids]
+
+
 def config_file(name="tiny.yaml", **changes):
     Path(name).write_text(dump_settings(settings(**changes)), encoding="utf-8")
     return name

@@ -15,6 +15,7 @@ from tests.training.tiny_runs import (
     chat,
     labelled_rows,
     last_weights,
+    low,
     make_base,
     records_file,
     run_on,
@@ -27,10 +28,6 @@ CHATS = [chat(f"Count to {n}.", "one " * n) for n in range(1, 25)]
 PAIRS = [{"prompt": f"Count to {n}.", "chosen": "one " * n, "rejected": "no"} for n in range(1, 25)]
 PROMPTS = [{"prompt": "Count" + " on" * n} for n in range(1, 13)]
 DRAWS = {"group_size": 2, "max_tokens": 5}
-
-
-def low(completion_ids, **columns):
-    return [-sum(ids) / len(ids) for ids in completion_ids]
 
 
 class With(Machine):

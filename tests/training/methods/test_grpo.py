@@ -26,6 +26,7 @@ from gptcli.training.planning.describing import estimate
 from tests.support import tiny_checkpoint
 from tests.training.tiny_runs import (
     Watched,
+    low,
     make_base,
     metrics,
     planned,
@@ -53,10 +54,6 @@ def low(completion_ids, trainer_state, **columns):
 def base():
     save_checkpoint(Path("base"), tiny_checkpoint(context=48))
     Path("checks.py").write_text(CHECKS)
-
-
-def low(completion_ids, **columns):
-    return [-sum(ids) / len(ids) for ids in completion_ids]
 
 
 def learn(out="run", reward="checks.py:low", **changes):
