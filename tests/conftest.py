@@ -30,6 +30,7 @@ def _isolated(request, tmp_path, tmp_path_factory, monkeypatch):
     # Tiny models gain nothing from threads, and on a busy machine they lose a lot.
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     torch.set_num_threads(1)
+    torch.manual_seed(0)  # or weights that a test draws would differ from run to run
 
 
 @dataclass
