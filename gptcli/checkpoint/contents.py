@@ -112,7 +112,7 @@ class Checkpoint:
         if find_edit():
             model, heads = self._edited_tensors()
         else:
-            model = model_tensors(self.arch, self._bits())
+            model = model_tensors(self.arch, self._bits(), self._with_midpoints())
             heads = future_tensors(self.arch, self.future_tokens)
         self._check_tensors(self.weights, model, exact_types=self.quantization is not None)
         self._check_tensors(self.future, heads if self.future else {}, exact_types=False)
@@ -154,7 +154,12 @@ class Checkpoint:
         from gptcli.model.transformer import Transformer
 
         bits = self._bits()
-        return Transformer(self.arch, dropout) if bits is None else QuantizedTransformer(self.arch, bits)
+        if bits is None:
+            return Transformer(self.arch, dropout)
+        return QuantizedTransformer(self.arch, bits, self._with_midpoints())
+
+    def _with_midpoints(self) -> set[str]:
+        return {name.removesuffix(".midpoints") for name in self.weights if name.endswith(".midpoints")}
 
     def _bits(self) -> dict[str, int] | None:
         """The precision of each matrix, if they are quantised."""

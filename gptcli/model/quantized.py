@@ -1,12 +1,13 @@
-"""Matrices of 4, 6 or 8 bits a weight: their stored layout, and the layers that run them in PyTorch.
+"""Matrices of 4 to 8 bits a weight: their stored layout, and the layers that run them in PyTorch.
 
 A matrix is W ≈ Q · diag(column_scales) + mean_row, where each group of 32 numbers in a row of Q is
 small integers times one scale. A layer computes W(x - center) + bias, and its bias includes the
-exact W · center, so the constant part of its input meets no rounding.
+exact W · center, so the constant part of its input meets no rounding. In a matrix from a GGUF file,
+each group may also have a midpoint, which is added to all its numbers.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -23,28 +24,48 @@ def pack(codes: Tensor, bits: int) -> Tensor:
     """(tiles * TILE, groups, GROUP) unsigned codes -> (bits, tiles, groups, 64) bytes.
 
     A quad is four neighbouring codes from each row of a tile, and a group has eight. At 8 bits,
-    plane q holds quad q. Otherwise it holds the low four bits of quads q and q + 4, and at 6 bits
-    two more planes hold the rest. A core reads several planes at once faster than one long one.
+    plane q holds quad q. Otherwise it holds the low four bits of quads q and q + 4. At 6 or 7 bits two
+    more planes hold the next two, and at 5 or 7 a last one holds the highest. A core reads several
+    planes at once faster than one long one.
     """
     fours = codes.contiguous().view(torch.int32).unflatten(0, (-1, TILE))  # moved four bytes at a time
     quads = fours.permute(3, 0, 2, 1).contiguous().view(torch.uint8)  # (8, tiles, groups, 64)
     if bits == 8:
         return quads
-    low = quads[:4] & 15 | quads[4:] << 4
-    if bits == 4:
-        return low
-    high = quads[:4] >> 4 | quads[4:] >> 4 << 2
-    return torch.cat((low, high[0::2] | high[1::2] << 4))
+    planes = [quads[:4] & 15 | quads[4:] << 4]
+    if bits & 2:
+        high = quads[:4] >> 4 & 3 | quads[4:] >> 2 & 12
+        planes.append(high[0::2] | high[1::2] << 4)
+    if bits & 1:
+        planes.append((quads >> bits - 1 << _quad_numbers(quads)).sum(0, keepdim=True, dtype=torch.uint8))
+    return torch.cat(planes)
 
 
 def unpack(planes: Tensor) -> Tensor:
     """The inverse of `pack`."""
-    quads = planes if len(planes) == 8 else torch.cat((planes[:4] & 15, planes[:4] >> 4))
-    if len(planes) == 6:
-        high = torch.stack((planes[4:] & 15, planes[4:] >> 4), dim=1).flatten(0, 1)
+    bits = len(planes)
+    quads = planes if bits == 8 else torch.cat((planes[:4] & 15, planes[:4] >> 4))
+    if bits & 2:
+        high = torch.stack((planes[4:6] & 15, planes[4:6] >> 4), dim=1).flatten(0, 1)
         quads |= torch.cat((high & 3, high >> 2)) << 4
+    if bits & 1:
+        quads |= (planes[-1] >> _quad_numbers(planes) & 1) << bits - 1
     fours = quads.view(torch.int32).permute(1, 3, 2, 0).contiguous()  # (tiles, TILE, groups, 8)
     return fours.view(torch.uint8).flatten(0, 1)
+
+
+def by_tile(numbers: Tensor) -> Tensor:
+    """(tiles * TILE, groups, 1) scales or midpoints -> (tiles, groups, TILE) in float16, as stored."""
+    return numbers.half().view(-1, TILE, numbers.shape[1]).transpose(1, 2).contiguous()
+
+
+def _by_row(stored: Tensor) -> Tensor:
+    """The inverse of `by_tile`."""
+    return stored.transpose(1, 2).flatten(0, 1).float()[..., None]
+
+
+def _quad_numbers(like: Tensor) -> Tensor:
+    return torch.arange(8, dtype=torch.uint8, device=like.device).view(8, 1, 1, 1)
 
 
 class QuantizedLinear(nn.Module):
@@ -52,17 +73,19 @@ class QuantizedLinear(nn.Module):
 
     codes: Tensor
     scales: Tensor
+    midpoints: Tensor | None
     column_scales: Tensor
     mean_row: Tensor
     center: Tensor
     bias: Tensor
 
-    def __init__(self, rows: int, columns: int, bits: int) -> None:
+    def __init__(self, rows: int, columns: int, bits: int, has_midpoints: bool = False) -> None:
         super().__init__()
         self.rows, self.columns, self.bits = rows, columns, bits
         tiles, groups = math.ceil(rows / TILE), math.ceil(columns / GROUP)
         self.register_buffer("codes", torch.empty(bits, tiles, groups, 4 * TILE, dtype=torch.uint8))
         self.register_buffer("scales", torch.empty(tiles, groups, TILE, dtype=torch.float16))
+        self.register_buffer("midpoints", torch.empty_like(self.scales) if has_midpoints else None)
         for name in ("column_scales", "mean_row", "center"):
             self.register_buffer(name, torch.empty(columns))
         self.register_buffer("bias", torch.empty(rows))
@@ -83,9 +106,11 @@ class QuantizedLinear(nn.Module):
 
     def _expand(self, tiles: slice | Tensor) -> Tensor:
         """These tiles of Q, as (rows, columns) floats."""
-        integers = unpack(self.codes[:, tiles]).float().sub_(2 ** (self.bits - 1))
-        scales = self.scales[tiles].transpose(1, 2).flatten(0, 1).float()
-        return integers.mul_(scales[..., None]).flatten(1)[:, : self.columns]
+        groups = unpack(self.codes[:, tiles]).float().sub_(2 ** (self.bits - 1))
+        groups *= _by_row(self.scales[tiles])
+        if self.midpoints is not None:
+            groups += _by_row(self.midpoints[tiles])
+        return groups.flatten(1)[:, : self.columns]
 
 
 class QuantizedEmbedding(QuantizedLinear):
@@ -101,11 +126,13 @@ class QuantizedEmbedding(QuantizedLinear):
 class QuantizedTransformer(Transformer):
     """A transformer with quantised matrices. `bits` gives the precision of each; the default is 8."""
 
-    def __init__(self, arch: Architecture, bits: Mapping[str, int]) -> None:
+    def __init__(
+        self, arch: Architecture, bits: Mapping[str, int], with_midpoints: Collection[str] = ()
+    ) -> None:
         super().__init__(arch)
         for name, (rows, columns) in matrix_shapes(self).items():
             kind = QuantizedEmbedding if name == "embedding" else QuantizedLinear
-            self.set_submodule(name, kind(rows, columns, bits.get(name, 8)))
+            self.set_submodule(name, kind(rows, columns, bits.get(name, 8), name in with_midpoints))
         if self.head is None:
             self.head = self.embedding.project  # type: ignore[assignment]
 

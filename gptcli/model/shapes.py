@@ -1,7 +1,7 @@
 """The names, shapes and types of the stock model's tensors, to check a checkpoint without torch."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Literal
 
 from gptcli.model.architecture import Architecture
@@ -9,13 +9,15 @@ from gptcli.model.mixers.spec import TensorSpec, mixer_spec
 
 Quantization = Literal["int8", "int4"]
 
-BITS = (4, 6, 8)
+BITS = (4, 5, 6, 7, 8)
 GROUP = 32  # numbers in a row that share a scale
 TILE = 16  # rows stored interleaved, so that one load serves them all
 MOST_HEADS = 8  # for future tokens
 
 
-def model_tensors(arch: Architecture, bits: Mapping[str, int] | None = None) -> dict[str, TensorSpec]:
+def model_tensors(
+    arch: Architecture, bits: Mapping[str, int] | None = None, with_midpoints: Collection[str] = ()
+) -> dict[str, TensorSpec]:
     """The tensors of `Transformer.state_dict()`, or with `bits`, of that `QuantizedTransformer`."""
     found: dict[str, TensorSpec] = {}
     width = arch.width
@@ -33,7 +35,8 @@ def model_tensors(arch: Architecture, bits: Mapping[str, int] | None = None) -> 
             return
         tiles, groups = math.ceil(rows / TILE), math.ceil(columns / GROUP)
         found[f"{name}.codes"] = TensorSpec((bits.get(name, 8), tiles, groups, 4 * TILE), "uint8")
-        found[f"{name}.scales"] = TensorSpec((tiles, groups, TILE), "float16")
+        for part in ("scales", "midpoints") if name in with_midpoints else ("scales",):
+            found[f"{name}.{part}"] = TensorSpec((tiles, groups, TILE), "float16")
         for part in ("column_scales", "mean_row", "center"):
             found[f"{name}.{part}"] = TensorSpec((columns,))
 

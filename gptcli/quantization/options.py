@@ -11,7 +11,12 @@ if TYPE_CHECKING:
     from gptcli.data.documents import DocumentReader
 
 # The bits that we hold a GGUF type in, by the start of its name. Any other gets 8. See repacking.py.
-_REPACKED_BITS = {4: ("Q4_0", "Q2_", "IQ1_", "IQ2_", "TQ"), 6: ("Q3_", "Q4_", "Q5_", "IQ", "MXFP4", "NVFP4")}
+_REPACKED_BITS = {
+    4: ("Q4_", "Q2_", "IQ1_", "IQ2_", "TQ"),
+    5: ("Q5_", "Q3_", "IQ3_"),
+    6: ("IQ", "MXFP4", "NVFP4"),
+    7: ("Q6_",),
+}
 
 
 def check_calibration(kind: str | None, calibration: str | None) -> None:

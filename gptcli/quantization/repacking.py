@@ -1,12 +1,15 @@
 """Repacking a GGUF file's quantised matrices into our layout, with as little change as that allows.
 
 Our group of 32 weights is a scale times integers, as a block of Q8_0, Q5_0 or Q4_0 is, so those come over
-unchanged. The other types have offsets, shorter blocks or tables. They are rounded again, to about two bits
-more than they have, which adds about a sixteenth to the squared error that they came with.
+unchanged. With a midpoint for each group, so do Q4_K, Q5_K, Q4_1 and Q5_1, but for rounding to float16.
+The other types have shorter blocks or tables, and are rounded again, to one or two bits more than they have.
+Each further bit leaves a quarter as much of that second error.
 """
 
 import dataclasses
 import math
+from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +18,8 @@ from torch import Tensor
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.weights import as_tensor, block_types_of, entries
 from gptcli.errors import InputError
-from gptcli.model.quantized import check_quantizable, pack
-from gptcli.model.shapes import GROUP, TILE, model_tensors
+from gptcli.model.quantized import by_tile, check_quantizable, pack
+from gptcli.model.shapes import TILE, model_tensors
 from gptcli.quantization.options import repacked_bits, repacked_kind
 from gptcli.quantization.rounding import in_groups, round_to_nearest
 
@@ -28,6 +31,7 @@ _EXTREMES = {
     "TQ1_0": (1,),
     "TQ2_0": (1, 2),
 }
+_WITH_OFFSETS = {"Q4_K", "Q4_1", "Q5_K", "Q5_1"}
 _SCALES_TRIED = 4  # for the other types
 _WEIGHTS_PER_SLICE = 2**18  # worked on together, within the CPU's cache
 
@@ -40,7 +44,7 @@ def repack(checkpoint: Checkpoint) -> Checkpoint:
     weights: dict[str, Tensor] = {}
     for layer in layers:
         state = _repack_matrix(as_tensor(stored[f"{layer}.weight"]), kinds[f"{layer}.weight"])
-        if not state["scales"].isfinite().all():
+        if not all(state[part].isfinite().all() for part in state.keys() & {"scales", "midpoints"}):
             raise InputError(f"{checkpoint.source} is damaged: {layer} holds NaN or infinity.")
         weights |= {f"{layer}.{part}": tensor for part, tensor in state.items()}
     for name in stored.keys() - {f"{layer}.weight" for layer in layers}:  # which includes any biases
@@ -51,17 +55,19 @@ def repack(checkpoint: Checkpoint) -> Checkpoint:
 def _repack_matrix(matrix: Tensor, kinds: list[str]) -> dict[str, Tensor]:
     """The state of a `QuantizedLinear`. `kinds` are the types of the tensors that the matrix stacks."""
     (rows, columns), bits = matrix.shape, repacked_bits(kinds)
-    widest = range(2 ** (bits - 1), 2 ** (bits - 1) - _SCALES_TRIED, -1)
-    extremes = list(dict.fromkeys(extreme for kind in kinds for extreme in _EXTREMES.get(kind, widest)))
-    codes, scales = [], []
+    has_midpoints = bits < 6 and not _WITH_OFFSETS.isdisjoint(kinds)  # a finer grid does without them
+    parts: dict[str, list[Tensor]] = defaultdict(list)
     for part in matrix.split(TILE * math.ceil(_WEIGHTS_PER_SLICE / (TILE * columns))):
         groups = in_groups(F.pad(part.float(), (0, 0, 0, -len(part) % TILE)))
-        scale = _best_scales(groups.reshape(-1, GROUP), extremes, bits).view(len(groups), -1, 1)
-        codes.append(pack(round_to_nearest(groups, scale, bits).add_(2 ** (bits - 1)).to(torch.uint8), bits))
-        scales.append(scale.view(-1, TILE, groups.shape[1]).transpose(1, 2).half())
-    return {
-        "codes": torch.cat(codes, dim=1),
-        "scales": torch.cat(scales).contiguous(),
+        scales, midpoints = (
+            _spanning_grids(groups, bits) if has_midpoints else _symmetric_grids(groups, kinds, bits)
+        )
+        integers = round_to_nearest(groups - midpoints, scales, bits)
+        parts["codes"].append(pack(integers.add_(2 ** (bits - 1)).to(torch.uint8), bits))
+        parts["scales"].append(by_tile(scales))
+        if has_midpoints:
+            parts["midpoints"].append(by_tile(midpoints))
+    return {name: torch.cat(each, dim=int(name == "codes")) for name, each in parts.items()} | {
         "column_scales": torch.ones(columns),
         "mean_row": torch.zeros(columns),
         "center": torch.zeros(columns),
@@ -69,13 +75,29 @@ def _repack_matrix(matrix: Tensor, kinds: list[str]) -> dict[str, Tensor]:
     }
 
 
-def _best_scales(groups: Tensor, extremes: list[int], bits: int) -> Tensor:
-    """For each group, the scale with the least error of those that make its largest weight an extreme."""
+def _symmetric_grids(groups: Tensor, kinds: list[str], bits: int) -> tuple[Tensor, Tensor]:
+    """Each group's scale and midpoint, such that the midpoint is 0 and its largest weight an extreme."""
+    widest = range(2 ** (bits - 1), 2 ** (bits - 1) - _SCALES_TRIED, -1)
+    extremes = dict.fromkeys(extreme for kind in kinds for extreme in _EXTREMES.get(kind, widest))
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-    largest = torch.where(-low > high, low, high)
-    best, least = largest.clone(), torch.full_like(largest, math.inf)
-    for extreme in extremes:
-        scale = (largest / -extreme).half().float()  # codes reach one further below zero than above it
+    largest = torch.where(-low > high, low, high)  # codes reach one further below zero than above it
+    scales = _best_scales(groups, ((largest / -extreme).half().float() for extreme in extremes), bits)
+    return scales, torch.zeros_like(scales)
+
+
+def _spanning_grids(groups: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """Each group's scale and midpoint, such that its lowest weight has the code 0."""
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    most = 2**bits - 1  # a group that spans under half as many steps also fits a grid of half its step
+    candidates = ((high - low) / steps for steps in range(most, most // 2, -1))
+    scales = _best_scales(groups - low, candidates, bits + 1)  # whose codes from 0 up are ours
+    return scales, low + 2 ** (bits - 1) * scales
+
+
+def _best_scales(groups: Tensor, candidates: Iterable[Tensor], bits: int) -> Tensor:
+    """For each group, the candidate scale that rounds it with the least error."""
+    best, least = torch.tensor(math.nan), torch.tensor(math.inf)
+    for scale in candidates:
         error = round_to_nearest(groups, scale, bits).mul_(scale).sub_(groups).square_().sum(-1, keepdim=True)
         best, least = torch.where(error < least, scale, best), torch.fmin(error, least)
         if not least.any():

@@ -16,6 +16,7 @@ import gptcli
 from gptcli.checkpoint.huggingface.files import needed_files
 from gptcli.checkpoint.locating import load_model
 from gptcli.checkpoint.without_weights import load_without_weights
+from gptcli.engines.base import Feed
 from gptcli.errors import InputError
 from gptcli.model.architecture import RopeScaling
 from gptcli.quantization.repacking import repack
@@ -99,8 +100,11 @@ def with_random_blocks(kind):
     [
         ("TQ1_0 TQ2_0", 4, 1e-6),
         ("Q2_K IQ2_XXS IQ1_S", 4, 0.1),
-        ("Q3_K Q4_1 Q4_K Q5_1 Q5_K IQ3_S IQ4_NL IQ4_XS", 6, 0.025),
-        ("Q6_K", 8, 0.006),
+        ("Q4_K Q4_1", 4, 5e-4),
+        ("Q5_K Q5_1", 5, 5e-4),
+        ("Q3_K IQ3_S", 5, 0.05),
+        ("IQ4_NL IQ4_XS", 6, 0.025),
+        ("Q6_K", 7, 0.012),
     ],
 )
 def test_each_block_type_is_decoded_and_repacked_closely(kinds, bits, error):
@@ -114,8 +118,7 @@ def test_each_block_type_is_decoded_and_repacked_closely(kinds, bits, error):
         assert (layer.read_rows(torch.arange(64)) - expected).norm() < error * expected.norm(), kind
 
 
-@pytest.mark.parametrize("kind", ["Q8_0", "Q5_0", "Q4_0"])
-def test_plain_blocks_are_repacked_without_any_change(kind):
+def all_stored_as(kind):
     def quantize(writer):
         for name, info in list(writer.tensors[0].items()):
             if info.tensor.ndim == 2:
@@ -123,13 +126,37 @@ def test_plain_blocks_are_repacked_without_any_change(kind):
                 stored = gguf.GGMLQuantizationType[kind]
                 writer.add_tensor(name, gguf.quantize(info.tensor, stored), raw_dtype=stored)
 
-    found = load_model(written(portable("qwen2"), change=quantize))
+    return quantize
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q5_0", "Q4_0"])
+def test_plain_blocks_are_repacked_without_any_change(kind):
+    found = load_model(written(portable("qwen2"), change=all_stored_as(kind)))
     packed = repack(found)
     layer = packed.build_module().blocks[1].attention.qkv
     assert torch.equal(
         layer.read_rows(torch.arange(layer.rows)), found.weights["blocks.1.attention.qkv.weight"]
     )
     assert_same_logits(packed, found)
+
+
+@pytest.mark.parametrize(("kind", "bits"), [("Q4_1", 4), ("Q5_1", 5), ("Q5_0", 5), ("Q6_K", 7)])
+def test_every_kernel_runs_a_repacked_model_alike_for_few_tokens_and_many(kind, bits):
+    native = pytest.importorskip("gptcli.engines.native_engine", exc_type=ImportError)
+    plain = written(portable(context=64), change=all_stored_as(kind.replace("Q6_K", "Q8_0")))
+    found = load_model(plain)
+    found.weights.block_types = {name: [kind] for name in found.weights}  # gguf cannot write Q6_K
+    packed = repack(found)
+    assert len(packed.weights["embedding.codes"]) == bits
+    ids = list(range(40, 90))
+    expected = packed.build_module()(torch.tensor([ids]))[0].detach().numpy()
+    for kernels in native._inference.usable_kernels():
+        engine = native.NativeEngine(packed, 1, kernels)
+        many, few, one = (
+            engine.forward(engine.new_cache(1, n), [Feed(0, 0, ids[:n], n)]) for n in (50, 7, 1)
+        )
+        assert np.median(np.linalg.norm(many - expected, axis=1) / np.linalg.norm(expected, axis=1)) < 0.15
+        assert np.array_equal(few, many[:7]) and np.array_equal(one, many[:1])
 
 
 @pytest.mark.parametrize("family", ["gpt2", "granite", "lfm2", "qwen3_5"])

@@ -140,7 +140,7 @@ def test_broken_weights_are_refused(value, kind):
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
-        ("head.codes", lambda codes: codes[:5]),
+        ("head.codes", lambda codes: codes[:3]),
         ("head.codes", lambda codes: codes[:, 1:]),
         ("head.codes", lambda codes: codes.flatten()[0]),
         ("head.codes", lambda codes: codes.float()),

@@ -58,6 +58,7 @@ struct InputGroup {
     std::int8_t codes[kGroup];
     std::int32_t start;
     float scale, offset;
+    float total;  // of the rounded inputs
 };
 
 // A group of a tile with a byte for each code, as a product for many tokens copies it.
@@ -75,6 +76,7 @@ struct IntegerProduct {
     const InputGroup* inputs;  // (tokens, groups)
     Index tokens;
     Output output;
+    const Half* midpoints = nullptr;  // like `scales`, or null
 };
 
 // The centering and scaling that a quantised matrix applies to its input.

@@ -25,7 +25,7 @@ struct Matrix {
     const std::int16_t* shorts = nullptr;  // (tiles, pairs, kTile, 2), as `round_to_shorts` rounds a row
     const float* row_scales = nullptr;
     const std::uint8_t* codes = nullptr;
-    const Half* scales = nullptr;
+    const Half *scales = nullptr, *midpoints = nullptr;
     InputTransform transform = {};
     // A LoRA adapter, which adds B A x and may change between passes. Both are tiled as `floats` is.
     Index rank = 0;
@@ -42,15 +42,19 @@ struct Matrix {
             }
             return;
         }
-        float scale = 0;
+        float scale = 0, midpoint = 0;
         for (Index column = 0; column < columns; column++) {
             const Index group = tile * groups() + column / kGroup, quad = column % kGroup / 4;
-            if (column % kGroup == 0) scale = kernels.to_float(scales[group * kTile + lane]);
+            if (column % kGroup == 0) {
+                scale = kernels.to_float(scales[group * kTile + lane]);
+                if (midpoints) midpoint = kernels.to_float(midpoints[group * kTile + lane]);
+            }
             const std::uint8_t* first = codes + group * kTileBytes + lane * 4 + column % 4;
             const auto byte = [&](Index plane) { return first[plane * tiles() * groups() * kTileBytes]; };
             int code = bits == 8 ? byte(quad) : byte(quad % 4) >> (quad / 4 * 4) & 15;
-            if (bits == 6) code |= (byte(4 + quad % 4 / 2) >> (quad % 2 * 4 + quad / 4 * 2) & 3) << 4;
-            const float weight = float(code - (1 << (bits - 1))) * scale;
+            if (bits & 2) code |= (byte(4 + quad % 4 / 2) >> (quad % 2 * 4 + quad / 4 * 2) & 3) << 4;
+            if (bits & 1) code |= (byte(bits - 1) >> quad & 1) << (bits - 1);
+            const float weight = float(code - (1 << (bits - 1))) * scale + midpoint;
             out[column] = weight * transform.column_scales[column] + transform.mean_row[column];
         }
     }
@@ -107,10 +111,11 @@ struct TensorReader {
             return m;
         }
         const Index bits = codes->second.shape.empty() ? 0 : codes->second.shape[0];
-        require(bits == 4 || bits == 6 || bits == 8,
-                "the tensor " + name + ".codes does not have 4, 6 or 8 bits");
+        require(4 <= bits && bits <= 8, "the tensor " + name + ".codes does not have 4 to 8 bits");
         m.codes = required<std::uint8_t>(name + ".codes", {bits, m.tiles(), m.groups(), kTileBytes});
         m.scales = required<Half>(name + ".scales", {m.tiles(), m.groups(), kTile});
+        if (tensors.contains(name + ".midpoints"))
+            m.midpoints = required<Half>(name + ".midpoints", {m.tiles(), m.groups(), kTile});
         m.transform = {required(name + ".center", {columns}), required(name + ".column_scales", {columns}),
                        required(name + ".mean_row", {columns}), columns, bits};
         return m;

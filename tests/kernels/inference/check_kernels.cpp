@@ -93,7 +93,8 @@ void check_integer_product(const Kernels& kernels, Index bits, Index tokens, boo
     const Index rows = between(1, 150), columns = between(1, 100), groups = ceil_div(columns, kGroup);
     const Index tiles = ceil_div(rows, kTile), split = between(0, tiles);
     auto codes = random_bytes(tiles * groups * bits * kTileBytes);
-    const auto scales = random_halves(tiles * groups * kTile);
+    const auto scales = random_halves(tiles * groups * kTile), halves = random_halves(tiles * groups * kTile);
+    const Half* midpoints = between(0, 1) ? halves.data() : nullptr;
     auto center = random_floats(columns), column_scales = random_floats(columns);
     const auto mean_row = random_floats(columns);
     const std::vector<float> zeros(columns, 0), ones(columns, 1);
@@ -121,13 +122,14 @@ void check_integer_product(const Kernels& kernels, Index bits, Index tokens, boo
                        .columns = columns,
                        .codes = codes.data(),
                        .scales = scales.data(),
+                       .midpoints = midpoints,
                        .transform = {zeros.data(), ones.data(), zeros.data(), columns, bits}};
     std::vector<float> weights(rows * columns);
     for (Index row = 0; row < rows; row++) plain.read_row(reference, row, &weights[row * columns]);
     std::vector<UnpackedGroup> panel(kPanelTiles * groups);
     const auto multiply = [&](const Output& output) {
-        const IntegerProduct product{codes.data(), scales.data(), bits,   rows,
-                                     groups,       inputs.data(), tokens, output};
+        const IntegerProduct product{codes.data(),  scales.data(), bits,   rows,     groups,
+                                     inputs.data(), tokens,        output, midpoints};
         kernels.multiply_integers(product, split, tiles, panel.data());
         kernels.multiply_integers(product, 0, split, panel.data());
     };
@@ -185,7 +187,7 @@ void check_kernels(const Kernels& kernels) {
         check_float_product(kernels);
         check_short_product<std::int8_t>(kernels, round % 5 == 0);
         check_short_product<std::int16_t>(kernels, round % 5 == 0);
-        for (Index bits : {4, 6, 8})
+        for (Index bits : {4, 5, 6, 7, 8})
             check_integer_product(kernels, bits, round % 3 ? round : 1, round % 5 == 0);
         check_rowwise(kernels, round);
     }

@@ -108,6 +108,8 @@ private:
         keep(name + ".codes", {bits_, tiles, groups, 64}, random_bytes(tiles * groups * bits_ * 64));
         keep(name + ".scales", {tiles, groups, kTile},
              random_halves(tiles * groups * kTile, 1.0f / (1 << bits_)));
+        if (bits_ % 2)
+            keep(name + ".midpoints", {tiles, groups, kTile}, random_halves(tiles * groups * kTile, 0.1f));
         add(name + ".column_scales", {columns});
         for (auto part : {".center", ".mean_row"}) add(name + part, {columns}, 0.1f);
     }
@@ -127,7 +129,7 @@ std::vector<float> prefill(Model& model, const Architecture& arch, const std::ve
 
 void check_model(const Kernels& kernels) {
     for (Index variant = 0; variant < 8; variant++) {
-        for (Index bits : {4, 6, 8, 16, 32}) {
+        for (Index bits : {4, 5, 6, 8, 16, 32}) {
             const RandomModel random(variant, bits);
             const Architecture& arch = random.arch;
             std::vector<Index> tokens(arch.context);

@@ -46,10 +46,19 @@ struct StoredGroup {
             return {plane(pair) ^ kFlip, plane(pair + kPairs) ^ kFlip};
         }
         QuadPair quads{plane(pair) & 0x0F0F0F0F, plane(pair) >> 4 & 0x0F0F0F0F};
-        if constexpr (Bits == 6) {
+        if constexpr (Bits & 2) {
             const Words high = pair % 2 ? plane(4 + pair / 2) : plane(4 + pair / 2) << 4;
             quads.first |= high & 0x30303030;
             quads.second |= high >> 2 & 0x30303030;
+        }
+        if constexpr (Bits & 1) {
+            constexpr Index kTop = Bits - 1;
+            const auto top_bit = [&](Index quad) {
+                const Words bits = quad < kTop ? plane(kTop) << (kTop - quad) : plane(kTop) >> (quad - kTop);
+                return bits & 0x01010101 << kTop;
+            };
+            quads.first |= top_bit(pair);
+            quads.second |= top_bit(pair + kPairs);
         }
         return quads;
     }
@@ -113,6 +122,23 @@ GPTCLI_INLINE void add_group(const Weights& group, const InputGroup* inputs, Ind
     }
 }
 
+// Adds what the groups' midpoints give to the sums of a few tokens, for the rows from `row` on.
+template <Index Tokens, Index Vectors>
+GPTCLI_INLINE void add_midpoints(const IntegerProduct& p, Index row, Index token, Floats (*sums)[Vectors]) {
+    const Index last_tile = ceil_div(p.rows, kTile) - 1;
+    for (Index group = 0; group < p.groups; group++) {
+        UNROLLED for (Index v = 0; v < Vectors; v++) {
+            const Index tile = smaller(row / kTile + v / kVectorsPerTile, last_tile);
+            const Half* stored = p.midpoints + (tile * p.groups + group) * kTile;
+            const Floats midpoints = load(stored + v % kVectorsPerTile * kLanes);
+            UNROLLED for (Index t = 0; t < Tokens; t++) {
+                const Floats total = splat(p.inputs[(token + t) * p.groups + group].total);
+                sums[t][v] = multiply_add(midpoints, total, sums[t][v]);
+            }
+        }
+    }
+}
+
 // For a few tokens, memory sets the pace. So all of them use a group while the next ones are on their way.
 constexpr Index kFewTokens = 32;
 
@@ -129,6 +155,7 @@ void stream_tile(const IntegerProduct& p, Index tile) {
             prefetch<kSecondCache>(stored.codes + plane * stored.plane_size, kAhead);
         }
         prefetch<kSecondCache>(stored.scales, kAhead);
+        if (p.midpoints) prefetch<kSecondCache>(p.midpoints + (stored.scales - p.scales), kAhead);
         for (Index t = 0; t < tokens; t += 4) {
             // Hides from the compiler that the last tokens read the same codes, which it would copy to the
             // stack.
@@ -140,8 +167,10 @@ void stream_tile(const IntegerProduct& p, Index tile) {
             else add_group<Bits, 1>(stored, inputs, groups, sums + t);
         }
     }
-    for (Index t = 0; t < tokens; t++)
+    for (Index t = 0; t < tokens; t++) {
+        if (p.midpoints) add_midpoints<1>(p, tile * kTile, t, sums + t);
         store_patch<1, kVectorsPerTile>(p.output, t, tile * kTile, p.rows, sums + t);
+    }
 }
 
 // For many tokens, arithmetic sets the pace. So a few tiles are unpacked once, into a panel that stays in the
@@ -177,6 +206,7 @@ void multiply_patch(const IntegerProduct& p, const UnpackedGroup* panel, Index r
             prefetch<kSecondCache>(upcoming, (group * kPatchTiles + i) * kTileBytes);
         add_group<Bits, kPatchTokens>(PanelGroup{panel + group * kPatchTiles}, inputs + group, groups, sums);
     }
+    if (p.midpoints) add_midpoints<kPatchTokens>(p, row, token, sums);
     store_patch<kPatchTokens, kPatchVectors>(p.output, token, row, end_row, sums);
 }
 
@@ -189,7 +219,9 @@ void multiply_panel(const IntegerProduct& p, Index tile, Index last, UnpackedGro
         if (patch < Bits) upcoming = next.codes + patch * next.plane_size;
         // The last patch may overlap the one before, and then writes the same numbers again.
         const Index token = smaller(patch * kPatchTokens, p.tokens - kPatchTokens);
-        multiply_patch<Bits>(p, panel, tile * kTile, smaller(p.rows, last * kTile), token, upcoming);
+        // Once they are unpacked, all codes of more than four bits are multiplied alike.
+        multiply_patch<Bits == 4 ? 4 : 8>(p, panel, tile * kTile, smaller(p.rows, last * kTile), token,
+                                          upcoming);
     }
 }
 
@@ -206,9 +238,9 @@ void multiply_tiles(const IntegerProduct& p, Index first, Index last, UnpackedGr
 }
 
 void multiply_integers(const IntegerProduct& p, Index first, Index last, UnpackedGroup* panel) {
-    if (p.bits == 4) multiply_tiles<4>(p, first, last, panel);
-    else if (p.bits == 6) multiply_tiles<6>(p, first, last, panel);
-    else multiply_tiles<8>(p, first, last, panel);
+    constexpr decltype(&multiply_integers) kByBits[] = {
+        multiply_tiles<4>, multiply_tiles<5>, multiply_tiles<6>, multiply_tiles<7>, multiply_tiles<8>};
+    kByBits[p.bits - 4](p, first, last, panel);
 }
 
 }  // namespace

@@ -11,9 +11,9 @@ inline Floats swap_neighbours(Floats x) {
     return Floats(Pairs(x) << 32 | Pairs(x) >> 32);
 }
 
-// A vector whose highest lane is the range that a group's codes must cover. Where products with 8-bit weights
-// go into 16-bit sums, four inputs (two neighbours and the two half a group on) share one, so those of one
-// sign count together.
+// A vector whose highest lane is the range that a group's codes must cover. Where products with weights of 7
+// or 8 bits go into 16-bit sums, four inputs (two neighbours and the two half a group on) share one, so those
+// of one sign count together.
 inline Floats group_range(const float (&values)[kGroup], Index bits) {
     Floats largest = splat(1e-30f);
     UNROLLED for (Index i = 0; i < kGroup / 2; i += kLanes) {
@@ -22,7 +22,7 @@ inline Floats group_range(const float (&values)[kGroup], Index bits) {
         const Floats sizes = size_a + size_b, sums = a + b;
         const Floats one_sign =
             0.5f * (sizes + swap_neighbours(sizes) + magnitude(sums + swap_neighbours(sums)));
-        largest = larger(largest, kShortSums && bits == 8 ? one_sign : larger(size_a, size_b));
+        largest = larger(largest, kShortSums && bits > 6 ? one_sign : larger(size_a, size_b));
     }
     return largest;
 }
@@ -63,12 +63,15 @@ float round_input(const InputTransform& transform, const float* x, InputGroup* g
             }
         }
         const Floats offsets = scales * -kRounder;
-        const Words surplus = Words(fold_each(totals, plus)) * (offset_removed(bits) ? 0 : 1 << (bits - 1));
+        const Ints sums = fold_each(totals, plus);
+        const Floats rounded_sums = __builtin_convertvector(sums, Floats) * scales;
+        const Words surplus = Words(sums) * (offset_removed(bits) ? 0 : 1 << (bits - 1));
         const Ints starts = Ints(Words(kPowersOfTwo ? -offsets : splat(kRounder)) - surplus);
         for (Index g = 0; g < count; g++) {
             groups[g].start = starts[g];
             groups[g].scale = scales[g];
             groups[g].offset = offsets[g];
+            groups[g].total = rounded_sums[g];
         }
     }
     return sum(shift);  // NaN if any input is, so rounding hides no broken model
