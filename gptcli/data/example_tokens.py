@@ -63,9 +63,10 @@ class ExampleEncoder:
     @cached_property
     def tool_template(self) -> str:
         """The template, extended if it would drop tools. It writes other conversations the same."""
-        from gptcli.tokenizer.chat_tools import answer_with_calls, with_tools_as_text
+        from gptcli.tokenizer.chat_tools import answer_with_calls, with_own_calls, with_tools_as_text
 
-        return self.template if answer_with_calls(self.chat, 1) else with_tools_as_text(self.template)
+        template = with_own_calls(self.tokenizer, self.template)
+        return template if answer_with_calls(self._format(template), 1) else with_tools_as_text(template)
 
     def chat_for(self, example: Example) -> "ChatTraining":
         return self._tool_chat if example.has_tools else self.chat

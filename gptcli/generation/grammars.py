@@ -57,6 +57,14 @@ def json_rule(schema: Any, where: str) -> str:
     return rule()
 
 
+def matches_rule(text: str, rule: str) -> bool:
+    """Whether the whole text matches the body of a Lark rule."""
+    from llguidance import LLMatcher, LLTokenizer
+
+    matcher = LLMatcher(LLTokenizer("byte"), f"start: {rule}", log_level=0)
+    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+
 def explain(error: str) -> str:
     """One line from an error of llguidance's, without its copy of the grammar."""
     error = re.split(r"\n +\d+ \| |\n<non-verbose/>", error)[0]

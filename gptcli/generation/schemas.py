@@ -239,6 +239,18 @@ class CheckedSchema:
         raise InputError(f"{self._where}, at {place:.200}: {problem:.300}.")
 
 
+def with_moved_references(schema: Any, place: str) -> Any:
+    """A schema that is to stand at `place` within another, with each `$ref` pointing there."""
+    if isinstance(schema, list):
+        return [with_moved_references(item, place) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    fields = {keyword: with_moved_references(item, place) for keyword, item in schema.items()}
+    if isinstance(target := schema.get("$ref"), str) and re.match("#(/|$)", target):
+        fields["$ref"] = place + target[1:]
+    return fields
+
+
 def _is_annotation(keyword: Any, value: Any) -> bool:
     # x-guidance would set the grammar's options.
     is_extension = str(keyword).startswith("x-") and keyword != "x-guidance"

@@ -1,8 +1,10 @@
 """Splitting an answer, as it is written, into its reasoning, its content and its tool calls."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
+
+from gptcli.serve.keyword_calls import KeywordCall
 
 THINK, END_THINK = "<think>", "</think>"
 Thinking = Literal["begun", "allowed", "off"]  # "begun": the prompt has opened a thinking block
@@ -23,8 +25,21 @@ class AnswerParser:
     The parser trusts the grammar that the answer is written under, so a call that has begun is well formed.
     """
 
-    def __init__(self, *, thinking: Thinking = "allowed", tag: str = "", heads: Sequence[str] = ()) -> None:
-        """Calls begin at `tag`, or where the answer starts with one of `heads`, spaces aside."""
+    def __init__(
+        self,
+        *,
+        thinking: Thinking = "allowed",
+        tag: str = "",
+        heads: Sequence[str] = (),
+        keywords: Mapping[str, KeywordCall] | None = None,
+    ) -> None:
+        """Calls begin at `tag`, or where the answer starts with one of `heads`, spaces aside.
+
+        Calls are JSON, unless `keywords` has a reader for each tool.
+        """
+        self._keywords = keywords or {}
+        self._head = next((reader.NAME for reader in self._keywords.values()), _NAME)
+        self._called = ""
         self._tag = tag
         self._heads = [head.replace(" ", "") for head in heads]
         first = {"begun": self._before_reasoning, "allowed": self._start, "off": self._before_content}
@@ -83,11 +98,24 @@ class AnswerParser:
         return Delta("content", self._up_to(self._tag, self._name) if self._tag else self._take())
 
     def _name(self) -> Delta | None:
-        if not (match := _NAME.search(self._held)):
+        if not (match := self._head.search(self._held)):
             return None
         self._take(match.end())
-        self._state = self._arguments
+        self._called, self._state = match[1], self._keyword_arguments if self._keywords else self._arguments
         return Delta("call", match[1])
+
+    def _keyword_arguments(self) -> Delta:
+        reader, written = self._keywords[self._called], ""
+        while not self._held.startswith(reader.END):
+            if not (found := reader.read_argument(self._held)):
+                return Delta("arguments", written)
+            member, length = found
+            written += (", " if self._depth else "{") + member
+            self._depth = 1
+            self._take(length)
+        ending = "}" if self._depth else "{}"
+        self._depth, self._state = 0, self._after_call
+        return Delta("arguments", written + ending)
 
     def _arguments(self) -> Delta:
         if not self._depth:

@@ -17,7 +17,7 @@ from gptcli.serve.errors import ApiError
 from gptcli.serve.grammar import AnswerForm, Signature
 from gptcli.serve.tools import Function, tool_choice
 from gptcli.tokenizer.chat import ChatFormat
-from gptcli.tokenizer.chat_tools import TAGGED, CallFormat, call_format, with_tools_as_text
+from gptcli.tokenizer.chat_tools import TAGGED, CallFormat, call_format, with_own_calls, with_tools_as_text
 
 _NO_PARAMETERS = {"additionalProperties": False}
 
@@ -39,11 +39,13 @@ class Chats:
         tools = [tool.for_template() for tool in body.tools]
         calls = self._call_format if tools else None
         checkpoint = self._checkpoint
-        if Example(tuple(messages), tools=tuple(tools)).has_tools and self._call_format is None:
-            # Such a model cannot judge when to call a tool, but the grammar can make it call one.
-            calls = TAGGED if choice.mode == "required" else None
-            checkpoint = replace(checkpoint, chat_template=with_tools_as_text(checkpoint.chat_template or ""))
-            tools = tools if calls else []
+        if Example(tuple(messages), tools=tuple(tools)).has_tools:
+            checkpoint = replace(checkpoint, chat_template=self._tool_template)
+            if self._call_format is None:
+                # Such a model cannot judge when to call a tool, but the grammar can make it call one.
+                calls = TAGGED if choice.mode == "required" else None
+                checkpoint = replace(checkpoint, chat_template=with_tools_as_text(self._tool_template))
+                tools = tools if calls else []
         options = options.model_copy(update={"system": self._system})
         continuing = body.continue_final_message
         prompt = chat_prompt(messages, checkpoint, options, tools, variables, continuing=continuing)
@@ -55,7 +57,12 @@ class Chats:
             message = "A schema or a required call covers a whole answer, so it cannot continue a message."
             raise ApiError(400, message, param="continue_final_message")
         allowed = [
-            Signature(function.name, _parameters(function), f"tools[{place}].function.parameters")
+            Signature(
+                function.name,
+                _parameters(function),
+                f"tools[{place}].function.parameters",
+                bool(function.strict),
+            )
             for place, function in enumerate(tool.function for tool in body.tools)
             if calls and choice.mode != "none" and function.name in choice.names
         ]
@@ -72,12 +79,15 @@ class Chats:
         )
 
     @cached_property
+    def _tool_template(self) -> str:
+        return with_own_calls(self._checkpoint.tokenizer, self._checkpoint.chat_template or "")
+
+    @cached_property
     def _call_format(self) -> CallFormat | None:
-        checkpoint = self._checkpoint
-        calls = call_format(ChatFormat(checkpoint.tokenizer, checkpoint.chat_template or ""))
+        calls = call_format(ChatFormat(self._checkpoint.tokenizer, self._tool_template))
         if calls is None:
             notes.warning(
-                "This model's chat template knows no tool calls in JSON, "
+                "This model's chat template writes no tool calls that gptcli can read, "
                 "so the model is shown tools only when a request requires a call."
             )
         return calls

@@ -4,12 +4,15 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from gptcli.generation.grammars import json_rule
 from gptcli.generation.markers import PYTHON_TAG
+from gptcli.generation.schemas import with_moved_references
 from gptcli.serve.answers import END_THINK, THINK, AnswerParser, Thinking
 from gptcli.serve.errors import blaming
+from gptcli.serve.keyword_calls import NOTATIONS, KeywordCall
 from gptcli.tokenizer.chat_tools import CallFormat
 
 Schema = dict[str, Any]
@@ -21,6 +24,7 @@ class Signature(NamedTuple):
     name: str
     parameters: Schema
     param: str  # the parameters' path in the request
+    strict: bool
 
 
 @dataclass(frozen=True)
@@ -50,10 +54,10 @@ class AnswerForm:
         if calls is None or not self.tools:
             return AnswerParser(thinking=thinking)
         if self.schema is None and calls.tag:
-            return AnswerParser(thinking=thinking, tag=calls.tag)
+            return AnswerParser(thinking=thinking, tag=calls.tag, keywords=self._keywords)
         # Inside JSON, a tag is just text.
         heads = [calls.head(tool.name) for tool in self.tools] if self._is_ambiguous else [calls.tag or "{"]
-        return AnswerParser(thinking=thinking, heads=heads)
+        return AnswerParser(thinking=thinking, heads=heads, keywords=self._keywords)
 
     def lark(self) -> str:
         """The grammar, in llguidance's dialect of Lark."""
@@ -80,6 +84,16 @@ class AnswerForm:
         """Whether an answer that starts with a brace may be either a call or JSON content."""
         return self.schema is not None and not self.required and not (self.calls and self.calls.tag)
 
+    @cached_property
+    def _keywords(self) -> dict[str, KeywordCall]:
+        """Each tool's calls, by its name. Empty if the model writes calls as JSON."""
+        found = {}
+        if self.calls and (notation := NOTATIONS.get(self.calls.notation)):
+            for tool in self.tools:
+                with blaming(tool.param):
+                    found[tool.name] = notation(tool.name, tool.parameters, tool.strict)
+        return found
+
     def _content_rules(self) -> list[str]:
         """The rules for content: JSON, or else any text that cannot be taken for a call."""
         if self.schema is not None:
@@ -94,8 +108,12 @@ class AnswerForm:
 
     def _call_rules(self, calls: CallFormat) -> list[str]:
         options, rules = [], []
-        for number, (name, schema, param) in enumerate(self.tools):
+        for number, (name, schema, param, _) in enumerate(self.tools):
             rule = f"tool_{number}"
+            if self._keywords:
+                options.append(rule)
+                rules += self._keywords[name].rules(rule)
+                continue
             if self._is_ambiguous:  # the lexer cannot go back, so both must be JSON from the first brace on
                 schema = _whole_call(name, calls.arguments_key, schema)
                 options.append(rule)
@@ -131,18 +149,7 @@ class AnswerForm:
 
 def _whole_call(name: str, key: str, arguments: Schema) -> Schema:
     """The schema of a call with its name. References within the arguments' schema move down with it."""
-
-    def moved(value: Any) -> Any:
-        if isinstance(value, list):
-            return [moved(item) for item in value]
-        if not isinstance(value, dict):
-            return value
-        fields = {keyword: moved(item) for keyword, item in value.items()}
-        if isinstance(target := value.get("$ref"), str) and re.match("#(/|$)", target):
-            fields["$ref"] = f"#/properties/{key}{target[1:]}"
-        return fields
-
-    properties = {"name": {"const": name}, key: moved(arguments)}
+    properties = {"name": {"const": name}, key: with_moved_references(arguments, f"#/properties/{key}")}
     return {
         "type": "object",
         "properties": properties,

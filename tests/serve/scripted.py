@@ -27,6 +27,7 @@ TOOLS = [WEATHER, CLOCK]
 CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|python_tag|>", "<|eot_id|>"]
 CONTROLS += ["<|start_header_id|>", "<|end_header_id|>"]
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+LFM2_TAGS = ["<|tool_call_start|>", "<|tool_call_end|>"]
 
 NO_TOOLS = (
     "{% for m in messages %}"
@@ -58,12 +59,12 @@ def published(name):
     return path.read_text(encoding="utf-8")
 
 
-def chat_tokenizer(tags="added"):
+def chat_tokenizer(tags="added", names=TAGS):
     """Bytes and control tokens. The tags are "spelled" in bytes, "added" as in Qwen, or "control" tokens."""
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({spell(bytes([i])): i for i in range(256)}, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.add_special_tokens(CONTROLS + TAGS * (tags == "control"))
-    backend.add_tokens(TAGS * (tags == "added"))
+    backend.add_special_tokens(CONTROLS + names * (tags == "control"))
+    backend.add_tokens(names * (tags == "added"))
     ends = [backend.token_to_id(name) for name in ("<|im_end|>", "<|eot_id|>")]
     return HubTokenizer(backend.to_str(), dict.fromkeys(("bos_token", "eos_token"), CONTROLS[0]), ends)
 
@@ -109,9 +110,9 @@ class Script:
 
 
 @contextmanager
-def scripted(template, tags="added"):
+def scripted(template, tags="added", names=TAGS):
     """A server whose `script.text` is what its model wants to write."""
-    tokenizer = chat_tokenizer(tags)
+    tokenizer = chat_tokenizer(tags, names)
     checkpoint = tiny_checkpoint(tokenizer=tokenizer, context=4096, layers=1)
     with serving(
         dataclasses.replace(checkpoint, chat_template=template), temperature=0, max_tokens=200

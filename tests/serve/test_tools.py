@@ -180,9 +180,9 @@ def test_two_streamed_calls_are_sent_back(own):
     assert json.dumps(request["tools"][0]) in own.script.seen
 
 
-@pytest.mark.parametrize("template", [None, "qwen3_coder"])
-def test_a_template_that_knows_no_tools_in_json(template):
-    with scripted(published(template) if template else NO_TOOLS) as server:
+@pytest.mark.parametrize("template", [NO_TOOLS, BARE.replace("'name'", "'tool'")], ids=["none", "unknown"])
+def test_a_template_with_no_known_notation_for_calls(template):
+    with scripted(template) as server:
         assert ask(server, TWO_CALLS) == (TWO_CALLS, [], "stop")
         assert "Finds it." not in server.script.seen
         _, calls, reason = ask(server, "No.", tool_choice=NAMED)
@@ -196,7 +196,7 @@ def test_a_template_that_knows_no_tools_in_json(template):
         assert tagged("weather", OSLO) in server.script.seen and server.script.seen.count("wet") == 2
 
 
-@pytest.mark.parametrize("template", [None, "qwen3", "llama3_2", "qwen3_coder"])
+@pytest.mark.parametrize("template", [None, "qwen3", "llama3_2", "qwen3_coder", "lfm2_2_5"])
 def test_control_tokens_that_a_request_spells_stay_text(template):
     def controls_in_prompt(text):
         schema = {"type": "object", "properties": {text: {"enum": [text], "description": text}}}
