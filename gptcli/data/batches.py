@@ -1,7 +1,7 @@
 """Training batches. Sequence number n is a function of the seed and n, so resuming is exact."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -109,11 +109,19 @@ class TextWindows:
     """Windows of a text. Each epoch cuts them at a new offset and takes them in a new order.
 
     The text is a ring, so the offset drops nothing, and the last document too is followed by a break.
-    For a model that needs it, each window begins with `bos`.
+    For a model that needs it, each window begins with `bos`, or with `as_first` of its first token.
     """
 
-    def __init__(self, tokens: np.ndarray, context: int, seed: int, bos: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        tokens: np.ndarray,
+        context: int,
+        seed: int,
+        bos: Sequence[int] = (),
+        as_first: Callable[[int], int] = int,
+    ) -> None:
         self._tokens = tokens
+        self._as_first = as_first
         self._context = context
         self._seed = seed
         self._bos = list(bos) if len(bos) < context else []
@@ -126,6 +134,7 @@ class TextWindows:
         windows = self._tokens[(starts[:, None] + np.arange(self._context + 1)) % len(self._tokens)]
         windows = windows.astype(np.int64)
         if not (size := len(self._bos)):
+            windows[:, 0] = [self._as_first(token) for token in windows[:, 0].tolist()]
             return Batch(windows[:, :-1].copy(), windows[:, 1:].copy())
         lacking = (windows[:, :size] != self._bos).any(axis=1)
         windows[lacking, size:] = windows[lacking, :-size]

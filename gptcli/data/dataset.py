@@ -58,7 +58,9 @@ class TextDataset:
     def sequences(self, context: int, seed: int, *, pairs: bool = False) -> tuple[Sequences, Sequences]:
         bos = self.encoder.text.bos
         train, val = (
-            TextWindows(tokens, context, seed if part == "training" else 0, bos)
+            TextWindows(
+                tokens, context, seed if part == "training" else 0, bos, self.encoder.tokenizer.as_first
+            )
             for part, tokens in self._streams.items()
         )
         return train, val

@@ -27,6 +27,7 @@ from gptcli.model.architecture import Architecture
 from gptcli.model.positions import inverse_frequencies, rope_tables
 from gptcli.model.shapes import GROUP
 from gptcli.shell import quoted
+from gptcli.tokenizer.chat_thinking import default_thinking
 
 _FORMATS = {
     "f32": (Type.F32, gguf.LlamaFileType.ALL_F32),
@@ -99,6 +100,8 @@ def llama_cpp_command(checkpoint: Checkpoint, out: Path) -> str:
     model = ["-m", str(out), "-c", str(context)]
     if checkpoint.chat_template is not None:
         system = checkpoint.generate.get("system")  # llama.cpp does not read it from the file
+        if default_thinking(checkpoint.tokenizer, checkpoint.chat_template) is False:
+            model += ["--reasoning", "off"]  # llama.cpp would turn it on
         return quoted("llama-cli", *model, "--jinja", *(["-sys", system] if system else []))
     # llama.cpp rounds a short context up and writes on past ours, so the sample's length is given too.
     prompt = "The"

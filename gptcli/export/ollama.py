@@ -19,6 +19,7 @@ from gptcli.export.destination import exporting
 from gptcli.export.gguf import build_gguf, write_gguf
 from gptcli.export.vocabulary import as_hub_tokenizer, stop_ids
 from gptcli.tokenizer.chat_separators import Separators, find_separators, jinja_prompter
+from gptcli.tokenizer.chat_thinking import default_thinking, with_fixed_thinking
 from gptcli.tokenizer.huggingface import HubTokenizer
 
 MODELFILE = "Modelfile"
@@ -41,6 +42,9 @@ def export_ollama(
     # Ollama puts every prompt in the template, if there is one.
     own = {key: value for key, value in checkpoint.generate.items() if key not in ("system", "stop")}
     checkpoint = replace(checkpoint, generate=own | {"chat": checkpoint.chat_template is not None})
+    template = checkpoint.chat_template
+    if template and default_thinking(checkpoint.tokenizer, template) is False:  # Ollama would turn it on
+        checkpoint = replace(checkpoint, chat_template=with_fixed_thinking(template, False))
     writer = build_gguf(checkpoint, out.name, dtype, calibration)
     if sampling.system is not None and not _has_system_line(sampling.system):
         del writer.kv_data[0][CHAT_TEMPLATE]  # only the Go template has this system prompt

@@ -54,7 +54,8 @@ def last_tokens(tokens: list[int], count: int, tokenizer: Tokenizer) -> list[int
     if len(tokens) <= count:
         return tokens.copy()
     opening = tokenizer.prompt_prefix[: count - 1]
-    return opening + tokens[len(opening) - count :]
+    first, *rest = opening + tokens[len(opening) - count :]
+    return [tokenizer.as_first(first), *rest] if rest else [first]
 
 
 def text_prompt(

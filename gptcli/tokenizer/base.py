@@ -48,6 +48,10 @@ class Tokenizer(ABC):
         """The tokens to put before `start_id`, for a model that goes astray if that one comes first."""
         return []
 
+    def as_first(self, token: int) -> int:
+        """The token to open a window with in the place of this one, when the window is cut from a text."""
+        return self.lead_in[-1] if token == self.start_id and self.lead_in else token
+
     @property
     def stop_ids(self) -> frozenset[int]:
         """The tokens that end a sample."""

@@ -84,7 +84,7 @@ class ChatTraining(ChatFormat):
         answer, opening = text[start:end], OPEN_THINKING.search(prompt)
         is_open = bool(opening and not opening[1])
         if not _has_reasoning(answer, message):
-            block = f"\n{_reasoning(message)}\n{_END_THINK}"
+            block = f"\n{reasoning_of(message)}\n{_END_THINK}"
             answer = (block[1:] if is_open else _THINK + block) + "\n\n" + answer.lstrip("\n")
         elif is_open and _END_THINK not in answer:
             answer = f"\n{_END_THINK}\n\n{answer}"
@@ -141,7 +141,7 @@ def _between(stretches: Stretches, start: int, end: int) -> Stretches:
     return kept
 
 
-def _reasoning(message: dict[str, Any]) -> str:
+def reasoning_of(message: dict[str, Any]) -> str:
     """A message's reasoning: its `reasoning_content`, or a thinking block that opens its content."""
     inline = _END_THINK in message["content"] and _INLINE_REASONING.match(message["content"])
     return (message.get("reasoning_content") or (inline[1] if inline else "")).strip()
@@ -149,6 +149,6 @@ def _reasoning(message: dict[str, Any]) -> str:
 
 def _has_reasoning(answer: str, message: dict[str, Any]) -> bool:
     """Whether a rendered answer has all of the message's reasoning, if there is any."""
-    if not (reasoning := _reasoning(message)):
+    if not (reasoning := reasoning_of(message)):
         return True
     return answer.count(reasoning) >= message["content"].count(reasoning) + ("reasoning_content" in message)

@@ -14,12 +14,13 @@ import torch.nn.functional as F
 
 import gptcli
 from gptcli.data.example_tokens import ExampleEncoder
+from gptcli.generation.prompts import last_tokens
 from gptcli.quantization.calibration_text import own_text
 from gptcli.tokenizer.huggingface import HubTokenizer
 from tests.pretrained import definition, our_logits
 from tests.rigged import feeds_of, saved
 from tests.support import prose, tiny_checkpoint
-from tests.training.tiny_runs import make_base, records_file
+from tests.training.tiny_runs import Watched, make_base, records_file, train
 
 BOS = 1
 PASSAGES = [prose(1, seed).strip() for seed in range(40)]
@@ -133,3 +134,18 @@ def test_granite_gets_a_line_break_wherever_end_of_text_would_come_first():
     feeds.clear()
     text = own_text(model._loaded.engine, tokenizer, 20)
     assert text[:2] == opening and text == [feed.tokens[0] for feed in feeds[:20]]
+
+
+@pytest.mark.parametrize(("make", "does"), [(tiny_checkpoint, True), (with_granites_tokenizer, False)])
+def test_no_window_of_granites_begins_at_the_end_of_a_document(make, does):
+    checkpoint, machine = make(), Watched()
+    tokenizer, name, end = checkpoint.tokenizer, saved(checkpoint), checkpoint.tokenizer.end_id
+    data = records_file([{"text": f"{number}"} for number in range(200)])
+    model = gptcli.load(name)
+    feeds = feeds_of(model)
+    model.evaluate(data, context=8, stride=3)
+    assert (end in [feed.tokens[0] for feed in feeds[1:]]) == does
+
+    train(data=data, machine=machine, model={"context": 8}, steps=2, batch_size=32, **{"from": name})
+    assert any(end in inputs[:, 0] for inputs, _ in machine.batches) == does
+    assert (last_tokens([5, end, 6, 7], 3, tokenizer) == [end, 6, 7]) == does

@@ -1,6 +1,7 @@
 """The planner, which derives every setting that a request leaves unset."""
 
 import math
+from itertools import islice
 from typing import Any
 
 import torch
@@ -8,10 +9,14 @@ import torch
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.schema import LEARNED_TOKENIZERS, TrainConfig
 from gptcli.data.dataset import Dataset
+from gptcli.data.examples import Example
 from gptcli.errors import notes
 from gptcli.model.architecture import Architecture
 from gptcli.tokenizer.base import Tokenizer
+from gptcli.tokenizer.chat_thinking import default_thinking, with_default_thinking
+from gptcli.tokenizer.chat_training import reasoning_of
 from gptcli.tokenizer.huggingface import HubTokenizer
+from gptcli.tokenizer.messages import is_scored
 from gptcli.training.distributed.ranks import Ranks
 from gptcli.training.methods.next_token import Method
 from gptcli.training.planning import memory, sizing
@@ -28,6 +33,7 @@ _TOKENS_TO_EVALUATE, _TOKENS_BETWEEN_EVALUATIONS = 2048, 32_768  # at least, if 
 _TIME_FOR_AN_EVALUATION = 0.02
 _TIME_FOR_THE_FINAL_SCORE = 0.08
 _LEAST_VAL_BYTES = 2000
+_SAMPLED_CHATS = 1000
 
 
 class Planner:
@@ -46,7 +52,7 @@ class Planner:
             self.config = self.method.adapt_start(self.device, self.affordable)
             return self._for_existing_model(self.start.checkpoint)
         if (teacher := self.start.teacher) is not None:
-            return self._for_new_model(teacher.tokenizer, teacher.arch.vocab_size, teacher.chat_template)
+            return self._for_new_model(teacher.tokenizer, teacher.arch.vocab_size, self._template_of(teacher))
         vocabulary = vocabulary or Vocabulary(self.corpus, self.config, self.reading_threads)
         tokenizer = vocabulary.tokenizer(sizing.vocabulary_size(self.compute, self.corpus.train_bytes))
         size = tokenizer.vocab_size if tokenizer.kind in LEARNED_TOKENIZERS else None
@@ -67,7 +73,7 @@ class Planner:
             answer_end = find_answer_end(base)
         if answer_end is not None and isinstance(tokenizer, HubTokenizer):
             tokenizer = stopping_at(tokenizer, answer_end)
-        dataset = self._tokenize(tokenizer, base.chat_template, answer_end)
+        dataset = self._tokenize(tokenizer, self._template_of(base), answer_end)
         window = self.method.recipe(dataset).context(arch)
         if dataset.needed_context() > window and self.config.model.context is None:
             window = min(dataset.needed_context(), self._footprint(arch).longest_window())
@@ -151,6 +157,28 @@ class Planner:
             evaluation_sequences=max(round(min(wanted, in_time, val.count)), 1),
             draws_samples=wants_samples and is_cheap_to_sample(execution, arch, bool(train.lora)),
         )
+
+    def _template_of(self, model: Checkpoint) -> str | None:
+        """The model's chat template, set to ask for reasoning only if most of the examples have some."""
+        template = model.chat_template
+        is_kept = self.start.resumes is not None or self.method.extras(model.arch).freezes_model
+        if template is None or is_kept or not self.corpus.has_examples:
+            return template
+        if (thinks := default_thinking(model.tokenizer, template)) is None:
+            return template
+        documents = self.corpus.training.documents()
+        chats = (each for each in documents if isinstance(each, Example) and each.templated)
+        reasoned = [
+            any(map(reasoning_of, filter(is_scored, chat.messages))) for chat in islice(chats, _SAMPLED_CHATS)
+        ]
+        if not reasoned or (2 * sum(reasoned) > len(reasoned)) == thinks:
+            return template
+        notes.info(
+            "Few of the examples have reasoning, so the run's chat template turns thinking off."
+            if thinks
+            else "Most of the examples have reasoning, so the run's chat template turns thinking on."
+        )
+        return with_default_thinking(template, not thinks)
 
     def _tokenize(self, tokenizer: Tokenizer, template: str | None, answer_end: int | None) -> Dataset:
         config, threads = self.config, self.reading_threads
