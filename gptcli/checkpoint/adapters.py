@@ -63,9 +63,20 @@ class Adapters:
         merged = dict(entries(base))
         for layer in {spec.layer for spec in self.specs.values()}:
             matrix = merged[name := f"{layer}.weight"]
-            merged[name] = Deferred(matrix.shape, np.dtype(np.float32), partial(self._merge, matrix, layer))
+            merge, joined = partial(self._merge, matrix, layer), partial(self.joined, layer, matrix.shape[0])
+            merged[name] = Deferred(matrix.shape, np.dtype(np.float32), merge, base=matrix, low_rank=joined)
         origin = origin_of(base)
         return Weights(merged, origin and (lambda: f"{origin()} {self.specs} {weights_sha256(self.weights)}"))
+
+    def joined(self, layer: str, rows: int) -> tuple[np.ndarray, np.ndarray]:
+        """A and B of a layer's adapters as one of their joint rank, with the scales in B."""
+        own, all_a, all_b = entries(self.weights), [], []
+        for name, spec in self.specs.items():
+            if spec.layer == layer:
+                all_a.append(as_float32(own[f"{name}.a"]))
+                all_b.append(np.zeros((rows, len(all_a[-1])), np.float32))
+                all_b[-1][spec.start : spec.stop] = as_float32(own[f"{name}.b"]) * spec.scale
+        return np.concatenate(all_a), np.concatenate(all_b, axis=1)
 
     def check_fit(self, base: Mapping[str, "Tensor"], source: str) -> None:
         """Refuse adapters that do not fit the matrices of `base`. `source` names them."""

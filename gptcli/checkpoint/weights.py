@@ -39,6 +39,23 @@ class Deferred(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     compute: Callable[[], Any]
+    # What it is made of, for a reader that can do without the work:
+    parts: Callable[[], list[np.ndarray]] | None = None  # the arrays whose rows it stacks
+    base: Any = None  # a matrix, to which it adds B @ A
+    low_rank: Callable[[], tuple[np.ndarray, np.ndarray]] | None = None  # A and B
+
+
+def stacked(shape: tuple[int, ...], dtype: np.dtype, read: Callable[[], list[np.ndarray]]) -> Deferred:
+    """The concatenation of the arrays that `read` gives. If their types differ, `dtype` must be float32."""
+
+    def parts() -> list[np.ndarray]:
+        return [part if part.dtype == dtype else as_float32(part) for part in read()]
+
+    def compute() -> np.ndarray:
+        bits = [part.view(f"u{dtype.itemsize}") for part in parts()]  # faster to copy than our bfloat16
+        return (np.concatenate(bits) if len(bits) > 1 else np.ascontiguousarray(bits[0])).view(dtype)
+
+    return Deferred(shape, dtype, compute, parts)
 
 
 class Weights(UserDict[str, "Tensor"]):
@@ -98,6 +115,11 @@ def as_array(entry: Any) -> np.ndarray:
     return (
         tensor.view(torch.uint16).numpy().view(BFLOAT16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
     )
+
+
+def as_parts(entry: Any) -> list[np.ndarray]:
+    """Arrays whose concatenation is the entry, which spares a stack its copy."""
+    return entry.parts() if isinstance(entry, Deferred) and entry.parts else [as_array(entry)]
 
 
 def as_tensor(entry: Any) -> "Tensor":

@@ -2,15 +2,15 @@
 
 import math
 import mmap
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from gptcli.checkpoint.adapters import Adapters
 from gptcli.checkpoint.contents import Checkpoint
-from gptcli.checkpoint.weights import BFLOAT16, as_array, as_float32, entries
+from gptcli.checkpoint.weights import Deferred, as_array, as_float32, as_parts, entries, type_name
 from gptcli.engines.base import Feed, Scores
 from gptcli.kernels import _inference
 from gptcli.model.architecture import Architecture
@@ -25,6 +25,7 @@ _FEWEST_COMMON = 4096
 # about as long as that saves in this many passes.
 _PASSES_WHILE_MAPPED = 24
 _LOGITS_IN_CPU_CACHE = 1 << 16  # the softmax goes over them three times
+_LARGEST_ADAPTER = 1 / 4  # of its matrix's size; a larger one is faster merged
 _NARROWEST_IN_SHORTS = 256  # a narrower classifier spends most of its time outside the products
 _LENGTH_IN_SHORTS = 32760  # as `round_to_shorts` gives the inputs, so that no sum of products leaves 32 bits
 
@@ -66,7 +67,8 @@ class NativeEngine:
         partner = [beside._model] if beside else []
         # A classifier reads whole texts, so arithmetic bounds it, and x86 multiplies shorts twice as fast.
         in_shorts = checkpoint.classes is not None and self.arch.width >= _NARROWEST_IN_SHORTS
-        arrays = native_arrays(checkpoint, threads, in_shorts=in_shorts and self.kernels.startswith("avx"))
+        in_shorts &= self.kernels.startswith("avx")
+        arrays = native_arrays(checkpoint, threads, in_shorts=in_shorts, merged=adapters is not None)
         self._adapters = _adapter_arrays(adapters, self.arch) if adapters else {}
         arrays |= self._adapters
         self._model: _inference.Model = _inference.Model(
@@ -168,11 +170,12 @@ class NativeFuture:
 
 
 def native_arrays(
-    checkpoint: Checkpoint, threads: int = 1, *, in_shorts: bool = False
+    checkpoint: Checkpoint, threads: int = 1, *, in_shorts: bool = False, merged: bool = False
 ) -> dict[str, np.ndarray]:
-    """The weights as the C++ reads them. Quantised ones are stored that way, so they are not copied.
+    """The weights as the C++ reads them. Quantised and 16-bit matrices are read where they lie.
 
     `in_shorts` rounds the blocks' matrices to 16-bit integers, unless they are quantised.
+    `merged` keeps the checkpoint's own adapters in its matrices, which leaves room for others beside them.
     """
     arch, weights = checkpoint.arch, entries(checkpoint.weights)
     if checkpoint.quantization is None:
@@ -185,6 +188,10 @@ def native_arrays(
         for name in [name for name in matrices if in_shorts and name.startswith("blocks.")]:
             parts = _in_shorts(as_float32(matrices.pop(name)))
             arrays |= {name.removesuffix("weight") + part: array for part, array in parts.items()}
+        if not merged:
+            matrices |= _unmerged(matrices)
+        for name in [name for name, w in matrices.items() if _is_half(w)]:
+            arrays |= _in_place(name.removesuffix(".weight"), matrices.pop(name))
         arrays |= _in_tiles(matrices, threads)
     else:
         arrays = {name: as_array(w) for name, w in weights.items()}
@@ -194,17 +201,39 @@ def native_arrays(
 
 
 def _adapter_arrays(adapters: Adapters, arch: Architecture) -> dict[str, np.ndarray]:
-    """The adapters of each layer as one of their joint rank, with the scales in its B."""
-    weights, shapes = entries(adapters.weights), model_tensors(arch)
-    parts: dict[str, list[np.ndarray]] = defaultdict(list)
-    for name, spec in adapters.specs.items():
-        a, b = (as_float32(weights[f"{name}.{part}"]) for part in "ab")
-        all_rows = np.zeros((shapes[f"{spec.layer}.weight"].shape[0], len(a)), np.float32)
-        all_rows[spec.start : spec.stop] = b * spec.scale
-        parts[f"{spec.layer}.adapter_a"].append(a)
-        parts[f"{spec.layer}.adapter_b"].append(all_rows)
-    joined = {name: np.concatenate(each, axis=int(name.endswith("b"))) for name, each in parts.items()}
-    return _in_tiles(joined, threads=1)
+    shapes, matrices = model_tensors(arch), {}
+    for layer in dict.fromkeys(spec.layer for spec in adapters.specs.values()):
+        matrices |= _named_adapter(layer, *adapters.joined(layer, shapes[f"{layer}.weight"].shape[0]))
+    return _in_tiles(matrices, threads=1)
+
+
+def _named_adapter(layer: str, a: np.ndarray, b: np.ndarray) -> dict[str, np.ndarray]:
+    return {f"{layer}.adapter_a": a, f"{layer}.adapter_b": b}
+
+
+def _unmerged(matrices: Mapping[str, Any]) -> dict[str, Any]:
+    """Each 16-bit base and its small adapter, in place of their sum, which would need float32."""
+    found = {}
+    for name, w in matrices.items():
+        if isinstance(w, Deferred) and w.low_rank and name.startswith("blocks.") and _is_half(w.base):
+            a, b = w.low_rank()
+            if a.size + b.size <= _LARGEST_ADAPTER * math.prod(w.shape):
+                found |= {name: w.base} | _named_adapter(name.removesuffix(".weight"), a, b)
+    return found
+
+
+def _is_half(entry: Any) -> bool:
+    return type_name(entry) in ("bfloat16", "float16")
+
+
+def _in_place(layer: str, matrix: Any) -> dict[str, np.ndarray]:
+    """The bits of a 16-bit matrix's parts, each named by its type and its first row."""
+    parts = as_parts(matrix)
+    firsts = accumulate(map(len, parts), initial=0)
+    return {
+        f"{layer}.{type_name(matrix)}.{first}": part.view(np.uint16)
+        for first, part in zip(firsts, parts, strict=False)
+    }
 
 
 def _mapped_file(array: Any) -> mmap.mmap | None:
@@ -227,6 +256,8 @@ def _zeros_on_a_line(size: int, dtype: type) -> np.ndarray:
 
 def _in_tiles(matrices: Mapping[str, Any], threads: int) -> dict[str, np.ndarray]:
     """Each (rows, columns) matrix as float32 of shape (tiles, columns, TILE), padded with zeros."""
+    if not matrices:
+        return {}
     from concurrent.futures import ThreadPoolExecutor
 
     sizes = [math.ceil(matrix.shape[0] / TILE) * TILE * matrix.shape[1] for matrix in matrices.values()]
@@ -239,8 +270,6 @@ def _in_tiles(matrices: Mapping[str, Any], threads: int) -> dict[str, np.ndarray
 
     def fill(name: str) -> None:
         matrix, target = as_array(matrices[name]), tiled[name]
-        if matrix.dtype == BFLOAT16:  # which is the upper half of a float32
-            matrix, target = matrix.view(np.uint16), target.view(np.uint16)[..., 1::2]
         whole, left = divmod(len(matrix), TILE)
         target[:whole] = matrix[: whole * TILE].reshape(whole, TILE, matrix.shape[1]).swapaxes(1, 2)
         target[whole:, :, :left] = matrix[whole * TILE :].T

@@ -9,10 +9,14 @@ import numpy as np
 import pytest
 import torch
 
+from gptcli.checkpoint.adapters import Adapters, Base
 from gptcli.checkpoint.format import load_checkpoint, save_checkpoint
+from gptcli.checkpoint.huggingface.tensors import from_transformers, to_transformers
+from gptcli.checkpoint.weights import as_array
 from gptcli.engines.base import Feed
 from gptcli.errors import InputError
 from gptcli.model.architecture import DeltaSizes, RopeScaling
+from gptcli.model.lora_targets import AdapterSpec
 from gptcli.quantization.quantize import quantize_checkpoint
 from tests.support import ALL_FAMILIES, tiny_checkpoint, tiny_classifier
 
@@ -46,6 +50,9 @@ def all_logits(engine, tokens):
 
 
 def stored_as(kind, checkpoint):
+    if kind in ("bfloat16", "float16"):
+        weights = {name: weight.to(getattr(torch, kind)) for name, weight in checkpoint.weights.items()}
+        return dataclasses.replace(checkpoint, weights=weights)
     return quantize_checkpoint(checkpoint, kind) if kind else checkpoint
 
 
@@ -56,6 +63,49 @@ def test_float_logits_match_torch(family, changes, kernels):
     expected = checkpoint.build_module()(torch.tensor([tokens]))[0]
     found = all_logits(NativeEngine(checkpoint, 2, kernels), tokens)
     torch.testing.assert_close(torch.from_numpy(found), expected, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", "float16"])
+@pytest.mark.parametrize(("family", "changes"), VARIANTS)
+def test_16_bit_weights_give_the_logits_of_float32(family, changes, kind):
+    checkpoint, tokens = stored_as(kind, tiny_checkpoint(family, **changes)), some_tokens(32)
+    expected = checkpoint.build_module()(torch.tensor([tokens]))[0]
+    for kernels in KERNELS:
+        found = all_logits(NativeEngine(checkpoint, 2, kernels), tokens)
+        torch.testing.assert_close(torch.from_numpy(found), expected, atol=2e-4, rtol=1e-4)
+
+
+def test_16_bit_matrices_are_read_where_they_lie_even_if_we_stack_them():
+    checkpoint, tokens = stored_as("bfloat16", tiny_checkpoint("qwen2", **ODD)), some_tokens(9)
+    stored = {n: as_array(w.clone()) for n, w in to_transformers(checkpoint.weights, checkpoint.arch).items()}
+    apart = dataclasses.replace(checkpoint, weights=from_transformers(stored, checkpoint.arch, "theirs"))
+    found = [array for array in native_arrays(apart).values() if array.ndim > 1]
+    assert sorted(a.ctypes.data for a in found) == sorted(
+        a.ctypes.data for a in stored.values() if a.ndim > 1
+    )
+    assert np.array_equal(*(all_logits(NativeEngine(each, 2), tokens) for each in (checkpoint, apart)))
+
+
+@pytest.mark.parametrize(("rank", "is_beside"), [(2, True), (30, False)])
+def test_small_adapters_stay_beside_a_16_bit_base(rank, is_beside):
+    base, tokens = stored_as("bfloat16", tiny_checkpoint(**ODD)), some_tokens(20)
+    specs = {
+        f"blocks.0.mlp.up.{n}": AdapterSpec("blocks.0.mlp.up", 71 * n, 71 * n + 71, 0.1) for n in range(2)
+    }
+    shapes = {"a": (rank, 37), "b": (71, rank)}
+    weights = {f"{name}.{part}": torch.randn(shapes[part]) for name in specs for part in "ab"}
+    adapters = Adapters(Base("base"), specs, weights)
+    once = base.with_adapters(adapters, "once")
+    assert ("blocks.0.mlp.up.bfloat16.0" in native_arrays(once)) == is_beside
+    twice = once.with_adapters(adapters, "twice")
+    for model, engine in [
+        (once, NativeEngine(once, 2)),
+        (twice, NativeEngine(twice, 2)),
+        (twice, NativeEngine(once, 2, adapters=adapters)),
+    ]:
+        expected = model.build_module()(torch.tensor([tokens]))[0]
+        found = torch.from_numpy(all_logits(engine, tokens))
+        torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
@@ -96,7 +146,7 @@ def test_quantised_logits_match_torch_but_for_rounded_inputs(family, changes, ki
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize("kind", [None, "int8", "int4"])
+@pytest.mark.parametrize("kind", [None, "bfloat16", "int8", "int4"])
 @pytest.mark.parametrize("family", ["modern", "gpt2", "gemma3", "lfm2", "qwen3_5"])
 def test_logits_have_the_same_bits_however_tokens_are_fed(family, kind, kernels):
     checkpoint = stored_as(kind, tiny_checkpoint(family, **ODD, context=540))
@@ -199,13 +249,14 @@ def test_bad_caches_and_hidden_states_are_refused():
         engine.logits(np.zeros((2, 31), np.float32))
 
 
-@pytest.mark.parametrize("kind", [None, "int4"])
+@pytest.mark.parametrize("kind", [None, "float16", "int4"])
 def test_the_cpp_checks_every_tensor_itself(kind):
     checkpoint = stored_as(kind, tiny_checkpoint("gpt2"))
     arrays = native_arrays(checkpoint)
     for name in arrays.keys() - {"frequencies"}:
-        for wrong in (arrays[name][:-1], arrays[name].astype("float64")):
-            with pytest.raises(ValueError, match=name):
+        cut = arrays[name][:3] if name.endswith(".codes") else arrays[name][:-1]  # 4 to 8 planes would do
+        for wrong in (cut, arrays[name].astype("float64")):
+            with pytest.raises(ValueError, match=name.removesuffix("0")):  # a part is named by its first row
                 _inference.Model(checkpoint.arch, 1.0, arrays | {name: wrong}, "portable", 1)
     for size in (2**40, 2**70):
         with pytest.raises(ValueError, match="out of range"):

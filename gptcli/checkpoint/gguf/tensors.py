@@ -11,7 +11,7 @@ import numpy as np
 from gptcli.checkpoint.gguf.header import StoredTensor
 from gptcli.checkpoint.gguf.layout import ROPE_FACTORS, Place, places
 from gptcli.checkpoint.reading import reading
-from gptcli.checkpoint.weights import BFLOAT16, Deferred, Weights, as_float32
+from gptcli.checkpoint.weights import BFLOAT16, Weights, as_float32, stacked
 from gptcli.errors import InputError, notes
 from gptcli.model.architecture import Architecture
 
@@ -68,9 +68,9 @@ def read_weights(
         shape = (sum(place.shape[0] for place, _ in parts), *parts[0][0].shape[1:])
         if len(shape) == 2 and not ours.endswith(".taps"):
             dtype = _FLOATS[first] if first in _FLOATS and not others else _FLOATS["F32"]
-            weights.data[ours] = Deferred(shape, dtype, partial(_joined, file, parts, dtype))
+            weights.data[ours] = stacked(shape, dtype, partial(_read, file, parts, dtype))
         else:
-            weights.data[ours] = _joined(file, parts, _FLOATS["F32"])
+            weights.data[ours] = np.ascontiguousarray(np.concatenate(_read(file, parts, _FLOATS["F32"])))
     if left:
         raise InputError(f"{source}: the tensor {min(left)!r:.80} has no place in the model's architecture.")
     if any(kind not in _FLOATS for each in kinds.values() for kind in each):
@@ -123,13 +123,6 @@ def _take(tensors: dict[str, StoredTensor], place: Place, source: str) -> Stored
     return tensor
 
 
-def _joined(file: MappedFile, parts: list[tuple[Place, StoredTensor]], dtype: np.dtype) -> np.ndarray:
-    arrays = []
-    for place, tensor in parts:
-        array = file.read(tensor)
-        if dtype == BFLOAT16:  # NumPy copies plain numbers faster
-            array = array.view(np.uint16)
-        elif array.dtype != dtype:
-            array = as_float32(array)
-        arrays.append(place.from_file(array))
-    return (np.concatenate(arrays) if len(arrays) > 1 else np.ascontiguousarray(arrays[0])).view(dtype)
+def _read(file: MappedFile, parts: list[tuple[Place, StoredTensor]], dtype: np.dtype) -> list[np.ndarray]:
+    arrays = ((place, file.read(tensor)) for place, tensor in parts)
+    return [place.from_file(array if array.dtype == dtype else as_float32(array)) for place, array in arrays]

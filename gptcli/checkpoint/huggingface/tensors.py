@@ -1,14 +1,22 @@
 """Converting weights between our names and layout and transformers', by one table for both directions."""
 
 from collections.abc import Iterator, Mapping
-from functools import partial
 from itertools import groupby, product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from gptcli.checkpoint.huggingface.config import folded_scalar
-from gptcli.checkpoint.weights import FLOAT_TYPES, Deferred, Weights, as_array, as_float32, entries, type_name
+from gptcli.checkpoint.weights import (
+    FLOAT_TYPES,
+    Deferred,
+    Weights,
+    as_array,
+    as_float32,
+    entries,
+    stacked,
+    type_name,
+)
 from gptcli.errors import InputError, notes
 from gptcli.model.architecture import Architecture
 from gptcli.model.lora_targets import block_projections
@@ -123,7 +131,7 @@ def from_transformers(stored: Mapping[str, Any], arch: Architecture, source: str
         if others:
             shape = (sum(map(len, parts)), *parts[0].shape[1:])
             dtype = parts[0].dtype if len({part.dtype for part in parts}) == 1 else np.dtype(np.float32)
-            weights[ours] = Deferred(shape, dtype, partial(_stacked, parts, dtype))
+            weights[ours] = stacked(shape, dtype, parts.copy)
         elif first.less_one:
             weights[ours] = as_float32(parts[0]) + 1  # in 16 bits the sum would be rounded
         else:
@@ -133,11 +141,6 @@ def from_transformers(stored: Mapping[str, Any], arch: Architecture, source: str
             f"{source}: the tensor {min(left)} has no place in the model that config.json describes."
         )
     return Weights(weights)
-
-
-def _stacked(parts: list[np.ndarray], dtype: np.dtype) -> np.ndarray:
-    bits = f"u{dtype.itemsize}"  # NumPy copies plain numbers faster than our bfloat16
-    return np.concatenate([(p if p.dtype == dtype else as_float32(p)).view(bits) for p in parts]).view(dtype)
 
 
 def to_transformers(
@@ -209,8 +212,8 @@ def _llama_places(arch: Architecture) -> Iterator[Place]:
     def linears(part: str, mixer: str, ours: str, theirs: str) -> Iterator[Place]:
         specs = arch.mlp_linears if part == "mlp" else mixer_spec(mixer, arch).linears
         for name, spec in specs.items():
-            stacked = [one for one in by_mixer[mixer] if one.layer == f"{part}.{name}"]
-            for kind, one in product(("weight", "bias") if spec.bias else ("weight",), stacked):
+            layers = [one for one in by_mixer[mixer] if one.layer == f"{part}.{name}"]
+            for kind, one in product(("weight", "bias") if spec.bias else ("weight",), layers):
                 shape = (one.stop - one.start, *[one.inputs] * (kind == "weight"))
                 rows = slice(one.start, one.stop)
                 yield Place(f"{ours}{one.layer}.{kind}", f"{theirs}{one.name}.{kind}", shape, rows)

@@ -27,6 +27,7 @@ Tensors describe(const Arrays& arrays) {
     for (const auto& [name, array] : arrays) {
         const bool known = array.dtype().code == std::uint8_t(nb::dlpack::dtype_code::Float) ||
                            array.dtype() == nb::dtype<std::uint8_t>() ||
+                           (array.dtype() == nb::dtype<Half>() && name.find("float16.") != name.npos) ||
                            (array.dtype() == nb::dtype<std::int16_t>() && name.ends_with(".shorts"));
         const std::vector<Index> shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
         tensors[name] = {array.data(), known ? array.itemsize() : 0, shape};

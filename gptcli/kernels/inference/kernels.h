@@ -1,14 +1,15 @@
 // The arithmetic of a forward pass, as a table of functions that each instruction set fills in.
 //
 // Every kernel gives a token the same bits whatever other tokens share the call: a sum always runs
-// in the same order, and the lanes of a product hold different outputs, never parts of one.
+// in the same order.
 #pragma once
 
 #include "../architecture.h"
 
 namespace gptcli {
 
-using Half = std::uint16_t;  // the bits of a float16
+using Half = std::uint16_t;              // the bits of a float16
+enum class BFloat16 : std::uint16_t {};  // the upper half of a float's bits
 
 constexpr Index kTile = 16;              // rows of a matrix that are stored interleaved, to be read together
 constexpr Index kGroup = 32;             // numbers in a row that share a scale
@@ -29,6 +30,16 @@ struct Output {
 struct FloatProduct {
     const float* matrix;
     Index tile_stride, rows, columns;
+    const float* inputs;
+    Index input_stride, tokens;
+    Output output;
+};
+
+// Floats times a matrix of 16-bit floats, whose number at (row, column) is matrix[row * columns + column].
+struct HalfProduct {
+    const void* matrix;
+    bool is_bfloat16;
+    Index rows, columns;
     const float* inputs;
     Index input_stride, tokens;
     Output output;
@@ -119,6 +130,7 @@ struct Kernels {
     // Only the rows of the tiles in [first, last) are computed. `panel` has room for kPanelTiles tiles.
     void (*multiply_floats)(const FloatProduct&, Index first, Index last);
     void (*multiply_integers)(const IntegerProduct&, Index first, Index last, UnpackedGroup* panel);
+    void (*multiply_halves)(const HalfProduct&);
     void (*multiply_shorts)(const ShortProduct<std::int16_t>&);
     void (*multiply_bytes)(const ShortProduct<std::int8_t>&);
 

@@ -30,7 +30,7 @@ public:
     // If `tiles` are named, only their rows are written.
     void apply(const Matrix& m, const float* inputs, Index stride, Index tokens, float* out,
                std::span<const Index> tiles = {}) {
-        if (!m.floats) round(m, inputs, stride, tokens, [](Index) {});
+        if (m.rounds_inputs()) round(m, inputs, stride, tokens, [](Index) {});
         multiply(m, inputs, stride, tokens, out, tiles);
         if (m.rank) add_adapter(m, inputs, stride, tokens, out);
     }
@@ -39,7 +39,7 @@ public:
     template <typename Prepare>
     void apply_after(const Prepare& prepare, const Matrix& m, const float* inputs, Index stride, Index tokens,
                      float* out) {
-        if (!m.floats) round(m, inputs, stride, tokens, prepare);
+        if (m.rounds_inputs()) round(m, inputs, stride, tokens, prepare);
         else for_each_token(pool_, tokens, stride, prepare);
         multiply(m, inputs, stride, tokens, out, {});
         if (m.rank) add_adapter(m, inputs, stride, tokens, out);
@@ -78,6 +78,20 @@ private:
 
     void multiply(const Matrix& m, const float* inputs, Index stride, Index tokens, float* out,
                   std::span<const Index> tiles) {
+        if (!m.halves.empty()) {
+            return share(m, tiles, tokens, 4, [&](Range some, Range part, Index) {
+                for (const HalfRows& stored : m.halves) {
+                    const Index row = std::max(part.first * kTile, stored.first);
+                    const Index rows = std::min(part.last * kTile, stored.last) - row;
+                    if (rows <= 0) continue;
+                    const Output output{out + some.first * m.rows + row, m.rows,
+                                        m.bias ? m.bias + row : nullptr};
+                    kernels_.multiply_halves({stored.data + (row - stored.first) * m.columns,
+                                              stored.is_bfloat16, rows, m.columns,
+                                              inputs + some.first * stride, stride, some.size(), output});
+                }
+            });
+        }
         if (m.floats) {
             return share(m, tiles, tokens, 4, [&](Range some, Range part, Index) {
                 const Output output{out + some.first * m.rows, m.rows, m.bias};

@@ -1,6 +1,8 @@
 // A model's weights, found by name and checked. They stay in the caller's memory, which may be a mapped file.
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <map>
 #include <string>
 #include <vector>
@@ -17,10 +19,18 @@ struct Tensor {
 };
 using Tensors = std::map<std::string, Tensor>;
 
-// A weight matrix, as floats, as 16-bit integers or as quantised codes. All are stored in tiles of rows.
+// Some rows of a matrix in 16-bit floats. A file may keep them apart from the others, as with Q, K and V.
+struct HalfRows {
+    const Half* data;  // (last - first, columns)
+    bool is_bfloat16;
+    Index first, last;
+};
+
+// A weight matrix: as 16-bit floats, or in tiles of rows as floats, 16-bit integers or quantised codes.
 struct Matrix {
     Index rows = 0, columns = 0;
     const float* bias = nullptr;
+    std::vector<HalfRows> halves = {};
     const float* floats = nullptr;  // (tiles, columns, kTile)
     const std::int16_t* shorts = nullptr;  // (tiles, pairs, kTile, 2), as `round_to_shorts` rounds a row
     const float* row_scales = nullptr;
@@ -34,8 +44,18 @@ struct Matrix {
     Index tiles() const { return ceil_div(rows, kTile); }
     Index pairs() const { return ceil_div(columns, 2); }
     Index groups() const { return ceil_div(columns, kGroup); }
+    bool rounds_inputs() const { return shorts || codes; }
     void read_row(const Kernels& kernels, Index row, float* out) const {
         const Index tile = row / kTile, lane = row % kTile, bits = transform.bits;
+        for (const auto& [data, is_bfloat16, first, last] : halves) {
+            if (row >= last) continue;
+            for (Index column = 0; column < columns; column++) {
+                const Half x = data[(row - first) * columns + column];
+                out[column] =
+                    is_bfloat16 ? std::bit_cast<float>(std::uint32_t(x) << 16) : kernels.to_float(x);
+            }
+            return;
+        }
         if (floats) {
             for (Index column = 0; column < columns; column++) {
                 out[column] = floats[(tile * columns + column) * kTile + lane];
@@ -103,6 +123,19 @@ struct TensorReader {
         if (name.starts_with("blocks.") && tensors.contains(name + ".shorts")) {  // not for `read_row`
             m.shorts = required<std::int16_t>(name + ".shorts", {m.tiles(), m.pairs(), kTile, 2});
             m.row_scales = required(name + ".row_scales", {m.tiles() * kTile});
+            return m;
+        }
+        for (bool is_bfloat16 : {false, true}) {
+            const std::string prefix = name + (is_bfloat16 ? ".bfloat16." : ".float16.");
+            if (!tensors.contains(prefix + "0")) continue;
+            for (Index first = 0; first < rows; first = m.halves.back().last) {
+                const std::string part = prefix + std::to_string(first);
+                const auto found = tensors.find(part);
+                const bool has_rows = found != tensors.end() && !found->second.shape.empty();
+                const Index count = std::clamp<Index>(has_rows ? found->second.shape[0] : 0, 1, rows - first);
+                m.halves.push_back(
+                    {required<Half>(part, {count, columns}), is_bfloat16, first, first + count});
+            }
             return m;
         }
         const auto codes = tensors.find(name + ".codes");

@@ -37,6 +37,24 @@ void check_float_product(const Kernels& kernels) {
     });
 }
 
+void check_half_product(const Kernels& kernels, bool is_bfloat16) {
+    const Index rows = between(1, 150), columns = between(1, 70), tokens = between(1, 14);
+    const auto inputs = random_floats(tokens * columns);
+    const auto halves = random_halves(rows * columns, 2);  // of moderate size in either type
+    const Matrix matrix{.rows = rows, .columns = columns, .halves = {{halves.data(), is_bfloat16, 0, rows}}};
+    const auto multiply = [&](const Output& output) {
+        kernels.multiply_halves(
+            {halves.data(), is_bfloat16, rows, columns, inputs.data(), columns, tokens, output});
+    };
+    std::vector<float> weights(columns);
+    check_product(tokens, rows, 1e-5f, multiply, [&](Index t, Index row) {
+        matrix.read_row(reference, row, weights.data());
+        double sum = 0;
+        for (Index i = 0; i < columns; i++) sum += inputs[t * columns + i] * weights[i];
+        return sum;
+    });
+}
+
 // From floats, as attention does it. `extreme` makes the sums as large as they can be.
 template <typename Code>
 void check_short_product(const Kernels& kernels, bool extreme) {
@@ -185,6 +203,7 @@ void check_halves(const Kernels& kernels) {
 void check_kernels(const Kernels& kernels) {
     for (Index round = 1; round <= 70; round++) {
         check_float_product(kernels);
+        check_half_product(kernels, round % 2);
         check_short_product<std::int8_t>(kernels, round % 5 == 0);
         check_short_product<std::int16_t>(kernels, round % 5 == 0);
         for (Index bits : {4, 5, 6, 7, 8})

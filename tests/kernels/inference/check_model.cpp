@@ -104,6 +104,14 @@ private:
             keep(name + ".shorts", {tiles, ceil_div(columns, 2), kTile, 2}, std::move(shorts));
             return add(name + ".row_scales", {tiles * kTile}, 5e-4f);
         }
+        if (bits_ >= 16 && between(0, 1)) {
+            for (Index first = 0, count; first < rows; first += count) {
+                count = between(1, rows - first);
+                keep(name + ".float16." + std::to_string(first), {count, columns},
+                     random_halves(count * columns, 0.25f));
+            }
+            return;
+        }
         if (bits_ >= 16) return add(name + ".weight", {tiles, columns, kTile}, 0.3f);
         keep(name + ".codes", {bits_, tiles, groups, 64}, random_bytes(tiles * groups * bits_ * 64));
         keep(name + ".scales", {tiles, groups, kTile},

@@ -28,6 +28,7 @@ constexpr bool kPowersOfTwo = !kShortSums;
 
 inline Floats multiply_add(Floats a, Floats b, Floats c);
 inline Floats load(const Half* source);
+inline Floats load(const BFloat16* source);
 inline Words load_pairs(const std::int8_t* source);  // two bytes for each lane, widened to 16 bits
 inline void store(std::int8_t* target, Ints x);      // which must fit
 inline void store(std::int16_t* target, Ints x);     // likewise

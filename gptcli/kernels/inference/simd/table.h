@@ -2,6 +2,7 @@
 #pragma once
 
 #include "float_product.h"
+#include "half_product.h"
 #include "integer_product.h"
 #include "recurrence.h"
 #include "rounding.h"
@@ -15,6 +16,7 @@ constexpr Kernels table(const char* name) {
     return {name,
             multiply_floats,
             multiply_integers,
+            multiply_halves,
             multiply_shorts<std::int16_t>,
             multiply_shorts<std::int8_t>,
             round_input,
