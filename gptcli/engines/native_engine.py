@@ -1,7 +1,6 @@
 """The CPU engine: the whole forward pass in one call to the C++ in kernels/inference."""
 
 import math
-import mmap
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
@@ -21,9 +20,6 @@ from gptcli.model.shapes import GROUP, TILE, model_tensors
 # A vocabulary learns its common tokens first, so the lowest ids make up most of any text.
 _COMMON_SHARE = 1 / 8
 _FEWEST_COMMON = 4096
-# Mapped weights give the first token soonest, and weights in huge pages are read faster. Moving them takes
-# about as long as that saves in this many passes.
-_PASSES_WHILE_MAPPED = 24
 _LOGITS_IN_CPU_CACHE = 1 << 16  # the softmax goes over them three times
 _LARGEST_ADAPTER = 1 / 4  # of its matrix's size; a larger one is faster merged
 _NARROWEST_IN_SHORTS = 256  # a narrower classifier spends most of its time outside the products
@@ -74,8 +70,6 @@ class NativeEngine:
         self._model: _inference.Model = _inference.Model(
             self.arch, rope_amplitude(self.arch), arrays, self.kernels, threads, *partner
         )
-        self._mappings = {_mapped_file(array) for name, array in arrays.items() if name.endswith(".codes")}
-        self._passes = 0
         common = min(max(self.arch.vocab_size * _COMMON_SHARE, _FEWEST_COMMON), self.arch.vocab_size)
         self._common_tiles = list(range(math.ceil(common / TILE)))
 
@@ -133,19 +127,12 @@ class NativeEngine:
         self, run: Callable[..., None], cache: NativeCache, feeds: Sequence[Feed], width: int
     ) -> np.ndarray:
         results = np.empty((sum([feed.outputs for feed in feeds]), width), np.float32)
-        self._count_pass()
         if not cache.saved:
             run(cache.memory, feeds, (), results)
             return results
         with cache.saved.plan(feeds) as spans:
             run(cache.memory, [span[:4] for span in spans], [span[4:] for span in spans], results)
         return results
-
-    def _count_pass(self) -> None:
-        self._passes += 1
-        if self._passes == _PASSES_WHILE_MAPPED:
-            for mapping in filter(None, self._mappings):
-                _inference.move_to_huge_pages(np.frombuffer(mapping, np.uint8))
 
 
 class NativeFuture:
@@ -234,13 +221,6 @@ def _in_place(layer: str, matrix: Any) -> dict[str, np.ndarray]:
         f"{layer}.{type_name(matrix)}.{first}": part.view(np.uint16)
         for first, part in zip(firsts, parts, strict=False)
     }
-
-
-def _mapped_file(array: Any) -> mmap.mmap | None:
-    """The memory-mapped file that this array lies in, if there is one."""
-    while isinstance(array, np.ndarray):
-        array = array.base
-    return array.obj if isinstance(array, memoryview) and isinstance(array.obj, mmap.mmap) else None
 
 
 def _aligned(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

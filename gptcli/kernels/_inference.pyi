@@ -3,7 +3,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 def usable_kernels() -> list[str]: ...
-def move_to_huge_pages(mapped: np.ndarray) -> None: ...
 
 class Cache:
     slots: int

@@ -3,7 +3,6 @@ import os
 import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -295,18 +294,15 @@ def test_a_forked_process_does_without_the_lost_threads():
     assert os.waitpid(child, 0)[1] == 0
 
 
-def test_mapped_weights_keep_their_numbers_when_they_move_to_huge_pages(tmp_path):
-    save_checkpoint(tmp_path / "model", stored_as("int8", tiny_checkpoint(vocab_size=80_000, width=64)))
+@pytest.mark.parametrize("kind", ["bfloat16", "int8"])
+def test_a_change_to_mapped_weights_reaches_the_engine_and_not_the_file(kind, tmp_path):
+    save_checkpoint(tmp_path / "model", stored_as(kind, tiny_checkpoint()))
     (file,) = (tmp_path / "model").glob("*.safetensors")
     stored, checkpoint = file.read_bytes(), load_checkpoint(tmp_path / "model", mapped=True)
-    checkpoint.weights["head.codes"].bitwise_not_()  # a change in memory must survive, and stay there
-    engine = NativeEngine(checkpoint, 1)
-    first, *later = (all_logits(engine, [1, 2]) for _ in range(30))
-    assert all(np.array_equal(logits, first) for logits in later) and file.read_bytes() == stored
-    if Path("/sys/kernel/mm/transparent_hugepage").exists():
-        lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(file) in line]
-        spans = [[int(address, 16) for address in line.split()[0].split("-")] for line in lines]
-        assert sum(end - start for start, end in spans) <= 4 << 20 < len(stored) // 2
+    before = all_logits(NativeEngine(checkpoint, 1), [1, 2])
+    checkpoint.weights["head.scales" if kind == "int8" else "head.weight"].neg_()
+    assert not np.allclose(all_logits(NativeEngine(checkpoint, 1), [1, 2]), before)
+    assert file.read_bytes() == stored
 
 
 @pytest.mark.parametrize("kernels", KERNELS)

@@ -4,7 +4,6 @@
 #include <nanobind/stl/map.h>
 
 #include "dispatch.h"
-#include "huge_pages.h"
 #include "model.h"
 
 using namespace gptcli;
@@ -100,12 +99,6 @@ NB_MODULE(_inference, module) {
     nb::set_leak_warnings(false);  // a model that lives until the process ends is no leak
 
     module.def("usable_kernels", kernel_names);
-    module.def(
-        "move_to_huge_pages",
-        [](const Array<std::uint8_t, nb::ndim<1>>& mapped) {
-            move_to_huge_pages(mapped.data(), mapped.size());
-        },
-        "mapped"_a.noconvert());
 
     nb::class_<Cache>(module, "Cache")
         .def_ro("slots", &Cache::slots)
