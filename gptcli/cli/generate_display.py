@@ -1,5 +1,6 @@
 """Printing samples as they stream, in the order of their prompts."""
 
+import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -14,24 +15,33 @@ if TYPE_CHECKING:
 
 Events = Iterable[Piece | Sample]
 
+_SECONDS_BETWEEN_WRITES = 0.002  # too short to see; a write takes a quarter as long as a tiny model's pass
+
 
 def print_samples(events: Events, echoes: list[str], samples_each: int, as_json: bool) -> None:
     """Print samples as they stream. `echoes` has the text to print before each prompt's samples."""
-    begun = -1
-    for index, event in _in_order(events):
-        if as_json:
+    if as_json:
+        for _, event in _in_order(events):
             if isinstance(event, Sample):
                 terminal.result_json(event)
-            continue
-        if index != begun:
-            terminal.result(echoes[index // samples_each], end="")
-            begun = index
-        if isinstance(event, Piece):
-            terminal.result(event.text, end="")
-        else:  # one-line samples, such as names, stand one a line; longer ones need a rule between them
-            is_last = index + 1 == len(echoes) * samples_each
-            is_long = "\n" in echoes[index // samples_each] + event.text
-            terminal.result("\n---" if is_long and not is_last else "")
+        return
+    begun, unwritten, due = -1, "", 0.0
+    try:
+        for index, event in _in_order(events):
+            if index != begun:
+                unwritten, begun = echoes[index // samples_each], index
+            if isinstance(event, Piece):
+                unwritten += event.text
+                if time.perf_counter() < due:
+                    continue
+            else:  # one-line samples, such as names, stand one a line; longer ones need a rule between them
+                is_last = index + 1 == len(echoes) * samples_each
+                is_long = "\n" in echoes[index // samples_each] + event.text
+                unwritten += "\n---\n" if is_long and not is_last else "\n"
+            text, unwritten, due = unwritten, "", time.perf_counter() + _SECONDS_BETWEEN_WRITES
+            terminal.result(text, end="")
+    finally:
+        terminal.result(unwritten, end="")
 
 
 def print_rewarded(samples: "list[RewardedSample]", as_json: bool, *, with_rewards: bool) -> None:

@@ -44,6 +44,7 @@ class NativeEngine:
     """The C++ engine. A token's logits have the same bits in any batch and at any number of threads."""
 
     name = "native"
+    softmax_quantile = staticmethod(_inference.softmax_quantile)
 
     def __init__(
         self,

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,20 @@ from gptcli.sampling.processors import Mask, Processor, ban, bias_and_penalties,
 from gptcli.sampling.sampler import BROKEN_LOGITS, top_ids
 from gptcli.tokenizer.base import Tokenizer
 
+# The token that spans two cumulative probabilities of a row's softmax, if one does, and its log-probability.
+Quantile = Callable[[np.ndarray, float, float], tuple[int, float] | None]
+
 
 class TokenChooser:
     """Runs a sequence's processors and its sampler on a row of logits."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, quantile: Quantile | None = None) -> None:
+        """`quantile` is an engine's quicker arithmetic for a draw with no settings, with the same result."""
         pieces = tokenizer.pieces
         gaps = [token for token, piece in enumerate(pieces) if piece is None]
         undecodable = [*gaps, *range(len(pieces), vocab_size)]
         self._bans = [ban(np.array(undecodable))] if undecodable else []
+        self._quantile = None if undecodable else quantile
         self._vocab_size = vocab_size
         self._healing_tokens = functools.lru_cache(maxsize=16)(functools.partial(_healing_tokens, pieces))
 
@@ -37,6 +43,9 @@ class TokenChooser:
         if isinstance(logits, tuple):
             return Scored(*logits, [])
         constraint, sampler = sequence.constraint, sequence.sampler
+        quantile = self._quantile if sequence.draws_from_softmax and not sequence.unfinished else None
+        if quantile and (found := quantile(logits, *sampler.bounds(sequence.uniform()))):
+            return Scored(*found, [])
         if constraint and (forced := sequence.forced):
             result = scored(logits, forced[0], sequence.alternatives)
             if not math.isfinite(result.logprob):

@@ -37,8 +37,9 @@ class Scheduler:
     ) -> None:
         self.slots = slots
         self._source = checkpoint.source
-        self._chooser = TokenChooser(checkpoint.tokenizer, slots.engine.arch.vocab_size)
         engine = slots.engine
+        quantile = getattr(engine, "softmax_quantile", None)
+        self._chooser = TokenChooser(checkpoint.tokenizer, engine.arch.vocab_size, quantile)
         narrows = isinstance(engine, Narrowing) and engine.arch.vocab_size > CANDIDATES
         self._narrowing = cast(Narrowing, engine) if narrows else None
         self._prompt_tokens_per_step = prompt_tokens_per_step

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal
 from gptcli.config.schema import SamplingConfig
 from gptcli.generation.markers import Spelling
 from gptcli.generation.prompts import Prompt, last_tokens
+from gptcli.sampling.processors import bias_and_penalties
 from gptcli.sampling.sampler import Sampler
 from gptcli.storage.hashing import derive_seed
 from gptcli.tokenizer.base import utf8_decoder
@@ -99,6 +100,10 @@ class Sequence:
         self.seed = seed
         self.alternatives = alternatives  # how many of the likeliest tokens to report beside each token
         self.score_prompt = score_prompt  # whether to report on the prompt's tokens too
+        # Whether a draw needs only the model's own distribution, once the prompt is healed.
+        self.draws_from_softmax = self.sampler.is_softmax and not (
+            grammar or alternatives or bias_and_penalties(options, (), {})
+        )
         self.capacity = capacity_for(prompt, options, context)
         self.unfinished = prompt.unfinished  # the bytes of the prompt that are still to be drawn again
         self.is_open_ended = is_open_ended(prompt, options)

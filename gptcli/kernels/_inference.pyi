@@ -3,6 +3,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 def usable_kernels() -> list[str]: ...
+def softmax_quantile(logits: np.ndarray, low: float, high: float, /) -> tuple[int, float] | None: ...
 
 class Cache:
     slots: int

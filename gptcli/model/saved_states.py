@@ -88,6 +88,10 @@ class SavedStates:
             raise ValueError("a feed asks for more outputs than it has tokens")
         earlier, end = self._texts[slot][:start], self._kept[slot].get("end")
         text = self._texts[slot] = earlier + tuple(tokens)
+        if len(tokens) == outputs == 1 and end and end.users == 1 and len(end.tokens) == start:
+            end.tokens = text  # a step of decoding, for which the rest would slow a tiny model
+            yield Span(slot, start, tokens, 1, end.row, end.row)
+            return
         state = end if end and len(end.tokens) == start else self._latest(earlier)
         known = len(state.tokens) if state else 0
         is_branch = not (state and state is end and state.users == 1)

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -9,6 +10,7 @@ from gptcli.engines.slots import Slots
 from gptcli.generation.events import Failed, Finished, PromptScores, TokenDrawn
 from gptcli.generation.prompts import Prompt
 from gptcli.generation.scheduler import Scheduler
+from gptcli.sampling.sampler import Sampler
 from gptcli.tokenizer.bpe import BpeTokenizer
 from gptcli.tokenizer.learning import byte_tokenizer
 from tests.rigged import feeds_of, loaded, reciting
@@ -150,3 +152,21 @@ def test_a_prefix_that_prompts_share_is_computed_once(slots, per_step, placement
     assert together[0].cached_tokens == 0
     assert all(shared - 16 < sequence.cached_tokens <= shared for sequence in together[1:])
     assert sum(len(feed.tokens) for feed in fed) < shared + len(texts) * 8 + 3 * 16
+
+
+@pytest.mark.parametrize("size", [1, 7, 1000, 50_000])
+def test_the_kernels_quantile_is_the_samplers_draw(size):
+    quantile = pytest.importorskip("gptcli.kernels._inference").softmax_quantile
+    random, sampler, settled = np.random.default_rng(0), Sampler(), 0
+    logits = 3 * random.standard_normal(size, np.float32)
+    logits[1::5] = -np.inf
+    for uniform in random.random(200):
+        if found := quantile(logits, *sampler.bounds(uniform)):
+            token, probability = sampler.choose(logits, uniform)
+            assert found == (token, pytest.approx(math.log(probability), abs=1e-5))
+            settled += 1
+    assert settled > 190
+    assert quantile(np.zeros(2, np.float32), *sampler.bounds(0.5)) is None  # rounding would decide
+    for broken in (np.nan, np.inf):
+        logits[-1] = broken
+        assert quantile(logits, *sampler.bounds(0.5)) is None

@@ -2,9 +2,11 @@
 #include "../binding.h"
 
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 
 #include "dispatch.h"
 #include "model.h"
+#include "quantile.h"
 
 using namespace gptcli;
 
@@ -99,6 +101,10 @@ NB_MODULE(_inference, module) {
     nb::set_leak_warnings(false);  // a model that lives until the process ends is no leak
 
     module.def("usable_kernels", kernel_names);
+    module.def("softmax_quantile", [](const Array<const float, nb::ndim<1>>& logits, double low, double high) {
+        static const Kernels& kernels = *usable_kernels()[0];
+        return softmax_quantile(kernels, flat(logits), low, high);
+    });
 
     nb::class_<Cache>(module, "Cache")
         .def_ro("slots", &Cache::slots)
