@@ -57,7 +57,7 @@ class Slots:
         if not (holders := [other for other, held in enumerate(self._tokens) if held[:end] == opening]):
             return own
         source = self.closest(holders, tokens)
-        self._copy(source, slot, own, tokens[: self.cached(source, tokens)])
+        self.copy(source, slot, own, tokens[: self.cached(source, tokens)])
         return len(self._tokens[slot])
 
     def forward(self, inputs: Mapping[int, SlotInput]) -> np.ndarray:
@@ -102,11 +102,15 @@ class Slots:
             slot = next(spare) if source in inputs else source
             start, length = self.cached(slot, window), self.cached(source, window[:-1])
             if start < length:
-                self._copy(source, slot, start, window[:length])
+                self.copy(source, slot, start, window[:length])
             inputs[slot] = SlotInput(window)
         return self.forward(inputs)
 
-    def _copy(self, source: int, slot: int, start: int, tokens: list[int]) -> None:
+    def clear(self, slot: int) -> None:
+        self._tokens[slot] = []
+
+    def copy(self, source: int, slot: int, start: int, tokens: list[int]) -> None:
+        """Give a slot these tokens, which `source` has cached. The slot has the first `start` already."""
         del self._tokens[slot][start:]  # still true if the copy is interrupted
         self.cache.copy(source, slot, len(tokens), start)
         self._tokens[slot] = tokens

@@ -1,6 +1,7 @@
 """`--task preference`: how often the model finds the chosen answer likelier than the rejected one."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -13,6 +14,7 @@ from gptcli.data.fitting import fit
 from gptcli.data.tokens import Marked
 from gptcli.engines.base import Engine
 from gptcli.errors import InputError
+from gptcli.evaluation.reading import BatchReader
 from gptcli.evaluation.scoring import (
     encoder_of,
     example_windows,
@@ -37,7 +39,7 @@ def score_preferences(
     """Grade preference pairs, which are keyed by their place in the data. A tie counts as wrong."""
     encoder = encoder or encoder_of(checkpoint)
     right, right_per_character, records = [], [], []
-    waiting = iter(pairs.items())
+    waiting, reader = iter(pairs.items()), BatchReader(engine)
     while batch := list(itertools.islice(waiting, max(_PAIRS_AT_ONCE, options.batch_size or 0))):
         sides: list[Marked] = []
         for index, pair in batch:
@@ -47,7 +49,7 @@ def score_preferences(
             except InputError as error:
                 raise InputError(f"Example {index + 1:,}, for {checkpoint.source}: {error}") from error
             sides += [chosen.marked, rejected.marked]
-        totals = _logprobs(engine, sides, encoder, options).reshape(-1, 2).tolist()
+        totals = _logprobs(reader, sides, encoder, options).reshape(-1, 2).tolist()
         for number, ((index, pair), (good, bad)) in enumerate(zip(batch, totals, strict=True)):
             first, second = sides[2 * number : 2 * number + 2]
             # The template may drop all that differs, or a whole answer. Then there is nothing to prefer.
@@ -70,19 +72,22 @@ def score_preferences(
 
 
 def _logprobs(
-    engine: Engine, sequences: list[Marked], encoder: ExampleEncoder, options: ScoringConfig
+    reader: BatchReader, sequences: list[Marked], encoder: ExampleEncoder, options: ScoringConfig
 ) -> np.ndarray:
     """The log-probability of each sequence's scored tokens. One beyond the context is read in windows."""
-    bos = encoder.text.bos
+    engine, bos = reader.engine, encoder.text.bos
     windows = [
         (n, w) for n, each in enumerate(sequences) for w in example_windows(each, engine, options, bos)
     ]
-    windows.sort(key=lambda item: len(item[1].tokens))
+    lengths = Counter[int]()  # of each pair's longest window, so that its sides stay neighbours
+    for n, window in windows:
+        lengths[n // 2] = max(lengths[n // 2], len(window.tokens) - 1)
+    windows.sort(key=lambda item: lengths[item[0] // 2])
     totals = np.zeros(len(sequences))
     while windows:  # the longest first
-        length = len(windows[-1][1].tokens) - 1
+        length = lengths[windows[-1][0] // 2]
         batch = [windows.pop() for _ in range(min(windows_at_once(engine, options, length), len(windows)))]
         owners, marked = zip(*batch, strict=True)
-        _, logprobs, _ = score_windows(engine, engine.new_cache(len(batch), length), marked, encoder)
+        _, logprobs, _ = score_windows(reader, length, marked, encoder)
         np.add.at(totals, np.repeat(owners, [window.scored.sum() for window in marked]), logprobs)
     return totals

@@ -8,8 +8,10 @@ from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.schema import ControlTokens, ScoringConfig
 from gptcli.data.example_tokens import ExampleEncoder
 from gptcli.data.tokens import Marked
-from gptcli.engines.base import Cache, Engine, Feed, Scores
+from gptcli.engines.base import Engine, Scores
+from gptcli.engines.slots import SlotInput
 from gptcli.errors import InputError, RunError
+from gptcli.evaluation.reading import BatchReader
 
 _LONGEST_DEFAULT_CONTEXT = 2048
 _LOGITS_AT_ONCE = 1 << 24
@@ -41,17 +43,17 @@ def score_targets(
 
 
 def score_windows(
-    engine: Engine, cache: Cache, windows: Sequence[Marked], encoder: ExampleEncoder, lead: int = 0
+    reader: BatchReader, capacity: int, windows: Sequence[Marked], encoder: ExampleEncoder, lead: int = 0
 ) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
     """The windows' scored tokens in a row, their log-probabilities, and each window's hidden states.
 
     The states begin `lead` places before the one that predicts the window's first scored token.
     """
     tails = [window.scored[max(int(window.scored.argmax()) - lead, 1) :] for window in windows]
-    feeds = [Feed(slot, 0, each.tokens[:-1].tolist(), len(tails[slot])) for slot, each in enumerate(windows)]
+    batch = [SlotInput(each.tokens[:-1].tolist(), len(tails[at])) for at, each in enumerate(windows)]
     targets = encoder.targets(np.concatenate([window.tokens[window.scored] for window in windows]))
-    hidden, wanted = engine.hidden(cache, feeds), np.concatenate(tails)
-    scores = score_targets(engine, hidden if wanted.all() else hidden[np.flatnonzero(wanted)], targets)
+    hidden, wanted = reader.hidden(batch, capacity), np.concatenate(tails)
+    scores = score_targets(reader.engine, hidden if wanted.all() else hidden[np.flatnonzero(wanted)], targets)
     return targets, scores.logprobs, np.split(hidden, np.cumsum([len(tail) for tail in tails])[:-1])
 
 

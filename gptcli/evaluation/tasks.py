@@ -11,8 +11,10 @@ import numpy as np
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.schema import ScoringConfig
 from gptcli.data.prompts import Question
-from gptcli.engines.base import Engine, Feed, Scores
+from gptcli.engines.base import Engine, Scores
+from gptcli.engines.slots import SlotInput
 from gptcli.errors import InputError, notes
+from gptcli.evaluation.reading import BatchReader
 from gptcli.evaluation.scoring import longest_window, score_targets, windows_at_once
 from gptcli.evaluation.statistics import perplexity
 from gptcli.tokenizer.base import Tokenizer
@@ -70,8 +72,9 @@ def score_task(
     """Score questions. `on_progress` is called with the number of examples in each batch."""
     encoded = _encode_all(questions, checkpoint.tokenizer, longest_window(engine, options))
     answers: list[list[Scores]] = [[] for _ in questions]
+    reader = BatchReader(engine)
     for batch in _batches(engine, encoded, options):
-        for index, scores in zip(batch, _score_endings(engine, [encoded[i] for i in batch]), strict=True):
+        for index, scores in zip(batch, _score_endings(reader, [encoded[i] for i in batch]), strict=True):
             answers[index] = scores
         on_progress(len(batch))
 
@@ -138,31 +141,11 @@ def _batches(engine: Engine, encoded: list[_EncodedQuestion], options: ScoringCo
         yield [first, *itertools.islice(order, more)]
 
 
-def _score_endings(engine: Engine, batch: list[_EncodedQuestion]) -> list[list[Scores]]:
-    """Read each context once, then give every ending a copy of its cache."""
-    endings = [(number, ending) for number, item in enumerate(batch) for ending in item.endings]
-    cache = engine.new_cache(len(endings), max(item.length for item in batch))
-    if len(endings) == len(batch):  # nothing to share, so one pass does
-        feeds = [
-            Feed(slot, 0, batch[slot].context + ending[:-1], outputs=len(ending)) for slot, ending in endings
-        ]
-    else:
-        # A context's last token is left for the second pass, as it predicts each ending's first.
-        homes = [0, *itertools.accumulate(len(item.endings) for item in batch)]
-        shared = [
-            Feed(home, 0, item.context[:-1], outputs=0) for home, item in zip(homes, batch, strict=False)
-        ]
-        if any(feed.tokens for feed in shared):
-            engine.hidden(cache, [feed for feed in shared if feed.tokens])
-        feeds = []
-        for slot, (number, ending) in enumerate(endings):
-            *known, last = batch[number].context
-            if slot != homes[number]:
-                cache.copy(homes[number], slot, len(known))
-            feeds.append(Feed(slot, len(known), [last, *ending[:-1]], outputs=len(ending)))
-
-    targets = [token for _, ending in endings for token in ending]
-    scores = score_targets(engine, engine.hidden(cache, feeds), targets, greedy=True)
-    cuts = np.cumsum([len(ending) for _, ending in endings])[:-1]
+def _score_endings(reader: BatchReader, batch: list[_EncodedQuestion]) -> list[list[Scores]]:
+    endings = [ending for item in batch for ending in item.endings]
+    inputs = [SlotInput(item.context + each[:-1], len(each)) for item in batch for each in item.endings]
+    hidden = reader.hidden(inputs, max(item.length for item in batch))
+    scores = score_targets(reader.engine, hidden, list(itertools.chain(*endings)), greedy=True)
+    cuts = np.cumsum([len(ending) for ending in endings])[:-1]
     each = map(Scores, np.split(scores.logprobs, cuts), np.split(scores.is_likeliest, cuts))
     return [list(itertools.islice(each, len(item.endings))) for item in batch]

@@ -22,6 +22,7 @@ from gptcli.data.tokens import Marked, TextEncoder
 from gptcli.engines.base import Engine
 from gptcli.errors import InputError, notes
 from gptcli.evaluation.future import FutureTally
+from gptcli.evaluation.reading import BatchReader
 from gptcli.evaluation.scoring import (
     encoder_of,
     example_windows,
@@ -74,12 +75,10 @@ def score_text(
     compressors: dict[str, Any] = {"bzip2": bz2.BZ2Compressor(), "xz": lzma.LZMACompressor()}  # the baseline
     compressed = dict.fromkeys(compressors, 0)  # bytes
     tally, future = LossTally(), FutureTally(engine, checkpoint)
-    cache, longest = None, context
+    reader, longest = BatchReader(engine), context
     for numbered, capacity in _batches(windows, engine, options, context):
         batch = [window for _, window in numbered]
-        if cache is None or cache.slots < len(batch) or cache.capacity < capacity:
-            cache = engine.new_cache(len(batch), capacity)
-        targets, logprobs, hidden = score_windows(engine, cache, batch, encoder, lead=future.heads)
+        targets, logprobs, hidden = score_windows(reader, capacity, batch, encoder, lead=future.heads)
         longest = max(longest, *(len(window.tokens) - 1 for window in batch))
         tally.add(-logprobs, sizes[targets])
         if cells is not None:
