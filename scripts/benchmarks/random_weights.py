@@ -11,6 +11,15 @@ import transformers
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPES = {
+    "tiny": transformers.LlamaConfig(  # for `--quick`
+        vocab_size=49_152,
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=1,
+        max_position_embeddings=8192,
+        tie_word_embeddings=True,
+    ),
     "LFM2-350M": transformers.Lfm2Config(
         vocab_size=65_536,
         hidden_size=1024,

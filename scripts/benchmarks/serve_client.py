@@ -4,14 +4,14 @@ import asyncio
 import json
 import os
 import subprocess
-import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import psutil
-from measuring import GPTCLI
+from measuring import GPTCLI, LONGEST_SECONDS, CommandError
 
 
 @dataclass(frozen=True)
@@ -52,16 +52,33 @@ class Server:
         finally:
             writer.close()
 
+    def timed(self, path: str, requests: list[dict[str, Any]], clients: int = 1) -> tuple[float, list[Any]]:
+        """The seconds in which so many clients get through the requests, and each answer's last object."""
+        waiting, objects = iter(requests), []
+
+        async def client() -> None:
+            for request in waiting:
+                if (answer := await self.ask(path, request)).status != 200:
+                    raise CommandError(f"{path} answered {answer.status}: {answer.body[:300]!r}")
+                objects.append(answer.objects[-1])
+
+        async def crowd() -> float:
+            begun = time.perf_counter()
+            await asyncio.wait_for(asyncio.gather(*(client() for _ in range(clients))), LONGEST_SECONDS)
+            return time.perf_counter() - begun
+
+        return asyncio.run(crowd()), objects
+
 
 @contextmanager
-def serving(model: str, quantize: str, threads: int | None) -> Iterator[Server]:
-    command = [*GPTCLI, "serve", "--model", model, "--port", "0", "--json"]
+def serving(model: object, quantize: str = "none", threads: int | None = None) -> Iterator[Server]:
+    command = [*GPTCLI, "serve", "--model", str(model), "--port", "0", "--json"]
     command += ["--quantize", quantize] * (quantize != "none") + ["--threads", str(threads)] * bool(threads)
     environment = {name: value for name, value in os.environ.items() if name != "GPTCLI_API_KEY"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
         try:
             if not (line := process.stdout.readline()):
-                sys.exit("The server did not start.")
+                raise CommandError("The server did not start.")
             yield Server(psutil.Process(process.pid), json.loads(line)["port"])
         finally:
             process.terminate()

@@ -19,7 +19,7 @@ from gptcli.training.planning.sizing import flops_per_token
 BASELINE = [sys.executable, Path(__file__).with_name("nanogpt_baseline.py")]
 # A share of the baseline's time, and how many seeds.
 BUDGETS = {"tenth": (0.1, 1), "half": (0.5, 3), "same": (1.0, 1), "five": (5.0, 1)}
-ROWS = ("start", "shape", "a100", "budgets")
+ROWS = ("shape", "a100", "budgets")
 A100_SCORE = 2.12  # bits a byte
 SHARES_TO_TRY = (0.1, 0.15, 0.2, 0.25, 0.3, 0.5)
 BASELINE_SETTINGS = (

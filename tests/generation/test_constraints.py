@@ -25,7 +25,7 @@ from tests.rigged import feeds_of, loaded, next_logprobs, reciting, saved, with_
 from tests.support import ROOT, tiny_checkpoint, tiny_tokenizer
 from tests.tokenizer.superwords import superwords
 
-SCHEMAS = json.loads((ROOT / "scripts/benchmarks/schemas.json").read_bytes())
+SCHEMAS = json.loads((ROOT / "scripts/checks/schemas.json").read_bytes())
 TOKENIZERS = {
     "char": lambda: learn_alphabet([string.printable + "é茶🙂"]),
     "byte": byte_tokenizer,

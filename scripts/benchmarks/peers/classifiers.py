@@ -1,16 +1,9 @@
-"""The peers of tables.py. Each trains on one CSV, labels another, and prints its results as JSON."""
+"""The classifiers that `train --label` is compared with."""
 
+import random
 import time
-
-BEGUN = time.perf_counter()  # the imports count as training, as they do for gptcli
-
-import argparse  # noqa: E402
-import csv  # noqa: E402
-import json  # noqa: E402
-import random  # noqa: E402
-from collections.abc import Callable, Iterator  # noqa: E402
-from pathlib import Path  # noqa: E402
-from typing import Any  # noqa: E402
+from collections.abc import Callable, Iterator
+from typing import Any
 
 Row = list[str]  # one text, or a pair
 Predict = Callable[[list[Row]], Any]  # gives the probabilities of the sorted labels, (rows, labels)
@@ -93,25 +86,26 @@ def batches(tokenizer: Any, rows: list[Row]) -> Iterator[tuple[list[int], Any]]:
         yield places, tokenizer.pad(chosen, return_tensors="pt")
 
 
-def read_table(path: Path, label: str) -> tuple[list[Row], list[str]]:
-    with path.open(encoding="utf-8", newline="") as file:
-        records = list(csv.DictReader(file))
-    labels = [record.pop(label) for record in records]
-    return [list(record.values()) for record in records], labels
-
-
 PEERS = {"TF-IDF": tfidf, "MiniLM": minilm, "DistilBERT": distilbert}
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peer", choices=PEERS)
-    parser.add_argument("train", type=Path)
-    parser.add_argument("test", type=Path)
-    parser.add_argument("label")
-    given = parser.parse_args()
-    rows, labels = read_table(given.train, given.label)
-    predict = PEERS[given.peer](rows, labels)
+
+def train_and_label(
+    peer: str, train: tuple[list[Row], list[str]], test: tuple[list[Row], list[str]]
+) -> dict[str, float]:
+    """Each table is its rows and their labels. The imports count as training, as they do for gptcli."""
+    begun = time.perf_counter()
+    predict = PEERS[peer](*train)
     trained = time.perf_counter()
-    probabilities = predict(read_table(given.test, given.label)[0])
-    seconds = {"training": trained - BEGUN, "labelling": time.perf_counter() - trained}
-    print(json.dumps(seconds | {"classes": sorted(set(labels)), "probabilities": probabilities.tolist()}))
+    probabilities = predict(test[0])
+    speed = len(test[0]) / (time.perf_counter() - trained)
+
+    from gptcli.evaluation.class_scores import Predictions
+
+    score = Predictions.of(sorted(set(train[1])), probabilities, test[1]).score(peer)
+    return {
+        "seconds to train": trained - begun,
+        "rows/s once loaded": speed,
+        "accuracy": score.accuracy,
+        "macro-F1": score.macro_f1,
+        "calibration error": score.calibration_error,
+    }

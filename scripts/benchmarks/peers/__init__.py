@@ -1,0 +1,1 @@
+"""The programs that gptcli is compared with. Those in Python run through `measuring.call`."""
