@@ -3,6 +3,8 @@
 import importlib.util
 import io
 import json
+import random
+import secrets
 import sys
 from dataclasses import dataclass
 
@@ -31,6 +33,7 @@ def _isolated(request, tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     torch.set_num_threads(1)
     torch.manual_seed(0)  # or weights that a test draws would differ from run to run
+    monkeypatch.setattr(secrets, "randbelow", random.Random(0).randrange)  # and so would unseeded samples
 
 
 @dataclass

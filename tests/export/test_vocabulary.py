@@ -10,7 +10,7 @@ from tests.pretrained import MIXED, tiktoken_like
 from tests.tokenizer.superwords import AWKWARD, superwords
 
 
-@settings(deadline=None, max_examples=60)
+@settings(derandomize=True, deadline=None, max_examples=60)
 @given(
     st.lists(st.text("ab ", min_size=2, max_size=5), unique=True, max_size=20), st.text("ab ", max_size=40)
 )
@@ -34,7 +34,7 @@ def test_a_character_outside_the_alphabet_is_still_an_error():
         as_hub_tokenizer(learn_alphabet(["abc"])).encode("abé")
 
 
-@settings(deadline=None, max_examples=30)
+@settings(derandomize=True, deadline=None, max_examples=30)
 @given(st.lists(st.sampled_from(AWKWARD) | st.text(max_size=3), max_size=40).map("".join))
 def test_superwords_carry_over(text):
     assert as_hub_tokenizer(superwords()).encode(text) == superwords().encode(text)

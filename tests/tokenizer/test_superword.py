@@ -36,7 +36,7 @@ def composites(tokenizer):
     return [piece for piece in tokenizer.pieces if b" " in piece.strip()]
 
 
-@settings(deadline=None)
+@settings(derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from([*AWKWARD, END_OF_TEXT]) | st.text(), max_size=20).map("".join))
 def test_any_text_round_trips(text):
     ids = superwords().encode(text)

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -105,6 +106,16 @@ def planned(keys, data, ranks=None):
     method = choose_method(config, read_corpus(config.data), load_start(config))
     ranks = ranks or Ranks()
     return Planner(method, ranks, ranks.device(config.train.device)).plan(), method
+
+
+class WithTorch(Machine):
+    """Trains with a PyTorch backend, with these changes to how it runs."""
+
+    def __init__(self, kind=TorchBackend, **changes):
+        self.kind, self.changes = kind, changes
+
+    def backend(self, objective, execution):
+        return self.kind(objective, replace(execution, **self.changes))
 
 
 class Watched(Machine):

@@ -7,11 +7,11 @@ import torch
 
 from gptcli.training.backends.graphed import GraphedBackend
 from gptcli.training.backends.pytorch import TorchBackend
-from gptcli.training.machine import Machine
 from tests.devices import on_cpu_and_cuda, on_cuda
 from tests.rigged import saved
 from tests.support import tiny_checkpoint
 from tests.training.tiny_runs import (
+    WithTorch,
     chat,
     labelled_rows,
     last_weights,
@@ -28,14 +28,6 @@ CHATS = [chat(f"Count to {n}.", "one " * n) for n in range(1, 25)]
 PAIRS = [{"prompt": f"Count to {n}.", "chosen": "one " * n, "rejected": "no"} for n in range(1, 25)]
 PROMPTS = [{"prompt": "Count" + " on" * n} for n in range(1, 13)]
 DRAWS = {"group_size": 2, "max_tokens": 5}
-
-
-class With(Machine):
-    def __init__(self, kind):
-        self.kind = kind
-
-    def backend(self, objective, execution):
-        return self.kind(objective, execution)
 
 
 @pytest.fixture
@@ -55,7 +47,7 @@ def free_bytes(monkeypatch):
 def trained(kind, device, records=None, data=None, **keys):
     data = {"path": records_file(records) if records else text_file()} | (data or {})
     config = settings(device=device, precision="fp32", steps=8, batch_size=5, lr=1e-3, **keys)
-    run_on(With(kind), config | {"data": data}, kind.__name__)
+    run_on(WithTorch(kind), config | {"data": data}, kind.__name__)
     return last_weights(kind.__name__)
 
 
@@ -111,4 +103,6 @@ def test_a_gpu_records_by_default_and_draws_the_same_dropout(device, precision, 
     keys = {"device": device, "precision": precision, "model": {"dropout": 0.3, "future_tokens": 2}}
     graphed = train("graphed", **keys)
     assert len(recordings) >= 2  # one is for the last sample
-    assert graphed.train_loss == pytest.approx(train(machine=With(TorchBackend), **keys).train_loss, rel=1e-3)
+    assert graphed.train_loss == pytest.approx(
+        train(machine=WithTorch(TorchBackend), **keys).train_loss, rel=1e-3
+    )

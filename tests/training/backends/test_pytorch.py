@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -23,7 +24,6 @@ from gptcli.training.backends.base import Execution
 from gptcli.training.backends.pytorch import TorchBackend
 from gptcli.training.building import build_objective
 from gptcli.training.distributed.ranks import Ranks
-from gptcli.training.machine import Machine
 from gptcli.training.objective import Objective
 from gptcli.training.planning import memory
 from gptcli.training.planning.execution import should_compile
@@ -32,6 +32,7 @@ from gptcli.training.state import TrainState
 from tests.devices import on_cpu_and_cuda, on_cuda
 from tests.support import tiny_model
 from tests.training.tiny_runs import (
+    WithTorch,
     interrupted,
     last_weights,
     loss_function,
@@ -44,16 +45,6 @@ from tests.training.tiny_runs import (
 )
 
 TOKENS = torch.randint(320, (3, 17), generator=torch.Generator().manual_seed(0))
-
-
-class WithTorch(Machine):
-    """Trains with the PyTorch backend, with these changes to how it runs."""
-
-    def __init__(self, compiler=torch.compile, backend=TorchBackend, **changes):
-        self.compiler, self.kind, self.changes = compiler, backend, changes
-
-    def backend(self, objective, execution):
-        return self.kind(objective, dataclasses.replace(execution, **self.changes), self.compiler)
 
 
 def training_loss(module, compiler=None, checkpointed=False):
@@ -113,7 +104,13 @@ def test_compiled_blocks_share_one_graph_and_give_the_same_gradient(device, fami
 @on_cpu_and_cuda
 def test_a_run_saved_while_compiled_loads_plainly(device, compiler, caplog):
     plain = train("plain", device=device, model={"dropout": 0.0})
-    compiled = train("run", device=device, model={"dropout": 0.0}, compile=True, machine=WithTorch(compiler))
+    compiled = train(
+        "run",
+        device=device,
+        model={"dropout": 0.0},
+        compile=True,
+        machine=WithTorch(partial(TorchBackend, compiler=compiler)),
+    )
     assert "failed" not in caplog.text
     assert last_weights("run").keys() == Transformer(load_model("run").arch).state_dict().keys()
     assert compiled.val_loss == pytest.approx(plain.val_loss, rel=0.02)
@@ -188,8 +185,13 @@ def test_a_compiler_that_fails_costs_only_a_warning(failing_call, caplog):
         return lambda *arguments: count() or function(*arguments)
 
     options = {"activation_checkpointing": True, "micro_batch_size": 2, "model": {"dropout": 0.0}}
-    train("plain", compile=True, machine=WithTorch(lambda function: function), **options)
-    train("run", compile=True, machine=WithTorch(fragile), **options)
+    train(
+        "plain",
+        compile=True,
+        machine=WithTorch(partial(TorchBackend, compiler=lambda function: function)),
+        **options,
+    )
+    train("run", compile=True, machine=WithTorch(partial(TorchBackend, compiler=fragile)), **options)
     assert "torch.compile failed, so training goes on without it: no C compiler" in caplog.messages
     assert same_weights("plain", "run")
 
@@ -223,7 +225,7 @@ def with_room_for(sequences):
                 raise torch.OutOfMemoryError("CUDA out of memory.")
             return total
 
-    return WithTorch(backend=Cramped)
+    return WithTorch(Cramped)
 
 
 def test_a_derived_micro_batch_halves_until_it_fits():

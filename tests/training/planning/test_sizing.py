@@ -23,7 +23,7 @@ from tests.training.tiny_runs import text_file
 computes = st.floats(9, 22).map(lambda exponent: 10**exponent)
 corpora = st.floats(3, 12).map(lambda exponent: int(10**exponent))
 growth = st.floats(1, 1000)
-quickly = settings(max_examples=60, deadline=None, database=None)
+quickly = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
 
 def sized(compute, corpus_bytes, **keys):
