@@ -20,6 +20,7 @@ from gptcli.data.example_tokens import TEXT_WINDOW, Encoded, ExampleEncoder, Str
 from gptcli.data.examples import Document, Example
 from gptcli.data.fitting import LONGEST_NEW_CONTEXT, TOO_LONG, Counts, Fitted, fit
 from gptcli.data.readers.report import Note, counts
+from gptcli.data.thinking import thinking_as_examples_do
 from gptcli.data.tokens import SPELLED_NOTE, settle_control_tokens
 from gptcli.errors import InputError
 
@@ -61,13 +62,23 @@ class DataView:
 
     def __init__(self, config: Config, model: ModelWithoutWeights, model_name: str | None) -> None:
         """The corpus, the encoder and the fitting are those of `train`, with `model` as its `--from`."""
-        self.model_name = model_name
-        self._model, self._config, options = model, config, config.data
+        self.model_name, self._model, self._config = model_name, model, config
+        self.notes: list[Note] = []
+        self.shown: list[ShownExample] = []  # for the caller to fill
+        self._lengths = array("q")
+        self._read()
+
+    def _load_corpus(self) -> Corpus:
+        corpus = load_corpus(self._config.data, *open_readers(self._config.data))
+        self.name = corpus.name
+        self.notes += corpus.remarks
+        return corpus
+
+    def _read(self) -> None:
+        model, model_name, options = self._model, self.model_name, self._config.data
         self._reader, val = open_readers(options)
         self.name = self._reader.name
         self._corpus: Corpus | None = None
-        self.notes: list[Note] = []
-        self.shown: list[ShownExample] = []  # for the caller to fill
         try:
             self._corpus = corpus = load_corpus(options, self._reader, val)
             self.notes += corpus.remarks
@@ -84,10 +95,13 @@ class DataView:
             self.notes.append((logging.WARNING, f"Training would be refused: {error}"))
         if self._corpus and model_name:
             self._corpus.check_is_not_labelled()
-        self._encoder = ExampleEncoder(model.tokenizer, model.chat_template, controls)
+        template = model.chat_template
+        if self._corpus:
+            template = thinking_as_examples_do(self._corpus, model.tokenizer, template)
+        self._encoder = ExampleEncoder(model.tokenizer, template, controls)
         if self._corpus and model_name and self._corpus.has_formatted_records(model.tokenizer):
             self._encoder.whole_texts = self.are_examples = True
-        self._lengths, self._hashes = array("q"), bytearray()
+        self._hashes = bytearray()
         self._totals: Counter[str] = Counter()
         self._fitted = {"training": Counts(), "validation": Counts()}
         self._needed = 0  # the context that would hold every example whole

@@ -1,17 +1,13 @@
 """A labelled table as `train --label` would see it: each row's text and label, and counts over them."""
 
 import logging
-from array import array
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from gptcli.checkpoint.without_weights import ModelWithoutWeights
-from gptcli.config.schema import Config
 from gptcli.data.classes import Classes
-from gptcli.data.corpus.reading import load_corpus, open_readers
 from gptcli.data.dataset import LabelledDataset, cut_warning
 from gptcli.data.example_tokens import TEXT_WINDOW
 from gptcli.data.readers.report import counts
@@ -21,16 +17,15 @@ _SHOWN_CLASSES = 20
 
 
 class LabelledView(DataView):
-    def __init__(self, config: Config, model: ModelWithoutWeights, model_name: str | None) -> None:
-        self.model_name, self._model, self._config, self.shown = model_name, model, config, []
-        corpus = load_corpus(config.data, *open_readers(config.data))
+    def _read(self) -> None:
+        corpus = self._load_corpus()
         assert corpus.labelled is not None
-        self.name, self.notes, self._table = corpus.name, [*corpus.remarks], corpus.labelled
+        self._table = corpus.labelled
         self._rows = [*self._table.training, *self._table.validation]
-        dataset = LabelledDataset(self._table, model.tokenizer)
+        dataset = LabelledDataset(self._table, self._model.tokenizer)
         self._whole_lengths = [len(tokens) for part in dataset.parts.values() for tokens in part.tokens]
         self._counts = corpus.counts(dataset.counts_within(self.context))
-        self._lengths = array("q", (min(length, self.context) for length in self._whole_lengths))
+        self._lengths.extend(min(length, self.context) for length in self._whole_lengths)
         if cut := self._counts["cut"]:
             self.notes.append((logging.WARNING, cut_warning(cut, self.context)))
 

@@ -1,29 +1,24 @@
 """Prompts as `train --reward` would see them: each in the model's chat template, with nothing scored."""
 
 import logging
-from array import array
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from gptcli.checkpoint.without_weights import ModelWithoutWeights
-from gptcli.config.schema import Config
-from gptcli.data.corpus.reading import load_corpus, open_readers
 from gptcli.data.example_tokens import ExampleEncoder
 from gptcli.data.readers.report import counts
 from gptcli.inspect.data import DataView, ShownExample
 
 
 class PromptView(DataView):
-    def __init__(self, config: Config, model: ModelWithoutWeights, model_name: str | None) -> None:
-        self.model_name, self._model, self._config, self.shown = model_name, model, config, []
-        corpus = load_corpus(config.data, *open_readers(config.data))
+    def _read(self) -> None:
+        corpus = self._load_corpus()
         assert corpus.prompts is not None
-        self.name, self.notes, self._prompts = corpus.name, [*corpus.remarks], corpus.prompts
+        self._prompts = corpus.prompts
         self._records = [*self._prompts.training, *self._prompts.validation]
-        self._counts, self._lengths = corpus.counts(None), array("q")
+        self._counts = corpus.counts(None)
 
     @property
     def context(self) -> int | None:

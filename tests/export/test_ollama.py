@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import time
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,10 +20,13 @@ from gptcli.checkpoint.locating import load_model
 from gptcli.tokenizer.chat import DEFAULT_TEMPLATE, ChatFormat
 from gptcli.tokenizer.chat_sandbox import render
 from gptcli.tokenizer.chat_separators import jinja_prompter
+from gptcli.tokenizer.chat_thinking import with_default_thinking
+from gptcli.tokenizer.chat_tools import with_own_calls, with_tools_as_text
 from tests.checkpoint.gguf_files import LAYOUTS
 from tests.checkpoint.test_ollama_store import GO_TEMPLATES
 from tests.export.unlearned_end import ANSWER, ending_with_its_own_token
 from tests.pretrained import CHAT_TEMPLATE, CONVERSATION, GEMMA_LAYOUT, MIXED, hub_tokenizer
+from tests.serve.scripted import LFM2_TAGS, TOOLS, chat_tokenizer, published
 from tests.support import ROOT, hub_folder, prose, tiny_checkpoint
 
 # As Gemma's does, it begins with BOS, puts the system text into the first question, and trims.
@@ -150,28 +154,37 @@ class Ollama:
         ]
 
 
-@pytest.fixture(scope="module")
-def ollama(tmp_path_factory):
-    if not shutil.which("ollama"):
-        pytest.skip("ollama is not on the PATH")
-    home = tmp_path_factory.mktemp("ollama")
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
-        host = f"127.0.0.1:{free.getsockname()[1]}"
-    environment = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_MODELS": str(home / "models")}
-    environment |= {"OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1", "OLLAMA_MAX_LOADED_MODELS": "1"}
-    log = home / "server.log"
+        return free.getsockname()[1]
+
+
+@contextmanager
+def running(command, log, ready, environment=None):
+    """A server, from the moment that its log has the text `ready`."""
+    if not shutil.which(command[0]):
+        pytest.skip(f"{command[0]} is not on the PATH")
     with (
         log.open("wb") as file,
-        subprocess.Popen(["ollama", "serve"], env=environment, stdout=file, stderr=file) as server,
+        subprocess.Popen(command, env=environment, stdout=file, stderr=file) as server,
     ):
         try:
-            deadline = time.monotonic() + 60
-            while f"Listening on {host}" not in log.read_text(errors="replace"):
+            deadline = time.monotonic() + 300
+            while ready not in log.read_text(errors="replace"):
                 assert server.poll() is None and time.monotonic() < deadline, log.read_text(errors="replace")
                 time.sleep(0.1)
-            yield Ollama(environment)
+            yield
         finally:
             server.terminate()
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    home, host = tmp_path_factory.mktemp("ollama"), f"127.0.0.1:{free_port()}"
+    environment = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_MODELS": str(home / "models")}
+    environment |= {"OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1", "OLLAMA_MAX_LOADED_MODELS": "1"}
+    with running(["ollama", "serve"], home / "server.log", f"Listening on {host}", environment):
+        yield Ollama(environment)
 
 
 def assert_read_back_with_ollamas_prompts(
@@ -322,3 +335,35 @@ def test_a_modelfile_that_was_written_by_hand_is_read_as_ollama_reads_it(ollama,
     assert_read_back_with_ollamas_prompts(ollama, monkeypatch, [CONVERSATION[1:2], CONVERSATION[1:4]])
     reply = ollama.ask("chat", 6, messages=CONVERSATION[1:2])["message"]["content"]
     assert gptcli.load("ollama:mine").generate(CONVERSATION[1]["content"], max_tokens=6)[0].text == reply
+
+
+TEMPLATES_WITH_TOOLS = {
+    "default": lambda: DEFAULT_TEMPLATE,
+    "tools as text": lambda: with_tools_as_text(CHAT_TEMPLATE),
+    "qwen3": lambda: published("qwen3"),
+    "qwen3.5": lambda: published("qwen3_5_nothink"),
+    "qwen3.5 taught to reason": lambda: with_default_thinking(published("qwen3_5_nothink"), True),
+    "lfm2 taught to call": lambda: with_own_calls(chat_tokenizer("control", LFM2_TAGS), published("lfm2")),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TEMPLATES_WITH_TOOLS)
+def test_a_template_that_mentions_tools_gives_our_prompt_in_old_and_new_versions(ollama, cli, name):
+    """Ollama 0.33 leaves such a template to llama-server, and turns thinking on. This test does the same."""
+    template, roles = TEMPLATES_WITH_TOOLS[name](), hub_tokenizer("smollm").roles
+    ollama.create(cli, saved(template=template))
+    call = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+    calling = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "wet"}]
+    plain, port = [CONVERSATION[1:2], CONVERSATION[:4]], free_port()
+    requests = [{"messages": messages} for messages in plain]
+    requests.append({"messages": CONVERSATION[1:2] + calling, "tools": TOOLS[:1]})
+    expected = [render(template, {"add_generation_prompt": True} | roles | each) for each in requests]
+    assert [ollama.rendered(messages) for messages in plain] == expected[:2]
+
+    command = ["llama-server", "-m", "My model/model.gguf", "--port", str(port), "-t", "1", "--offline"]
+    with running(command, Path("log"), "listening on"), httpx.Client(trust_env=False, timeout=60) as client:
+        for request, prompt in zip(requests, expected, strict=True):
+            request |= {"chat_template_kwargs": {"enable_thinking": True}}
+            reply = client.post(f"http://127.0.0.1:{port}/apply-template", json=request)
+            assert reply.json() == {"prompt": prompt}

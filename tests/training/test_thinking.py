@@ -40,6 +40,14 @@ def test_thinking_follows_the_examples_and_can_still_be_switched(template, reaso
     assert sum(row[: len(prompt)].tolist() == prompt for row in inputs) >= 3
 
 
+def test_inspect_shows_the_examples_as_they_are_trained_on(cli):
+    make_base(published("qwen3_5_nothink"), context=256)
+    answers = [{"role": "assistant", "content": f"{n}", "reasoning_content": "Hm."} for n in range(20)]
+    data = records_file([{"messages": [*QUESTION, answer]} for answer in answers])
+    shown = cli("inspect", "data", data, "-m", "base", "--json").out
+    assert '"scored": ["Hm.' in shown
+
+
 def test_a_second_fine_tune_decides_again():
     make_base(published("qwen3_5_nothink"), context=256)
     tune("first", "base", 4)

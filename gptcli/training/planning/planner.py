@@ -1,7 +1,6 @@
 """The planner, which derives every setting that a request leaves unset."""
 
 import math
-from itertools import islice
 from typing import Any
 
 import torch
@@ -9,14 +8,11 @@ import torch
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.schema import LEARNED_TOKENIZERS, TrainConfig
 from gptcli.data.dataset import Dataset
-from gptcli.data.examples import Example
+from gptcli.data.thinking import thinking_as_examples_do
 from gptcli.errors import notes
 from gptcli.model.architecture import Architecture
 from gptcli.tokenizer.base import Tokenizer
-from gptcli.tokenizer.chat_thinking import default_thinking, with_default_thinking
-from gptcli.tokenizer.chat_training import reasoning_of
 from gptcli.tokenizer.huggingface import HubTokenizer
-from gptcli.tokenizer.messages import is_scored
 from gptcli.training.distributed.ranks import Ranks
 from gptcli.training.methods.next_token import Method
 from gptcli.training.planning import memory, sizing
@@ -33,7 +29,6 @@ _TOKENS_TO_EVALUATE, _TOKENS_BETWEEN_EVALUATIONS = 2048, 32_768  # at least, if 
 _TIME_FOR_AN_EVALUATION = 0.02
 _TIME_FOR_THE_FINAL_SCORE = 0.08
 _LEAST_VAL_BYTES = 2000
-_SAMPLED_CHATS = 1000
 
 
 class Planner:
@@ -159,26 +154,9 @@ class Planner:
         )
 
     def _template_of(self, model: Checkpoint) -> str | None:
-        """The model's chat template, set to ask for reasoning only if most of the examples have some."""
-        template = model.chat_template
-        is_kept = self.start.resumes is not None or self.method.extras(model.arch).freezes_model
-        if template is None or is_kept or not self.corpus.has_examples:
-            return template
-        if (thinks := default_thinking(model.tokenizer, template)) is None:
-            return template
-        documents = self.corpus.training.documents()
-        chats = (each for each in documents if isinstance(each, Example) and each.templated)
-        reasoned = [
-            any(map(reasoning_of, filter(is_scored, chat.messages))) for chat in islice(chats, _SAMPLED_CHATS)
-        ]
-        if not reasoned or (2 * sum(reasoned) > len(reasoned)) == thinks:
-            return template
-        notes.info(
-            "Few of the examples have reasoning, so the run's chat template turns thinking off."
-            if thinks
-            else "Most of the examples have reasoning, so the run's chat template turns thinking on."
-        )
-        return with_default_thinking(template, not thinks)
+        if self.start.resumes is not None or self.method.extras(model.arch).freezes_model:
+            return model.chat_template
+        return thinking_as_examples_do(self.corpus, model.tokenizer, model.chat_template)
 
     def _tokenize(self, tokenizer: Tokenizer, template: str | None, answer_end: int | None) -> Dataset:
         config, threads = self.config, self.reading_threads
