@@ -21,7 +21,7 @@ inline std::vector<InstructionSet> claimed_instruction_sets() {
     std::vector<InstructionSet> sets;
 #if defined(__x86_64__)
     if (cpu::has_avx512_vnni()) {
-        sets.push_back({"avx512_vnni", &avx512_vnni_operations, {fp32, int8}});
+        sets.push_back({"avx512_vnni", &avx512_vnni_operations, {fp32, int16, int8}});
         if (cpu::has_avx512_bf16()) sets.back().formats.push_back(bf16);
     }
     if (cpu::has_avx512()) sets.push_back({"avx512", &avx512_operations, {fp32, int8}});

@@ -37,7 +37,7 @@ struct Matrix {
 // The number format that the factors of a product are rounded to.
 enum class Format { fp32, bf16, int16, int8 };
 
-constexpr Index kGroup = 64, kLongGroup = 256;          // numbers that share a scale, in int8 and in int16
+constexpr Index kGroup = 64, kLongGroup = 768;          // numbers that share a scale, in int8 and in int16
 constexpr Index kWidestVector = 16, kWidestPanel = 64;  // of any instruction set
 
 // The rows of a matrix that are packed together.
@@ -51,10 +51,10 @@ GPTCLI_INLINE constexpr Format unscaled(Format format) {
 }
 
 // The 32-bit words that a packed column of `count` numbers takes. Besides its numbers, a group has two
-// words in int8 and one in int16.
+// words: a scale and a correction to its sums.
 GPTCLI_INLINE constexpr Index words_for(Index count, Format format) {
     if (format == Format::int8) return ceil_div(count, kGroup) * (kGroup / 4 + 2);
-    if (format == Format::int16) return ceil_div(count, 2) + ceil_div(count, kLongGroup);
+    if (format == Format::int16) return ceil_div(count, 2) + 2 * ceil_div(count, kLongGroup);
     return format == Format::bf16 ? ceil_div(count, 2) : count;
 }
 

@@ -136,12 +136,12 @@ public:
     }
 
     void pack(const std::vector<Parameter*>& matrices, bool backward, ThreadPool& pool) const {
-        std::vector<std::pair<const Parameter*, Index>> tasks;
-        for (const Parameter* matrix : matrices)
-            for (Index row = 0; row < matrix->values.rows; row += piece_height(*matrix))
-                tasks.emplace_back(matrix, row);
-        pool.run(std::ssize(tasks),
-                 [&](Index i, Index) { pack_rows(*tasks[i].first, tasks[i].second, backward); });
+        std::vector<Piece> pieces;
+        for (const Parameter* matrix : matrices) {
+            cut(pieces, *matrix, kGroup, true);
+            if (backward) cut(pieces, *matrix, group_of(matrix->backward.format), false);
+        }
+        pool.run(std::ssize(pieces), [&](Index i, Index) { pack(pieces[i]); });
     }
 
     // Brings the packed copies up to date with the trained weights.
@@ -175,20 +175,30 @@ private:
         if (backward) matrix.backward.data = memory.floats(matrix.backward.words());
     }
 
-    static Index piece_height(const Parameter& matrix) { return group_of(matrix.backward.format); }
+    // A part of one packed copy. It is made of whole groups, and its floats fit in the cache.
+    struct Piece {
+        const Parameter* matrix;
+        Range rows, columns;
+        bool is_forward;
+    };
 
-    // Makes both packed copies of a piece while it is in the cache.
-    void pack_rows(const Parameter& matrix, Index row, bool backward) const {
-        constexpr Index kColumns = 2 * kLongGroup;
-        for (Index column = 0; column < matrix.values.columns; column += kColumns) {
-            const Index height = smaller(piece_height(matrix), matrix.values.rows - row);
-            const Index width = smaller(kColumns, matrix.values.columns - column);
-            const Matrix piece = matrix.bf16 ? Matrix{thread_scratch(), height, width, padded_stride(width)}
-                                             : matrix.values.part(row, column, height, width);
-            if (matrix.bf16) matrix.read(ops, piece, row, column);
-            ops.pack(matrix.forward, column, row, piece, true);
-            if (backward) ops.pack(matrix.backward, row, column, piece, false);
-        }
+    static void cut(std::vector<Piece>& pieces, const Parameter& matrix, Index height, bool is_forward) {
+        const Index rows = matrix.values.rows, columns = matrix.values.columns;
+        const Index width = kGroup * kLongGroup / height;
+        for (Index row = 0; row < rows; row += height)
+            for (Index column = 0; column < columns; column += width)
+                pieces.push_back({&matrix, {row, smaller(height, rows - row)},
+                                  {column, smaller(width, columns - column)}, is_forward});
+    }
+
+    void pack(const Piece& piece) const {
+        const auto& [matrix, rows, columns, is_forward] = piece;
+        const Matrix floats =
+            matrix->bf16 ? Matrix{thread_scratch(), rows.count, columns.count, padded_stride(columns.count)}
+                         : matrix->values[rows].band(columns);
+        if (matrix->bf16) matrix->read(ops, floats, rows.first, columns.first);
+        if (is_forward) ops.pack(matrix->forward, columns.first, rows.first, floats, true);
+        else ops.pack(matrix->backward, rows.first, columns.first, floats, false);
     }
 
     std::map<std::string, Parameter> by_name;

@@ -128,10 +128,11 @@ public:
     // A copy of a layer's input, for `add_gradient`. It lasts until the next.
     Packed pack_input(Matrix x) const {
         const Packed packed = {packed_input, x.rows, x.columns, weights.format};
-        const Index group = group_of(packed.format), across = ceil_div(x.columns, kLongGroup);
+        constexpr Index kColumns = 256;
+        const Index group = group_of(packed.format), across = ceil_div(x.columns, kColumns);
         pool->run(ceil_div(x.rows, group) * across, [&](Index i, Index) {
-            const Index top = i / across * group, left = i % across * kLongGroup;
-            const Index height = smaller(group, x.rows - top), width = smaller(kLongGroup, x.columns - left);
+            const Index top = i / across * group, left = i % across * kColumns;
+            const Index height = smaller(group, x.rows - top), width = smaller(kColumns, x.columns - left);
             ops.pack(packed, top, left, x.part(top, left, height, width), false);
         });
         return packed;

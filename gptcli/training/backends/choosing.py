@@ -19,6 +19,7 @@ from gptcli.training.objective import Objective
 from gptcli.training.precision import Precision, choose_precision
 
 _NARROWEST_TIMED = 64  # below this width, PyTorch's overhead and converting to 16 bits outweigh the products
+_NARROWEST_FOR_INT16 = 512  # from this width on, int16's quicker products repay finding scales, beside bf16
 _NOT_BUILT = "this install has no native kernels (to get them, install again where there is a C++20 compiler)"
 
 
@@ -67,7 +68,8 @@ def fastest_on_cpu(
     if width < _NARROWEST_TIMED:
         return Candidate("native", "fp32" if precision == "auto" else precision), {}
     width = timing.trial_width(width)
-    candidates = [Candidate("native", name) for name in _native_precisions() if precision in ("auto", name)]
+    names = _native_precisions(width)
+    candidates = [Candidate("native", name) for name in names if precision in ("auto", name)]
     if wanted == "auto" and precision != "int16":
         in_torch = Candidate("torch", choose_precision(precision, torch.device("cpu"), width))
         candidates.insert(0 if former and former.engine == "torch" else len(candidates), in_torch)
@@ -78,12 +80,14 @@ def fastest_on_cpu(
     return timing.fastest(seconds), seconds
 
 
-def _native_precisions() -> list[Precision]:
+def _native_precisions(width: int) -> list[Precision]:
     """The kernels' precisions, likely fastest first: the narrowest that the best instruction set has."""
     favoured = set(kernels.extension().formats(kernels.instruction_sets()[0]))
     if torch.cpu.get_capabilities().get("amx_bf16"):  # beside AMX, the vector instruction for bf16 is slow
         favoured.discard("bf16")
     narrowest_first: list[Precision] = ["bf16", "int16", "fp32"]
+    if width >= _NARROWEST_FOR_INT16 and "int16" in favoured:
+        narrowest_first = ["int16", "bf16", "fp32"]
     return sorted(narrowest_first, key=lambda name: name not in favoured)
 
 

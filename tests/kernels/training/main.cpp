@@ -90,9 +90,9 @@ void check_adapted_product(const Operations& ops, Format format, Index rows, Ind
 
 // Integer sums are largest where both factors point the same way, whether in all their numbers or in one.
 void check_extremes(const Operations& ops, Format format) {
-    constexpr Index kDepth = 700;
+    constexpr Index kDepth = 1700;
     for (const float size : {0.0f, 1e-12f, 1.0f, -1e12f})
-        for (const Index used : {Index(1), kDepth}) {
+        for (const Index used : {Index(1), Index(4), Index(8), kDepth}) {
             const Matrix a = memory.matrix(1, kDepth), c = memory.matrix(1, 1);
             std::fill_n(a.data, used, size);
             ops.multiply_packed(c, a, packed(ops, a, format, true), {});
@@ -131,6 +131,7 @@ void check_that_a_wrong_product_is_noticed() {
 // A model with most switches and mixers, an adapter, dropout, and sequences longer than a tile of queries.
 void check_gradients(const Operations& ops, bool replicas) {
     using enum Mixer;
+    generator.seed(1);  // the same model on any CPU, however many products were checked before
     const Architecture arch = {.vocab_size = 37,
                                .context = 300,
                                .layers = replicas ? 2 : 4,

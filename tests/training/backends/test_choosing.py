@@ -17,6 +17,7 @@ BF16, AVX512 = {"avx512_vnni": ["bf16"], "avx2": ["int16"]}, {"avx512": [], "avx
 CPUS = {
     "avx2": ({"avx2": ["int16"]}, {"native int16": 0.6, "torch fp32": 2}),
     "bf16": (BF16, {"native bf16": 0.6, "torch bf16": 1.2, "torch fp32": 2}),
+    "both": ({"avx512_vnni": ["int16", "bf16"], "avx2": ["int16"]}, {}),
     "slow bf16": (BF16, {"native bf16": 1.6}),
     "amx": (BF16, {"torch bf16": 0.3}),
     "avx512": (AVX512, {"native int16": 0.8, "torch fp32": 0.8}),
@@ -50,6 +51,8 @@ def choose(monkeypatch):
         ("avx2", {}, "native int16"),
         ("avx2", {"width": 32}, "native fp32"),
         ("bf16", {}, "native bf16"),
+        ("both", {}, "native int16"),
+        ("both", {"width": 256}, "native bf16"),
         ("slow bf16", {"precision": "bf16", "engine": "native"}, "native bf16"),
         ("slow bf16", {}, "native fp32"),
         ("avx512", {}, "native fp32"),  # the others are faster, but within the margin

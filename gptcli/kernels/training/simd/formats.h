@@ -79,11 +79,37 @@ GPTCLI_INLINE Ints total_of(Ints sum) {
 
 #endif
 
-// dot_shorts adds the two products of a word of 16-bit integers. AVX2 alone has need of it: wider CPUs have
-// bfloat16, or too few ports for integers to gain. round_to_shorts keeps the order of its numbers.
-#if defined(__AVX2__) && !defined(__AVX512F__)
+// dot_shorts adds the two products of a word of 16-bit integers. round_to_shorts keeps the order of its
+// numbers. AVX-512 without VNNI has too few ports for integers to gain.
+#if defined(__AVX512VNNI__)
 
-constexpr bool kHasInt16 = true;
+constexpr bool kHasInt16 = true, kCrossesPairs = true;
+
+GPTCLI_INLINE Ints dot_shorts(Ints sum, Words a, Words b) {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
+// Winograd's inner product (1968): (a0 + b1)(a1 + b0) is a0 b0 + a1 b1 in one multiplication, plus a0 a1 and
+// b0 b1, which packing sums beforehand. The additions run on ports that cannot multiply and would be idle.
+GPTCLI_INLINE Ints dot_crossed(Ints sum, Words a0, Words a1, Words b0, Words b1) {
+    Words first, second;  // in one piece of assembly, or the compiler adds far ahead and runs out of registers
+    asm("vpaddw %3, %6, %1; vpaddw %4, %5, %2; vpdpwssd %1, %2, %0"
+        : "+v"(sum), "=&v"(first), "=&v"(second)
+        : "v"(a0), "v"(a1), "v"(b0), "v"(b1));
+    return sum;
+}
+
+GPTCLI_INLINE Words round_to_shorts(Floats first, Floats second) {
+    const __m512i mixed = _mm512_packs_epi32(_mm512_cvtps_epi32(first), _mm512_cvtps_epi32(second));
+    return Words(_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), mixed));
+}
+
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+
+constexpr bool kHasInt16 = true, kCrossesPairs = false;
+
+GPTCLI_INLINE Ints dot_crossed(Ints, Words, Words, Words, Words) { __builtin_trap(); }
 
 GPTCLI_INLINE Ints dot_shorts(Ints sum, Words a, Words b) {
     Ints pairs;  // in one piece of assembly, as in dot_bytes
@@ -98,8 +124,9 @@ GPTCLI_INLINE Words round_to_shorts(Floats first, Floats second) {
 
 #else
 
-constexpr bool kHasInt16 = false;
+constexpr bool kHasInt16 = false, kCrossesPairs = false;
 
+GPTCLI_INLINE Ints dot_crossed(Ints, Words, Words, Words, Words) { __builtin_trap(); }
 GPTCLI_INLINE Ints dot_shorts(Ints, Words, Words) { __builtin_trap(); }
 GPTCLI_INLINE Words round_to_shorts(Floats, Floats) { __builtin_trap(); }
 

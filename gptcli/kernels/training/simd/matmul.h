@@ -14,7 +14,7 @@ constexpr Index kBlockRows = 144, kBlockWords = kHasDeepBlocks ? 768 : kHasInt16
 constexpr Index kBlockColumns = 256;  // of a `b` that is packed on the way
 // The distance between rows of a packed `a`, which in int8 end in their scales.
 constexpr Index kNarrowStride = kBlockWords + round_up(4 * kBlockWords / kGroup, 16);
-static_assert(kBlockWords * kBlockColumns + kNarrowStride * (kBlockRows + 8) <= kScratchFloats);
+static_assert(kNarrowStride * (kBlockColumns + kBlockRows + 8) <= kScratchFloats);
 
 constexpr Index per_word(Format format) {
     return format == Format::fp32 ? 1 : format == Format::int8 ? 4 : 2;
@@ -31,7 +31,7 @@ struct LowRankTail {
 struct Tile {
     float* c;
     const float *a, *b;
-    const float* ahead;  // memory to prefetch meanwhile, a cache line for every four words of depth
+    const float* ahead;  // memory to prefetch meanwhile, a cache line for every three or four words of depth
     Index c_stride, a_stride, b_stride, depth;
     bool add;
     LowRankTail tail;  // without rows in `b`, there is none
@@ -101,25 +101,41 @@ GPTCLI_INLINE void sum_bytes(Floats (&sums)[rows][vectors], const Tile& tile) {
     }
 }
 
-// Sums int16 as `sum_bytes` does int8, but a group starts with its scale, and the last may be short.
+// Sums int16 as `sum_bytes` does int8, but a group starts with its scale and its correction, and the last
+// may be short.
 template <bool transpose_a, int rows, int vectors>
 GPTCLI_INLINE void sum_shorts(Floats (&sums)[rows][vectors], const Tile& tile) {
     constexpr Index a_down = transpose_a ? 1 : kNarrowStride, a_along = transpose_a ? kBlockRows : 1;
     const Index b_stride = tile.b_stride;
     const float *a = tile.a, *b = tile.b, *ahead = tile.ahead;
+    const auto a_word = [&](int i, int k) { return repeat_word(a + i * a_down + k * a_along); };
+    const auto b_word = [&](int k, int j) { return read<Words>(b + k * b_stride + j * kLanes); };
     for (Index rest = tile.depth; rest > 0; rest -= words_for(kLongGroup, Format::int16)) {
         const float *a_scales = a, *b_scales = b;
-        a += a_along, b += b_stride;
         Ints exact[rows][vectors] = {};
+        UNROLLED for (int i = 0; kCrossesPairs && i < rows; ++i) {
+            UNROLLED for (int j = 0; j < vectors; ++j) exact[i][j] = Ints(a_word(i, 1) + b_word(1, j));
+        }
+        a += 2 * a_along, b += 2 * b_stride;
         const auto step = [&]() __attribute__((always_inline)) {
             UNROLLED for (int i = 0; i < rows; ++i) {
                 UNROLLED for (int j = 0; j < vectors; ++j) exact[i][j] =
-                    dot_shorts(exact[i][j], repeat_word(a + i * a_down), read<Words>(b + j * kLanes));
+                    dot_shorts(exact[i][j], a_word(i, 0), b_word(0, j));
             }
             a += a_along, b += b_stride;
         };
-        Index left = smaller(rest - 1, kLongGroup / 2);
-        for (; left >= 4; left -= 4, ahead += 16) {
+        Index left = smaller(rest - 2, kLongGroup / 2);
+#pragma GCC unroll 1
+        for (; kCrossesPairs && left >= 3; left -= 3, ahead += 16, a += 3 * a_along, b += 3 * b_stride) {
+            __builtin_prefetch(ahead, 0, 2);
+            UNROLLED for (int i = 0; i < rows; ++i) {
+                UNROLLED for (int j = 0; j < vectors; ++j) exact[i][j] =
+                    dot_crossed(exact[i][j], a_word(i, 0), a_word(i, 1), b_word(0, j), b_word(1, j));
+                UNROLLED for (int j = 0; j < vectors; ++j) exact[i][j] =
+                    dot_shorts(exact[i][j], a_word(i, 2), b_word(2, j));
+            }
+        }
+        for (; !kCrossesPairs && left >= 4; left -= 4, ahead += 16) {
             __builtin_prefetch(ahead, 0, 2);
             step(), step(), step(), step();
         }
@@ -219,6 +235,7 @@ GPTCLI_INLINE Range nonzero_words(Range rows, Index depth, Product how) {
 template <Format format, bool transpose_a>
 void multiply_block(Matrix c, Matrix a, Panels b, Index depth, Product how, LowRankTail tail = {}) {
     const Index words = words_for(depth, format);
+    const Index share = 16 * words / (format == Format::int16 && kCrossesPairs ? 3 : 4);  // a tile's prefetching
     for (Index j = 0; j < c.columns; j += kTileColumns) {
         const Matrix panel = b.at(j, c.columns - j, format);
         // Large weights come from main memory, so the tiles of one panel share the prefetching of the next.
@@ -228,7 +245,7 @@ void multiply_block(Matrix c, Matrix a, Panels b, Index depth, Product how, LowR
         Tile tile = {.c_stride = c.stride, .a_stride = a.stride, .b_stride = panel.stride, .add = how.add};
         tile.tail.b = tail.b.band(j, c.columns - j);
         const Index top = how.triangle == Triangle::lower_result ? larger(Index(0), j - how.diagonal) : 0;
-        for (Index i = top, prefetched = 0, rows; i < c.rows; i += rows, prefetched += 4 * words) {
+        for (Index i = top, prefetched = 0, rows; i < c.rows; i += rows, prefetched += share) {
             rows = tile_height(c.rows - i);
             Index columns = smaller(kTileColumns, c.columns - j);
             if (how.triangle == Triangle::lower_result)
@@ -248,7 +265,7 @@ void multiply_block(Matrix c, Matrix a, Panels b, Index depth, Product how, LowR
 // A block of `a` in words. Floats are read where they lie, unless that means going down long columns.
 template <Format format>
 GPTCLI_INLINE Matrix pack_block(Matrix a, Product how, bool is_large) {
-    float* const scratch = thread_scratch() + kBlockWords * kBlockColumns;  // after the room for `b`
+    float* const scratch = thread_scratch() + kNarrowStride * kBlockColumns;  // after the room for `b`
     const Matrix to = {scratch, 0, 0, how.transpose_a ? kBlockRows : kNarrowStride};
     if constexpr (format == Format::fp32) {
         if (!how.transpose_a || !is_large) return a;
@@ -261,7 +278,7 @@ GPTCLI_INLINE Matrix pack_block(Matrix a, Product how, bool is_large) {
     }
     if constexpr (format == Format::int16) {
         if (how.transpose_a) round_columns_to_shorts(to.data, to.stride, a);
-        for (Index i = 0; !how.transpose_a && i < a.rows; ++i) round_row_to_shorts(to[i], a[i], a.columns);
+        else round_rows_to_shorts(to, a);
         return to;
     }
     if (how.transpose_a) pair_rows(to.data, to.stride, a);
@@ -297,13 +314,13 @@ void multiply_slice(Matrix c, Matrix a, Panels b, Index near, Index depth, Produ
 GPTCLI_INLINE void multiply_slice(Matrix c, Matrix a, Panels b, Index near, Index depth, Product how) {
     if (how.format == Format::fp32) multiply_slice<Format::fp32>(c, a, b, near, depth, how);
     else if (how.format == Format::int8) multiply_slice<Format::int8>(c, a, b, near, depth, how);
-    else if constexpr (kHasBf16) multiply_slice<Format::bf16>(c, a, b, near, depth, how);
+    else if (kHasBf16 && how.format == Format::bf16) multiply_slice<Format::bf16>(c, a, b, near, depth, how);
     else if constexpr (kHasInt16) multiply_slice<Format::int16>(c, a, b, near, depth, how);
 }
 
 GPTCLI_INLINE Index slice_depth(Index depth, Format format) {
-    if (format == Format::int16)
-        return round_up(even_piece(depth, kBlockWords / words_for(kLongGroup, format) * kLongGroup),
+    if (kHasInt16 && format == Format::int16)
+        return round_up(even_piece(depth, kNarrowStride / words_for(kLongGroup, format) * kLongGroup),
                         kLongGroup);
     const Index piece = even_piece(depth, kBlockWords * per_word(format));
     return format == Format::fp32 ? piece : round_up(piece, format == Format::bf16 ? 2 : kGroup);
@@ -343,7 +360,8 @@ void multiply_adapted(Matrix c, Matrix a, Packed b, LowRank low_rank) {
         const LowRank own = low_rank.part(rows, {0, c.columns});
         if (b.format == Format::fp32) multiply_adapted_block<Format::fp32>(c[rows], a[rows], b, own);
         else if (b.format == Format::int8) multiply_adapted_block<Format::int8>(c[rows], a[rows], b, own);
-        else if constexpr (kHasBf16) multiply_adapted_block<Format::bf16>(c[rows], a[rows], b, own);
+        else if (kHasBf16 && b.format == Format::bf16)
+            multiply_adapted_block<Format::bf16>(c[rows], a[rows], b, own);
         else if constexpr (kHasInt16) multiply_adapted_block<Format::int16>(c[rows], a[rows], b, own);
     }
 }

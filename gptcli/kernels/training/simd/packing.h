@@ -173,50 +173,96 @@ GPTCLI_INLINE void round_columns(float* to, const float (&from)[kGroup][kTileCol
     }
 }
 
-// In int16, a group is its scale and then its numbers, scaled to this length as a vector. So no number
-// overflows 16 bits, and by Cauchy and Schwarz no sum overflows 32. A typical number keeps 12 bits, where
-// bfloat16 keeps 8.
-constexpr float kLengthInShorts = 32'700;
+// In int16, a group is its scale, its correction and then its numbers. They are scaled to at most this length
+// as a vector, so by Cauchy and Schwarz no sum overflows 32 bits, though it may wrap around on the way.
+// A typical number keeps 11 bits, where bfloat16 keeps 8.
+constexpr float kLengthInShorts = 46'300;
+constexpr float kLargestShort = kCrossesPairs ? 16'380 : 32'760;  // `dot_crossed` adds two in 16 bits
 
-GPTCLI_INLINE void round_row_to_shorts(float* to, const float* from, Index count) {
-    for (; count > 0; count -= kLongGroup, from += kLongGroup) {
-        const Index size = smaller(count, kLongGroup);
-        Floats squares[2] = {};
-        for (Index j = 0; j < size; j += 2 * kLanes) UNROLLED for (int v = 0; v < 2; ++v) {
-                const Floats x = load(from + j + v * kLanes, size - j - v * kLanes);
-                squares[v] += x * x;
-            }
-        const float length = __builtin_sqrtf(fold(squares[0] + squares[1], plus) + kLeastSize * kLeastSize);
-        const float inverse = kLengthInShorts / length;
-        *to++ = length * (1 / kLengthInShorts);
-        for (Index j = 0; j < size; j += 2 * kLanes, to += kLanes)
-            write(to, round_to_shorts(load(from + j, size - j) * inverse,
-                                      load(from + j + kLanes, size - j - kLanes) * inverse));
-    }
+// Of every three words, the first two go through `dot_crossed`: that keeps all four ports busy.
+// The correction takes the products of such neighbours out of the sum again.
+GPTCLI_INLINE Index crossed_words(Index words) { return kCrossesPairs ? words / 3 * 3 : 0; }
+
+GPTCLI_INLINE float scale_for_shorts(float squares, float peak) {
+    const float length = __builtin_sqrtf(squares + kLeastSize * kLeastSize);
+    return larger(peak * (1 / kLargestShort), length * (1 / kLengthInShorts));  // passes on a length of NaN
 }
 
-// Rounds one group of at most a cache line of columns. `step` is the distance between two rows of `to`.
+GPTCLI_INLINE std::uint32_t correction_of(const float* words, Index count) {
+    static constexpr std::int32_t kFirstOfThree[] = {-1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0};
+    Ints sums = {};
+    for (Index w = 0, left = crossed_words(count); left > 0; w += kLanes, left -= kLanes)
+        sums += dot_shorts(Ints{}, Words(load(words + w, left)) & read<Words>(kFirstOfThree + w % 3),
+                           Words(load(words + w + 1, left - 1)));
+    std::uint32_t total = 0;
+    for (int lane = 0; lane < kLanes; ++lane) total -= sums[lane];
+    return total;
+}
+
+// Rounds each row of `from` into a row of `to`. A few rows go through each stage together, so that none
+// waits for its own square root or its own stores.
+void round_rows_to_shorts(Matrix to, Matrix from) {
+    constexpr Index kRows = 4;
+    for (Index top = 0; top < from.rows; top += kRows)
+        for (Index left = 0; left < from.columns; left += kLongGroup) {
+            const Index rows = smaller(kRows, from.rows - top), size = smaller(kLongGroup, from.columns - left);
+            const Matrix x = from.part(top, left, rows, size);
+            const Matrix group = to.part(top, words_for(left, Format::int16), rows, 0);
+            for (Index i = 0; i < rows; ++i) {
+                Floats squares[2] = {}, peaks[2] = {};
+                for (Index j = 0; j < size; j += 2 * kLanes) UNROLLED for (int v = 0; v < 2; ++v) {
+                        const Floats some = load(x[i] + j + v * kLanes, size - j - v * kLanes);
+                        squares[v] += some * some, peaks[v] = larger(magnitude(some), peaks[v]);
+                    }
+                *group[i] = scale_for_shorts(fold(squares[0] + squares[1], plus),
+                                             fold(larger(peaks[0], peaks[1]), larger));
+            }
+            for (Index i = 0; i < rows; ++i) {
+                const float inverse = 1 / *group[i];
+                for (Index j = 0; j < size; j += 2 * kLanes) {
+                    prefetch(x[i] + j, 4 * kRows * x.stride), prefetch(x[i] + j, 64 + 4 * kRows * x.stride);
+                    write(group[i] + 2 + j / 2,
+                          round_to_shorts(load(x[i] + j, size - j) * inverse,
+                                          load(x[i] + j + kLanes, size - j - kLanes) * inverse));
+                }
+            }
+            for (Index i = 0; i < rows; ++i) write(group[i] + 1, correction_of(group[i] + 2, ceil_div(size, 2)));
+        }
+}
+
+// Rounds one group of at most two vectors of columns. `step` is the distance between two rows of `to`.
 template <int vectors>
 GPTCLI_INLINE void round_band_to_shorts(float* to, Index step, Matrix from) {
     const auto at = [&](Index i, int v) { return load(from[i] + v * kLanes, from.columns - v * kLanes); };
     const auto after = [&](Index i, int v) { return i + 1 < from.rows ? at(i + 1, v) : Floats{}; };
-    Floats even[vectors] = {}, odd[vectors] = {}, inverse[vectors];
+    Floats even[vectors] = {}, odd[vectors] = {}, peaks[vectors] = {}, inverse[vectors];
     for (Index i = 0; i < from.rows; i += 2) UNROLLED for (int v = 0; v < vectors; ++v) {
             even[v] += at(i, v) * at(i, v), odd[v] += after(i, v) * after(i, v);
+            peaks[v] = larger(larger(magnitude(at(i, v)), magnitude(after(i, v))), peaks[v]);
         }
     UNROLLED for (int v = 0; v < vectors; ++v) {
-        Floats length = even[v] + odd[v] + kLeastSize * kLeastSize;
-        for (int lane = 0; lane < kLanes; ++lane) length[lane] = __builtin_sqrtf(length[lane]);
-        inverse[v] = kLengthInShorts / length;
-        store(to + v * kLanes, length * (1 / kLengthInShorts));
+        const Floats squares = even[v] + odd[v];
+        float* const scales = to + v * kLanes;
+        for (int lane = 0; lane < kLanes; ++lane) scales[lane] = scale_for_shorts(squares[lane], peaks[v][lane]);
+        inverse[v] = 1 / load(scales);
     }
-    for (Index i = 0; i < from.rows; i += 2) {
-        to += step;
-        prefetch(from[i], 64), prefetch(from[i], 64 + 4 * from.stride);  // the next band
-        UNROLLED for (int v = 0; v < vectors; ++v)
-            write(to + v * kLanes, (Words(at(i, v) * inverse[v] + kRounder) & 0xFFFF) |
-                                       Words(after(i, v) * inverse[v] + kRounder) << 16);
+    const Index words = ceil_div(from.rows, 2), crossed = crossed_words(words);
+    Words last[vectors] = {};
+    Ints sums[vectors] = {};
+    for (Index w = 0, i = 0, second = 1; w < words; ++w, i += 2) {
+        UNROLLED for (int line = 0; line < 2 * kLanes; line += 16)  // of the next band
+            prefetch(from[i] + line, 8 * kLanes), prefetch(from[i] + line, 8 * kLanes + 4 * from.stride);
+        const bool ends_pair = w == second && w < crossed;
+        UNROLLED for (int v = 0; v < vectors; ++v) {
+            const Words word = (Words(at(i, v) * inverse[v] + kRounder) & 0xFFFF) |
+                               Words(after(i, v) * inverse[v] + kRounder) << 16;
+            write(to + (2 + w) * step + v * kLanes, word);
+            if (ends_pair) sums[v] = dot_shorts(sums[v], last[v], word);
+            last[v] = word;
+        }
+        if (ends_pair) second += 3;
     }
+    UNROLLED for (int v = 0; v < vectors; ++v) write(to + step + v * kLanes, -Words(sums[v]));
 }
 
 void round_columns_to_shorts(float* to, Index step, Matrix from) {
@@ -233,9 +279,10 @@ void round_columns_to_shorts(float* to, Index step, Matrix from) {
 // Rounding before transposing leaves half as many words to move.
 GPTCLI_INLINE void pack_shorts(float* to, Index width, Matrix from, bool transposed) {
     if (!transposed) return round_columns_to_shorts(to, width, from);
-    alignas(64) float aside[kTileColumns][kLongGroup / 2 + 16];
-    const Matrix words = {aside[0], from.rows, words_for(from.columns, Format::int16), kLongGroup / 2 + 16};
-    for (Index i = 0; i < from.rows; ++i) round_row_to_shorts(words[i], from[i], from.columns);
+    constexpr Index kStride = kLongGroup / 2 + 16;
+    alignas(64) float aside[kTileColumns][kStride];
+    const Matrix words = {aside[0], from.rows, words_for(from.columns, Format::int16), kStride};
+    round_rows_to_shorts(words, from);
     transpose({to, words.columns, words.rows, width}, words);
 }
 
