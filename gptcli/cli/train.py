@@ -24,7 +24,7 @@ from gptcli.cli.options import argument, option, switch, valued
     reward=Annotated[
         list[str] | None, option("FILE.py:NAME", "Learn from this checker, or from `answer`. Repeatable.")
     ],
-    family=valued("NAME", "modern (the default), llama, lfm2, gpt2 or classic."),
+    family=valued("NAME", "modern, lfm2, llama, gpt2 or classic. Default: derived."),
     context=valued("N", "Tokens seen at once. Default: derived, and enough for every example."),
     batch_size=valued("N", "Sequences for each step."),
     lr=valued("X", "AdamW's peak learning rate. Default: derived."),

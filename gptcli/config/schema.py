@@ -112,7 +112,7 @@ class TokenizerConfig(Section):
 
 class ModelConfig(Section):
     family: Literal["modern", "llama", "lfm2", "gpt2", "classic"] | None = key(
-        None, "The block. Unset: `modern`."
+        None, "The block. Unset: `lfm2` for a short run on a CPU with no shape given, else `modern`."
     )
     layers: Count | None = key(None, "Blocks. A classifier keeps this many of its base's first ones.")
     mixers: Annotated[list[Text], BeforeValidator(_comma_list)] | None = key(

@@ -8,6 +8,12 @@ GPT2_PATTERN = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|
 # none is learned that joins a digit to anything, or a line break to the next line.
 PHRASE_PATTERN = r"[0-9]|[^\P{N}0-9]+|[^\n\p{N}]+\n*|\n+"
 
+# Llama 3's split, which LFM2 has too.
+LLAMA3_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
 # OpenAI's splits, as tiktoken publishes them.
 _R50K = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"""
 _CL100K = (
@@ -30,7 +36,7 @@ TIKTOKEN_PATTERNS = {"r50k_base": _R50K, "p50k_base": _R50K, "cl100k_base": _CL1
 # possessive to an automaton, where it would otherwise try each alternative in turn.
 FASTER_SPELLINGS = dict.fromkeys(
     (GPT2_PATTERN, _R50K), r"""(?:'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+)|\s+(?!\S)|\s+"""
-)
+) | {LLAMA3_PATTERN: "(?:" + LLAMA3_PATTERN.replace(r"|\s+(?!\S)", r")|\s+(?!\S)")}
 
 # A checkpoint may name only these. Another could drop text, hang, or make tiktoken panic.
-KNOWN_PATTERNS = frozenset({GPT2_PATTERN, PHRASE_PATTERN, *TIKTOKEN_PATTERNS.values()})
+KNOWN_PATTERNS = frozenset({GPT2_PATTERN, LLAMA3_PATTERN, PHRASE_PATTERN, *TIKTOKEN_PATTERNS.values()})

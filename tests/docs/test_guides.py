@@ -52,6 +52,7 @@ def shape(line):
     """The line without what depends on the input: numbers with their units and plurals, and the best mark."""
     line = re.sub(r"(?<![\w.])[-+]?\d+(?:[,.]\d+)*(?:e-\d+)?(?: [kMG]?B\b)?", "#", line.removesuffix(" *"))
     line = re.sub(r"(# [a-z]+)s\b", r"\1", line.replace("under #", "#"))
+    line = re.sub(r"^(model +)lfm2,", r"\1modern,", line)  # the budget decides between these
     return " ".join(re.sub(r"\bxz\b", "bzip2", line).split())
 
 

@@ -325,6 +325,18 @@ def test_each_family_picks_the_same_next_token(ollama, cli, family, style, chang
 
 
 @pytest.mark.slow
+def test_a_short_run_with_the_defaults_gets_its_own_tokens(ollama, cli):
+    text = "In 1999 they had 2 boats:\n    one,\n\n    two. "
+    Path("a.txt").write_text(text * 30 + prose(5000), encoding="utf-8")
+    assert "lfm2," in cli("train", "a.txt", "--steps", 300, "--device", "cpu", "--out", "run").err
+    ollama.create(cli, "run", "--dtype", "f32")
+    reply = ollama.ask("generate", prompt=text, logprobs=True)
+    (sample,) = gptcli.load("run").generate(text, temperature=0, max_tokens=1)
+    assert (reply["response"], reply["prompt_eval_count"]) == (sample.text, sample.prompt_tokens)
+    assert reply["logprobs"][0]["logprob"] == pytest.approx(sample.logprobs[0], abs=0.05)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("template", GO_TEMPLATES, ids=["by turns", "whole"])
 def test_a_modelfile_that_was_written_by_hand_is_read_as_ollama_reads_it(ollama, cli, monkeypatch, template):
     assert export(cli, saved(template=CHAT_TEMPLATE), "--dtype", "f32").status == 0

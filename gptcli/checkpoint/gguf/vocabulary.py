@@ -3,14 +3,13 @@
 from typing import Any
 
 from gptcli.tokenizer.huggingface import SPACE_MARKER
-from gptcli.tokenizer.patterns import PHRASE_PATTERN, TIKTOKEN_PATTERNS
+from gptcli.tokenizer.patterns import LLAMA3_PATTERN, PHRASE_PATTERN, TIKTOKEN_PATTERNS
 
 PREFIX = "tokenizer.ggml."
 LISTS = tuple(PREFIX + name for name in ("tokens", "token_type", "scores", "merges"))
 
 _CLITICS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?"
 _SPACES = r"[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_THREE_DIGITS = _CLITICS + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+" + _SPACES
 # A GGUF file cannot describe how text is split into words. It names a split that llama.cpp has built in.
 # Each is a list of steps: "gpt-2", "each digit", or a pattern.
 SPLITS: dict[str, tuple[str, ...]] = {
@@ -18,8 +17,8 @@ SPLITS: dict[str, tuple[str, ...]] = {
     "smollm": ("each digit", "gpt-2"),
     "qwen2": (_CLITICS + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+" + _SPACES,),
     "qwen35": (_CLITICS + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+" + _SPACES,),
-    "llama-bpe": (_THREE_DIGITS,),
-    "dbrx": (_THREE_DIGITS,),
+    "llama-bpe": (LLAMA3_PATTERN,),
+    "dbrx": (LLAMA3_PATTERN,),
     "gpt-4o": (TIKTOKEN_PATTERNS["o200k_base"],),
     "superbpe": (PHRASE_PATTERN,),
 }

@@ -20,7 +20,7 @@ from gptcli.training.planning.answer_end import find_answer_end, stopping_at
 from gptcli.training.planning.execution import plan_execution
 from gptcli.training.planning.plan import Plan, dataset_of
 from gptcli.training.planning.recipes import Workload
-from gptcli.training.planning.vocabulary import Vocabulary
+from gptcli.training.planning.vocabulary import Vocabulary, with_lfm2_split
 from gptcli.training.policy import is_cheap_to_sample
 
 _EVALUATION_SHARE = 0.06  # sequences evaluated for each one trained on; each costs a third as much
@@ -47,17 +47,23 @@ class Planner:
             self.config = self.method.adapt_start(self.device, self.affordable)
             return self._for_existing_model(self.start.checkpoint)
         if (teacher := self.start.teacher) is not None:
+            self.config = self.config.updated(model=self.method.size_model(self.compute))
             return self._for_new_model(teacher.tokenizer, teacher.arch.vocab_size, self._template_of(teacher))
         vocabulary = vocabulary or Vocabulary(self.corpus, self.config, self.reading_threads)
         tokenizer = vocabulary.tokenizer(sizing.vocabulary_size(self.compute, self.corpus.train_bytes))
+        model = self.method.size_model(self.compute)
+        if tokenizer.kind == "bpe":
+            is_plain = type(self.method) is Method and not self.corpus.has_examples
+            if is_plain and self.device.type == "cpu":
+                model = sizing.with_best_family(model, self.config.model, self.compute)
+            tokenizer = with_lfm2_split(tokenizer) if model.family == "lfm2" else tokenizer
         size = tokenizer.vocab_size if tokenizer.kind in LEARNED_TOKENIZERS else None
         chosen = self.config.tokenizer.updated(kind=tokenizer.kind, vocab_size=size)
-        self.config = self.config.updated(tokenizer=chosen)
+        self.config = self.config.updated(tokenizer=chosen, model=model)
         return self._for_new_model(tokenizer, tokenizer.vocab_size, None)
 
     def _for_new_model(self, tokenizer: Tokenizer, vocab_size: int, template: str | None) -> Plan:
         dataset = self._tokenize(tokenizer, template, None)
-        self.config = self.config.updated(model=self.method.size_model(self.compute))
         context = self._fit_context(dataset, sizing.context_length(self.compute, dataset.needed_context()))
         arch = sizing.architecture_of(self.config.model, vocab_size)
         return self._complete_plan(arch, tokenizer, template, dataset, context)

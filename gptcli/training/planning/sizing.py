@@ -22,6 +22,7 @@ ARCHITECTURE_KEYS = ModelConfig.model_fields.keys() & {field.name for field in f
 DEFAULT_TOKENIZER = "bpe"
 MOST_EPOCHS = 60
 _TERA = 1e12
+_MOST_FOR_LFM2 = 20 * _TERA  # larger runs have not been compared
 _BYTES_A_TOKEN = 3
 _SIZE_FOR_FRESH_TEXT = 0.55
 _COST_IN_INT8 = 0.65  # the frozen products take half the time, and the rest as long as before
@@ -113,6 +114,14 @@ def size_model(
         bias=preset["bias"],
         tied_head=preset["tied_head"],
     )
+
+
+def with_best_family(sized: ModelConfig, given: ModelConfig, compute: float) -> ModelConfig:
+    """The sized model as `lfm2`, where that learns plain text sooner on a CPU. Given blocks stay."""
+    describes_blocks = given.model_dump(exclude_none=True, exclude={"context", "dropout", "future_tokens"})
+    if describes_blocks or sized.layers == 1 or compute > _MOST_FOR_LFM2:
+        return sized
+    return sized.updated(family="lfm2")
 
 
 def architecture_of(model: ModelConfig, vocab_size: int) -> Architecture:

@@ -7,7 +7,9 @@ from gptcli.data.corpus import Corpus
 from gptcli.data.examples import text_of
 from gptcli.errors import notes
 from gptcli.tokenizer.base import Tokenizer
+from gptcli.tokenizer.bpe import BpeTokenizer
 from gptcli.tokenizer.learning import BpeLearner, byte_tokenizer, learn_alphabet
+from gptcli.tokenizer.patterns import LLAMA3_PATTERN
 from gptcli.training.planning import sizing
 
 _ROLE_MARKERS = "System: User: Assistant:\n"  # what the default chat template adds to the text
@@ -47,6 +49,16 @@ class Vocabulary:
         if wanted is not None and learned.vocab_size < wanted:
             notes.warning(f"The text fills only {learned.vocab_size:,} of the {wanted:,} vocabulary entries.")
         return learned
+
+
+def with_lfm2_split(learned: Tokenizer) -> Tokenizer:
+    """The same pieces under Llama 3's split, which Ollama 0.24 applies to an LFM2 whatever its file says.
+
+    They are still learned under GPT-2's. Otherwise a colon would merge with the line break after it, and the
+    model would never have seen the last token of a prompt such as "ROMEO:".
+    """
+    assert learned.end_id is not None
+    return BpeTokenizer(learned.kind, learned.pieces, learned.end_id, LLAMA3_PATTERN)
 
 
 def _fixed_tokenizer(kind: str, corpus: Corpus) -> Tokenizer:

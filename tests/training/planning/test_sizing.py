@@ -13,11 +13,12 @@ from gptcli.checkpoint.format import save_checkpoint
 from gptcli.checkpoint.locating import load_model
 from gptcli.config.schema import ModelConfig, TrainConfig
 from gptcli.export.huggingface import export_huggingface
+from gptcli.tokenizer.patterns import LLAMA3_PATTERN
 from gptcli.training.methods.dpo import DpoRecipe
 from gptcli.training.planning import sizing
 from gptcli.training.planning.recipes import FineTuning, Recipe, Workload
 from tests.pretrained import hub_tokenizer
-from tests.support import tiny_checkpoint, tiny_model
+from tests.support import prose, tiny_checkpoint, tiny_model
 from tests.training.tiny_runs import text_file
 
 computes = st.floats(9, 22).map(lambda exponent: 10**exponent)
@@ -53,6 +54,37 @@ def test_fixed_steps_keep_their_model_as_a_smaller_one_would_get_no_more_of_them
 def test_a_run_of_fixed_steps_is_planned_with_the_unshrunk_model(cli):
     planned = cli("train", text_file(sentences=30_000), "--steps", 300, "--dry-run")
     assert "2 layers, width 64" in planned.out
+
+
+@pytest.mark.parametrize(
+    ("flags", "family"),
+    [
+        ("--steps 300", "lfm2"),
+        ("--steps 300 --context 32 --set model.dropout=0.1", "lfm2"),
+        ("--steps 20", "modern"),  # one layer
+        ("--steps 5000", "modern"),
+        ("--steps 300 --family modern", "modern"),
+        ("--steps 300 --set model.heads=2", "modern"),
+        ("--steps 300 --set tokenizer.kind=superword", "modern"),
+        ("--steps 300 --set model.future_tokens=1", "modern"),
+    ],
+)
+def test_a_short_run_on_a_cpu_is_lfm2_unless_more_is_asked_of_it(cli, flags, family):
+    planned = cli("train", text_file(sentences=15_000), "--device", "cpu", "--dry-run", *flags.split())
+    assert f"model      {family}," in planned.out
+
+
+def test_a_new_lfm2_splits_text_as_ollama_will_and_so_do_its_exports(cli):
+    text = "In 1999 they had 2 boats:\n    one,\n\n    two. "
+    Path("a.txt").write_text(text * 9 + prose(200), encoding="utf-8")
+    ids = {}
+    for family in ("modern", "lfm2"):
+        assert cli("train", "a.txt", "--steps", 2, "--family", family, "--out", family).status == 0
+        ids[family] = load_model(family).tokenizer.encode(text)
+    assert ids["lfm2"] != ids["modern"] and load_model("lfm2").tokenizer.pattern == LLAMA3_PATTERN
+    for kind, out in (("hf", "hf"), ("gguf", "a.gguf")):
+        assert cli("export", "-m", "lfm2", "--format", kind, "--out", out).status == 0
+        assert load_model(out).tokenizer.encode(text) == ids["lfm2"]
 
 
 def test_text_that_stays_fresh_gets_about_half_the_model_of_text_that_repeats():
