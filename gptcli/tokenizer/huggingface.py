@@ -205,11 +205,12 @@ class HubTokenizer(Tokenizer):
 
     @cached_property
     def _ascii_is_known(self) -> bool:
-        return all(bytes([byte]) in self._short_pieces for byte in range(0x20, 0x7F))
+        # Single bytes come early in a vocabulary, so this is far quicker than building a set.
+        return all(bytes([byte]) in self.pieces for byte in (ord("\n"), *range(0x20, 0x7F)))
 
     def _unknown_character(self, text: str) -> str | None:
         """Name a character of `text` for which there is no token, and no token for each byte."""
-        if self._ascii_is_known and text.isascii() and text.isprintable():
+        if self._ascii_is_known and text.isascii() and text.replace("\n", "").isprintable():
             return None
         known = self._short_pieces
         for character in sorted(set(text)):
