@@ -159,6 +159,13 @@ class ExampleRows:
         rows.sort(key=lambda row: -len(row.tokens))  # so that micro-batches need little padding
         return _padded(rows)
 
+    def shared_prompt(self) -> float:
+        """The unscored tokens with which a typical example begins like another of its step."""
+        batch = self.batch(range(min(self.count, 16)))
+        inputs, targets = batch.select(np.lexsort(batch.inputs.T[::-1]))
+        alike = (inputs[1:] == inputs[:-1]) & (targets[1:] == IGNORED)
+        return float(np.median(alike.cumprod(axis=1).sum(axis=1))) if len(alike) else 0.0
+
 
 class PairRows:
     """Preference pairs, for DPO. Only the answers and their end tokens are targets."""

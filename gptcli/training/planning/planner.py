@@ -7,6 +7,7 @@ import torch
 
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.config.schema import LEARNED_TOKENIZERS, TrainConfig
+from gptcli.data.batches import ExampleRows
 from gptcli.data.dataset import Dataset
 from gptcli.data.thinking import thinking_as_examples_do
 from gptcli.errors import notes
@@ -98,6 +99,7 @@ class Planner:
             affordable=self.affordable / cost,
             timed=train.time is not None,
             on_gpu=self.device.type == "cuda",
+            shared=sequences.shared_prompt() if isinstance(sequences, ExampleRows) else 0,
         )
         batch_size = train.batch_size or max(_even_batch_size(min(recipe.batch_size(work), count)), ranks)
         memory.check_batch_fits(batch_size, context)

@@ -23,6 +23,7 @@ class Workload:
     affordable: float  # in the time budget
     timed: bool
     on_gpu: bool
+    shared: float = 0  # at the start of an example, in common with another
 
 
 class Recipe:
@@ -96,7 +97,9 @@ class FineTuning(Recipe):
         return max(self.small_batch_size(work), least / work.sequence)
 
     def small_batch_size(self, work: Workload) -> float:
-        return min(1024 / work.sequence, 16)
+        """A step's examples. A long system prompt teaches nothing, so it leaves their number as it was."""
+        own = work.sequence - work.shared if 2 * work.shared > work.sequence else work.sequence
+        return 1024 / max(own, 64)
 
     def dropout(self, epochs: float) -> float:
         return 0.0
