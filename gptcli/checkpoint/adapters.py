@@ -40,10 +40,7 @@ class Base:
 
     def differs_from(self, weights: Mapping[str, "Tensor"]) -> bool:
         """Whether `weights`, which must be unchanged since loading, belong to another model."""
-        if self.sha256 is None:
-            return False
-        origin, compute = origin_of(weights), partial(weights_sha256, weights)
-        return self.sha256 != (remembered_hash(f"weights {origin()}", compute) if origin else compute())
+        return self.sha256 is not None and self.sha256 != loaded_sha256(weights)
 
 
 @dataclass(frozen=True)
@@ -102,7 +99,9 @@ class Adapters:
     @np.errstate(all="ignore")  # whoever runs or exports the model reports numbers that are not finite
     def _merge(self, entry: object, layer: str) -> np.ndarray:
         """One merged matrix. It is always made in NumPy, as stacked adapters have hashed its exact bits."""
-        matrix, own = as_float32(entry).copy(), entries(self.weights)
+        matrix, own = as_float32(entry), entries(self.weights)
+        if type_name(entry) == "float32":  # any other type has just been copied
+            matrix = matrix.copy()
         for name, spec in self.specs.items():
             if spec.layer == layer:
                 spec.merge(matrix, as_float32(own[f"{name}.a"]), as_float32(own[f"{name}.b"]))
@@ -128,6 +127,12 @@ def has_merged(
     from_base, from_merged = (np.linalg.norm(found - other) for other in others)
     is_near = min(from_base, from_merged) <= _ROUNDING * np.linalg.norm(found)
     return bool(from_merged < from_base) if is_near else None
+
+
+def loaded_sha256(weights: Mapping[str, "Tensor"]) -> str:
+    """`weights_sha256` of weights that are unchanged since loading, which the cache remembers."""
+    origin, compute = origin_of(weights), partial(weights_sha256, weights)
+    return remembered_hash(f"weights {origin()}", compute) if origin else compute()
 
 
 def weights_sha256(weights: Mapping[str, "Tensor"]) -> str:

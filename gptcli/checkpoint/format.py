@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -19,7 +20,7 @@ from gptcli.checkpoint.limits import check_architecture, refusing_bad_tokenizer
 from gptcli.checkpoint.reading import Damaged, read_json, reading
 from gptcli.checkpoint.runs import recovery_advice
 from gptcli.checkpoint.versioned import dump_versioned, read_versioned
-from gptcli.checkpoint.weights import Weights, load_tensors
+from gptcli.checkpoint.weights import Weights, entries, load_tensors
 from gptcli.data.classes import Classes
 from gptcli.errors import InputError
 from gptcli.model.architecture import Architecture
@@ -156,20 +157,25 @@ def add_merged_weights(folder: Path, adapters: Adapters, base: Mapping[str, "Ten
     The library that writes safetensors wants all tensors at once, which would double the memory of a LoRA
     run. The format is the length of a JSON header, that header, and the numbers.
     """
+    from concurrent.futures import ThreadPoolExecutor
+
     manifest, digest = read_manifest(folder), hashlib.sha256()
-    offsets = itertools.pairwise(itertools.accumulate((4 * w.numel() for w in base.values()), initial=0))
-    entries = {
-        name: {"dtype": "F32", "shape": weight.shape, "data_offsets": span}
-        for (name, weight), span in zip(base.items(), offsets, strict=True)
+    shapes = {name: weight.shape for name, weight in entries(base).items()}
+    offsets = itertools.pairwise(itertools.accumulate((4 * math.prod(s) for s in shapes.values()), initial=0))
+    described = {
+        name: {"dtype": "F32", "shape": shape, "data_offsets": span}
+        for (name, shape), span in zip(shapes.items(), offsets, strict=True)
     }
-    header = json.dumps(entries).encode()
+    header = json.dumps(described).encode()
     header += b" " * (-(8 + len(header)) % 64)  # so that the tensors are aligned when they are mapped
     pieces = (part for _, weight in adapters.merged(base) for part in weight.flatten().split(2**20))
     numbers = (piece.float().numpy().data for piece in pieces)
-    with atomically(folder / WEIGHTS) as partial, partial.open("wb") as file:
+    with atomically(folder / WEIGHTS) as partial, partial.open("wb") as file, ThreadPoolExecutor(1) as hasher:
+        hashed = hasher.submit(digest.update, b"")
         for data in itertools.chain([len(header).to_bytes(8, "little"), header], numbers):
+            hashed.result()  # so that only one piece waits in memory
+            hashed = hasher.submit(digest.update, data)
             file.write(data)
-            digest.update(data)
     manifest.sha256[WEIGHTS] = digest.hexdigest()
     write_text(folder / MANIFEST, dump_versioned(manifest))
 

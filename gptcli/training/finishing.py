@@ -23,7 +23,7 @@ from gptcli.checkpoint.format import (
 )
 from gptcli.checkpoint.locating import load_base, load_model
 from gptcli.checkpoint.runs import RunFolder
-from gptcli.checkpoint.weights import Deferred, Weights, entries, load_tensors
+from gptcli.checkpoint.weights import Deferred, Weights, entries, load_tensors, type_name
 from gptcli.engines.cuda_graph_engine import fits, may_use_bfloat16
 from gptcli.errors import notes
 from gptcli.training.backends.base import Execution
@@ -54,8 +54,8 @@ def finish(
         with caught_signals(wait=False) as signals, suppress(KeyboardInterrupt):  # all is saved by now
             steps = folder.saved_steps()
             best = folder.checkpoint(progress.kept_step if progress.kept_step in steps else steps[-1])
-            _merge_adapters(best, plan)
-            scores |= _score_and_sample(best, plan, method, lambda: deadline - machine.now())
+            checkpoint = _merge_adapters(best, plan) or _load_for_scoring(best, plan)
+            scores |= _score_and_sample(checkpoint, plan, method, lambda: deadline - machine.now())
         signal = signals[0] if signals else None
     if signal is None:
         for step in folder.saved_steps():  # the moments are up to twice the model, and `--from` needs none
@@ -79,31 +79,40 @@ def finish(
     ), signal
 
 
-def _merge_adapters(checkpoint: Path, plan: Plan) -> None:
-    """Give the best checkpoint of a LoRA run a merged copy of the model, so that it outlives its base."""
-    if not read_manifest(checkpoint).has_only_adapters:
-        return
+def _merge_adapters(folder: Path, plan: Plan) -> Checkpoint | None:
+    """Give the best checkpoint of a LoRA run a merged copy of the model, so that it outlives its base.
+
+    Returns that model as its base and adapters, if the kernels can run those where they lie.
+    """
+    if not read_manifest(folder).has_only_adapters:
+        return None
     gc.collect()  # the trained model goes before its base comes back
     runtime.release_freed_memory()
-    adapters, name = load_checkpoint(checkpoint).adapters, plan.config.train.start_from
+    checkpoint, name = load_checkpoint(folder), plan.config.train.start_from
+    adapters, run = checkpoint.adapters, str(folder.parent.parent)
     assert adapters is not None and name is not None
-    run = str(checkpoint.parent.parent)
     base = plan.start.kept_base or load_base(replace(adapters.base, name=name), run).weights
-    add_merged_weights(checkpoint, adapters, weights_for(plan.arch, base))
-    del base
-    runtime.release_freed_memory()
+    base = weights_for(plan.arch, base)
+    add_merged_weights(folder, adapters, base)
+    if plan.execution.engine != "native" or type_name(entries(base)["embedding.weight"]) == "float32":
+        return None
+    return replace(checkpoint, weights=adapters.merged_later(base))
+
+
+def _load_for_scoring(best: Path, plan: Plan) -> Checkpoint:
+    checkpoint = load_model(str(best.parent.parent))
+    if checkpoint.adapters is not None and plan.execution.device.type == "cpu":
+        checkpoint.weights = _mapped_one_at_a_time(best / WEIGHTS, checkpoint.weights)
+    return checkpoint
 
 
 def _score_and_sample(
-    best: Path, plan: Plan, method: Method, seconds_left: Callable[[], float]
+    checkpoint: Checkpoint, plan: Plan, method: Method, seconds_left: Callable[[], float]
 ) -> dict[str, Any]:
-    """Score a checkpoint from its files, and sample from it for as long as the time allows."""
-    checkpoint = load_model(str(best.parent.parent))
+    """Score a stored checkpoint, and sample from it for as long as the time allows."""
     checkpoint.tokenizer = plan.tokenizer  # a large one takes tens of megabytes once it is used
     runtime.release_freed_memory()
     device = scoring_device(checkpoint, plan.execution)
-    if checkpoint.adapters is not None and device.type == "cpu":
-        checkpoint.weights = _mapped_one_at_a_time(best / WEIGHTS, checkpoint.weights)
     with engine_for(checkpoint, plan, str(device)) as engine:
         results = method.score(engine, checkpoint, plan)
         seconds = min(seconds_left(), _MOST_SECONDS_TO_SAMPLE)

@@ -14,13 +14,14 @@ from gptcli.model.lora import adapter_specs, add_lora
 from gptcli.model.transformer import Transformer
 from gptcli.tokenizer.chat import DEFAULT_TEMPLATE
 from tests.pretrained import CHAT_TEMPLATE, our_logits, some_ids
-from tests.support import tiny_model
+from tests.support import prose, tiny_model
 from tests.training.tiny_runs import (
     Watched,
     chat,
     last_weights,
     make_base,
     metrics,
+    planned,
     records_file,
     train,
     tune,
@@ -152,6 +153,23 @@ def test_a_lora_run_changes_only_the_matrices_and_exports_merged(cli):
     tuned, exported = load_model("run"), load_model("exported")
     assert torch.equal(our_logits(exported, some_ids(tuned)), our_logits(tuned, some_ids(tuned)))
     assert exported.chat_template == DEFAULT_TEMPLATE
+
+
+def test_adapters_on_a_base_in_bfloat16_score_as_their_merged_file_does():
+    make_base(numbers="bf16")
+    summary = tune(map(SHAPES["messages"], QUESTIONS), lora=2)
+    Path("base").rename("gone")
+    assert summary.val_loss < metrics()[0]["val_loss"] - 1
+    assert summary.val_loss == pytest.approx(gptcli.load("run").evaluate().loss, rel=1e-5)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_long_prompt_that_the_examples_share_does_not_shrink_the_batch(shared):
+    make_base(context=1024)
+    prompts = [f"{prose(25, 0 if shared else seed)[:700]} {text}" for seed, text in enumerate(QUESTIONS)]
+    data = records_file(map(SHAPES["completion"], prompts))
+    plan, _ = planned({"train": {"from": "base", "device": "cpu"}}, data)
+    assert plan.batch_size == 16 if shared else plan.batch_size < 8
 
 
 @pytest.mark.parametrize("lora", [None, 4])

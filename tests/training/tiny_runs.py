@@ -82,11 +82,11 @@ def chat(*contents):
     return {"messages": [{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)]}
 
 
-def make_base(template=None, style="smollm", context=64):
+def make_base(template=None, style="smollm", context=64, numbers="f32"):
     """A Hugging Face folder named `base`, with a tokenizer in the style of a published one."""
     checkpoint = tiny_checkpoint("llama", hub_tokenizer(style), context=context)
     checkpoint.chat_template = template
-    export_huggingface(checkpoint, Path("base"), "f32")
+    export_huggingface(checkpoint, Path("base"), numbers)
     return checkpoint
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from gptcli.checkpoint.adapters import Base, weights_sha256
+from gptcli.checkpoint.adapters import Base, loaded_sha256
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.format import load_checkpoint, read_manifest
 from gptcli.checkpoint.locating import lasting_name, load_base, load_model, run_of
@@ -84,7 +84,7 @@ def _resumed_from_base(start: Start, name: str) -> Start:
 
 
 def _as_base(name: str, model: Checkpoint) -> Base:
-    return Base(lasting_name(name), weights_sha256(model.weights), model.adapters is not None)
+    return Base(lasting_name(name), loaded_sha256(model.weights), model.adapters is not None)
 
 
 def load_start_and_corpus(request: Request) -> tuple[Config, Start, Corpus]:
