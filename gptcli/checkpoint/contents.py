@@ -11,7 +11,7 @@ from gptcli.errors import InputError
 from gptcli.model.architecture import Architecture
 from gptcli.model.edits import find_edit
 from gptcli.model.mixers.spec import TensorSpec, tensor_specs
-from gptcli.model.shapes import BITS, MOST_HEADS, Quantization, future_tensors, model_tensors
+from gptcli.model.shapes import MOST_HEADS, Packing, Quantization, future_tensors, model_tensors
 from gptcli.shell import quoted
 from gptcli.tokenizer.base import Tokenizer
 
@@ -112,7 +112,7 @@ class Checkpoint:
         if find_edit():
             model, heads = self._edited_tensors()
         else:
-            model = model_tensors(self.arch, self._bits(), self._with_midpoints())
+            model = model_tensors(self.arch, self._packings())
             heads = future_tensors(self.arch, self.future_tokens)
         self._check_tensors(self.weights, model, exact_types=self.quantization is not None)
         self._check_tensors(self.future, heads if self.future else {}, exact_types=False)
@@ -153,23 +153,18 @@ class Checkpoint:
         from gptcli.model.quantized import QuantizedTransformer
         from gptcli.model.transformer import Transformer
 
-        bits = self._bits()
-        if bits is None:
+        packings = self._packings()
+        if packings is None:
             return Transformer(self.arch, dropout)
-        return QuantizedTransformer(self.arch, bits, self._with_midpoints())
+        return QuantizedTransformer(self.arch, packings)
 
-    def _with_midpoints(self) -> set[str]:
-        return {name.removesuffix(".midpoints") for name in self.weights if name.endswith(".midpoints")}
-
-    def _bits(self) -> dict[str, int] | None:
-        """The precision of each matrix, if they are quantised."""
+    def _packings(self) -> dict[str, Packing] | None:
+        """How each matrix is stored, if they are quantised."""
         if self.quantization is None:
             return None
-        return {
-            name.removesuffix(".codes"): codes.shape[0]
-            for name, codes in entries(self.weights).items()
-            if name.endswith(".codes") and len(codes.shape) == 4 and codes.shape[0] in BITS
-        }
+        tensors = entries(self.weights)
+        layers = (name.removesuffix(".codes") for name in tensors if name.endswith(".codes"))
+        return {layer: Packing.of(tensors, f"{layer}.") for layer in layers}
 
 
 def weights_for(arch: Architecture, base: Mapping[str, "Tensor"]) -> Weights:

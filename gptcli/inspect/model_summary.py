@@ -18,7 +18,7 @@ from gptcli.model.mixers import MIXERS
 from gptcli.model.positions import RotaryEmbedding, rope_tables, sinusoids
 from gptcli.model.quantized import QuantizedTransformer, matrix_shapes
 from gptcli.model.transformer import Transformer
-from gptcli.quantization.quantize import SHARE_AT_SIX_BITS
+from gptcli.quantization.quantize import EXTRA_BITS, packing_for
 
 _FUTURE, _CLASSIFIER = "future-token heads", "classifier head"
 _TYPE_NAMES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16", torch.float64: "f64"}
@@ -192,13 +192,16 @@ def _parts(tensors: Mapping[str, Tensor]) -> list[ModelPart]:
 
 def _bytes_by_format(plain: Transformer) -> dict[str, int]:
     def quantised(block_bits: int, other_bits: int) -> int:
-        bits = {n: block_bits if n.startswith("blocks.") else other_bits for n in matrix_shapes(plain)}
+        packings = {
+            n: packing_for(block_bits if n.startswith("blocks.") else other_bits)
+            for n in matrix_shapes(plain)
+        }
         with torch.device("meta"):
-            return _bytes(QuantizedTransformer(plain.arch, bits).state_dict())
+            return _bytes(QuantizedTransformer(plain.arch, packings).state_dict())
 
-    full, four, six = _bytes(plain.state_dict()), quantised(4, 6), quantised(6, 6)
-    # Which layers int4 keeps at six bits is known only after calibrating; their share is known now.
-    int4 = round(four + SHARE_AT_SIX_BITS * (six - four))
+    full, four, five = _bytes(plain.state_dict()), quantised(4, 6), quantised(5, 6)
+    # Which layers int4 gives more bits is known only after calibrating; their share is known now.
+    int4 = round(four + EXTRA_BITS * (five - four))
     return {"f32": full, "f16": full // 2, "bf16": full // 2, "int8": quantised(8, 8), "int4": int4}
 
 

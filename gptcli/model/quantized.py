@@ -2,12 +2,14 @@
 
 A matrix is W ≈ Q · diag(column_scales) + mean_row, where each group of 32 numbers in a row of Q is
 small integers times one scale. A layer computes W(x - center) + bias, and its bias includes the
-exact W · center, so the constant part of its input meets no rounding. In a matrix from a GGUF file,
-each group may also have a midpoint, which is added to all its numbers.
+exact W · center, so the constant part of its input meets no rounding.
+
+A scale is a float16, or a byte that holds its cube root, which spans a wide range in steps of a few percent.
+In a matrix from a GGUF file, a group may also have a midpoint, which is added to all its numbers.
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +17,7 @@ from torch import Tensor, nn
 
 from gptcli.errors import InputError
 from gptcli.model.architecture import Architecture
-from gptcli.model.shapes import GROUP, TILE
+from gptcli.model.shapes import TILE, Packing
 from gptcli.model.shapes import Quantization as Quantization
 from gptcli.model.transformer import Transformer
 
@@ -55,13 +57,18 @@ def unpack(planes: Tensor) -> Tensor:
 
 
 def by_tile(numbers: Tensor) -> Tensor:
-    """(tiles * TILE, groups, 1) scales or midpoints -> (tiles, groups, TILE) in float16, as stored."""
-    return numbers.half().view(-1, TILE, numbers.shape[1]).transpose(1, 2).contiguous()
+    """(tiles * TILE, groups, 1) scales or midpoints -> (tiles, groups, TILE), as they are stored."""
+    return numbers.view(-1, TILE, numbers.shape[1]).transpose(1, 2).contiguous()
 
 
 def _by_row(stored: Tensor) -> Tensor:
     """The inverse of `by_tile`."""
     return stored.transpose(1, 2).flatten(0, 1).float()[..., None]
+
+
+def cubed(roots: Tensor) -> Tensor:
+    """The scales, from -1 to nearly 1, that these values of a byte stand for."""
+    return (roots / 128 - 1) ** 3
 
 
 def _quad_numbers(like: Tensor) -> Tensor:
@@ -73,29 +80,25 @@ class QuantizedLinear(nn.Module):
 
     codes: Tensor
     scales: Tensor
-    midpoints: Tensor | None
+    scale_roots: Tensor
+    midpoints: Tensor
     column_scales: Tensor
     mean_row: Tensor
     center: Tensor
     bias: Tensor
 
-    def __init__(self, rows: int, columns: int, bits: int, has_midpoints: bool = False) -> None:
+    def __init__(self, rows: int, columns: int, packing: Packing) -> None:
         super().__init__()
-        self.rows, self.columns, self.bits = rows, columns, bits
-        tiles, groups = math.ceil(rows / TILE), math.ceil(columns / GROUP)
-        self.register_buffer("codes", torch.empty(bits, tiles, groups, 4 * TILE, dtype=torch.uint8))
-        self.register_buffer("scales", torch.empty(tiles, groups, TILE, dtype=torch.float16))
-        self.register_buffer("midpoints", torch.empty_like(self.scales) if has_midpoints else None)
-        for name in ("column_scales", "mean_row", "center"):
-            self.register_buffer(name, torch.empty(columns))
-        self.register_buffer("bias", torch.empty(rows))
+        self.rows, self.columns, self.packing = rows, columns, packing
+        for name, (shape, dtype) in packing.tensors(rows, columns).items():
+            self.register_buffer(name, torch.empty(shape, dtype=getattr(torch, dtype)))
 
     def forward(self, x: Tensor) -> Tensor:
         x = x - self.center
         scaled = x * self.column_scales
         weights_per_slice = 2**19 if x.is_cpu else 2**25  # a CPU is fastest within its cache
         step = math.ceil(weights_per_slice / (TILE * self.columns))
-        slices = (slice(tile, tile + step) for tile in range(0, len(self.scales), step))
+        slices = (slice(tile, tile + step) for tile in range(0, self.codes.shape[1], step))
         y = torch.cat([F.linear(scaled, self._expand(tiles)) for tiles in slices], dim=-1)
         return y[..., : self.rows] + self.bias + (x @ self.mean_row)[..., None]
 
@@ -106,9 +109,10 @@ class QuantizedLinear(nn.Module):
 
     def _expand(self, tiles: slice | Tensor) -> Tensor:
         """These tiles of Q, as (rows, columns) floats."""
-        groups = unpack(self.codes[:, tiles]).float().sub_(2 ** (self.bits - 1))
-        groups *= _by_row(self.scales[tiles])
-        if self.midpoints is not None:
+        bits, has_roots, has_midpoints = self.packing
+        groups = unpack(self.codes[:, tiles]).float().sub_(2 ** (bits - 1))
+        groups *= cubed(_by_row(self.scale_roots[tiles])) if has_roots else _by_row(self.scales[tiles])
+        if has_midpoints:
             groups += _by_row(self.midpoints[tiles])
         return groups.flatten(1)[:, : self.columns]
 
@@ -124,15 +128,13 @@ class QuantizedEmbedding(QuantizedLinear):
 
 
 class QuantizedTransformer(Transformer):
-    """A transformer with quantised matrices. `bits` gives the precision of each; the default is 8."""
+    """A transformer with quantised matrices. One that `packings` leaves out has 8 bits."""
 
-    def __init__(
-        self, arch: Architecture, bits: Mapping[str, int], with_midpoints: Collection[str] = ()
-    ) -> None:
+    def __init__(self, arch: Architecture, packings: Mapping[str, Packing]) -> None:
         super().__init__(arch)
         for name, (rows, columns) in matrix_shapes(self).items():
             kind = QuantizedEmbedding if name == "embedding" else QuantizedLinear
-            self.set_submodule(name, kind(rows, columns, bits.get(name, 8), name in with_midpoints))
+            self.set_submodule(name, kind(rows, columns, packings.get(name, Packing())))
         if self.head is None:
             self.head = self.embedding.project  # type: ignore[assignment]
 
@@ -145,6 +147,12 @@ def matrix_shapes(module: Transformer) -> dict[str, torch.Size]:
         if isinstance(layer, nn.Linear | nn.Embedding)
         and (name in ("embedding", "head") or (name.startswith("blocks.") and isinstance(layer, nn.Linear)))
     }
+
+
+def quantized_layers(arch: Architecture) -> list[str]:
+    """The names of the layers to quantise."""
+    with torch.device("meta"):
+        return list(matrix_shapes(Transformer(arch)))
 
 
 def check_quantizable(arch: Architecture) -> None:

@@ -1,8 +1,8 @@
 """The names, shapes and types of the stock model's tensors, to check a checkpoint without torch."""
 
 import math
-from collections.abc import Collection, Mapping
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 from gptcli.model.architecture import Architecture
 from gptcli.model.mixers.spec import TensorSpec, mixer_spec
@@ -15,10 +15,35 @@ TILE = 16  # rows stored interleaved, so that one load serves them all
 MOST_HEADS = 8  # for future tokens
 
 
-def model_tensors(
-    arch: Architecture, bits: Mapping[str, int] | None = None, with_midpoints: Collection[str] = ()
-) -> dict[str, TensorSpec]:
-    """The tensors of `Transformer.state_dict()`, or with `bits`, of that `QuantizedTransformer`."""
+class Packing(NamedTuple):
+    """How one quantised matrix is stored. model/quantized.py explains the parts."""
+
+    bits: int = 8
+    has_roots: bool = False  # whether each scale is a byte, its cube root, in place of a float16
+    has_midpoints: bool = False
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Any], prefix: str = "") -> "Packing":
+        """The packing of the layer whose tensors' names begin with `prefix`."""
+        shape = tensors[f"{prefix}codes"].shape
+        bits = shape[0] if len(shape) == 4 and shape[0] in BITS else 8  # which a damaged tensor will not fit
+        return cls(bits, f"{prefix}scale_roots" in tensors, f"{prefix}midpoints" in tensors)
+
+    def tensors(self, rows: int, columns: int) -> dict[str, TensorSpec]:
+        tiles, groups = math.ceil(rows / TILE), math.ceil(columns / GROUP)
+        found = {"codes": TensorSpec((self.bits, tiles, groups, 4 * TILE), "uint8")}
+        if self.has_roots:
+            found["scale_roots"] = TensorSpec((tiles, groups, TILE), "uint8")
+        else:
+            found["scales"] = TensorSpec((tiles, groups, TILE), "float16")
+        if self.has_midpoints:
+            found["midpoints"] = TensorSpec((tiles, groups, TILE), "float16")
+        found |= dict.fromkeys(("column_scales", "mean_row", "center"), TensorSpec((columns,)))
+        return found | {"bias": TensorSpec((rows,))}
+
+
+def model_tensors(arch: Architecture, packings: Mapping[str, Packing] | None = None) -> dict[str, TensorSpec]:
+    """The tensors of `Transformer.state_dict()`, or with `packings`, of that `QuantizedTransformer`."""
     found: dict[str, TensorSpec] = {}
     width = arch.width
 
@@ -28,17 +53,13 @@ def model_tensors(
             found[f"{name}.bias"] = TensorSpec((width,))
 
     def matrix(name: str, rows: int, columns: int, bias: bool = False) -> None:
-        if bias or bits is not None:
-            found[f"{name}.bias"] = TensorSpec((rows,))
-        if bits is None:
-            found[f"{name}.weight"] = TensorSpec((rows, columns))
+        if packings is not None:
+            parts = packings.get(name, Packing()).tensors(rows, columns)
+            found.update({f"{name}.{part}": tensor for part, tensor in parts.items()})
             return
-        tiles, groups = math.ceil(rows / TILE), math.ceil(columns / GROUP)
-        found[f"{name}.codes"] = TensorSpec((bits.get(name, 8), tiles, groups, 4 * TILE), "uint8")
-        for part in ("scales", "midpoints") if name in with_midpoints else ("scales",):
-            found[f"{name}.{part}"] = TensorSpec((tiles, groups, TILE), "float16")
-        for part in ("column_scales", "mean_row", "center"):
-            found[f"{name}.{part}"] = TensorSpec((columns,))
+        if bias:
+            found[f"{name}.bias"] = TensorSpec((rows,))
+        found[f"{name}.weight"] = TensorSpec((rows, columns))
 
     matrix("embedding", arch.vocab_size, width)
     if arch.positions == "learned":

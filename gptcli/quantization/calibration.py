@@ -10,23 +10,24 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gptcli import runtime
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.errors import InputError, notes
 from gptcli.model.biases import keep_in_fp32, layers_with_large_biases
+from gptcli.model.edits import find_edit
 from gptcli.model.transformer import Transformer
 
 Result = TypeVar("Result")
 
 _PROBE_TOKENS = 128
-_SENSITIVITY_TOKENS, _SENSITIVITY_WINDOW = 1024, 256
+_SENSITIVITY_TOKENS, _SENSITIVITY_WINDOW = 256, 128
 _LONGEST_INPUT = 5  # times the median length
+_WINDOWS_AT_ONCE, _BAND = 2, 384  # the size of a product for the covariance
 _SECONDS_BETWEEN_NOTES = 10
 
 
@@ -42,17 +43,22 @@ class LayerStatistics(NamedTuple):
         return cls(rows.mean(0), rows.std(0, correction=0).maximum(_least_spread([inputs[0]])))
 
     @classmethod
+    def alike(cls, columns: int) -> "LayerStatistics":
+        """Statistics under which all columns count the same."""
+        return cls(torch.zeros(columns), torch.ones(columns))
+
+    @classmethod
     def with_covariance(cls, windows: Sequence[Tensor]) -> "LayerStatistics":
         """Statistics with the covariance, from (time, columns) windows of inputs."""
         mean = torch.stack([_after_first(each).mean(0, dtype=torch.float32) for each in windows]).mean(0)
         covariance = torch.zeros(len(mean), len(mean))
-        for window in windows:
-            centered = window - mean
-            # A first token counts, since all others attend to it, but it must not drown them.
-            lengths = centered.norm(dim=1, keepdim=True)
-            centered *= (_LONGEST_INPUT * lengths.median() / lengths).nan_to_num_(1).clamp_(max=1)
-            centered = centered.bfloat16() if _has_bf16() else centered
-            covariance += centered.T @ centered
+        for first in range(0, len(windows), _WINDOWS_AT_ONCE):
+            centered = torch.cat([_tamed(each - mean) for each in windows[first : first + _WINDOWS_AT_ONCE]])
+            for start in range(0, len(mean), _BAND):  # one triangle is enough, as the other is its mirror
+                band = slice(start, start + _BAND)
+                covariance[band, start:] += centered[:, band].T @ centered[:, start:]
+        for start in range(_BAND, len(mean), _BAND):
+            covariance[start:, start - _BAND : start] = covariance[start - _BAND : start, start:].T
         covariance /= sum(map(len, windows))
         covariance.diagonal().clamp_(min=_least_spread(windows).square())
         return cls(mean, covariance.diagonal().sqrt(), covariance)
@@ -66,10 +72,9 @@ def probe_statistics(checkpoint: Checkpoint) -> dict[str, LayerStatistics]:
     tokens = (uniform**3 * checkpoint.tokenizer.vocab_size).long()
     with runtime.torch_threads(1), torch.no_grad():
         module = checkpoint.build_module()
-        seen = _Recorder(module)
+        seen = _Recorder(module, lambda x, _: LayerStatistics.of(x))
         hidden = module.hidden(tokens[None])
-        inputs = {name: x for name, (x, _) in seen.take().items()} | {head_name(checkpoint): hidden}
-        return {name: LayerStatistics.of(x) for name, x in inputs.items()}
+        return seen.take() | {head_name(checkpoint): LayerStatistics.of(hidden)}
 
 
 def calibrate(
@@ -81,20 +86,20 @@ def calibrate(
     """
     module = _module_for_autocast(checkpoint)
     calls = [_first_block_call(module, window) for window in windows]
-    seen, noted = _Recorder(module), time.monotonic()
+    seen, noted = _Recorder(module, lambda x, _: x[0]), time.monotonic()
     results: dict[str, Result] = {}
 
     def advance(block: nn.Module, call: _BlockCall) -> dict[str, Tensor]:
         with _autocast():
             call.x = block(call.x, *call.rest, **call.options)
-        return {name: x[0] for name, (x, _) in seen.take().items()}
+        return seen.take()
 
     def finish(name: str, inputs: list[dict[str, Tensor]]) -> Result:
         statistics = LayerStatistics.with_covariance([window[name] for window in inputs])
         check_finite(checkpoint, name, [statistics.spread])
         return work(name, statistics)
 
-    with _workers() as pool:
+    with workers() as pool:
         for done, block in enumerate(module.blocks, 1):
             inputs = list(pool.map(advance, [block] * len(calls), calls))
             if done == len(module.blocks):
@@ -108,7 +113,12 @@ def calibrate(
     return results
 
 
-def sensitivities(checkpoint: Checkpoint, windows: Tensor) -> dict[str, Tensor]:
+class Sensitivity(NamedTuple):
+    outputs: Tensor  # the squared gradient of each, (rows,)
+    variances: Tensor  # of its inputs, (columns,)
+
+
+def sensitivities(checkpoint: Checkpoint, windows: Tensor) -> dict[str, Sensitivity]:
     """The sensitivity of the predictions to noise, in each output of each layer in the blocks.
 
     That is the Fisher information, which is the curvature of the KL divergence: the squared gradient
@@ -119,23 +129,36 @@ def sensitivities(checkpoint: Checkpoint, windows: Tensor) -> dict[str, Tensor]:
     with torch.inference_mode(False):
         module = _module_for_autocast(checkpoint)
     module.embedding.register_forward_hook(lambda _, __, output: output.requires_grad_())
-    seen = _Recorder(module)
 
-    def squared_gradients(seed: int, window: list[int]) -> dict[str, Tensor]:
+    def watch(x: Tensor, y: Tensor) -> Sensitivity:
+        """A layer's figures, of which the backward pass fills in the rest. No activation is kept for them."""
+        inputs = LayerStatistics.of(x.detach().float())
+        found = Sensitivity(torch.zeros(y.shape[-1]), inputs.spread.square())
+
+        def fill(gradient: Tensor) -> None:
+            found.outputs.copy_(_after_first(gradient[0]).float().square().sum(0))
+
+        y.register_hook(fill)
+        return found
+
+    seen = _Recorder(module, watch)
+
+    def measure(seed: int, window: list[int]) -> dict[str, Sensitivity]:
         with _autocast():
-            logits = module(torch.tensor([window]))[0].float()
-        uniform = torch.rand(len(logits), 1, generator=torch.Generator().manual_seed(seed))
-        drawn = (logits.detach().softmax(-1).cumsum(-1)[:, :-1] < uniform).sum(-1)
-        outputs = {name: y for name, (_, y) in seen.take().items()}
-        gradients = torch.autograd.grad(F.cross_entropy(logits, drawn), list(outputs.values()))
-        return {
-            name: _after_first(gradient[0]).float().square().sum(0)
-            for name, gradient in zip(outputs, gradients, strict=True)
-        }
+            logits = module(torch.tensor([window]))[0]
+        uniforms = torch.rand(len(logits), generator=torch.Generator().manual_seed(seed))
+        for row, uniform in zip(logits.detach(), uniforms, strict=True):
+            shares = row.softmax(0, dtype=torch.float32)
+            shares[torch.searchsorted(shares.cumsum(0)[:-1], uniform)] -= 1
+            row.copy_(shares)  # the loss's gradient takes the logits' place
+        logits.backward(logits.detach())
+        return seen.take()
 
-    with _workers(at_most=2) as pool:  # each holds a whole pass's activations
-        parts = list(pool.map(squared_gradients, range(len(chosen)), chosen))
-        return {name: torch.stack([part[name] for part in parts]).sum(0) for name in parts[0]}
+    with workers(at_most=2) as pool:  # each holds a whole pass's activations
+        parts = list(pool.map(measure, range(len(chosen)), chosen))
+    return {
+        name: Sensitivity(*map(sum, zip(*(part[name] for part in parts), strict=True))) for name in parts[0]
+    }
 
 
 def head_name(checkpoint: Checkpoint) -> str:
@@ -147,20 +170,21 @@ def check_finite(checkpoint: Checkpoint, name: str, tensors: Sequence[Tensor]) -
         raise InputError(f"{checkpoint.source} cannot be quantised: {name} meets NaN or huge numbers.")
 
 
-class _Recorder:
-    """The input and output of each linear layer in the blocks, in the calling thread's last pass."""
+class _Recorder(Generic[Result]):
+    """`keep(input, output)` for each linear layer in the blocks, in the calling thread's last pass."""
 
-    def __init__(self, module: Transformer) -> None:
-        self._threads: dict[int, dict[str, tuple[Tensor, Tensor]]] = {}
+    def __init__(self, module: Transformer, keep: Callable[[Tensor, Tensor], Result]) -> None:
+        self._threads: dict[int, dict[str, Result]] = {}
+        self._keep = keep
         for name, layer in module.blocks.named_modules(prefix="blocks"):
             if isinstance(layer, nn.Linear):
                 layer.register_forward_hook(functools.partial(self._record, name))
 
-    def take(self) -> dict[str, tuple[Tensor, Tensor]]:
+    def take(self) -> dict[str, Result]:
         return self._threads.pop(threading.get_ident())
 
     def _record(self, name: str, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-        self._threads.setdefault(threading.get_ident(), {})[name] = (inputs[0], output)
+        self._threads.setdefault(threading.get_ident(), {})[name] = self._keep(inputs[0], output)
 
 
 class _BlockCall(Exception):
@@ -185,7 +209,7 @@ def _first_block_call(module: Transformer, window: Tensor) -> _BlockCall:
 
 
 @contextmanager
-def _workers(at_most: int | None = None) -> Iterator[ThreadPoolExecutor]:
+def workers(at_most: int | None = None) -> Iterator[ThreadPoolExecutor]:
     count = min(torch.get_num_threads(), at_most or torch.get_num_threads())
     with runtime.torch_threads(1):
         pool = ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(1,))
@@ -193,6 +217,7 @@ def _workers(at_most: int | None = None) -> Iterator[ThreadPoolExecutor]:
             yield pool
         finally:
             pool.shutdown(cancel_futures=True)  # so that Ctrl-C waits only for the work in hand
+            runtime.release_freed_memory()
 
 
 def _after_first(window: Tensor) -> Tensor:
@@ -201,6 +226,13 @@ def _after_first(window: Tensor) -> Tensor:
     See Sun et al., "Massive Activations in Large Language Models" (2024).
     """
     return window[1:] if len(window) > 1 else window
+
+
+def _tamed(centered: Tensor) -> Tensor:
+    """Inputs for a covariance. A first token counts, as all others attend to it, but must not drown them."""
+    lengths = centered.norm(dim=1, keepdim=True)
+    centered *= (_LONGEST_INPUT * lengths.median() / lengths).nan_to_num_(1).clamp_(max=1)
+    return centered.bfloat16() if _has_bf16() else centered
 
 
 def _least_spread(windows: Sequence[Tensor]) -> Tensor:
@@ -213,8 +245,13 @@ def _least_spread(windows: Sequence[Tensor]) -> Tensor:
 
 
 def _module_for_autocast(checkpoint: Checkpoint) -> Transformer:
-    module = checkpoint.build_module().requires_grad_(False)
-    return keep_in_fp32(module, layers_with_large_biases(checkpoint.weights, checkpoint.arch))
+    """The module, with the bfloat16 matrices that autocast would narrow again left as they are."""
+    module = checkpoint.build_module(keep_bf16=_has_bf16() and not find_edit()).requires_grad_(False)
+    module.embedding.register_forward_hook(lambda _, __, output: output.float())
+    exact = layers_with_large_biases(checkpoint.weights, checkpoint.arch)
+    for name in exact:
+        module.get_submodule(name).float()
+    return keep_in_fp32(module, exact)
 
 
 def _autocast() -> torch.autocast:

@@ -21,13 +21,14 @@ from gptcli.tokenizer.base import Tokenizer
 
 _STRETCH = 128  # tokens from one sample or place; many short stretches cover more subjects than a few long
 _SAMPLES_AT_ONCE = 64
-_MOST_TOKENS = 8192
-_TOKENS_PER_COLUMN = 16  # of the widest matrix; a small model needs no more
+_USUAL_TOKENS, _MOST_TOKENS = 3072, 8192
 _MOST_READ = 2**20  # tokens of the user's text
 
 
 def token_count(arch: Architecture) -> int:
-    return min(_TOKENS_PER_COLUMN * max(arch.width, arch.mlp_width), _MOST_TOKENS)
+    """Two tokens for each column of the widest matrix. A narrow model is quick, and gets up to 16."""
+    columns = max(arch.width, arch.mlp_width)
+    return min(max(2 * columns, _USUAL_TOKENS), 16 * columns, _MOST_TOKENS)
 
 
 def own_text(engine: Engine, tokenizer: Tokenizer, count: int) -> list[int]:

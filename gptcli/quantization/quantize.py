@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,29 +11,41 @@ from gptcli import runtime
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.engines.select import open_engine
 from gptcli.errors import InputError, notes
-from gptcli.model.quantized import TILE, Quantization, QuantizedLinear, check_quantizable, pack
+from gptcli.model.quantized import (
+    TILE,
+    Quantization,
+    by_tile,
+    check_quantizable,
+    cubed,
+    pack,
+    quantized_layers,
+)
+from gptcli.model.shapes import Packing
 from gptcli.quantization.calibration import (
     LayerStatistics,
+    Sensitivity,
     calibrate,
     check_finite,
     head_name,
     probe_statistics,
     sensitivities,
+    workers,
 )
 from gptcli.quantization.calibration_text import in_windows, own_text, token_count, users_text
 from gptcli.quantization.options import check_calibration
 from gptcli.quantization.rounding import (
     Hessian,
-    choose_scales,
+    choose_roots,
+    fitting_scales,
     in_groups,
     round_to_nearest,
     round_with_feedback,
 )
 
 _WEIGHTS_PER_SLICE = 2**17  # worked on together, within the CPU's cache
-_WEIGHTS_PER_GPTQ_SLICE = 2**22  # more, as each column of a slice takes a step in Python
-# A larger share lowers the loss, but each further eighth adds 3.3 MB to what SmolLM2-135M reads a token.
-SHARE_AT_SIX_BITS = 1 / 4  # of the blocks' weights, under int4
+_WEIGHTS_PER_GPTQ_SLICE = 2**20  # more, as a slice takes a hundred steps in Python
+# More lowers the loss, but each further quarter adds 3.3 MB to what SmolLM2-135M reads a token.
+EXTRA_BITS = 3 / 4  # for each of the blocks' weights under int4, on average
 
 
 @torch.no_grad()
@@ -61,7 +72,7 @@ def calibration_windows(checkpoint: Checkpoint, calibration: str | None) -> Tens
     if calibration is None:
         notes.info(f"Calibrating int4 on {count:,} tokens that {checkpoint.source} writes itself.")
     if len(text) < count:
-        writer, threads = _quantize_int8(checkpoint), torch.get_num_threads()
+        writer, threads = _roughly_int8(checkpoint), torch.get_num_threads()
         with runtime.torch_threads(1):  # only the native engine gives the same bits on any number
             engine = open_engine(writer, device="cpu", threads=threads)
             text += own_text(engine, checkpoint.tokenizer, count - len(text))
@@ -76,43 +87,49 @@ def _quantize_int8(checkpoint: Checkpoint) -> Checkpoint:
     return _with_layers(checkpoint, "int8", layers)
 
 
-class _Candidate(NamedTuple):
-    """A layer rounded to four bits, with the cost that decides whether it gets six instead."""
+def _roughly_int8(checkpoint: Checkpoint) -> Checkpoint:
+    """The model in int8 without a probe, which takes no float32 copy and is good enough to write text."""
 
-    state: dict[str, Tensor]
-    harm_per_weight: float
-    inputs: LayerStatistics
+    def rounded(name: str) -> dict[str, Tensor]:
+        columns = checkpoint.weights[f"{name}.weight"].shape[1]
+        return _quantize_layer(checkpoint, name, LayerStatistics.alike(columns), 8)
+
+    names = quantized_layers(checkpoint.arch)
+    with workers() as pool:
+        return _with_layers(checkpoint, "int8", dict(zip(names, pool.map(rounded, names), strict=True)))
 
 
 def _quantize_int4(checkpoint: Checkpoint, calibration: str | None) -> Checkpoint:
     windows = calibration_windows(checkpoint, calibration)
-    sensitivity = sensitivities(checkpoint, windows)
-
-    def candidate(name: str, inputs: LayerStatistics) -> _Candidate:
-        is_head = name == head_name(checkpoint)
-        state = _quantize_layer(checkpoint, name, inputs, 6 if is_head else 4)
-        matrix = checkpoint.weights[f"{name}.weight"]
-        harm = 0 if is_head else sensitivity[name] @ _output_noise(matrix, state, inputs) / matrix.numel()
-        return _Candidate(state, float(harm), inputs._replace(covariance=None))
-
-    candidates = calibrate(checkpoint, windows, candidate)
-    layers = {name: found.state for name, found in candidates.items()}
-    sizes = {name: checkpoint.weights[f"{name}.weight"].numel() for name in sensitivity}
-    budget = SHARE_AT_SIX_BITS * sum(sizes.values())
-    for name in sorted(sizes, key=lambda name: -candidates[name].harm_per_weight):
-        budget -= sizes[name]
-        if budget >= 0:  # six bits leave a sixteenth of the error, too little to be worth compensating
-            layers[name] = _quantize_layer(checkpoint, name, candidates[name].inputs, 6)
+    bits = _share_bits(checkpoint, sensitivities(checkpoint, windows)) | {head_name(checkpoint): 6}
+    layers = calibrate(
+        checkpoint, windows, lambda name, inputs: _quantize_layer(checkpoint, name, inputs, bits[name])
+    )
     return _with_layers(checkpoint, "int4", layers)
 
 
-def _output_noise(matrix: Tensor, state: dict[str, Tensor], inputs: LayerStatistics) -> Tensor:
-    """The variance that rounding adds to each output."""
-    layer = QuantizedLinear(matrix.shape[0], matrix.shape[1], len(state["codes"]))
-    layer.load_state_dict(state, assign=True)
-    errors = layer.read_rows(torch.arange(len(matrix))) - matrix
-    assert inputs.covariance is not None
-    return (errors @ inputs.covariance * errors).sum(1)
+def _share_bits(checkpoint: Checkpoint, layers: dict[str, Sensitivity]) -> dict[str, int]:
+    """The bits of each layer in the blocks. Each further bit goes where it spares most harm for a weight."""
+    offers = []
+    for name, sensitivity in layers.items():
+        with runtime.torch_threads(1):
+            harm = _harm_per_weight(checkpoint.weights[f"{name}.weight"], sensitivity)
+        offers += [(harm / 4**step, name) for step in range(4)]  # a bit leaves a quarter of the noise
+    sizes = {name: checkpoint.weights[f"{name}.weight"].numel() for name in layers}
+    bits, budget = dict.fromkeys(layers, 4), EXTRA_BITS * sum(sizes.values())
+    for _, name in sorted(offers, reverse=True):
+        if sizes[name] <= budget:
+            bits[name] += 1
+            budget -= sizes[name]
+    return bits
+
+
+def _harm_per_weight(matrix: Tensor, sensitivity: Sensitivity) -> float:
+    """What rounding adds to the loss, up to a factor, with the columns scaled as in `quantize_matrix`."""
+    squares = matrix.to(torch.float32, copy=True)
+    squares.sub_(squares.mean(0)).square_()
+    noise = (_relative(squares.sum(0).sqrt()) * sensitivity.variances.sqrt()).mean().square()
+    return float(noise * (sensitivity.outputs @ squares.sum(1)) / matrix.numel())
 
 
 def _quantize_layer(
@@ -128,7 +145,7 @@ def _with_layers(
     checkpoint: Checkpoint, kind: Quantization, layers: dict[str, dict[str, Tensor]]
 ) -> Checkpoint:
     if "embedding" not in layers:  # it is only looked up, so all its columns count alike
-        alike = LayerStatistics(torch.zeros(checkpoint.arch.width), torch.ones(checkpoint.arch.width))
+        alike = LayerStatistics.alike(checkpoint.arch.width)
         layers["embedding"] = _quantize_layer(checkpoint, "embedding", alike, 8 if kind == "int8" else 6)
     weights = {
         name: tensor.to(torch.float32, copy=True)  # lets go of the original's file
@@ -138,6 +155,11 @@ def _with_layers(
     for name, state in layers.items():
         weights |= {f"{name}.{part}": tensor for part, tensor in state.items()}
     return dataclasses.replace(checkpoint, weights=weights, quantization=kind)
+
+
+def packing_for(bits: int) -> Packing:
+    """Below 8 bits, scales take a byte. The quarter of a bit that this saves does more good in the codes."""
+    return Packing(bits, has_roots=bits < 8)
 
 
 def quantize_matrix(
@@ -156,6 +178,9 @@ def quantize_matrix(
     spread = _relative(inputs.spread if hessian is None else hessian.spread)
     column_scales = (sizes / spread).sqrt()
     importance = in_groups((spread * column_scales).square()[None])[0]
+    if has_roots := packing_for(bits).has_roots:  # whose scales end at 1
+        peaks = torch.stack([(part - mean_row).abs_().amax(0) for part in slices]).amax(0)
+        column_scales *= ((peaks / column_scales).max() * 1.2 / 2 ** (bits - 1)).clamp(min=1e-12)
 
     codes, scales, shifts = [], [], []
     for part in slices:
@@ -163,18 +188,23 @@ def quantize_matrix(
         if len(part) % TILE:
             varying = F.pad(varying, (0, 0, 0, -len(part) % TILE))
         groups = in_groups(varying / column_scales)
-        scale = choose_scales(groups, importance, bits).half()
+        stored = (
+            choose_roots(groups, importance, bits).byte()
+            if has_roots
+            else fitting_scales(groups, bits).half()
+        )
+        scale = cubed(stored) if has_roots else stored.float()
         if hessian is None:
-            integers = round_to_nearest(groups, scale.float(), bits)
+            integers = round_to_nearest(groups, scale, bits)
         else:
-            steps = scale.expand_as(groups).flatten(1)[:, :columns] * column_scales
+            steps = (scale * in_groups(column_scales[None])).flatten(1)[:, :columns]
             integers = in_groups(round_with_feedback(varying, steps, hessian, bits))
         codes.append(pack(integers.add_(2 ** (bits - 1)).to(torch.uint8), bits))
-        scales.append(scale.reshape(-1, TILE, groups.shape[1]).transpose(1, 2))
+        scales.append(by_tile(stored))
         shifts.append((part * inputs.mean).sum(1))
     return {
         "codes": torch.cat(codes, dim=1),
-        "scales": torch.cat(scales).contiguous(),
+        "scale_roots" if has_roots else "scales": torch.cat(scales),
         "column_scales": column_scales,
         "mean_row": mean_row,
         "center": inputs.mean,

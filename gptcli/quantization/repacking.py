@@ -18,10 +18,10 @@ from torch import Tensor
 from gptcli.checkpoint.contents import Checkpoint
 from gptcli.checkpoint.weights import as_tensor, block_types_of, entries
 from gptcli.errors import InputError
-from gptcli.model.quantized import by_tile, check_quantizable, pack
-from gptcli.model.shapes import TILE, model_tensors
+from gptcli.model.quantized import by_tile, check_quantizable, pack, quantized_layers
+from gptcli.model.shapes import TILE
 from gptcli.quantization.options import repacked_bits, repacked_kind
-from gptcli.quantization.rounding import in_groups, round_to_nearest
+from gptcli.quantization.rounding import fitting_scales, in_groups, round_to_nearest, rounding_errors
 
 # The integers that a block's largest weight may have been, likeliest first.
 _EXTREMES = {
@@ -40,7 +40,7 @@ _WEIGHTS_PER_SLICE = 2**18  # worked on together, within the CPU's cache
 def repack(checkpoint: Checkpoint) -> Checkpoint:
     check_quantizable(checkpoint.arch)
     stored, kinds = entries(checkpoint.weights), block_types_of(checkpoint.weights)
-    layers = [name.removesuffix(".codes") for name in model_tensors(checkpoint.arch, {}) if ".codes" in name]
+    layers = quantized_layers(checkpoint.arch)
     weights: dict[str, Tensor] = {}
     for layer in layers:
         state = _repack_matrix(as_tensor(stored[f"{layer}.weight"]), kinds[f"{layer}.weight"])
@@ -64,9 +64,9 @@ def _repack_matrix(matrix: Tensor, kinds: list[str]) -> dict[str, Tensor]:
         )
         integers = round_to_nearest(groups - midpoints, scales, bits)
         parts["codes"].append(pack(integers.add_(2 ** (bits - 1)).to(torch.uint8), bits))
-        parts["scales"].append(by_tile(scales))
+        parts["scales"].append(by_tile(scales.half()))
         if has_midpoints:
-            parts["midpoints"].append(by_tile(midpoints))
+            parts["midpoints"].append(by_tile(midpoints.half()))
     return {name: torch.cat(each, dim=int(name == "codes")) for name, each in parts.items()} | {
         "column_scales": torch.ones(columns),
         "mean_row": torch.zeros(columns),
@@ -79,9 +79,8 @@ def _symmetric_grids(groups: Tensor, kinds: list[str], bits: int) -> tuple[Tenso
     """Each group's scale and midpoint, such that the midpoint is 0 and its largest weight an extreme."""
     widest = range(2 ** (bits - 1), 2 ** (bits - 1) - _SCALES_TRIED, -1)
     extremes = dict.fromkeys(extreme for kind in kinds for extreme in _EXTREMES.get(kind, widest))
-    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-    largest = torch.where(-low > high, low, high)  # codes reach one further below zero than above it
-    scales = _best_scales(groups, ((largest / -extreme).half().float() for extreme in extremes), bits)
+    at_one = fitting_scales(groups, 1)  # which makes the largest weight -1
+    scales = _best_scales(groups, ((at_one / extreme).half().float() for extreme in extremes), bits)
     return scales, torch.zeros_like(scales)
 
 
@@ -98,7 +97,7 @@ def _best_scales(groups: Tensor, candidates: Iterable[Tensor], bits: int) -> Ten
     """For each group, the candidate scale that rounds it with the least error."""
     best, least = torch.tensor(math.nan), torch.tensor(math.inf)
     for scale in candidates:
-        error = round_to_nearest(groups, scale, bits).mul_(scale).sub_(groups).square_().sum(-1, keepdim=True)
+        error = rounding_errors(groups, scale, bits)
         best, least = torch.where(error < least, scale, best), torch.fmin(error, least)
         if not least.any():
             break

@@ -114,7 +114,7 @@ def test_each_block_type_is_decoded_and_repacked_closely(kinds, bits, error):
         found = load_model(written(checkpoint, change=change, name=f"{kind}.gguf"))
         assert torch.equal(found.weights["blocks.0.mlp.down.weight"], expected)
         layer = repack(found).build_module().blocks[0].mlp.down
-        assert layer.bits == bits
+        assert layer.packing.bits == bits
         assert (layer.read_rows(torch.arange(64)) - expected).norm() < error * expected.norm(), kind
 
 

@@ -190,7 +190,8 @@ def test_a_copied_slot_continues_like_its_source(kind):
 @pytest.mark.parametrize("family", ["modern", "classic"])
 def test_nan_in_the_weights_reaches_the_logits(family, kind, kernels):
     checkpoint = stored_as(kind, tiny_checkpoint(family))
-    checkpoint.weights[f"blocks.0.mlp.up.{'scales' if kind else 'weight'}"].view(-1)[0] = torch.nan
+    part = {None: "weight", "int8": "scales", "int4": "bias"}[kind]  # int4's scales are bytes
+    checkpoint.weights[f"blocks.0.mlp.up.{part}"].view(-1)[0] = torch.nan
     assert np.isnan(all_logits(NativeEngine(checkpoint, 1, kernels), [1, 2])).all()
 
 

@@ -10,7 +10,7 @@ from gptcli.model.future import FutureHeads
 from gptcli.model.mixers.spec import measured_spec, mixer_spec, tensor_specs
 from gptcli.model.positions import inverse_frequencies, rope_tables
 from gptcli.model.quantized import QuantizedTransformer
-from gptcli.model.shapes import future_tensors, model_tensors
+from gptcli.model.shapes import Packing, future_tensors, model_tensors
 from tests.support import ALL_FAMILIES, tiny_model
 
 ODD = {"width": 37, "heads": 6, "kv_heads": 2, "head_dim": 18, "mlp_width": 71, "vocab_size": 333}
@@ -20,7 +20,10 @@ ODD = {"width": 37, "heads": 6, "kv_heads": 2, "head_dim": 18, "mlp_width": 71, 
 @pytest.mark.parametrize("flipped", [None, "bias", "qkv_bias", "qk_norm", "tied_head"])
 def test_the_tensors_are_those_of_the_modules(family, flipped):
     module = tiny_model(family, **ODD, **{flipped: not ALL_FAMILIES[family].get(flipped)} if flipped else {})
-    arch, bits = module.arch, {"embedding": 6, "blocks.1.mlp.up": 4}
+    arch, bits = (
+        module.arch,
+        {"embedding": Packing(6, has_roots=True), "blocks.1.mlp.up": Packing(4, has_midpoints=True)},
+    )
     assert model_tensors(arch) == tensor_specs(module)
     assert model_tensors(arch, bits) == tensor_specs(QuantizedTransformer(arch, bits))
     for mixer in arch.mixers:

@@ -6,11 +6,10 @@ import pytest
 import torch
 
 from gptcli.checkpoint.format import load_checkpoint
-from gptcli.model.quantized import QuantizedLinear
 from gptcli.quantization.calibration import LayerStatistics, calibrate
-from gptcli.quantization.quantize import calibration_windows, quantize_checkpoint, quantize_matrix
+from gptcli.quantization.quantize import calibration_windows, quantize_checkpoint
 from gptcli.quantization.rounding import Hessian, round_with_feedback
-from tests.quantization.test_quantize import normal, same_weights
+from tests.quantization.test_quantize import normal, rounded, same_weights
 from tests.rigged import saved
 from tests.support import ALL_FAMILIES, prose, tiny_checkpoint
 
@@ -40,24 +39,30 @@ def test_the_rounding_is_that_of_the_gptq_paper():
     assert torch.equal(round_with_feedback(matrix, steps, hessian, 4), expected)
 
 
-@pytest.mark.parametrize("bits", [4, 6])
-def test_compensation_halves_the_error_on_inputs_that_it_has_not_seen(bits):
-    matrix, unseen = normal(37, 150), correlated(200, 150, 5)
-    statistics = LayerStatistics.with_covariance(correlated(600, 150, 2).split(200))
+@pytest.mark.parametrize(("bits", "columns"), [(4, 150), (6, 150), (5, 808)])  # the last, in steps of 8
+def test_compensation_halves_the_error_on_inputs_that_it_has_not_seen(bits, columns):
+    matrix, unseen = normal(37, columns), correlated(200, columns, 5)
+    statistics = LayerStatistics.with_covariance(correlated(600, columns, 2).split(200))
 
     def error(inputs):
-        layer = QuantizedLinear(*matrix.shape, bits)
-        layer.load_state_dict(quantize_matrix(matrix, None, inputs, bits))
-        return (layer(unseen) - unseen @ matrix.T).norm()
+        return (rounded(matrix, inputs, bits)(unseen) - unseen @ matrix.T).norm()
 
     assert error(statistics) < 0.5 * error(statistics._replace(covariance=None))
 
 
 @pytest.mark.parametrize("x", [torch.zeros(4, 40), torch.ones(1, 40), normal(3, 1) * torch.ones(40)])
 def test_inputs_without_variety_leave_the_weights_close(x):
-    matrix, layer = normal(20, 40), QuantizedLinear(20, 40, 4)
-    layer.load_state_dict(quantize_matrix(matrix, None, LayerStatistics.with_covariance([x]), 4))
+    matrix = normal(20, 40)
+    layer = rounded(matrix, LayerStatistics.with_covariance([x]), 4)
     assert (layer.read_rows(torch.arange(20)) - matrix).norm() < 0.12 * matrix.norm()
+
+
+def test_a_wide_covariance_is_whole():
+    x = correlated(300, 800, 2)
+    expected = x.T.cov()
+    assert (
+        LayerStatistics.with_covariance(x.split(100)).covariance - expected
+    ).norm() < 0.02 * expected.norm()
 
 
 def test_a_massive_first_token_does_not_drown_the_others():
@@ -91,8 +96,7 @@ def test_the_users_text_serves_that_text_best():
 
     def error(calibration):
         layer = quantize_checkpoint(checkpoint, "int4", calibration).build_module().blocks[0].mlp.up
-        assert layer.bits == 4
-        return (layer(seen[0]) - seen[1]).norm()
+        return (layer(seen[0]) - seen[1]).norm() * 2**layer.packing.bits  # as the text decides those too
 
     assert error("a.txt") < 0.8 * error(None)
 

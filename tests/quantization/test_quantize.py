@@ -10,7 +10,7 @@ from gptcli.errors import InputError
 from gptcli.model.quantized import QuantizedLinear, pack, unpack
 from gptcli.model.shapes import BITS
 from gptcli.quantization.calibration import LayerStatistics
-from gptcli.quantization.quantize import quantize_checkpoint, quantize_matrix
+from gptcli.quantization.quantize import EXTRA_BITS, packing_for, quantize_checkpoint, quantize_matrix
 from tests.support import ALL_FAMILIES, hub_folder, shared_file, tiny_checkpoint
 
 TOKENS = torch.arange(5, 37)[None]
@@ -20,10 +20,14 @@ def normal(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-def layer_for(matrix, inputs, bits, bias=None):
-    layer = QuantizedLinear(*matrix.shape, bits)
-    layer.load_state_dict(quantize_matrix(matrix, bias, LayerStatistics.of(inputs[None]), bits))
+def rounded(matrix, statistics, bits, bias=None):
+    layer = QuantizedLinear(*matrix.shape, packing_for(bits))
+    layer.load_state_dict(quantize_matrix(matrix, bias, statistics, bits))
     return layer
+
+
+def layer_for(matrix, inputs, bits, bias=None):
+    return rounded(matrix, LayerStatistics.of(inputs[None]), bits, bias)
 
 
 def error(found, expected):
@@ -43,7 +47,7 @@ def test_packing_loses_nothing_and_wastes_nothing(bits):
     assert torch.equal(unpack(pack(codes, bits)), codes)
 
 
-@pytest.mark.parametrize(("bits", "limit"), [(4, 0.088), (6, 0.024), (8, 0.006)])
+@pytest.mark.parametrize(("bits", "limit"), [(4, 0.088), (5, 0.045), (6, 0.024), (7, 0.012), (8, 0.006)])
 @pytest.mark.parametrize("shape", [(37, 70), (2001, 300)])
 def test_a_layer_is_as_close_as_its_bits_allow(shape, bits, limit):
     matrix, bias, x = normal(*shape), normal(shape[0], seed=1), normal(64, shape[1], seed=2)
@@ -66,6 +70,14 @@ def test_a_column_with_large_inputs_gets_more_precision():
     assert error(layer_for(matrix, x, 4)(x), x @ matrix.T) < 0.03
 
 
+@pytest.mark.parametrize("size", [1e-6, 1, 1e6])
+def test_a_byte_for_each_scale_serves_rows_that_differ_a_thousandfold(size):
+    matrix = normal(64, 256) * size * torch.logspace(0, -3, 64)[:, None]
+    matrix = torch.cat((matrix, -matrix))  # so that the rows have no part in common
+    found = layer_for(matrix, normal(64, 256, seed=1), 6).read_rows(torch.arange(128))
+    assert ((found - matrix).norm(dim=1) / matrix.norm(dim=1)).max() < 0.04
+
+
 def test_zeros_stay_zeros():
     x = normal(4, 40)
     assert not layer_for(torch.zeros(20, 40), torch.zeros(4, 40), 4)(x).any()
@@ -82,16 +94,26 @@ def test_a_quantised_model_predicts_much_the_same(family, kind, limit):
     assert same_weights(checkpoint, tiny_checkpoint(family))
 
 
-def test_int4_spends_its_six_bits_where_errors_matter():
+def test_int4_spends_its_extra_bits_where_errors_matter():
     checkpoint = tiny_checkpoint("llama", layers=4)
     for layer in (0, 1, 3):  # these blocks now hardly count
         for name in ("attention.out", "mlp.down"):
             checkpoint.weights[f"blocks.{layer}.{name}.weight"] *= 1e-3
     weights = quantize_checkpoint(checkpoint, "int4").weights
-    six = {name for name, codes in weights.items() if name.endswith(".codes") and len(codes) == 6}
-    blocks = six - {"embedding.codes", "head.codes"}
-    assert len(six) == len(blocks) + 2
-    assert blocks and all(name.startswith("blocks.2.") for name in blocks)
+    codes = {name: tensor for name, tensor in weights.items() if name.endswith(".codes")}
+    assert len(codes.pop("embedding.codes")) == len(codes.pop("head.codes")) == 6
+    assert {len(tensor) >= 6 for name, tensor in codes.items() if name.startswith("blocks.2.")} == {True}
+    assert {len(tensor) for name, tensor in codes.items() if not name.startswith("blocks.2.")} <= {4, 5}
+    bits = sum(map(torch.numel, codes.values())) / sum(tensor[0].numel() for tensor in codes.values())
+    assert bits == pytest.approx(4 + EXTRA_BITS, abs=0.05)
+
+
+@pytest.mark.parametrize("family", ALL_FAMILIES)
+def test_a_model_in_bfloat16_is_calibrated_as_well(family):
+    checkpoint = tiny_checkpoint(family)
+    checkpoint.weights = {name: tensor.bfloat16() for name, tensor in checkpoint.weights.items()}
+    quantised = quantize_checkpoint(checkpoint, "int4")
+    assert error(quantised.build_module()(TOKENS), checkpoint.build_module()(TOKENS)) < 0.4
 
 
 def test_the_result_depends_on_neither_threads_nor_random_state_nor_mode():

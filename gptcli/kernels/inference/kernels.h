@@ -79,6 +79,13 @@ struct alignas(64) UnpackedGroup {
 };
 constexpr Index kPanelTiles = 3;  // the most tiles that are unpacked at a time
 
+// The scale that a stored cube root stands for. `root` is the byte as a float, or a vector of those.
+template <typename Number>
+GPTCLI_INLINE Number cubed_root(Number root) {
+    root = (root - 128) * (1.0f / 128);
+    return root * root * root;
+}
+
 // Rounded inputs times a quantised matrix. model/quantized.py describes its layout.
 struct IntegerProduct {
     const std::uint8_t* codes;  // (bits, tiles, groups, kTileBytes)
@@ -87,7 +94,8 @@ struct IntegerProduct {
     const InputGroup* inputs;  // (tokens, groups)
     Index tokens;
     Output output;
-    const Half* midpoints = nullptr;  // like `scales`, or null
+    const Half* midpoints = nullptr;            // like `scales`, or null
+    const std::uint8_t* scale_roots = nullptr;  // in place of `scales`
 };
 
 // The centering and scaling that a quantised matrix applies to its input.

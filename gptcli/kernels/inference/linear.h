@@ -115,7 +115,8 @@ private:
         share(m, tiles, tokens, kPanelTiles, [&](Range some, Range part, Index thread) {
             const Output output{out + some.first * m.rows, m.rows, m.bias, &shifts_[some.first]};
             kernels_.multiply_integers({m.codes, m.scales, m.transform.bits, m.rows, m.groups(),
-                                        &groups_[some.first * m.groups()], some.size(), output, m.midpoints},
+                                        &groups_[some.first * m.groups()], some.size(), output, m.midpoints,
+                                        m.scale_roots},
                                        part.first, part.last, panels_[thread].data());
         });
     }

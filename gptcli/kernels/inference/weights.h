@@ -34,7 +34,7 @@ struct Matrix {
     const float* floats = nullptr;  // (tiles, columns, kTile)
     const std::int16_t* shorts = nullptr;  // (tiles, pairs, kTile, 2), as `round_to_shorts` rounds a row
     const float* row_scales = nullptr;
-    const std::uint8_t* codes = nullptr;
+    const std::uint8_t *codes = nullptr, *scale_roots = nullptr;
     const Half *scales = nullptr, *midpoints = nullptr;
     InputTransform transform = {};
     // A LoRA adapter, which adds B A x and may change between passes. Both are tiled as `floats` is.
@@ -66,8 +66,9 @@ struct Matrix {
         for (Index column = 0; column < columns; column++) {
             const Index group = tile * groups() + column / kGroup, quad = column % kGroup / 4;
             if (column % kGroup == 0) {
-                scale = kernels.to_float(scales[group * kTile + lane]);
-                if (midpoints) midpoint = kernels.to_float(midpoints[group * kTile + lane]);
+                const Index at = group * kTile + lane;
+                scale = scales ? kernels.to_float(scales[at]) : cubed_root<float>(scale_roots[at]);
+                if (midpoints) midpoint = kernels.to_float(midpoints[at]);
             }
             const std::uint8_t* first = codes + group * kTileBytes + lane * 4 + column % 4;
             const auto byte = [&](Index plane) { return first[plane * tiles() * groups() * kTileBytes]; };
@@ -146,9 +147,11 @@ struct TensorReader {
         const Index bits = codes->second.shape.empty() ? 0 : codes->second.shape[0];
         require(4 <= bits && bits <= 8, "the tensor " + name + ".codes does not have 4 to 8 bits");
         m.codes = required<std::uint8_t>(name + ".codes", {bits, m.tiles(), m.groups(), kTileBytes});
-        m.scales = required<Half>(name + ".scales", {m.tiles(), m.groups(), kTile});
-        if (tensors.contains(name + ".midpoints"))
-            m.midpoints = required<Half>(name + ".midpoints", {m.tiles(), m.groups(), kTile});
+        const std::vector<Index> by_group{m.tiles(), m.groups(), kTile};
+        if (tensors.contains(name + ".scale_roots"))
+            m.scale_roots = required<std::uint8_t>(name + ".scale_roots", by_group);
+        else m.scales = required<Half>(name + ".scales", by_group);
+        if (tensors.contains(name + ".midpoints")) m.midpoints = required<Half>(name + ".midpoints", by_group);
         m.transform = {required(name + ".center", {columns}), required(name + ".column_scales", {columns}),
                        required(name + ".mean_row", {columns}), columns, bits};
         return m;

@@ -111,8 +111,11 @@ void check_integer_product(const Kernels& kernels, Index bits, Index tokens, boo
     const Index rows = between(1, 150), columns = between(1, 100), groups = ceil_div(columns, kGroup);
     const Index tiles = ceil_div(rows, kTile), split = between(0, tiles);
     auto codes = random_bytes(tiles * groups * bits * kTileBytes);
-    const auto scales = random_halves(tiles * groups * kTile), halves = random_halves(tiles * groups * kTile);
-    const Half* midpoints = between(0, 1) ? halves.data() : nullptr;
+    const auto halves = random_halves(2 * tiles * groups * kTile);
+    const auto bytes = random_bytes(tiles * groups * kTile);
+    const Half* scales = between(0, 1) ? halves.data() : nullptr;
+    const Half* midpoints = between(0, 1) ? halves.data() + bytes.size() : nullptr;
+    const std::uint8_t* roots = scales ? nullptr : bytes.data();
     auto center = random_floats(columns), column_scales = random_floats(columns);
     const auto mean_row = random_floats(columns);
     const std::vector<float> zeros(columns, 0), ones(columns, 1);
@@ -139,15 +142,16 @@ void check_integer_product(const Kernels& kernels, Index bits, Index tokens, boo
     const Matrix plain{.rows = rows,
                        .columns = columns,
                        .codes = codes.data(),
-                       .scales = scales.data(),
+                       .scale_roots = roots,
+                       .scales = scales,
                        .midpoints = midpoints,
                        .transform = {zeros.data(), ones.data(), zeros.data(), columns, bits}};
     std::vector<float> weights(rows * columns);
     for (Index row = 0; row < rows; row++) plain.read_row(reference, row, &weights[row * columns]);
     std::vector<UnpackedGroup> panel(kPanelTiles * groups);
     const auto multiply = [&](const Output& output) {
-        const IntegerProduct product{codes.data(),  scales.data(), bits,   rows,     groups,
-                                     inputs.data(), tokens,        output, midpoints};
+        const IntegerProduct product{codes.data(), scales, bits,      rows, groups, inputs.data(),
+                                     tokens,       output, midpoints, roots};
         kernels.multiply_integers(product, split, tiles, panel.data());
         kernels.multiply_integers(product, 0, split, panel.data());
     };

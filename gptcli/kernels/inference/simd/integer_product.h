@@ -20,21 +20,32 @@ struct QuadPair {
     Words first, second;
 };
 
+template <int... Lane>
+GPTCLI_INLINE Floats widened(const std::uint8_t* bytes, std::integer_sequence<int, Lane...>) {
+    return __builtin_convertvector(Ints{bytes[Lane]...}, Floats);
+}
+
 // One group of a tile as it is stored. Vector v is kLanes of its rows.
 template <int Bits>
 struct StoredGroup {
     const std::uint8_t* codes;
     Index plane_size;
-    const Half* scales;
+    Index scale_size;  // in bytes
+    const std::uint8_t* scales;
 
     StoredGroup(const IntegerProduct& p, Index tile)
         : codes(p.codes + tile * p.groups * kTileBytes),
           plane_size(ceil_div(p.rows, kTile) * p.groups * kTileBytes),
-          scales(p.scales + tile * p.groups * kTile) {}
+          scale_size(p.scales ? sizeof(Half) : 1),
+          scales((p.scales ? reinterpret_cast<const std::uint8_t*>(p.scales) : p.scale_roots) +
+                 tile * p.groups * kTile * scale_size) {}
 
-    void advance() { codes += kTileBytes, scales += kTile; }
+    void advance() { codes += kTileBytes, scales += kTile * scale_size; }
 
-    Floats scale(Index v) const { return load(scales + v * kLanes); }
+    GPTCLI_INLINE Floats scale(Index v) const {
+        if (scale_size > 1) return load(reinterpret_cast<const Half*>(scales) + v * kLanes);
+        return cubed_root(widened(scales + v * kLanes, std::make_integer_sequence<int, kLanes>()));
+    }
 
     // Unpacks a pair of quads to one byte for each code.
     GPTCLI_INLINE QuadPair quads(Index v, Index pair) const {
@@ -84,8 +95,8 @@ struct PanelGroup {
 template <int Bits, Index Tokens, Index Vectors, typename Weights>
 GPTCLI_INLINE void add_group(const Weights& group, const InputGroup* inputs, Index stride,
                              Floats (*sums)[Vectors]) {
-    // 16-bit sums can hold a whole group of 4-bit products. Of wider ones round_input lets them hold a pair.
-    constexpr bool kWidenOnce = kShortSums && Bits == 4, kWidenEachPair = kShortSums && Bits > 4;
+    // round_input lets 16-bit sums hold a whole group of products of up to 5 bits, and a pair of wider ones.
+    constexpr bool kWidenOnce = kShortSums && Bits <= 5, kWidenEachPair = kShortSums && Bits > 5;
     const auto start = [&](Index t) { return Ints{} + inputs[t * stride].start; };
     Ints exact[Tokens][Vectors];
     UNROLLED for (Index t = 0; t < Tokens; t++) {
@@ -155,7 +166,7 @@ void stream_tile(const IntegerProduct& p, Index tile) {
             prefetch<kSecondCache>(stored.codes + plane * stored.plane_size, kAhead);
         }
         prefetch<kSecondCache>(stored.scales, kAhead);
-        if (p.midpoints) prefetch<kSecondCache>(p.midpoints + (stored.scales - p.scales), kAhead);
+        if (p.midpoints) prefetch<kSecondCache>(p.midpoints + (tile * groups + group) * kTile, kAhead);
         for (Index t = 0; t < tokens; t += 4) {
             // Hides from the compiler that the last tokens read the same codes, which it would copy to the
             // stack.
@@ -219,9 +230,9 @@ void multiply_panel(const IntegerProduct& p, Index tile, Index last, UnpackedGro
         if (patch < Bits) upcoming = next.codes + patch * next.plane_size;
         // The last patch may overlap the one before, and then writes the same numbers again.
         const Index token = smaller(patch * kPatchTokens, p.tokens - kPatchTokens);
-        // Once they are unpacked, all codes of more than four bits are multiplied alike.
-        multiply_patch<Bits == 4 ? 4 : 8>(p, panel, tile * kTile, smaller(p.rows, last * kTile), token,
-                                          upcoming);
+        // Once codes are unpacked, only the width of their sums tells them apart.
+        constexpr int kAlike = kShortSums && Bits <= 5 ? 5 : 8;
+        multiply_patch<kAlike>(p, panel, tile * kTile, smaller(p.rows, last * kTile), token, upcoming);
     }
 }
 

@@ -11,10 +11,11 @@ inline Floats swap_neighbours(Floats x) {
     return Floats(Pairs(x) << 32 | Pairs(x) >> 32);
 }
 
-// A vector whose highest lane is the range that a group's codes must cover. Where products with weights of 7
-// or 8 bits go into 16-bit sums, four inputs (two neighbours and the two half a group on) share one, so those
-// of one sign count together.
+// A vector whose highest lane is the range that a group's codes must cover. Where products go into 16-bit
+// sums, four inputs (two neighbours and the two half a group on) share one, so those of one sign count
+// together. That binds at 7 or 8 bits, and half as much at 5, where four such sets share a sum.
 inline Floats group_range(const float (&values)[kGroup], Index bits) {
+    const float share = bits > 6 ? 1 : bits == 5 ? 0.5f : 0;
     Floats largest = splat(1e-30f);
     UNROLLED for (Index i = 0; i < kGroup / 2; i += kLanes) {
         const Floats a = load(values + i), b = load(values + i + kGroup / 2);
@@ -22,7 +23,8 @@ inline Floats group_range(const float (&values)[kGroup], Index bits) {
         const Floats sizes = size_a + size_b, sums = a + b;
         const Floats one_sign =
             0.5f * (sizes + swap_neighbours(sizes) + magnitude(sums + swap_neighbours(sums)));
-        largest = larger(largest, kShortSums && bits > 6 ? one_sign : larger(size_a, size_b));
+        largest = larger(largest, larger(size_a, size_b));
+        if constexpr (kShortSums) largest = larger(largest, share * one_sign);
     }
     return largest;
 }
