@@ -33,11 +33,12 @@ class Augmentation:
     def _split(self, batch: Batch, random: np.random.Generator) -> Batch:
         """Undo some merges, much as BPE-dropout does (Provilkov et al., 2020). The window's end falls off."""
         windows = np.concatenate([batch.inputs, batch.targets[:, -1:]], axis=1)
-        halves = self._halves[windows]  # (sequences, time + 1, 2)
-        chosen = (random.random(windows.shape) < self._splitting) & (halves[..., 0] != _WHOLE)
-        kept = np.stack([windows, np.full_like(windows, _WHOLE)], axis=-1)
-        spelled = np.where(chosen[..., None], halves, kept).reshape(len(windows), -1)
-        windows = np.stack([row[row != _WHOLE][: windows.shape[1]] for row in spelled])
+        chosen = (random.random(windows.shape) < self._splitting) & (self._halves[windows, 0] != _WHOLE)
+        counts = 1 + chosen.ravel()
+        spelled = windows.repeat(counts)  # all rows end to end, with room for two halves of each chosen token
+        starts = (counts.cumsum() - counts).reshape(windows.shape)
+        spelled[starts[chosen][:, None] + (0, 1)] = self._halves[windows[chosen]]
+        windows = spelled[starts[:, :1] + np.arange(windows.shape[1])]
         return Batch(windows[:, :-1], windows[:, 1:])
 
 

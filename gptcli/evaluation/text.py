@@ -60,10 +60,12 @@ def score_text(
     *,
     encoder: ExampleEncoder | None = None,
     cells: LossCells | None = None,
+    compress: bool = True,
 ) -> TextScore:
     """Score documents in sliding windows.
 
     `on_progress` is called with the bytes of each batch. `cells` gets the losses, to compare two models.
+    A caller that ignores the compressor's figures saves their time with `compress=False`.
     """
     context, stride = window_and_stride(engine, options)
     encoder = encoder or encoder_of(checkpoint)
@@ -87,7 +89,7 @@ def score_text(
                 cells.add(number, own, sizes[window.tokens[window.scored]])
         for window, states in zip(batch, hidden, strict=True):
             future.add(window, states)
-        text = b"".join(map(pieces.__getitem__, targets.tolist()))
+        text = b"".join(map(pieces.__getitem__, targets.tolist())) if compress else b""
         for name, stream in compressors.items():
             compressed[name] += len(stream.compress(text))
         on_progress(int(sizes[targets].sum()))

@@ -15,6 +15,7 @@ _SECONDS_A_WEIGHT_TO_SAMPLE = 2.5e-8  # 64 tokens, each reading every weight at 
 _SECONDS_A_WEIGHT_TO_MERGE = 2.5e-8  # to read a base again, add its adapters, write it and load it
 _TIME_FOR_A_SAMPLE = 0.03  # of a time budget, at most
 _SECONDS_TO_FINISH = 0.4  # at least: to save, load and exit
+_TIME_TO_FINISH = 0.02  # of a time budget, if that is less: the kernels' short runs have small models
 # The final score is taken in fp32, so it is this much slower than an evaluation in the kernels' formats.
 _SLOWER_IN_FP32 = {"int16": 1.5, "bf16": 2.0, "int8": 2.0}
 
@@ -149,7 +150,9 @@ class Budget:
         if self._config.lora and not plan.extras.has_final_score:  # whose margin would cover this
             saving += plan.arch.matrix_parameters * _SECONDS_A_WEIGHT_TO_MERGE
         sampling = 2 * plan.arch.matrix_parameters * _SECONDS_A_WEIGHT_TO_SAMPLE
-        return scoring + saving + min(sampling, _TIME_FOR_A_SAMPLE * self._most_seconds) + _SECONDS_TO_FINISH
+        short = _TIME_TO_FINISH * self._most_seconds if execution.engine == "native" else math.inf
+        rest = min(sampling, _TIME_FOR_A_SAMPLE * self._most_seconds) + min(_SECONDS_TO_FINISH, short)
+        return scoring + saving + rest
 
     def _middle_of_next_step(self, fraction: float) -> float:
         """The run's fraction at mid-step, so that neither the first step nor the last has a rate of zero."""

@@ -184,6 +184,9 @@ def micro_batches(
 
 def _split(batch: Batch, size: int, room: int, longest_kept: float) -> Iterator[Batch]:
     """`Batch.split`, by bands of length, so that a long sequence at most doubles another by padding."""
+    if batch.inputs.shape[1] <= min(SHORT_SEQUENCE, longest_kept, room or math.inf):  # there is one band
+        yield from batch.split(size, room)
+        return
     ends = ((batch.targets != IGNORED) * np.arange(1, batch.targets.shape[1] + 1)).max(axis=1)
     rows = _rows_per_example(batch)
     lengths = ends.reshape(-1, rows).max(axis=1).repeat(rows)

@@ -3,6 +3,7 @@
 The module stays the definition: the tests hold these results to what autograd finds for it.
 """
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -43,9 +44,11 @@ class Gradients:
 
     def attached(self) -> Tensor:
         """The buffer, holding whatever gradients the parameters have so far."""
+        if is_new := all(parameter.grad is None for parameter in self._parameters):
+            self._flat.zero_()  # one call, which the threads share
         for parameter, view in zip(self._parameters, self._views, strict=True):
             if parameter.grad is None:
-                parameter.grad = view.zero_()
+                parameter.grad = view if is_new else view.zero_()
             elif parameter.grad is not view:
                 parameter.grad = view.copy_(parameter.grad)
         return self._flat
@@ -350,6 +353,7 @@ def scored_lengths(targets: Tensor) -> Tensor:
     return ((targets != IGNORED) * torch.arange(1, targets.shape[1] + 1)).amax(1)
 
 
+@functools.lru_cache(maxsize=16)  # each step asks
 def suits_replicas(arch: Architecture, time: int, threads: int) -> bool:
     """Whether memory allows each thread its own gradients, and whole attention matrices."""
     weights = arch.block_parameters + 2 * arch.vocab_size * arch.width

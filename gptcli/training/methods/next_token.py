@@ -143,7 +143,7 @@ class Method:
         """The best checkpoint's final scores, as fields of the `Summary`. These are `gptcli eval`'s."""
         options, encoder = ScoringConfig(), plan.dataset.encoder
         documents = ([item] if isinstance(item, str) else item for item in plan.validation_documents())
-        text = score_text(engine, checkpoint, documents, options, encoder=encoder)
+        text = score_text(engine, checkpoint, documents, options, encoder=encoder, compress=False)
         scores: dict[str, Any] = {
             "val_loss": text.loss,
             "val_bits_per_byte": text.bits_per_byte,
