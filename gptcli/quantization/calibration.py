@@ -155,10 +155,10 @@ def sensitivities(checkpoint: Checkpoint, windows: Tensor) -> dict[str, Sensitiv
         return seen.take()
 
     with workers(at_most=2) as pool:  # each holds a whole pass's activations
-        parts = list(pool.map(measure, range(len(chosen)), chosen))
-    return {
-        name: Sensitivity(*map(sum, zip(*(part[name] for part in parts), strict=True))) for name in parts[0]
-    }
+        total, *others = pool.map(measure, range(len(chosen)), chosen)
+    for other in others:
+        total = {name: Sensitivity(*map(torch.add, total[name], other[name])) for name in total}
+    return total
 
 
 def head_name(checkpoint: Checkpoint) -> str:
