@@ -196,6 +196,9 @@ class TrainConfig(WithReward, OnDevice):
     clip: NonNegative = key(1.0, "Largest norm of the gradient. 0: no clipping.")
     average: Share | None = key(None, "Keep a moving average of the weights over this share of the run.")
     token_splitting: Probability | None = key(None, "Share of tokens shown as their two halves.")
+    splitting_until: Share | None = key(
+        None, "Share of the run in which tokens are split. Unset: 0.85, or less in a short `lfm2` run."
+    )
     token_noise: Probability | None = key(None, "Share of input tokens replaced by random ones.")
     engine: Literal["auto", "torch", "native"] = key(
         "auto",

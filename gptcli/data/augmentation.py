@@ -6,13 +6,16 @@ from gptcli.data.batches import Batch
 from gptcli.tokenizer.base import Tokenizer
 
 # Evaluation and prompts use the tokenizer's own split, so the end of the run settles on that one.
-_SPLITTING_ENDS_AT = 0.85
+SPLITTING_UNTIL = 0.85
 _WHOLE = -1
 
 
 class Augmentation:
-    def __init__(self, tokenizer: Tokenizer, splitting: float, noise: float) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, splitting: float, noise: float, until: float | None = None
+    ) -> None:
         self._splitting = splitting
+        self._until = SPLITTING_UNTIL if until is None else until
         self._noise = noise
         self._halves = _halves(tokenizer.pieces if splitting else [])
 
@@ -21,7 +24,7 @@ class Augmentation:
         if not (self._splitting or self._noise):
             return batch
         random = np.random.default_rng(seed)
-        if self._splitting and fraction < _SPLITTING_ENDS_AT:
+        if self._splitting and fraction < self._until:
             batch = self._split(batch, random)
         if self._noise:  # the targets stay true, so the model learns not to lean on any one token
             others = random.permutation(batch.inputs.ravel()).reshape(batch.inputs.shape)

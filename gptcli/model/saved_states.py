@@ -124,7 +124,7 @@ class SavedStates:
         yield end, "end"
 
     def _latest(self, text: tuple[int, ...]) -> _State | None:
-        found = (state for state in self._states if state.begins(text))
+        found = (state for state in self._states if state.begins(text)) if text else ()
         return max(found, key=lambda state: len(state.tokens), default=None)
 
     def _keep(self, slot: int, role: _Role, state: _State) -> None:

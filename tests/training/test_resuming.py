@@ -74,6 +74,13 @@ def test_varied_text_reaches_the_model_and_resumes(key):
     assert not same_weights("plain", "whole")
 
 
+def test_splitting_ends_where_it_is_told_to():
+    assert_resumed_equals_unbroken(tokenizer={"vocab_size": 300}, token_splitting=0.3, splitting_until=0.5)
+    train("never", tokenizer={"vocab_size": 300}, token_splitting=0.3, splitting_until=0.0)
+    train("plain", tokenizer={"vocab_size": 300})
+    assert same_weights("plain", "never") and not same_weights("plain", "whole")
+
+
 def test_resumed_equals_unbroken_on_examples():
     lines = prose(80).split(". ")
     assert_resumed_equals_unbroken(

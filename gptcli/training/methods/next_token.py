@@ -102,7 +102,8 @@ class Method:
     def prepare(self, state: TrainState) -> None:
         """Do the work that comes before the first evaluation or step, in a new run and in a resumed one."""
         plan, train = state.plan, state.plan.config.train
-        self._augmentation = Augmentation(plan.tokenizer, train.token_splitting or 0, train.token_noise or 0)
+        splitting, noise = train.token_splitting or 0, train.token_noise or 0
+        self._augmentation = Augmentation(plan.tokenizer, splitting, noise, train.splitting_until)
         self._validation = plan.with_answer_end(plan.val.batch(range(plan.evaluation_sequences)))
 
     def next_batch(self, state: TrainState) -> Batch:

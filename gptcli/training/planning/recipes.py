@@ -4,12 +4,14 @@ import math
 from dataclasses import dataclass
 
 from gptcli.config.schema import TrainConfig
+from gptcli.data.augmentation import SPLITTING_UNTIL
 from gptcli.data.example_tokens import TEXT_WINDOW
 from gptcli.model.architecture import Architecture
 from gptcli.training.planning import sizing
 
 _MUON_RATE = 0.025
 _MOST_DECAY = 0.3  # at Muon's rate
+_STEPS_TO_SETTLE, _LEAST_SPLIT = 300, 0.6  # on whole tokens after split ones; as a share of the run
 _ADAMW_DECAY_SHARE = 0.2  # AdamW learns more slowly than Muon, and does worse if it forgets as fast
 
 
@@ -67,6 +69,7 @@ class Recipe:
         most = _MOST_DECAY * (_MUON_RATE / usual)  # so that at a tiny rate, decay does not outrun learning
         turnovers = max((steps / 400) ** 0.5, epochs / 3)
         share = 1 if optimizer == "muon" else _ADAMW_DECAY_SHARE
+        until = round(min(max(1 - _STEPS_TO_SETTLE / steps, _LEAST_SPLIT), SPLITTING_UNTIL), 2)
         return train.fill(
             optimizer=optimizer,
             lr=lr,
@@ -77,6 +80,7 @@ class Recipe:
             cooldown=0.6,
             average=0.0,
             token_splitting=round(min(0.28 * _repetition(epochs) ** 0.5, 0.35), 2),
+            splitting_until=until if arch.family == "lfm2" else None,  # others keep their seeded results
             token_noise=round(0.1 * max(_repetition(epochs) - 0.3, 0), 2),
         )
 
