@@ -179,8 +179,10 @@ def _branches(schema: Any, whole: dict[str, Any], seen: set[str]) -> Iterator[di
         case {"anyOf": options, **rest} if not rest:
             for option in options:
                 yield from _branches(option, whole, seen)
-        case {"type": [*names], **rest}:
-            yield from (rest | {"type": name} for name in names)
+        case {
+            "type": [*names],
+        }:
+            yield from (schema | {"type": name} for name in names)
         case dict(plain):
             yield plain
 

@@ -71,6 +71,8 @@ def test_a_converted_model_has_the_logits_of_its_source(family):
     converter = program("convert_hf_to_gguf.py")
     # The converter assumes GPT-2's usual MLP and 32 rotary pairs for Qwen3.5, and may add a token.
     sizes = {"vocab_size": 512, "mlp_width": 256} | ({"head_dim": 32} if family == "qwen3_5" else {})
+    if family == "gemma3":  # it drops Gemma's rows of padding but keeps their tokens, which llama.cpp refuses
+        del sizes["vocab_size"]
     export_huggingface(portable(family, **sizes), Path("hf"), "f32")
     edit_json(Path("hf/config.json"), **_AS_PUBLISHED.get(family, {}))
     run(
