@@ -38,6 +38,12 @@ def instruction_set(*formats: str) -> str | None:
     return next(able, None)
 
 
+def fast_formats() -> set[str]:
+    """The formats of the best instruction set. Beside AMX, the vector instruction for bf16 is slow."""
+    slow = {"bf16"} if torch.cpu.get_capabilities().get("amx_bf16") else set()
+    return set(extension().formats(instruction_sets()[0])) - slow
+
+
 def can_use(tensor: Tensor) -> bool:
     """Whether the kernels are there and can work on this tensor's memory."""
     plain = tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()

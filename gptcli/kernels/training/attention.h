@@ -18,6 +18,9 @@ public:
           window(arch.window(layer)),
           slides(arch.slides(layer)),
           format(unscaled(work.weights.format_of(name + ".qkv.weight"))),
+          far_format(work.weights.attends_far_in_bf16 && !work.weights.in_fp32.contains(name + ".qkv.weight")
+                         ? Format::bf16
+                         : format),
           qkv(work.kept(name + ".qkv", arch.qkv_width())),
           attended(work.kept(name + ".attended", arch.query_width())),
           project(work, name + ".qkv", arch.width, qkv.columns, arch.qkv_bias),
@@ -71,6 +74,8 @@ public:
     }
 
 private:
+    static constexpr Index kNearKeys = 320;  // up to here, rounding costs about what its products gain
+
     struct QueryTile {
         Range sequence, queries, keys;  // rows of the pass
         Index head, thread;
@@ -102,7 +107,8 @@ private:
                 const Index end = smaller(first + size, sequence.end());
                 const Index oldest = std::max(sequence.first, first + 1 - window);
                 const Range queries = {first, end - first}, keys = {oldest, end - oldest};
-                visit(QueryTile{sequence, queries, keys, task % arch.heads, thread, format, skipped});
+                const Format own = keys.count > kNearKeys ? far_format : format;
+                visit(QueryTile{sequence, queries, keys, task % arch.heads, thread, own, skipped});
             }
         });
     }
@@ -201,7 +207,7 @@ private:
     // Counted in heads, a row of `qkv` has each query with any gate after it, then the keys and the values.
     const Index per_query = 1 + arch.attention_gate, first_key = per_query * arch.heads;
     const bool slides;
-    const Format format;
+    const Format format, far_format;
     const Matrix qkv, attended;
     Matrix gated = attended;
     std::optional<Matrix> kept_probabilities;

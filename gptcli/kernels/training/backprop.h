@@ -137,8 +137,10 @@ private:
                 grow(sizes.max_rows,
                      round_up(std::max(pass.rows().count,
                                        one_pass ? 0 : smaller(schedule.rows_per_pass, 2 * pass.rows().count)),
-                              32));
+                              batch.skipped.empty() ? 32 : 96));  // each tree has another size
         }
+        // Growing frees all buffers, and fresh memory is slow. Shared ones cost little more for longer rows.
+        if (!schedule.replicas) grow(sizes.max_time, smaller(sizes.max_rows, 2 * schedule.rows_per_pass));
         for (Index i = 0; i < batch.sequences(); ++i)
             grow(sizes.max_time, round_up(batch.starts[i + 1] - batch.starts[i], 32));
         if (!batch.skipped.empty() && arch.has(Mixer::delta_net))

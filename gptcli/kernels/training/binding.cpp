@@ -114,6 +114,11 @@ public:
 
     void keep_in_fp32(Name name) { editable_weights().in_fp32.insert(name); }
 
+    void attend_far_in_bf16() {
+        format_for(instruction_set, "bf16");  // which refuses a CPU without it
+        editable_weights().attends_far_in_bf16 = true;
+    }
+
     void add_adapter(Name layer, Name a, Name b, Index rank, Index first, Index count, float scale,
                      float dropout) {
         require(first >= 0 && first < 1 << 30 && count < 1 << 30, "an adapter's outputs are out of range");
@@ -357,6 +362,7 @@ NB_MODULE(_training, m) {
         .def("add_packed", &BoundBackprop::add_packed<Bf16s>, "name"_a, "values"_a.noconvert(), "format"_a,
              "backward"_a, "threads"_a)
         .def("keep_in_fp32", &BoundBackprop::keep_in_fp32, "name"_a)
+        .def("attend_far_in_bf16", &BoundBackprop::attend_far_in_bf16)
         .def("add_adapter", &BoundBackprop::add_adapter, "layer"_a, "a"_a, "b"_a, "rank"_a, "first"_a,
              "count"_a, "scale"_a, "dropout"_a)
         .def("loss", &BoundBackprop::loss, "batch"_a, "targets"_a, "losses"_a.noconvert(),

@@ -155,6 +155,7 @@ public:
     const Operations& ops;
     const Format format;  // of all products but those with frozen matrices
     Index size = 0;       // of all gradients
+    bool attends_far_in_bf16 = false;  // in int16, whose attention is otherwise in fp32
     std::map<std::string, std::vector<AdapterSpec>> adapters;  // by the name of their layer
     std::set<std::string> in_fp32;  // matrices that are not rounded, and nor is any attention that they feed
 

@@ -82,9 +82,7 @@ def fastest_on_cpu(
 
 def _native_precisions(width: int) -> list[Precision]:
     """The kernels' precisions, likely fastest first: the narrowest that the best instruction set has."""
-    favoured = set(kernels.extension().formats(kernels.instruction_sets()[0]))
-    if torch.cpu.get_capabilities().get("amx_bf16"):  # beside AMX, the vector instruction for bf16 is slow
-        favoured.discard("bf16")
+    favoured = kernels.fast_formats()
     narrowest_first: list[Precision] = ["bf16", "int16", "fp32"]
     if width >= _NARROWEST_FOR_INT16 and "int16" in favoured:
         narrowest_first = ["int16", "bf16", "fp32"]

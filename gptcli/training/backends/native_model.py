@@ -101,6 +101,8 @@ class NativeModel:
         self._position_tables = _position_tables(model, 0)
         instruction_set = kernels.instruction_set(precision, quantize or precision)
         self._native = kernels.extension().Backprop(model.arch, instruction_set, precision, checkpointing)
+        if precision == "int16" and "bf16" in kernels.fast_formats():
+            self._native.attend_far_in_bf16()
         self._add_parameters(quantize or precision, consume)
 
     def loss(self, inputs: Tensor, targets: Tensor, gradient_scale: float | None = None) -> Tensor:

@@ -398,3 +398,11 @@ def test_the_probe_tells_a_changed_module_from_the_stock_one(monkeypatch):
     assert matches_module(arch)
     monkeypatch.setattr(F, "silu", F.relu)
     assert not matches_module(arch)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_int16_attends_to_far_tokens_within_the_rounding_of_bf16(family):
+    require("int16", "bf16")
+    module = adapted(tamed(tiny_model(family, context=600)))
+    native = NativeModel(module, "int16", replicas=False)
+    assert_matches_autograd(native, batch_for(module, 2, 530), TOLERANCES["bf16"])

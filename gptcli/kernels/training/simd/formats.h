@@ -93,7 +93,7 @@ GPTCLI_INLINE Ints dot_shorts(Ints sum, Words a, Words b) {
 // Winograd's inner product (1968): (a0 + b1)(a1 + b0) is a0 b0 + a1 b1 in one multiplication, plus a0 a1 and
 // b0 b1, which packing sums beforehand. The additions run on ports that cannot multiply and would be idle.
 GPTCLI_INLINE Ints dot_crossed(Ints sum, Words a0, Words a1, Words b0, Words b1) {
-    Words first, second;  // in one piece of assembly, or the compiler adds far ahead and runs out of registers
+    Words first, second;  // in one piece of assembly, or the compiler adds far ahead and lacks registers
     asm("vpaddw %3, %6, %1; vpaddw %4, %5, %2; vpdpwssd %1, %2, %0"
         : "+v"(sum), "=&v"(first), "=&v"(second)
         : "v"(a0), "v"(a1), "v"(b0), "v"(b1));

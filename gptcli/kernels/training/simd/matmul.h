@@ -235,7 +235,7 @@ GPTCLI_INLINE Range nonzero_words(Range rows, Index depth, Product how) {
 template <Format format, bool transpose_a>
 void multiply_block(Matrix c, Matrix a, Panels b, Index depth, Product how, LowRankTail tail = {}) {
     const Index words = words_for(depth, format);
-    const Index share = 16 * words / (format == Format::int16 && kCrossesPairs ? 3 : 4);  // a tile's prefetching
+    const Index per_tile = 16 * words / (format == Format::int16 && kCrossesPairs ? 3 : 4);  // is prefetched
     for (Index j = 0; j < c.columns; j += kTileColumns) {
         const Matrix panel = b.at(j, c.columns - j, format);
         // Large weights come from main memory, so the tiles of one panel share the prefetching of the next.
@@ -245,7 +245,7 @@ void multiply_block(Matrix c, Matrix a, Panels b, Index depth, Product how, LowR
         Tile tile = {.c_stride = c.stride, .a_stride = a.stride, .b_stride = panel.stride, .add = how.add};
         tile.tail.b = tail.b.band(j, c.columns - j);
         const Index top = how.triangle == Triangle::lower_result ? larger(Index(0), j - how.diagonal) : 0;
-        for (Index i = top, prefetched = 0, rows; i < c.rows; i += rows, prefetched += share) {
+        for (Index i = top, prefetched = 0, rows; i < c.rows; i += rows, prefetched += per_tile) {
             rows = tile_height(c.rows - i);
             Index columns = smaller(kTileColumns, c.columns - j);
             if (how.triangle == Triangle::lower_result)

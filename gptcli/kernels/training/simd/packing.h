@@ -189,11 +189,11 @@ GPTCLI_INLINE float scale_for_shorts(float squares, float peak) {
 }
 
 GPTCLI_INLINE std::uint32_t correction_of(const float* words, Index count) {
-    static constexpr std::int32_t kFirstOfThree[] = {-1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0};
+    static constexpr std::int32_t kFirsts[] = {-1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0};
     Ints sums = {};
     for (Index w = 0, left = crossed_words(count); left > 0; w += kLanes, left -= kLanes)
-        sums += dot_shorts(Ints{}, Words(load(words + w, left)) & read<Words>(kFirstOfThree + w % 3),
-                           Words(load(words + w + 1, left - 1)));
+        sums = dot_shorts(sums, Words(load(words + w, left)) & read<Words>(kFirsts + w % 3),
+                          Words(load(words + w + 1, left - 1)));
     std::uint32_t total = 0;
     for (int lane = 0; lane < kLanes; ++lane) total -= sums[lane];
     return total;
@@ -205,7 +205,8 @@ void round_rows_to_shorts(Matrix to, Matrix from) {
     constexpr Index kRows = 4;
     for (Index top = 0; top < from.rows; top += kRows)
         for (Index left = 0; left < from.columns; left += kLongGroup) {
-            const Index rows = smaller(kRows, from.rows - top), size = smaller(kLongGroup, from.columns - left);
+            const Index rows = smaller(kRows, from.rows - top);
+            const Index size = smaller(kLongGroup, from.columns - left), words = ceil_div(size, 2);
             const Matrix x = from.part(top, left, rows, size);
             const Matrix group = to.part(top, words_for(left, Format::int16), rows, 0);
             for (Index i = 0; i < rows; ++i) {
@@ -226,7 +227,7 @@ void round_rows_to_shorts(Matrix to, Matrix from) {
                                           load(x[i] + j + kLanes, size - j - kLanes) * inverse));
                 }
             }
-            for (Index i = 0; i < rows; ++i) write(group[i] + 1, correction_of(group[i] + 2, ceil_div(size, 2)));
+            for (Index i = 0; i < rows; ++i) write(group[i] + 1, correction_of(group[i] + 2, words));
         }
 }
 
@@ -243,7 +244,7 @@ GPTCLI_INLINE void round_band_to_shorts(float* to, Index step, Matrix from) {
     UNROLLED for (int v = 0; v < vectors; ++v) {
         const Floats squares = even[v] + odd[v];
         float* const scales = to + v * kLanes;
-        for (int lane = 0; lane < kLanes; ++lane) scales[lane] = scale_for_shorts(squares[lane], peaks[v][lane]);
+        for (int i = 0; i < kLanes; ++i) scales[i] = scale_for_shorts(squares[i], peaks[v][i]);
         inverse[v] = 1 / load(scales);
     }
     const Index words = ceil_div(from.rows, 2), crossed = crossed_words(words);
