@@ -21,6 +21,7 @@ from gptcli.model.shapes import GROUP, TILE, model_tensors
 _COMMON_SHARE = 1 / 8
 _FEWEST_COMMON = 4096
 _LOGITS_IN_CPU_CACHE = 1 << 16  # the softmax goes over them three times
+_FEWEST_IN_PLACE = 1 << 23  # weights; fewer fit the CPU's cache as float32 tiles, which take less work
 _LARGEST_ADAPTER = 1 / 4  # of its matrix's size; a larger one is faster merged
 _NARROWEST_IN_SHORTS = 256  # a narrower classifier spends most of its time outside the products
 _LENGTH_IN_SHORTS = 32760  # as `round_to_shorts` gives the inputs, so that no sum of products leaves 32 bits
@@ -176,10 +177,10 @@ def native_arrays(
         for name in [name for name in matrices if in_shorts and name.startswith("blocks.")]:
             parts = _in_shorts(as_float32(matrices.pop(name)))
             arrays |= {name.removesuffix("weight") + part: array for part, array in parts.items()}
-        if not merged:
-            matrices |= _unmerged(matrices)
-        for name in [name for name, w in matrices.items() if _is_half(w)]:
-            arrays |= _in_place(name.removesuffix(".weight"), matrices.pop(name))
+        if arch.matrix_parameters >= _FEWEST_IN_PLACE:
+            matrices |= {} if merged else _unmerged(matrices)
+            for name in [name for name, w in matrices.items() if _is_half(w)]:
+                arrays |= _in_place(name.removesuffix(".weight"), matrices.pop(name))
         arrays |= _in_tiles(matrices, threads)
     else:
         arrays = {name: as_array(w) for name, w in weights.items()}
@@ -250,7 +251,7 @@ def _in_tiles(matrices: Mapping[str, Any], threads: int) -> dict[str, np.ndarray
     }
 
     def fill(name: str) -> None:
-        matrix, target = as_array(matrices[name]), tiled[name]
+        matrix, target = as_float32(matrices[name]), tiled[name]
         whole, left = divmod(len(matrix), TILE)
         target[:whole] = matrix[: whole * TILE].reshape(whole, TILE, matrix.shape[1]).swapaxes(1, 2)
         target[whole:, :, :left] = matrix[whole * TILE :].T

@@ -40,6 +40,11 @@ VARIANTS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def _read_even_tiny_models_in_place(monkeypatch):
+    monkeypatch.setattr("gptcli.engines.native_engine._FEWEST_IN_PLACE", 0)
+
+
 def some_tokens(count, seed=0):
     return random.Random(seed).choices(range(320), k=count)
 
@@ -49,7 +54,7 @@ def all_logits(engine, tokens):
 
 
 def stored_as(kind, checkpoint):
-    if kind in ("bfloat16", "float16"):
+    if kind in ("bfloat16", "float16", "float32"):
         weights = {name: weight.to(getattr(torch, kind)) for name, weight in checkpoint.weights.items()}
         return dataclasses.replace(checkpoint, weights=weights)
     return quantize_checkpoint(checkpoint, kind) if kind else checkpoint
@@ -66,12 +71,15 @@ def test_float_logits_match_torch(family, changes, kernels):
 
 @pytest.mark.parametrize("kind", ["bfloat16", "float16"])
 @pytest.mark.parametrize(("family", "changes"), VARIANTS)
-def test_16_bit_weights_give_the_logits_of_float32(family, changes, kind):
+def test_16_bit_weights_give_the_bits_of_their_float32_copy(family, changes, kind):
     checkpoint, tokens = stored_as(kind, tiny_checkpoint(family, **changes)), some_tokens(32)
-    expected = checkpoint.build_module()(torch.tensor([tokens]))[0]
     for kernels in KERNELS:
-        found = all_logits(NativeEngine(checkpoint, 2, kernels), tokens)
-        torch.testing.assert_close(torch.from_numpy(found), expected, atol=2e-4, rtol=1e-4)
+        engine, copy = (
+            NativeEngine(each, 2, kernels) for each in (checkpoint, stored_as("float32", checkpoint))
+        )
+        expected = all_logits(copy, tokens)
+        for count in (1, 2, 7, 32):
+            assert np.array_equal(all_logits(engine, tokens[:count]), expected[:count])
 
 
 def test_16_bit_matrices_are_read_where_they_lie_even_if_we_stack_them():

@@ -1,15 +1,14 @@
 // The arithmetic of a forward pass, as a table of functions that each instruction set fills in.
 //
 // Every kernel gives a token the same bits whatever other tokens share the call: a sum always runs
-// in the same order.
+// in the same order, and the lanes of a product hold different outputs, never parts of one.
 #pragma once
 
 #include "../architecture.h"
 
 namespace gptcli {
 
-using Half = std::uint16_t;              // the bits of a float16
-enum class BFloat16 : std::uint16_t {};  // the upper half of a float's bits
+using Half = std::uint16_t;  // the bits of a float16, or of a bfloat16 where a flag says so
 
 constexpr Index kTile = 16;              // rows of a matrix that are stored interleaved, to be read together
 constexpr Index kGroup = 32;             // numbers in a row that share a scale
@@ -37,7 +36,7 @@ struct FloatProduct {
 
 // Floats times a matrix of 16-bit floats, whose number at (row, column) is matrix[row * columns + column].
 struct HalfProduct {
-    const void* matrix;
+    const Half* matrix;
     bool is_bfloat16;
     Index rows, columns;
     const float* inputs;
@@ -138,9 +137,9 @@ struct Kernels {
     // Only the rows of the tiles in [first, last) are computed. `panel` has room for kPanelTiles tiles.
     void (*multiply_floats)(const FloatProduct&, Index first, Index last);
     void (*multiply_integers)(const IntegerProduct&, Index first, Index last, UnpackedGroup* panel);
-    void (*multiply_halves)(const HalfProduct&);
     void (*multiply_shorts)(const ShortProduct<std::int16_t>&);
     void (*multiply_bytes)(const ShortProduct<std::int8_t>&);
+    void (*multiply_halves)(const HalfProduct&, float* room);  // for the matrix as tiles of floats
 
     // Rounds one token's input, and returns its shift (see Output).
     float (*round_input)(const InputTransform&, const float* x, InputGroup* groups);

@@ -24,7 +24,7 @@ void for_each_token(ThreadPool& pool, Index tokens, Index width, const Work& wor
 class Linear {
 public:
     Linear(const Kernels& kernels, ThreadPool& pool)
-        : kernels_(kernels), pool_(pool), panels_(pool.threads()) {}
+        : kernels_(kernels), pool_(pool), panels_(pool.threads()), widened_(pool.threads()) {}
 
     // (tokens, columns), with rows `stride` apart -> (tokens, rows)
     // If `tiles` are named, only their rows are written.
@@ -79,16 +79,18 @@ private:
     void multiply(const Matrix& m, const float* inputs, Index stride, Index tokens, float* out,
                   std::span<const Index> tiles) {
         if (!m.halves.empty()) {
-            return share(m, tiles, tokens, 4, [&](Range some, Range part, Index) {
+            for (auto& buffer : widened_) buffer.room(4 * kTile * m.columns);
+            return share(m, tiles, tokens, 4, [&](Range some, Range part, Index thread) {
                 for (const HalfRows& stored : m.halves) {
                     const Index row = std::max(part.first * kTile, stored.first);
                     const Index rows = std::min(part.last * kTile, stored.last) - row;
                     if (rows <= 0) continue;
                     const Output output{out + some.first * m.rows + row, m.rows,
                                         m.bias ? m.bias + row : nullptr};
-                    kernels_.multiply_halves({stored.data + (row - stored.first) * m.columns,
-                                              stored.is_bfloat16, rows, m.columns,
-                                              inputs + some.first * stride, stride, some.size(), output});
+                    kernels_.multiply_halves(
+                        {stored.data + (row - stored.first) * m.columns, stored.is_bfloat16, rows, m.columns,
+                         inputs + some.first * stride, stride, some.size(), output},
+                        widened_[thread].data());
                 }
             });
         }
@@ -169,6 +171,7 @@ private:
     Buffer<std::int16_t> shorts_;
     Buffer<float> shifts_, scales_;
     std::vector<Buffer<UnpackedGroup>> panels_;  // one for each thread
+    std::vector<Buffer<float>> widened_;         // likewise
 };
 
 }  // namespace gptcli

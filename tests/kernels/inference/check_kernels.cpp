@@ -43,8 +43,9 @@ void check_half_product(const Kernels& kernels, bool is_bfloat16) {
     const auto halves = random_halves(rows * columns, 2);  // of moderate size in either type
     const Matrix matrix{.rows = rows, .columns = columns, .halves = {{halves.data(), is_bfloat16, 0, rows}}};
     const auto multiply = [&](const Output& output) {
+        std::vector<float> room(round_up(rows, kTile) * columns);
         kernels.multiply_halves(
-            {halves.data(), is_bfloat16, rows, columns, inputs.data(), columns, tokens, output});
+            {halves.data(), is_bfloat16, rows, columns, inputs.data(), columns, tokens, output}, room.data());
     };
     std::vector<float> weights(columns);
     check_product(tokens, rows, 1e-5f, multiply, [&](Index t, Index row) {

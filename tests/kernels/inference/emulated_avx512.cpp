@@ -4,7 +4,6 @@
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/madd.h>
-#include <simde/x86/avx512/permutexvar.h>
 
 #include <bit>
 
@@ -31,8 +30,6 @@ __m512i widen_bytes(__m256i bytes) {
 
 #define _mm512_cvtepi8_epi16 widen_bytes
 #define _mm512_cvtph_ps widen
-#define _mm512_castsi256_si512 simde_mm512_castsi256_si512
-#define _mm512_maskz_permutexvar_epi16 simde_mm512_maskz_permutexvar_epi16
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_dpwssd_epi32(sums, a, b) simde_mm512_add_epi32(sums, simde_mm512_madd_epi16(a, b))
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32

@@ -13,11 +13,6 @@ inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_p
 
 inline Floats load(const Half* source) { return _mm256_cvtph_ps(read<__m128i>(source)); }
 
-inline Floats load(const BFloat16* source) {
-    const Words places = Words{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;  // 0x80 gives a zero byte
-    return Floats(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(source)), __m256i(places)));
-}
-
 inline Words load_pairs(const std::int8_t* source) {
     return Words(_mm256_cvtepi8_epi16(read<__m128i>(source)));
 }

@@ -18,12 +18,6 @@ inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_p
 
 inline Floats load(const Half* source) { return _mm512_cvtph_ps(read<__m256i>(source)); }
 
-inline Floats load(const BFloat16* source) {
-    const Words places = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
-    return Floats(_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, __m512i(places),
-                                                 _mm512_castsi256_si512(read<__m256i>(source))));
-}
-
 inline Words load_pairs(const std::int8_t* source) {
     return Words(_mm512_cvtepi8_epi16(read<__m256i>(source)));
 }

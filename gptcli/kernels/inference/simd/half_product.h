@@ -1,95 +1,130 @@
-// Floats times 16-bit floats, which are read row by row as their file has them. Widening a weight is exact,
-// so the results are those of a float32 model.
+// Floats times a matrix of 16-bit floats, which lies row by row as its file has it.
 //
-// A lane sums every kLanes-th column, and the lanes are added up last, always in the same order.
+// Widening a weight is exact. Blocks of them are transposed in registers into the columns of a tile, so each
+// sum has the bits that float_product.h gives for a float32 copy.
 #pragma once
 
-#include "patches.h"
+#include "float_product.h"
 
 namespace gptcli {
 namespace {
 
-template <typename Weight>
-GPTCLI_INLINE Floats load_weights(const Weight* source, Index left) {
-    if (left >= kLanes) return load(source);
-    Weight padded[kLanes] = {};
-    std::memcpy(padded, source, left * sizeof(Weight));
-    return load(padded);
+// A bfloat16 is the upper half of a float's bits.
+template <bool IsBFloat16>
+GPTCLI_INLINE Floats widen(const Half* source) {
+    typedef Half Narrow __attribute__((vector_size(2 * kLanes)));
+    return IsBFloat16 ? Floats(__builtin_convertvector(read<Narrow>(source), Words) << 16) : load(source);
 }
 
-// Memory to fetch during a patch, which moves on by `step` bytes for each vector of columns.
-struct Upcoming {
-    Index offset, step;  // the offset is from the start of the matrix
-};
+template <int Size, int Span>
+constexpr int interleaved_lane(int lane) {
+    return lane / Span * Span + lane % Span / (2 * Size) * Size + lane % Size + lane / Size % 2 * kLanes;
+}
 
-// Writes the sums of `Rows` rows from `row` on, for `Tokens` tokens that are `stride` apart in `out`.
-// The last row stands in for any beyond it.
-template <typename Weight, Index Rows, Index Tokens>
-[[gnu::noinline]] void multiply_rows(const HalfProduct& p, Index row, Index token, Upcoming upcoming,
-                                     float* out, Index stride) {
-    const Weight* rows[Rows];
-    UNROLLED for (Index r = 0; r < Rows; r++) {
-        rows[r] = static_cast<const Weight*>(p.matrix) + smaller(row + r, p.rows - 1) * p.columns;
+// Interleaves runs of `Size` lanes of a and b, within each `Span` lanes. The first halves go to a.
+template <int Size, int Span>
+GPTCLI_INLINE void interleave(Words& a, Words& b) {
+    const Words first = pick<interleaved_lane<Size, Span>>(a, b);
+    b = pick<interleaved_lane<Size, Span>, Span / 2>(a, b), a = first;
+}
+
+// Moves whole runs of four lanes and then the lanes within them, as CPUs have an instruction for each.
+GPTCLI_INLINE void transpose(Words (&block)[kLanes]) {
+    UNROLLED for (Index gap = kLanes / 2; gap > 0; gap /= 2) {
+        UNROLLED for (Index i = 0; i < kLanes; i++) {
+            if (i & gap) continue;
+            if (gap < 4) interleave<1, 4>(block[i], block[i + gap]);
+            else if constexpr (kLanes > 4) interleave<4, kLanes>(block[i], block[i + gap]);
+        }
     }
-    const float* inputs = p.inputs + token * p.input_stride;
-    Floats sums[Tokens][Rows] = {};
-    const auto add = [&](Index column, Index left) __attribute__((always_inline)) {
-        Floats weights[Rows];
-        UNROLLED for (Index r = 0; r < Rows; r++) weights[r] = load_weights(rows[r] + column, left);
-        UNROLLED for (Index t = 0; t < Tokens; t++) {
-            const Floats input = pinned(load(inputs + t * p.input_stride + column, left));
-            UNROLLED for (Index r = 0; r < Rows; r++) {
-                sums[t][r] = multiply_add(weights[r], input, sums[t][r]);
+}
+
+// Calls use(v, column, weights) for each vector v of a tile's rows, and for its columns in order.
+// Meanwhile it fetches the next tile as one stream, which is how memory is fastest.
+template <bool IsBFloat16, typename Use>
+GPTCLI_INLINE void read_tile(const HalfProduct& p, Index tile, const Use& use) {
+    // Two bfloat16s are transposed as one word, which halves that work.
+    constexpr Index kColumns = IsBFloat16 ? 2 * kLanes : kLanes, kBytes = kColumns * sizeof(Half);
+    const Index columns = p.columns, rows = smaller(kTile, p.rows - tile * kTile);
+    const Half* const matrix = p.matrix + tile * kTile * columns;
+    std::uintptr_t ahead = std::uintptr_t(matrix) + kTile * columns * sizeof(Half) + 1024;
+    Index column = 0;
+    for (; rows == kTile && column + kColumns <= columns; column += kColumns) {
+        const Half* source = matrix + column;
+        UNROLLED for (Index v = 0; v < kVectorsPerTile; v++, ahead += kLanes * kBytes) {
+            Words block[kLanes];
+            UNROLLED for (Words& words : block) {
+                words = IsBFloat16 ? read<Words>(source) : Words(load(source));
+                source += columns;
+                asm("" : "+r"(source));  // or the compiler keeps a pointer for each row, on the stack
+            }
+            transpose(block);
+            UNROLLED for (Index i = 0; i < kLanes; i++) {
+                // Not through `prefetch`, whose calls GCC drops here as having no effect.
+                if (i * kBytes % kCacheLine == 0)
+                    __builtin_prefetch(reinterpret_cast<void*>(ahead + i * kBytes));
+                asm volatile("" ::: "memory");  // keeps the prefetches apart, as a burst of them stalls
+                if constexpr (IsBFloat16) {
+                    use(v, column + 2 * i, Floats(block[i] << 16));
+                    use(v, column + 2 * i + 1, Floats(block[i] & 0xFFFF0000));
+                } else {
+                    use(v, column + i, Floats(block[i]));
+                }
             }
         }
-    };
-    Index column = 0;
-    for (; column + kLanes <= p.columns; column += kLanes, upcoming.offset += upcoming.step) {
-        UNROLLED for (Index i = 0; i < Rows * kLanes * 2; i += kCacheLine) {
-            prefetch<Tokens == kMostTokens ? kSecondCache : kFirstCache>(p.matrix, upcoming.offset + i);
-        }
-        add(column, kLanes);
     }
-    if (column < p.columns) [[unlikely]]
-        add(column, p.columns - column);
-
-    float totals[round_up(Tokens * Rows, kLanes)];
-    UNROLLED for (Index first = 0; first < Tokens * Rows; first += kLanes) {
-        Floats some[kLanes];
-        UNROLLED for (Index i = first; i < first + kLanes; i++) {
-            some[i - first] = i < Tokens * Rows ? sums[i / Rows][i % Rows] : Floats{};
+    for (; column < columns; column++) {  // what is left over goes number by number
+        Half gathered[kTile] = {};
+        for (Index row = 0; row < rows; row++) gathered[row] = matrix[row * columns + column];
+        UNROLLED for (Index v = 0; v < kVectorsPerTile; v++) {
+            use(v, column, widen<IsBFloat16>(gathered + v * kLanes));
         }
-        store(totals + first, fold_each(some, plus));
-    }
-    UNROLLED for (Index t = 0; t < Tokens; t++) {
-        std::memcpy(out + t * stride, totals + t * Rows, Rows * sizeof(float));
     }
 }
 
-template <typename Weight>
-struct HalfPatch {
-    template <Index Tiles, Index Tokens>
-    static void multiply(const HalfProduct& p, Index tile, Index token) {
-        constexpr Index kHeight = Tiles * kTile, kRows = Tokens > 2 && kRegisters == 32 ? 4 : 2;
-        // Memory is fastest as one stream. A lone patch fetches just ahead of itself, and several patches of
-        // the same rows each fetch a share of the next rows.
-        const Index first = tile * kTile, row_bytes = 2 * p.columns;
-        const Index patches = ceil_div(p.tokens, kMostTokens);
-        const Index ahead = patches == 1 ? kRows * row_bytes + 6144 : kHeight * row_bytes;
-        const Index share = ceil_div(row_bytes, patches), step = ceil_div(kRows * kLanes * 2, patches);
-        const Index start = first * row_bytes + ahead + token / kMostTokens * kHeight * share;
-        Floats sums[Tokens][Tiles * kVectorsPerTile];
-        for (Index r = 0; r < kHeight; r += kRows) {
-            multiply_rows<Weight, kRows, Tokens>(p, first + r, token, {start + r * share, step},
-                                                 reinterpret_cast<float*>(sums) + r, kHeight);
+// For a few tokens, memory sets the pace, so the weights go straight into the sums.
+template <bool IsBFloat16, Index Tokens>
+[[gnu::noinline]] void stream_rows(const HalfProduct& p, Index tile, Index token) {
+    const float* const inputs = p.inputs + token * p.input_stride;
+    const Index stride = p.input_stride;
+    Floats sums[Tokens][kVectorsPerTile] = {};
+    const auto add = [&](Index v, Index column, Floats weights) __attribute__((always_inline)) {
+        UNROLLED for (Index t = 0; t < Tokens; t++) {
+            sums[t][v] = multiply_add(weights, splat(inputs[t * stride + column]), sums[t][v]);
         }
-        store_patch<Tokens, Tiles * kVectorsPerTile>(p.output, token, first, p.rows, sums);
-    }
-};
+    };
+    read_tile<IsBFloat16>(p, tile, add);
+    store_patch<Tokens, kVectorsPerTile>(p.output, token, tile * kTile, p.rows, sums);
+}
 
-void multiply_halves(const HalfProduct& p) {
-    if (p.is_bfloat16) multiply_in_patches<HalfPatch<BFloat16>>(p, 0, ceil_div(p.rows, kTile));
-    else multiply_in_patches<HalfPatch<Half>>(p, 0, ceil_div(p.rows, kTile));
+template <bool IsBFloat16>
+void multiply_rows(const HalfProduct& p, float* room) {
+    const Index tiles = ceil_div(p.rows, kTile), tile_stride = p.columns * kTile;
+    if (p.tokens <= 8) {
+        for (Index tile = 0; tile < tiles; tile++) {
+            Index t = 0;
+            for (; t + 4 <= p.tokens; t += 4) stream_rows<IsBFloat16, 4>(p, tile, t);
+            if (p.tokens - t == 3) stream_rows<IsBFloat16, 3>(p, tile, t);
+            if (p.tokens - t == 2) stream_rows<IsBFloat16, 2>(p, tile, t);
+            if (p.tokens - t == 1) stream_rows<IsBFloat16, 1>(p, tile, t);
+        }
+        return;
+    }
+    // For many, arithmetic does, so the rows are laid out as tiles once.
+    for (Index tile = 0; tile < tiles; tile++) {
+        float* const out = room + tile * tile_stride;
+        const auto keep = [=](Index v, Index column, Floats weights) __attribute__((always_inline)) {
+            store(out + column * kTile + v * kLanes, weights);
+        };
+        read_tile<IsBFloat16>(p, tile, keep);
+    }
+    multiply_floats({room, tile_stride, p.rows, p.columns, p.inputs, p.input_stride, p.tokens, p.output}, 0,
+                    tiles);
+}
+
+void multiply_halves(const HalfProduct& p, float* room) {
+    if (p.is_bfloat16) multiply_rows<true>(p, room);
+    else multiply_rows<false>(p, room);
 }
 
 }  // namespace

@@ -13,8 +13,6 @@ inline Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a
 
 inline Floats load(const Half* source) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(source))); }
 
-inline Floats load(const BFloat16* source) { return Floats(vshll_n_u16(read<uint16x4_t>(source), 16)); }
-
 inline Words load_pairs(const std::int8_t* source) { return Words(vmovl_s8(vld1_s8(source))); }
 
 inline void store(std::int16_t* target, Ints x) { vst1_s16(target, vmovn_s32(int32x4_t(x))); }

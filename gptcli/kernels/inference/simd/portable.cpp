@@ -19,11 +19,6 @@ inline Floats load(const Half* source) {
     return Floats(size | (bits & 0x8000) << 16);
 }
 
-inline Floats load(const BFloat16* source) {
-    typedef std::uint16_t Narrow __attribute__((vector_size(2 * kLanes)));
-    return Floats(__builtin_convertvector(read<Narrow>(source), Words) << 16);
-}
-
 inline Words load_pairs(const std::int8_t* source) {
     return Words(
         Shorts{source[0], source[1], source[2], source[3], source[4], source[5], source[6], source[7]});

@@ -28,7 +28,6 @@ constexpr bool kPowersOfTwo = !kShortSums;
 
 inline Floats multiply_add(Floats a, Floats b, Floats c);
 inline Floats load(const Half* source);
-inline Floats load(const BFloat16* source);
 inline Words load_pairs(const std::int8_t* source);  // two bytes for each lane, widened to 16 bits
 inline void store(std::int8_t* target, Ints x);      // which must fit
 inline void store(std::int16_t* target, Ints x);     // likewise
@@ -49,18 +48,24 @@ inline Ints nearest(Floats x) {
     return Ints(Words(x + kRounder) << (32 - Bits)) >> (32 - Bits);
 }
 
+// Lane i of the result is lane Place(i) + Shift of a and b laid end to end.
+template <auto Place, int Shift = 0, typename Vector>
+GPTCLI_INLINE Vector pick(Vector a, Vector b) {
+    return [&]<int... Lane>(std::integer_sequence<int, Lane...>) __attribute__((always_inline)) {
+#ifdef __clang__
+        return __builtin_shufflevector(a, b, Place(Lane) + Shift...);
+#else
+        return __builtin_shuffle(a, b, Ints{Place(Lane) + Shift...});
+#endif
+    }(std::make_integer_sequence<int, kLanes>());
+}
+
+constexpr int even_lane(int lane) { return 2 * lane; }
+
 // Combines neighbouring lanes: a's pairs fill the first half of the result, and b's the second.
 template <typename Vector, typename Combine>
 GPTCLI_INLINE Vector fold(Vector a, Vector b, Combine combine) {
-    return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
-#ifdef __clang__
-        return combine(__builtin_shufflevector(a, b, 2 * Lane...),
-                       __builtin_shufflevector(a, b, 2 * Lane + 1 ...));
-#else
-        return combine(__builtin_shuffle(a, b, Ints{2 * Lane...}),
-                       __builtin_shuffle(a, b, Ints{2 * Lane + 1 ...}));
-#endif
-    }(std::make_integer_sequence<int, kLanes>());
+    return combine(pick<even_lane>(a, b), pick<even_lane, 1>(a, b));
 }
 
 // Lane i of the result combines all the lanes of vector i. That is far cheaper than one vector at a time.
