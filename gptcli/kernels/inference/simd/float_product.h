@@ -7,13 +7,14 @@ namespace gptcli {
 namespace {
 
 struct FloatPatch {
-    template <Index Tiles, Index Tokens>
-    static void multiply(const FloatProduct& p, Index tile, Index token) {
+    template <Index Tiles, Index Tokens, typename Product>
+    static void multiply(const Product& p, Index tile, Index token) {
         constexpr Index kVectors = Tiles * kVectorsPerTile;
         const float* matrix = p.matrix + tile * p.tile_stride;
         const float* inputs = p.inputs + token * p.input_stride;
         Floats sums[Tokens][kVectors] = {};
         for (Index column = 0; column < p.columns; column++, matrix += kTile) {
+            if constexpr (requires { p.fetch(0, 0, 0, 0); }) p.fetch(Tiles, tile, token, column);
             Floats weights[kVectors];
             UNROLLED for (Index v = 0; v < kVectors; v++) {
                 const float* source =

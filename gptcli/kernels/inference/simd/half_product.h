@@ -97,6 +97,17 @@ template <bool IsBFloat16, Index Tokens>
     store_patch<Tokens, kVectorsPerTile>(p.output, token, tile * kTile, p.rows, sums);
 }
 
+// Tiles that were just widened. Their first two patches of tokens each fetch half of the rows that follow.
+struct WidenedProduct : FloatProduct {
+    std::uintptr_t upcoming;
+
+    GPTCLI_INLINE void fetch(Index tiles, Index tile, Index token, Index column) const {
+        const Index half = token < kMostTokens ? 0 : columns;
+        const Index offset = (2 * tile * columns + tiles * (half + column)) * kTile;
+        __builtin_prefetch(reinterpret_cast<void*>(upcoming + offset), 0, kSecondCache);
+    }
+};
+
 template <bool IsBFloat16>
 void multiply_rows(const HalfProduct& p, float* room) {
     const Index tiles = ceil_div(p.rows, kTile), tile_stride = p.columns * kTile;
@@ -118,8 +129,10 @@ void multiply_rows(const HalfProduct& p, float* room) {
         };
         read_tile<IsBFloat16>(p, tile, keep);
     }
-    multiply_floats({room, tile_stride, p.rows, p.columns, p.inputs, p.input_stride, p.tokens, p.output}, 0,
-                    tiles);
+    const WidenedProduct widened{
+        {room, tile_stride, p.rows, p.columns, p.inputs, p.input_stride, p.tokens, p.output},
+        std::uintptr_t(p.matrix + p.rows * p.columns)};
+    multiply_in_patches<FloatPatch>(widened, 0, tiles);
 }
 
 void multiply_halves(const HalfProduct& p, float* room) {
