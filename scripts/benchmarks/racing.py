@@ -26,7 +26,7 @@ class Row:
 
     def ratios(self) -> list[tuple[float, str]]:
         """How many times as good as each peer gptcli is, from the best peer to the worst."""
-        more_is_better = self.figure.endswith(("/s", "accuracy", "F1"))
+        more_is_better = "/s" in self.figure or self.figure in ("accuracy", "macro-F1")
 
         def ratio(theirs: float) -> float:
             above, below = (self.ours, theirs) if more_is_better else (theirs, self.ours)

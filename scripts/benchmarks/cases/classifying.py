@@ -18,7 +18,7 @@ SPEED = "rows/s once loaded"
 def read_table(bench: Bench, path: Path) -> tuple[list[dict[str, str]], list[str]]:
     """The rows without their labels, and the labels."""
     with Path(path).open(encoding="utf-8", newline="") as file:
-        rows = list(csv.DictReader(file))[: bench.size(600, None)]
+        rows = list(csv.DictReader(file))[:: bench.size(20, 1)]
     return rows, [row.pop(bench.label) for row in rows]
 
 
