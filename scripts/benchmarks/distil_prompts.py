@@ -1,9 +1,7 @@
-"""The part of distil.py that takes --prompts: on-policy distillation, and what its loss costs."""
+"""The part of distil.py that takes --prompts: on-policy distillation."""
 
 import json
 import random
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -13,14 +11,10 @@ from gptcli.checkpoint.locating import load_model
 from gptcli.config.schema import SamplingConfig
 from gptcli.data.prompt_records import PromptRecord
 from gptcli.engines.select import open_engine
-from gptcli.model.lora import add_lora
 from gptcli.model.transformer import Transformer
 from gptcli.training.backends.base import Execution
 from gptcli.training.backends.native import NativeBackend
-from gptcli.training.backends.native_model import NativeModel
-from gptcli.training.cross_entropy import ChunkedCrossEntropy, SoftTargets, scored_rows
 from gptcli.training.methods.prompt_distillation import ReverseKlLoss
-from gptcli.training.precision import autocast, choose_precision
 from gptcli.training.rollouts import RolloutBatch, draw_rollouts
 
 _JUDGED, _VALIDATED, _WRITTEN = 48, 24, 256  # prompts
@@ -32,8 +26,8 @@ def write_records(path: Path, records: list[dict]) -> Path:
     return path
 
 
-def compare_methods(data: Path, student: str, teacher: str, seconds: float, folder: Path) -> str:
-    """Print each student's divergence on prompts that neither run saw. Returns the runs' precision."""
+def compare_methods(data: Path, student: str, teacher: str, seconds: float, folder: Path) -> None:
+    """Print each student's divergence on prompts that neither run saw."""
     rows = [json.loads(line) for line in data.read_text(encoding="utf-8").splitlines()]
     texts = sorted({"\n\n".join(filter(None, (row["instruction"], row.get("input")))) for row in rows})
     random.Random(0).shuffle(texts)
@@ -73,7 +67,6 @@ def compare_methods(data: Path, student: str, teacher: str, seconds: float, fold
         f"\nEach KL is in nats a token, on the first model's replies to {len(judged)} held-out prompts. "
         f"Writing the {len(whole)} answers took {writing.seconds:.0f} s more.\n"
     )
-    return precision
 
 
 def replies_of(name: str, texts: list[str]) -> RolloutBatch:
@@ -93,55 +86,3 @@ def divergence(first: str, second: str, replies: RolloutBatch, precision: str) -
     loss = ReverseKlLoss(module_of(first), module_of(second), 1.0)
     execution = Execution(engine="native", precision=precision, micro_batch_size=16)
     return NativeBackend(loss, execution).validation_loss(replies)
-
-
-def share_of_loss(student: str, teacher: str, precision: str, rounds: int) -> None:
-    """Time the parts of a LoRA step in which every token is scored, so that the loss is at its dearest."""
-    small, big = module_of(student), module_of(teacher)
-    add_lora(small, 8, 0)
-    heads = [(each.embedding if each.head is None else each.head).weight.float() for each in (small, big)]
-    own, frozen = NativeModel(small, precision, consume=True), NativeModel(big, precision, consume=True)
-    tokens = torch.randint(
-        small.arch.vocab_size, (4, 2 * _REPLY_TOKENS), generator=torch.Generator().manual_seed(0)
-    )
-    hidden, states = own.hidden(tokens).detach().requires_grad_(), frozen.hidden(tokens)
-    cpu = torch.device("cpu")
-
-    def blocks() -> None:
-        frozen.hidden(tokens)
-        own.hidden(tokens).sum().backward()
-
-    def in_kernels(reverse: bool) -> None:
-        own.soft_loss(hidden, tokens, SoftTargets(states, frozen.logits, 1.0, reverse)).backward()
-
-    def in_torch(reverse: bool) -> None:
-        soft = SoftTargets(states, lambda rows: rows @ heads[1].T, 1.0, reverse)
-        rows, targets, soft = scored_rows(hidden, tokens, soft)
-        with autocast(cpu, choose_precision("auto", cpu, small.arch.width)):
-            loss = ChunkedCrossEntropy.for_device(cpu)(rows, heads[0], targets, soft)
-        loss.backward()
-
-    def seconds(work: Callable[..., object], *arguments: object) -> float:
-        times = []
-        for _ in range(rounds):
-            begun = time.process_time()
-            work(*arguments)
-            times.append(time.process_time() - begun)
-        return min(times)
-
-    rest = seconds(blocks)
-    parts = {
-        "cross-entropy with no teacher's head, kernels": seconds(
-            lambda: own.token_losses(hidden, tokens).sum().backward()
-        )
-    }
-    for name, reverse in (("forward KL", False), ("reverse KL", True)):
-        parts |= {
-            f"{name}, kernels": seconds(in_kernels, reverse),
-            f"{name}, torch": seconds(in_torch, reverse),
-        }
-    print(f"| heads and loss of {tokens.numel()} tokens, {precision} | CPU seconds | share of the step |")
-    print("|---|---|---|")
-    for name, taken in parts.items():
-        print(f"| {name} | {taken:.2f} | {taken / (taken + rest):.0%} |")
-    print(f"| both models' blocks | {rest:.2f} | |")

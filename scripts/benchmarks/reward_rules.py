@@ -1,4 +1,4 @@
-"""The checkers of rewards.py, in the form that TRL and gptcli both take."""
+"""The checkers of rewards.py and the benchmark, in the form that TRL and gptcli both take."""
 
 import json
 import re
