@@ -17,7 +17,7 @@ _TIME_FOR_A_SAMPLE = 0.03  # of a time budget, at most
 _SECONDS_TO_FINISH = 0.4  # at least: to save, load and exit
 _TIME_TO_FINISH = 0.02  # of a time budget, if that is less: the kernels' short runs have small models
 # The final score is taken in fp32, so it is this much slower than an evaluation in the kernels' formats.
-_SLOWER_IN_FP32 = {"int16": 1.5, "bf16": 2.0, "int8": 2.0}
+_SLOWER_IN_FP32 = 2.0
 
 
 def rate_scale(fraction: float, warmup: float, cooldown: float) -> float:
@@ -144,7 +144,7 @@ class Budget:
         scored = plan.val.count * min((self._config.val_bytes or math.inf) / plan.corpus.val_bytes, 1)
         scored *= plan.extras.has_final_score
         narrow = execution.quantize or execution.precision
-        slower = _SLOWER_IN_FP32.get(narrow, 1.0) if execution.engine == "native" else 1.0
+        slower = _SLOWER_IN_FP32 if execution.engine == "native" and narrow != "fp32" else 1.0
         scoring = per_sequence * (2 * scored * slower * execution.ranks.size + plan.evaluation_sequences)
         saving = 1.5 * statistics.median(self._seconds["save"] or [0.0])  # and loading what was saved
         if self._config.lora and not plan.extras.has_final_score:  # whose margin would cover this
