@@ -190,7 +190,8 @@ def native_arrays(
 
 
 def _adapter_arrays(adapters: Adapters, arch: Architecture) -> dict[str, np.ndarray]:
-    shapes, matrices = model_tensors(arch), {}
+    shapes = model_tensors(arch)
+    matrices: dict[str, np.ndarray] = {}
     for layer in dict.fromkeys(spec.layer for spec in adapters.specs.values()):
         matrices |= _named_adapter(layer, *adapters.joined(layer, shapes[f"{layer}.weight"].shape[0]))
     return _in_tiles(matrices, threads=1)
@@ -202,7 +203,7 @@ def _named_adapter(layer: str, a: np.ndarray, b: np.ndarray) -> dict[str, np.nda
 
 def _unmerged(matrices: Mapping[str, Any]) -> dict[str, Any]:
     """Each 16-bit base and its small adapter, in place of their sum, which would need float32."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, w in matrices.items():
         if isinstance(w, Deferred) and w.low_rank and name.startswith("blocks.") and _is_half(w.base):
             a, b = w.low_rank()
