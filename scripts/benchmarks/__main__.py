@@ -49,15 +49,16 @@ def parse() -> argparse.Namespace:
     return options
 
 
-def run(options: argparse.Namespace, scratch: Path) -> Bench:
-    bench = Bench(options, scratch)
+def run(options: argparse.Namespace, kept: Path) -> Bench:
+    bench = Bench(options, kept)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an install has bytecode
     os.environ["GPTCLI_CACHE"] = str(bench.kept / "cache")
     options.out.parent.mkdir(parents=True, exist_ok=True)
     for name, case in CASES.items():
         if name in options.cases or (not case.on_request and case.topic in (options.cases or [case.topic])):
             bench.case, begun = name, time.perf_counter()
-            with bench.surviving("the case"):
+            with bench.surviving("the case"), tempfile.TemporaryDirectory() as folder:
+                bench.scratch = Path(folder)  # a case's runs and exports take gigabytes
                 case.run(bench)
             print(f"{name} took {time.perf_counter() - begun:.0f} s\n", file=sys.stderr)
     return bench
@@ -69,8 +70,8 @@ def main() -> None:
         rows = (Row(**json.loads(line)) for line in options.out.read_text(encoding="utf-8").splitlines())
         print_table({(row.model, row.what, row.interface, row.figure): row for row in rows}.values())
         return
-    with tempfile.TemporaryDirectory() as scratch:
-        bench = run(options, Path(scratch))
+    with tempfile.TemporaryDirectory() as folder:
+        bench = run(options, (options.keep or Path(folder)).resolve())
     print_table(bench.rows)
     if bench.failures:
         sys.exit("\nThese failed:\n" + "\n".join(bench.failures))

@@ -17,10 +17,10 @@ CHECKERS = Path(__file__).with_name("reward_rules.py")
 
 
 class Bench(Races):
-    def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
+    def __init__(self, options: argparse.Namespace, kept: Path) -> None:
         super().__init__(options.out, options.model, options.quick)
         self.chat_model, self.large, self.ik = options.chat_model, options.large, options.ik
-        self.data, self.scratch, self.kept = options.data, scratch, (options.keep or scratch).resolve()
+        self.data, self.scratch, self.kept = options.data, kept, kept
         banking = self.data / "banking77_train.csv", self.data / "banking77_test.csv", "category"
         self.train_table, self.test_table, self.label = options.table or banking
         self._numbers = itertools.count()

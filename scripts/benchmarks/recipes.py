@@ -77,10 +77,11 @@ def resized(arch, factor):
 def variants(study, arch):
     """The settings of each run. Those that can read the same tokens do."""
     same_tokens = {"tokenizer.vocab_size": arch.vocab_size, "model.context": arch.context}
+    same_family = same_tokens | {"model.family": arch.family}
     shapes = [resized(arch, factor) for factor in (1, 0.5, 2)]
     return {
         "sizing": {
-            f"{layers} layers of {width}": same_tokens | {"model.layers": layers, "model.width": width}
+            f"{layers} layers of {width}": same_family | {"model.layers": layers, "model.width": width}
             for layers, width in shapes
         },
         "families": {family: same_tokens | {"model.family": family} for family in ("modern", "lfm2")},

@@ -56,7 +56,7 @@ def variants(bench: Bench) -> None:
     text, steps = bench.write(bench.text("tinystories.txt", 200_000)), bench.size(2, 30)
     for what, flags in {
         "the default": [],
-        "--family lfm2": ["--family", "lfm2"],
+        "--family modern": ["--family", "modern"],
         "future-token heads": ["--set", "model.future_tokens=2"],
         "--teacher": ["--teacher", bench.plain_run()],
     }.items():
