@@ -103,10 +103,12 @@ def calibrate(
         for done, block in enumerate(module.blocks, 1):
             inputs = list(pool.map(advance, [block] * len(calls), calls))
             if done == len(module.blocks):
+                runtime.release_freed_memory()  # to make room for the head, which is the largest layer
                 for window, call in zip(inputs, calls, strict=True):
                     window[head_name(checkpoint)] = module.norm(call.x)[0]
             names = list(reversed(inputs[0]))  # the largest first
             results |= dict(zip(names, pool.map(finish, names, [inputs] * len(names)), strict=True))
+            del inputs  # before the next block's are made
             if time.monotonic() - noted > _SECONDS_BETWEEN_NOTES:
                 notes.info(f"Rounded {done} of {len(module.blocks)} blocks.")
                 noted = time.monotonic()

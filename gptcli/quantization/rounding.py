@@ -50,7 +50,7 @@ def round_with_feedback(matrix: Tensor, steps: Tensor, hessian: Hessian, bits: i
     (Frantar et al., "GPTQ", 2022, in the form of BlockLDLQ from Tseng et al., "QuIP#", 2024).
     """
     columns, steps = (tensor.T.contiguous().index_select(0, hessian.order) for tensor in (matrix, steps))
-    width, integers = _columns_per_step(len(columns)), torch.empty_like(columns, dtype=torch.int8)
+    width, integers = _columns_per_step(len(columns)), torch.empty_like(columns, dtype=torch.int16)
     errors = columns  # which take the place of each column once it is rounded
     for start in range(0, len(columns), width * _STEPS_AT_ONCE):
         batch = slice(start, start + width * _STEPS_AT_ONCE)

@@ -39,7 +39,7 @@ def test_the_rounding_is_that_of_the_gptq_paper():
     assert torch.equal(round_with_feedback(matrix, steps, hessian, 4), expected)
 
 
-@pytest.mark.parametrize(("bits", "columns"), [(4, 150), (6, 150), (5, 808)])  # the last, in steps of 8
+@pytest.mark.parametrize(("bits", "columns"), [(4, 150), (8, 150), (5, 808)])  # the last, in steps of 8
 def test_compensation_halves_the_error_on_inputs_that_it_has_not_seen(bits, columns):
     matrix, unseen = normal(37, columns), correlated(200, columns, 5)
     statistics = LayerStatistics.with_covariance(correlated(600, columns, 2).split(200))

@@ -157,16 +157,17 @@ template <int Bits, Index MostTokens>
 void stream_tile(const IntegerProduct& p, Index tile) {
     const Index tokens = MostTokens == 1 ? 1 : p.tokens, groups = p.groups;
     StoredGroup<Bits> stored(p, tile);
-    constexpr Index kAhead =
-        round_up(8192 / Bits, kTileBytes);  // enough on its way to hide the memory's latency
+    // Enough is on its way to hide the memory's latency. One token leaves room for that in the first cache.
+    constexpr int kCache = MostTokens == 1 ? kFirstCache : kSecondCache;
+    constexpr Index kAhead = round_up((MostTokens == 1 ? 4096 : 8192) / Bits, kTileBytes);
     Floats sums[MostTokens][kVectorsPerTile];
     std::memset(sums, 0, tokens * sizeof sums[0]);
     for (Index group = 0; group < groups; group++, stored.advance()) {
         UNROLLED for (Index plane = 0; plane < Bits; plane++) {
-            prefetch<kSecondCache>(stored.codes + plane * stored.plane_size, kAhead);
+            prefetch<kCache>(stored.codes + plane * stored.plane_size, kAhead);
         }
-        prefetch<kSecondCache>(stored.scales, kAhead);
-        if (p.midpoints) prefetch<kSecondCache>(p.midpoints + (tile * groups + group) * kTile, kAhead);
+        prefetch<kCache>(stored.scales, kAhead / 2);
+        if (p.midpoints) prefetch<kCache>(p.midpoints + (tile * groups + group) * kTile, kAhead / 2);
         for (Index t = 0; t < tokens; t += 4) {
             // Hides from the compiler that the last tokens read the same codes, which it would copy to the
             // stack.

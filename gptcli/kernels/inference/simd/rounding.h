@@ -38,7 +38,9 @@ inline Floats group_scales(Floats sizes) {
 
 // Rounds kLanes groups at a time, so that even the work done once for each group is in vectors.
 float round_input(const InputTransform& transform, const float* x, InputGroup* groups) {
-    const auto [center, column_scales, mean_row, columns, bits] = transform;
+    const float *center = transform.center, *column_scales = transform.column_scales;
+    const float* mean_row = transform.mean_row;
+    const Index columns = transform.columns, bits = transform.bits;
     Floats shift = {};
     for (Index first = 0; first < columns; first += kLanes * kGroup, groups += kLanes) {
         const Index count = smaller(kLanes, ceil_div(columns - first, kGroup));
@@ -48,11 +50,17 @@ float round_input(const InputTransform& transform, const float* x, InputGroup* g
         UNROLLED for (Index g = 0; g < kLanes; g++) ranges[g] = splat(1), totals[g] = Ints{};
 
         for (Index g = 0; g < count; g++) {
-            UNROLLED for (Index i = 0; i < kGroup; i += kLanes) {
-                const Index at = smaller(first + g * kGroup + i, columns), left = columns - at;
+            const Index start = first + g * kGroup;
+            const auto transform_at = [&](Index i, Index at, Index left) __attribute__((always_inline)) {
                 const Floats centered = load(x + at, left) - load(center + at, left);
                 shift = multiply_add(centered, load(mean_row + at, left), shift);
                 store(values[g] + i, centered * load(column_scales + at, left));
+            };
+            if (start + kGroup <= columns) {  // a whole group needs no bounds
+                UNROLLED for (Index i = 0; i < kGroup; i += kLanes) transform_at(i, start + i, kLanes);
+            } else {
+                UNROLLED for (Index i = 0; i < kGroup; i += kLanes)
+                    transform_at(i, smaller(start + i, columns), columns - smaller(start + i, columns));
             }
             ranges[g] = group_range(values[g], bits);
         }
