@@ -21,5 +21,5 @@ def test_on_every_short_text(pattern):
         tiktoken.Encoding("test", pat_str=spelling, mergeable_ranks=ranks, special_tokens={})
         for spelling in (pattern, FASTER_SPELLINGS[pattern])
     )
-    assert len(slow.encode_ordinary("sl  7")) == 3
+    assert len(slow.encode_ordinary("sl  s")) == 3
     assert [text for text in texts if slow.encode_ordinary(text) != fast.encode_ordinary(text)] == []
