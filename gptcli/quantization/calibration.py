@@ -28,6 +28,7 @@ _PROBE_TOKENS = 128
 _SENSITIVITY_TOKENS, _SENSITIVITY_WINDOW = 256, 128
 _LONGEST_INPUT = 5  # times the median length
 _WINDOWS_AT_ONCE, _BAND = 2, 384  # the size of a product for the covariance
+_BLOCKS_BETWEEN_RELEASES = 6  # the results fragment the heap
 _SECONDS_BETWEEN_NOTES = 10
 
 
@@ -102,8 +103,9 @@ def calibrate(
     with workers() as pool:
         for done, block in enumerate(module.blocks, 1):
             inputs = list(pool.map(advance, [block] * len(calls), calls))
+            if (len(module.blocks) - done) % _BLOCKS_BETWEEN_RELEASES == 0:  # and so before the large head
+                runtime.release_freed_memory()
             if done == len(module.blocks):
-                runtime.release_freed_memory()  # to make room for the head, which is the largest layer
                 for window, call in zip(inputs, calls, strict=True):
                     window[head_name(checkpoint)] = module.norm(call.x)[0]
             names = list(reversed(inputs[0]))  # the largest first
