@@ -1,4 +1,4 @@
-"""Rounding weights to llama.cpp's Q4_0 by GPTQ. Q4_0 is our int4 without centring or column scales."""
+"""Rounding weights to llama.cpp's Q4_0 by GPTQ. Unlike our int4, it has only 4-bit codes and their scales."""
 
 from dataclasses import replace
 

@@ -15,7 +15,7 @@ from gptcli.serve.answers import END_THINK, THINK, Thinking
 from gptcli.serve.bodies import ChatBody
 from gptcli.serve.errors import ApiError
 from gptcli.serve.grammar import AnswerForm, Signature
-from gptcli.serve.tools import Function, tool_choice
+from gptcli.serve.tools import Function, tool_choice, whole_arguments
 from gptcli.tokenizer.chat import ChatFormat
 from gptcli.tokenizer.chat_tools import TAGGED, CallFormat, call_format, with_own_calls, with_tools_as_text
 
@@ -46,6 +46,9 @@ class Chats:
                 calls = TAGGED if choice.mode == "required" else None
                 checkpoint = replace(checkpoint, chat_template=with_tools_as_text(self._tool_template))
                 tools = tools if calls else []
+            elif self._call_format.notation != "json":
+                for call in (call for message in messages for call in message.get("tool_calls", ())):
+                    call["function"]["arguments"] = whole_arguments(call["function"]["arguments"])
         options = options.model_copy(update={"system": self._system})
         continuing = body.continue_final_message
         prompt = chat_prompt(messages, checkpoint, options, tools, variables, continuing=continuing)

@@ -88,6 +88,13 @@ class ToolCall(Body):
         return without_nulls({"id": self.id, "type": self.type, "function": function})
 
 
+def whole_arguments(given: Any) -> dict[str, Any]:
+    """Earlier arguments as an object, for a template that writes each apart. A cut call keeps whole ones."""
+    with suppress(ValueError, TypeError, RecursionError):
+        return plain_json(json.loads(given + "}"))
+    return given if isinstance(given, dict) else {}
+
+
 def tool_choice(given: Any, tools: list[Tool], parallel: bool) -> ToolChoice:
     """The calls that a request's `tool_choice` and `parallel_tool_calls` allow."""
     offered = [tool.function.name for tool in tools]

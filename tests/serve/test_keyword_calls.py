@@ -125,6 +125,19 @@ def test_a_call_that_is_cut_short_has_its_whole_arguments(speaker):
 
 
 @pytest.mark.parametrize(
+    ("arguments", "is_kept"),
+    [('{"city": "Oslo"', True), ('{"city": "Os', False), ('{"city": "Oslo\\ud800"', False)],
+)
+def test_a_chat_goes_on_after_a_call_that_was_cut_short(speaker, arguments, is_kept):
+    server, _ = speaker
+    call = {"id": "a", "function": {"name": "f", "arguments": arguments}}
+    result = {"role": "tool", "tool_call_id": "a", "content": "Not JSON."}
+    messages = [*QUESTION, {"role": "assistant", "tool_calls": [call]}, result]
+    assert ask(server, "Sorry.", messages=messages, tools=TOOLS)[0] == "Sorry."
+    assert ("Oslo" in server.script.seen) == is_kept
+
+
+@pytest.mark.parametrize(
     "schema",
     [
         {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]},
