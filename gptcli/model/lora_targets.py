@@ -34,6 +34,13 @@ _FAMILY_NAMES = {
         "mlp.down": "feed_forward.w2",
     },
 }
+# A new model may be `lfm2` or `modern`, as its budget decides, so one list of targets has to suit both.
+_USUAL_NAMES = {
+    "self_attn.out_proj": "self_attn.o_proj",
+    "feed_forward.w1": "mlp.gate_proj",
+    "feed_forward.w3": "mlp.up_proj",
+    "feed_forward.w2": "mlp.down_proj",
+}
 
 
 @dataclass(frozen=True)
@@ -94,8 +101,9 @@ def projections(arch: Architecture, targets: Sequence[str] = ()) -> list[Project
     found = list(dict.fromkeys(one for mixer in arch.mixers for one in block_projections(arch, mixer)))
     if not targets or "all-linear" in targets:
         return found
-    names = {one: (one.name, one.name.partition(".")[2]) for one in found}
-    if unknown := [target for target in targets if not any(target in both for both in names.values())]:
-        known = ", ".join(dict.fromkeys(short for _, short in names.values()))
+    whole_names = {one: (one.name, _USUAL_NAMES.get(one.name, one.name)) for one in found}
+    names = {one: {*both, *(name.partition(".")[2] for name in both)} for one, both in whole_names.items()}
+    if unknown := [target for target in targets if not any(target in own for own in names.values())]:
+        known = ", ".join(dict.fromkeys(one.name.partition(".")[2] for one in found))
         raise InputError(f"train.lora_targets names {unknown[0]}, but this model's projections are {known}.")
     return [one for one in found if any(target in names[one] for target in targets)]

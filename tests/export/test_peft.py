@@ -44,6 +44,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
         ("granite4", {}),
         ("lfm2", {}),
         ("lfm2", {"lora_targets": ["conv.out_proj", "w3"]}),
+        ("lfm2", {"lora_targets": ["o_proj", "up_proj", "mlp.down_proj"]}),
         ("qwen3_5", {}),
         ("qwen3_5", {"lora_targets": ["q_proj", "in_proj_z", "in_proj_a"]}),
     ],
