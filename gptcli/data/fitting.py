@@ -109,6 +109,14 @@ def fit(document: Document, encoder: ExampleEncoder, limit: int | None) -> Fitte
     return fitted if fitted.sequences else Fitted(left_out=TOO_LONG)
 
 
+def first_exchange(document: Document) -> Document:
+    """A conversation up to its second question. Any other document stays whole."""
+    if isinstance(document, str) or not document.templated or document.rejected:
+        return document
+    starts = exchange_starts(document.messages)
+    return _exchanges(document, starts, 0, 1) if len(starts) > 1 else document
+
+
 def without_oldest_turns(example: Example, fits: Callable[[Example], bool]) -> Example | None:
     """The system prompt and as many of the last exchanges as `fits` allows. None if even one is too long."""
     starts = exchange_starts(example.messages)

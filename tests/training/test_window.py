@@ -8,6 +8,10 @@ from gptcli import InputError
 from gptcli.config.schema import DataConfig
 from gptcli.data.batches import IGNORED
 from gptcli.data.corpus import read_corpus
+from gptcli.data.corpus.resplitting import resplit_to_fit
+from gptcli.data.example_tokens import ExampleEncoder
+from gptcli.data.fitting import fit
+from gptcli.tokenizer.learning import byte_tokenizer
 from tests.pretrained import CHAT_TEMPLATE
 from tests.support import prose
 from tests.training.tiny_runs import Watched, chat, make_base, records_file, same_weights, signal_at, tune
@@ -94,6 +98,15 @@ def test_a_run_whose_first_held_out_examples_were_too_long_resumes_on_the_same_o
     with pytest.raises(gptcli.Interrupted):
         tune(records, on_event=signal_at(3))
     assert gptcli.train(resume="run").val_loss == whole.val_loss and same_weights("whole", "run")
+
+
+@pytest.mark.parametrize(("question", "looked_at"), [("Who?", {2}), ("Who? " * 80, {2, 6})])
+def test_a_split_is_kept_on_seeing_that_a_first_exchange_or_a_later_one_fits(question, looked_at):
+    records = [chat(question, f"{number}", "And?", "No", "So?", "Yes") for number in range(10)]
+    corpus, lengths = read_corpus(DataConfig(path=[records_file(records)])), set()
+    encoder, held_out = ExampleEncoder(byte_tokenizer(), None), corpus.validation
+    resplit_to_fit(corpus, lambda example: lengths.add(len(example.messages)) or fit(example, encoder, 64))
+    assert corpus.validation is held_out and lengths == looked_at
 
 
 def test_a_conversation_over_the_context_loses_its_oldest_turns_and_none_of_its_answers():

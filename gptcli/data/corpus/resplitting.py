@@ -16,21 +16,25 @@ from gptcli.data.corpus.reading import Corpus
 from gptcli.data.corpus.sorting import SortedDocuments
 from gptcli.data.corpus.splitting import split_examples
 from gptcli.data.examples import Document, Example, text_of
-from gptcli.data.fitting import TOO_LONG, Fitted
+from gptcli.data.fitting import TOO_LONG, Fitted, first_exchange
 
 
 def resplit_to_fit(corpus: Corpus, fit: Callable[[Document], Fitted]) -> None:
     """Hold out a tenth of the examples that fit. The fingerprint stays, as a resumed run does this again."""
 
+    def left_out(document: Document) -> str | None:
+        opening = first_exchange(document)  # if that is learned, a long conversation need not be encoded
+        return fit(document).left_out if opening is document or fit(opening).left_out else None
+
     def is_all_too_long(part: CorpusPart) -> bool:
-        refused = list(itertools.takewhile(bool, (fit(document).left_out for document in part.documents())))
+        refused = list(itertools.takewhile(bool, map(left_out, part.documents())))
         return TOO_LONG in refused and len(refused) == part.count
 
     if corpus.validation_is_given or not any(map(is_all_too_long, (corpus.validation, corpus.training))):
         return
     fitting = SortedDocuments(io.BytesIO())
     for document in (*corpus.validation.documents(), *corpus.training.documents()):
-        if isinstance(document, Example) and not fit(document).left_out:
+        if isinstance(document, Example) and not left_out(document):
             add_example(fitting, document)
     fitting.finish()
     if fitting.count:
