@@ -51,6 +51,8 @@ def export_gguf(
 def build_gguf(checkpoint: Checkpoint, name: str, dtype: str, calibration: str | None) -> gguf.GGUFWriter:
     """The whole file in memory, so that a refusal comes before anything is written."""
     check_exportable(checkpoint, "llama.cpp")
+    if not checkpoint.arch.layers_with("attention"):
+        raise refusal(checkpoint, "llama.cpp aborts on a model that has attention in no layer", "gptcli")
     wanted, file_type = _FORMATS[dtype]
     # Ollama 0.24 splits the text of any "qwen3" model as Qwen does, whatever its file says. llama.cpp's
     # "dots1" with only dense layers is the same block, and for that Ollama follows the file.

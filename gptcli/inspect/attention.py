@@ -96,9 +96,12 @@ def attention_maps(
     """The maps for the tokens that `generate --no-heal` would feed. No `layer` or `head` means all."""
     arch = model.checkpoint.arch
     layers, heads = _chosen("layer", layer, arch.layers), _chosen("head", head, arch.heads)
-    layers = [number for number in layers if arch.mixer(number) == "attention"]
-    if not layers:
-        raise InputError(f"{model.name} has no attention{'' if layer is None else f' in layer {layer}'}.")
+    attending = [number for number in range(arch.layers) if arch.mixer(number) == "attention"]
+    if not attending:
+        raise InputError(f"{model.name} has no attention.")
+    if not (layers := [number for number in layers if number in attending]):
+        others = ", ".join(map(str, attending))
+        raise InputError(f"{model.name} has no attention in layer {layer}. Give --layer one of: {others}.")
     options = ModelDefaults(model.checkpoint).under(options).model_copy(update={"heal": False})
     ids = text_prompt(text, model.checkpoint, options, control_tokens).tokens
     if len(ids) > arch.context:

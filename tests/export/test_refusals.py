@@ -49,6 +49,10 @@ def test_a_model_that_the_format_lacks(export, family, changes, reason, tmp_path
     assert_refused(export, tiny_checkpoint(family, **changes), tmp_path, reason)
 
 
+def test_gguf_needs_attention_in_some_layer(tmp_path):
+    assert_refused(export_gguf, tiny_checkpoint("lfm2", mixers=("short_conv",)), tmp_path, "in no layer")
+
+
 @each_format
 def test_a_quantised_checkpoint(export, tmp_path):
     checkpoint = tiny_checkpoint()

@@ -150,6 +150,12 @@ def with_only_layers(teacher: Checkpoint, layers: Sequence[int]) -> Checkpoint:
             if name.startswith(f"blocks.{old}.")
         }
     arch = teacher.arch.with_only_layers(layers)
+    if teacher.arch.layers_with("attention") and not arch.layers_with("attention"):
+        first = teacher.arch.mixers.index("attention")
+        notes.warning(
+            f"None of these layers of {teacher.source} has attention, so other programs cannot run the "
+            f"student. To keep some, add layer {first} to --teacher-layers."
+        )
     source = f"The student cut from {teacher.source}"
     return dataclasses.replace(teacher, source=source, arch=arch, weights=weights, future={})
 

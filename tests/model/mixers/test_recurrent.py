@@ -165,7 +165,7 @@ def test_the_inspectors_show_it(cli):
         ("export -m model --format hf --out out", "has no mixer like leaky"),
         ("export -m model --format gguf --out out", "has no mixer like leaky"),
         ("export -m model --format ollama --out out", "has no mixer like leaky"),
-        ("inspect attention A -m model --layer 0", "has no attention in layer 0"),
+        ("inspect attention A -m model --layer 0", "no attention in layer 0. Give --layer one of: 1."),
         ("train a.txt --from model --set model.mixers=attention", "model.mixers cannot become"),
         ("train a.txt --set model.mixers=base", "model.mixers names 'base', but"),
         ("train a.txt --set model.mixers=leaky,attention --set model.layers=1", "from 1 to model.layers (1)"),

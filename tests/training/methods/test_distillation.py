@@ -106,6 +106,14 @@ def test_a_student_can_start_from_some_of_its_teachers_layers(teacher, cli):
     torch.testing.assert_close(load_model("student").weights[name.format(1)], teacher.weights[name.format(2)])
 
 
+def test_a_student_that_loses_all_attention_is_warned_of(caplog):
+    hybrid = tiny_checkpoint("lfm2", layers=3)
+    with_only_layers(hybrid, [0, 1])
+    assert not caplog.text
+    with_only_layers(hybrid, [0, 2])
+    assert "add layer 1 to --teacher-layers" in caplog.text
+
+
 def test_it_resumes_exactly_but_not_with_another_teacher(teacher):
     distil("unbroken")
     with pytest.raises(gptcli.Interrupted):
