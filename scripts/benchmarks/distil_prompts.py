@@ -17,7 +17,7 @@ from gptcli.training.backends.native import NativeBackend
 from gptcli.training.methods.prompt_distillation import ReverseKlLoss
 from gptcli.training.rollouts import RolloutBatch, draw_rollouts
 
-_JUDGED, _VALIDATED, _WRITTEN = 48, 24, 256  # prompts
+_JUDGED, _VALIDATED, _WRITTEN = 128, 24, 256  # prompts
 _REPLY_TOKENS = 64
 
 

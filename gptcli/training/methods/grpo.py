@@ -44,7 +44,9 @@ _EVALUATIONS, _STEPS_BETWEEN_EVALUATIONS = 5, (10, 50)
 _RATE_SHARES = {"lora": 0.5, "full": 0.1}  # of fine-tuning's rates
 _SAMPLES_TO_KEEP = 3  # of an evaluation's best, and of its worst
 _GROUPS_BEFORE_GIVING_UP = 40
-_KL_BETA = 0.1  # without a penalty, a small model soon meets a rule by ignoring the prompt
+# The default penalty. Without one, a small model soon meets a rule by ignoring the prompt. Its reference is
+# sharpened, since the model's own rare tokens are nonsense, which keeps many a rule and costs little KL.
+_KL_BETA, _REFERENCE_TEMPERATURE = 0.1, 0.7
 _ENOUGH_PROMPTS = 10  # to tell that a model has collapsed
 
 
@@ -61,9 +63,13 @@ def advantages(rewards: np.ndarray) -> np.ndarray:
 class GrpoLoss(Objective):
     shares_prefixes = True
 
-    def __init__(self, model: Transformer, temperature: float, kl_beta: float) -> None:
+    def __init__(
+        self, model: Transformer, temperature: float, kl_beta: float, reference_temperature: float = 1.0
+    ) -> None:
+        """The reference model's temperature is a multiple of the policy's."""
         super().__init__(model)
         self._temperature, self._kl_beta = temperature, kl_beta
+        self._reference_temperature = temperature * reference_temperature
         # The penalty's reference model is this one with the trained weights that it began with.
         trained = {name: weight for name, weight in self.tensors().items() if weight.requires_grad}
         self.first_weights = {name: weight.detach().clone() for name, weight in trained.items() if kl_beta}
@@ -72,7 +78,8 @@ class GrpoLoss(Objective):
     def forward(self, run: ForwardPass, inputs: Tensor, targets: Tensor, *more: Tensor) -> Tensor:
         """The summed loss of a `RolloutBatch`. Outside training, this fills in `reference`."""
         advantage, rows = more
-        log_probs = -run.token_losses(run.hidden(inputs) / self._temperature, targets)  # (rows, time)
+        temperature = self._temperature if self.training else self._reference_temperature
+        log_probs = -run.token_losses(run.hidden(inputs) / temperature, targets)  # (rows, time)
         if not self.training:
             self.reference[rows, : inputs.shape[1]] = log_probs
             return log_probs.sum()
@@ -160,7 +167,9 @@ class Grpo(OnPolicy):
         return super().describe() | {"reward": " + ".join(train.reward) + penalty}
 
     def objective(self, model: Transformer, plan: Plan) -> Objective:
-        return GrpoLoss(model, self.config.train.temperature or 1.0, self._kl_beta)
+        train = self.config.train
+        sharpened = _REFERENCE_TEMPERATURE if train.kl_beta is None else 1.0
+        return GrpoLoss(model, train.temperature or 1.0, self._kl_beta, sharpened)
 
     def next_batch(self, state: TrainState) -> Batch:
         rollouts, plan, progress = self.draw_step(state), state.plan, state.progress

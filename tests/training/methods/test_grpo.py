@@ -77,8 +77,10 @@ def test_advantages_leave_out_replies_without_a_reward():
 
 @pytest.mark.parametrize("engine", ["torch", "native"])
 @pytest.mark.parametrize("lora", [None, 2])
-def test_the_gradient_is_that_of_cross_entropy_weighted_by_the_advantage(engine, lora):
-    keys = settings(**KEYS | {"engine": engine, "lora": lora, "reward": low, "temperature": 0.7})
+@pytest.mark.parametrize("kl_beta", [0.0, None])
+def test_the_gradient_is_that_of_cross_entropy_weighted_by_the_advantage(engine, lora, kl_beta):
+    changes = {"engine": engine, "lora": lora, "reward": low, "temperature": 0.8, "kl_beta": kl_beta}
+    keys = settings(**KEYS | changes)
     plan, method = planned(keys | {"data.prompts_only": True}, records_file(RECORDS))
     method.check_before_starting()
     with train_state(plan, method, Machine()) as state:
@@ -90,8 +92,12 @@ def test_the_gradient_is_that_of_cross_entropy_weighted_by_the_advantage(engine,
     if lora:
         add_lora(module, lora, seed=0)
     inputs, targets, weights, _ = map(torch.from_numpy, batch)
-    losses = F.cross_entropy(module(inputs).mT / 0.7, targets, reduction="none", ignore_index=IGNORED)
-    ((losses * weights[:, None]).sum() / batch.drawn).backward()
+    losses, sharpened = (
+        F.cross_entropy(module(inputs).mT / temperature, targets, reduction="none", ignore_index=IGNORED)
+        for temperature in (0.8, 0.8 * 0.7)
+    )
+    penalty = 0.1 * (sharpened - losses).detach() if kl_beta is None else 0  # the default one
+    ((losses * (weights[:, None] - penalty)).sum() / batch.drawn).backward()
     for name, weight in state.trained.items():
         torch.testing.assert_close(weight.grad, module.get_parameter(name).grad, atol=1e-4, rtol=1e-3)
     assert max(weight.grad.abs().max() for weight in state.trained.values()) > 0.01
