@@ -58,7 +58,7 @@ class RolloutBatch(Batch):
     """A rollout a row, of which only the reply is scored. Rows that begin alike are neighbours."""
 
     weights: np.ndarray  # (sequences,)
-    numbers: np.ndarray  # (sequences,): each row's place in the whole batch
+    numbers: np.ndarray  # (sequences,): each row's place among the rollouts
     drawn: int  # the tokens of all replies, also of any that were left out for having nothing to teach
 
     @classmethod
@@ -73,7 +73,7 @@ class RolloutBatch(Batch):
             targets[row, len(tokens) - 1 - len(reply) : len(tokens) - 1] = reply
         weights = np.ones(len(rows)) if weights is None else weights
         drawn = sum(len(rollout.token_ids) for rollout in rollouts)
-        return cls(inputs, targets, weights[order].astype(np.float32), np.arange(len(rows)), drawn)
+        return cls(inputs, targets, weights[order].astype(np.float32), np.array(order), drawn)
 
     def __iter__(self) -> Iterator[np.ndarray]:
         return iter((self.inputs, self.targets, self.weights, self.numbers))

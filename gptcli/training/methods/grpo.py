@@ -46,7 +46,8 @@ _SAMPLES_TO_KEEP = 3  # of an evaluation's best, and of its worst
 _GROUPS_BEFORE_GIVING_UP = 40
 # The default penalty. Without one, a small model soon meets a rule by ignoring the prompt. Its reference is
 # sharpened, since the model's own rare tokens are nonsense, which keeps many a rule and costs little KL.
-_KL_BETA, _REFERENCE_TEMPERATURE = 0.1, 0.7
+_KL_BETA, _REFERENCE_TEMPERATURE = 0.08, 0.7
+_DRIFT_COST, _MOST_DRIFT_COST = 0.15, 2.0  # in advantage: of a nat, and of a reply
 _ENOUGH_PROMPTS = 10  # to tell that a model has collapsed
 
 
@@ -58,6 +59,20 @@ def advantages(rewards: np.ndarray) -> np.ndarray:
         if len(set(scores := group[known])) > 1:
             row[known] = (scores - scores.mean()) / (scores.std(ddof=1) + _SMALLEST_DEVIATION)
     return found
+
+
+def drift_costs(by_group: np.ndarray, drifts: np.ndarray) -> np.ndarray:
+    """The advantage that each reply loses for having drifted further than its reward accounts for.
+
+    A drift is a reply's log-probability less the reference's. Among replies that score alike, this favours
+    those that the model began with, so one safe reply cannot crowd out the rest. The reward pays nothing.
+    """
+    costs = np.zeros_like(by_group)
+    for cost, group, drift in zip(costs, by_group, drifts, strict=True):
+        if (taught := group != 0).any():
+            line = np.polynomial.Polynomial.fit(group[taught], drift[taught], 1)
+            cost[taught] = _DRIFT_COST * (drift[taught] - line(group[taught]))
+    return costs.clip(-_MOST_DRIFT_COST, _MOST_DRIFT_COST)
 
 
 class GrpoLoss(Objective):
@@ -73,16 +88,19 @@ class GrpoLoss(Objective):
         # The penalty's reference model is this one with the trained weights that it began with.
         trained = {name: weight for name, weight in self.tensors().items() if weight.requires_grad}
         self.first_weights = {name: weight.detach().clone() for name, weight in trained.items() if kl_beta}
-        self.reference = torch.zeros(())  # the batch's log-probabilities under that model
+        # The batch's log-probabilities under that model: of each token, and of each reply at temperature 1.
+        self.reference, self.whole_reference = torch.zeros(()), torch.zeros(())
 
     def forward(self, run: ForwardPass, inputs: Tensor, targets: Tensor, *more: Tensor) -> Tensor:
         """The summed loss of a `RolloutBatch`. Outside training, this fills in `reference`."""
         advantage, rows = more
-        temperature = self._temperature if self.training else self._reference_temperature
-        log_probs = -run.token_losses(run.hidden(inputs) / temperature, targets)  # (rows, time)
+        hidden = run.hidden(inputs)
         if not self.training:
-            self.reference[rows, : inputs.shape[1]] = log_probs
-            return log_probs.sum()
+            losses = run.token_losses(hidden / self._reference_temperature, targets)
+            self.reference[rows, : inputs.shape[1]] = -losses
+            self.whole_reference[rows] = -run.token_losses(hidden, targets).sum(1)
+            return losses.sum()
+        log_probs = -run.token_losses(hidden / self._temperature, targets)  # (rows, time)
         cost = -advantage[:, None]
         if self._kl_beta:  # an estimate of the KL divergence that is never negative (Schulman, 2020)
             gap = self.reference[rows, : inputs.shape[1]] - log_probs
@@ -95,19 +113,25 @@ class GrpoLoss(Objective):
         return self.first_weights
 
 
-def record_reference(state: TrainState, batch: RolloutBatch, rollouts: int) -> None:
-    """Score the batch with the first weights swapped in. Each rank scores the rows that it will train on."""
+def record_reference(state: TrainState, batch: RolloutBatch, rollouts: int) -> np.ndarray:
+    """Score the batch with the first weights swapped in, and return each rollout's log-probability.
+
+    Each rank scores the rows that it will train on.
+    """
     loss = state.objective
     assert isinstance(loss, GrpoLoss)
     if not loss.reference.ndim:  # once, as a CUDA graph keeps its address. Padding takes the last row.
         shape = rollouts + 1, state.plan.arch.context
         loss.reference = torch.zeros(shape, device=state.plan.execution.device)
+        loss.whole_reference = loss.reference[:, 0].clone()
     with torch.no_grad():
+        loss.whole_reference.zero_()
         current = {name: sharding.local(weight).clone() for name, weight in state.trained.items()}
         sharding.load(state.trained, loss.first_weights)
         state.backend.validation_loss(batch)
         for name, weight in state.trained.items():
             sharding.local(weight).copy_(current[name])
+    return np.sum(state.ranks.gather(loss.whole_reference[:-1].cpu().numpy()), axis=0)
 
 
 class GrpoRecipe(FineTuning):
@@ -184,7 +208,11 @@ class Grpo(OnPolicy):
         if not self.config.train.kl_beta:  # one that is set covers every group, as in TRL
             batch = batch.select(batch.weights != 0)  # the others have nothing to teach
         if self._kl_beta:
-            record_reference(state, batch, len(rollouts))
+            reference = record_reference(state, batch, len(rollouts))
+        if self.config.train.kl_beta is None:
+            drifts = np.array([rollout.log_prob for rollout in rollouts]) - reference
+            costs = drift_costs(by_group, drifts.reshape(by_group.shape))
+            batch.weights[:] -= costs.ravel()[batch.numbers]
         return batch
 
     def step_figures(self) -> Figures:
