@@ -46,8 +46,8 @@ _SAMPLES_TO_KEEP = 3  # of an evaluation's best, and of its worst
 _GROUPS_BEFORE_GIVING_UP = 40
 # The default penalty. Without one, a small model soon meets a rule by ignoring the prompt. Its reference is
 # sharpened, since the model's own rare tokens are nonsense, which keeps many a rule and costs little KL.
-_KL_BETA, _REFERENCE_TEMPERATURE = 0.08, 0.7
-_DRIFT_COST, _MOST_DRIFT_COST = 0.15, 2.0  # in advantage: of a nat, and of a reply
+_KL_BETA, _REFERENCE_TEMPERATURE = 0.05, 0.7
+_DRIFT_COST, _MOST_DRIFT_COST = 0.2, 2.0  # in advantage: of a nat, and of a reply
 _ENOUGH_PROMPTS = 10  # to tell that a model has collapsed
 
 
