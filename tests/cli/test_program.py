@@ -133,7 +133,7 @@ def test_a_closed_pipe_or_a_signal_ends_generation_quietly(end, status):
 
 def test_ctrl_c_exits_with_130(cli, monkeypatch):
     monkeypatch.setattr(
-        "gptcli.sampling.Sampler.choose",
+        "gptcli.generation.logits.TokenChooser.choose",
         lambda *arguments, **settings: signal.default_int_handler(signal.SIGINT, None),
     )
     assert cli("generate", "-m", saved()).status == 130

@@ -100,8 +100,8 @@ def make_stand_ins(page):
         make_tickets()
     if "checks.py" in page:
         (code,) = (text for kind, text in blocks(page) if text.startswith("# checks.py"))
-        # A random model never says the forbidden word, so the stand-in forbids a letter.
-        Path("checks.py").write_text(code.replace(r"\bthe\b", "q"), encoding="utf-8")
+        # A random model seldom finishes a sentence, so the stand-in forbids a letter.
+        Path("checks.py").write_text(re.sub(r"float\(.*\)", 'float("q" not in text)', code), encoding="utf-8")
         for name, count in (("prompts.jsonl", 40), ("test.jsonl", 9)):
             Path(name).write_text(
                 "".join(f'{{"prompt": "{name} {n}"}}\n' for n in range(count)), encoding="utf-8"

@@ -65,7 +65,7 @@ def drift_costs(by_group: np.ndarray, drifts: np.ndarray) -> np.ndarray:
     """The advantage that each reply loses for having drifted further than its reward accounts for.
 
     A drift is a reply's log-probability less the reference's. Among replies that score alike, this favours
-    those that the model began with, so one safe reply cannot crowd out the rest. The reward pays nothing.
+    those that the model began with, so one safe reply cannot crowd out the rest.
     """
     costs = np.zeros_like(by_group)
     for cost, group, drift in zip(costs, by_group, drifts, strict=True):

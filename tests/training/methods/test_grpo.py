@@ -21,7 +21,8 @@ from gptcli.export.huggingface import export_huggingface
 from gptcli.model.lora import add_lora
 from gptcli.training.building import train_state
 from gptcli.training.machine import Machine
-from gptcli.training.methods.grpo import advantages
+from gptcli.training.methods import grpo
+from gptcli.training.methods.grpo import advantages, drift_costs
 from gptcli.training.planning.describing import estimate
 from tests.support import tiny_checkpoint
 from tests.training.tiny_runs import (
@@ -96,11 +97,27 @@ def test_the_gradient_is_that_of_cross_entropy_weighted_by_the_advantage(engine,
         F.cross_entropy(module(inputs).mT / temperature, targets, reduction="none", ignore_index=IGNORED)
         for temperature in (0.8, 0.8 * 0.7)
     )
-    penalty = 0.1 * (sharpened - losses).detach() if kl_beta is None else 0  # the default one
+    penalty = 0.05 * (sharpened - losses).detach() if kl_beta is None else 0  # the default one
     ((losses * (weights[:, None] - penalty)).sum() / batch.drawn).backward()
     for name, weight in state.trained.items():
         torch.testing.assert_close(weight.grad, module.get_parameter(name).grad, atol=1e-4, rtol=1e-3)
     assert max(weight.grad.abs().max() for weight in state.trained.values()) > 0.01
+
+
+def test_a_drift_costs_only_what_the_reward_does_not_account_for():
+    by_group = advantages(np.array([[1, 1, 0, 0, np.nan], [1, 1, 1, 1, 1], [0, 1, 2, 3, 5.0]]))
+    drifts = np.array([[9, 5, -1, -1, 70], [3, 0, 0, 0, 0], [0, 2, 4, 6, 10.0]])
+    expected = np.zeros((3, 5))
+    expected[0, :2] = 0.2 * 2, -0.2 * 2
+    assert drift_costs(by_group, drifts) == pytest.approx(expected, abs=1e-9)
+
+
+@pytest.mark.parametrize("engine", ["torch", "native"])
+def test_a_drift_is_a_replys_log_probability_less_the_first_models(engine, monkeypatch):
+    seen = []
+    monkeypatch.setattr(grpo, "drift_costs", lambda groups, drifts: seen.append(drifts) or 0 * drifts)
+    learn(reward=low, steps=3, lr=0.02, temperature=0.8, engine=engine)
+    assert abs(seen[0]).max() < 1e-3 and abs(seen[2]).max() > 0.1
 
 
 def test_a_group_that_scores_alike_is_not_in_the_batch():
