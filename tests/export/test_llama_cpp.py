@@ -175,6 +175,19 @@ def test_the_default_template_gives_the_same_prompt(load):
     assert model.input_ids[: len(prompt)].tolist() == prompt
 
 
+def completed(command):
+    """llama-completion prints from a thread that its exit may cut short. Its timings come after the text."""
+    for _ in range(10):
+        result = subprocess.run(
+            command, shell=isinstance(command, str), capture_output=True, stdin=subprocess.DEVNULL, timeout=60
+        )
+        out, err = (stream.decode(errors="replace") for stream in (result.stdout, result.stderr))
+        assert result.returncode == 0, err
+        if "eval time" in err:
+            break
+    return out, err
+
+
 @pytest.mark.parametrize("family", ["modern", "gpt2"])
 @pytest.mark.parametrize("context", [8, 64])
 def test_the_printed_command_runs(family, context, tmp_path):
@@ -182,10 +195,7 @@ def test_the_printed_command_runs(family, context, tmp_path):
         pytest.skip("llama.cpp's programs are not on the PATH")
     checkpoint, out = tiny_checkpoint(family, **SHAPE | {"context": context}), tmp_path / "my model.gguf"
     export_gguf(checkpoint, out)
-    command = llama_cpp_command(checkpoint, out)
-    result = subprocess.run(command, shell=True, capture_output=True, stdin=subprocess.DEVNULL, timeout=60)
-    assert result.returncode == 0, result.stderr.decode(errors="replace")
-    assert result.stdout.startswith(b"The")
+    assert completed(llama_cpp_command(checkpoint, out))[0].startswith("The")
 
 
 def test_an_answer_stops_at_the_token_that_the_model_ends_with(load):
@@ -202,7 +212,7 @@ def test_llama_cpp_takes_the_models_own_settings_as_its_defaults(tmp_path):
     own = {"temperature": 0.4, "top_k": 30, "top_p": 0.85, "repetition_penalty": 1.15}
     export_gguf(replace(ending_with_its_own_token(), generate=own), tmp_path / "a.gguf")
     command = ["llama-completion", "-m", "a.gguf", "--jinja", "-st", "-p", "Hello", "-n", "9", "-t", "1"]
-    result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=60)
-    assert f"{ANSWER} [end of text]" in result.stdout
+    out, err = completed(command)
+    assert f"{ANSWER} [end of text]" in out
     for setting in ("temp = 0.400", "top_k = 30", "top_p = 0.850", "repeat_penalty = 1.150", "last_n = 256"):
-        assert setting in result.stderr
+        assert setting in err
