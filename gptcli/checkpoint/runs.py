@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -31,6 +31,7 @@ RUNS = Path("runs")
 
 _LOCK = ".lock"
 _CHECKPOINT_NAME = re.compile(r"step-([0-9]{6}|[1-9][0-9]{6,})")
+_FILE_NAME = re.compile(r"run\.json|config\.yaml|validation\.jsonl|piped(-[0-9]+)?")  # written atomically
 
 
 class RunRecord(pydantic.BaseModel, extra="forbid", defer_build=True):
@@ -172,9 +173,7 @@ class RunFolder:
                 notes.warning(
                     f"Could not remove the old checkpoint {self.checkpoint(step)}: {error.strerror}."
                 )
-        for leftover in self._checkpoints.glob(".step-*.partial"):  # from a save that was killed
-            if _CHECKPOINT_NAME.fullmatch(staged_name(leftover) or ""):
-                shutil.rmtree(leftover, ignore_errors=True)
+        _remove_leftovers(self._checkpoints, _CHECKPOINT_NAME)
 
     def check_unused(self) -> None:
         if self.exists():
@@ -205,9 +204,23 @@ class RunFolder:
                 f"Cannot write to {self.path}: {error.strerror}. Choose another --out."
             ) from error
         try:
+            _remove_leftovers(self.path, _FILE_NAME)
             yield
         finally:
             lock.release()
+
+    def tidy(self) -> None:
+        """Remove what a kill left in the last write of a finished run, which no later write will."""
+        if any(self.path.glob(".*.partial")):
+            with suppress(InputError), self.locked():  # it may be read-only, or still ending
+                pass
+
+
+def _remove_leftovers(folder: Path, names: re.Pattern[str]) -> None:
+    """Remove the unfinished writes of these names. Under the run's lock, their writer was killed."""
+    for leftover in folder.glob(".*.partial"):
+        if names.fullmatch(staged_name(leftover) or ""):
+            shutil.rmtree(leftover, ignore_errors=True)
 
 
 def _fixed_settings(config: Config) -> dict[str, Any]:

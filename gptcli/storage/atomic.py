@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from gptcli.errors import InputError, RunError
 # .NAME.RANDOM.partial, or .NAME.partial from an earlier version.
 _STAGING_NAME = re.compile(r"\.(.+?)(\.[0-9a-f]{8})?\.partial")
 _LOCK = ".lock"
+_SECONDS_TO_LOCK = 60  # a younger folder that is empty may have a writer that is about to lock it
 
 
 class AlreadyExists(InputError):
@@ -98,7 +100,8 @@ def _remove_abandoned(path: Path) -> None:
 
     for staging in path.parent.glob(".*.partial"):
         with suppress(OSError, NotImplementedError):  # filelock's Timeout is an OSError
-            if staged_name(staging) == path.name and (staging / path.name).exists():
+            is_old = time.time() - staging.stat().st_mtime > _SECONDS_TO_LOCK
+            if staged_name(staging) == path.name and (is_old or (staging / path.name).exists()):
                 with filelock.FileLock(staging / _LOCK, blocking=False):
                     pass
                 shutil.rmtree(staging)

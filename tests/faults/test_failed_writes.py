@@ -113,6 +113,7 @@ def test_each_write_of_a_whole_run(code, cli):
             )  # tidying up
         assert cli(*command, "run").status == 0, stage
         assert_as_unbroken()
+        assert names("run") == names("whole"), stage
     print(len(stages), "stages")
 
 

@@ -63,3 +63,11 @@ with gptcli.storage.atomic.atomically(pathlib.Path("out")) as partial:
     assert len(names()) == 1 and names() != ["out"]
     write_text(Path("out"), "whole")
     assert names() == ["out"]
+
+
+def test_a_writer_that_was_killed_before_it_wrote_is_cleared_once_it_cannot_be_starting():
+    for name in (".out.00000000.partial", ".out.11111111.partial"):
+        Path(name).mkdir()
+    os.utime(".out.00000000.partial", (0, 0))
+    write_text(Path("out"), "whole")
+    assert names() == [".out.11111111.partial", "out"]

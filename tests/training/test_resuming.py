@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import shutil
@@ -126,6 +127,17 @@ def test_a_kill_while_the_folder_is_being_made():
     Path("run").mkdir()
     Path("run/.run.json.partial").write_text("{")
     assert gptcli.train(text_file(), config=settings(), out="run", resume_if_exists=True).steps == 10
+
+
+@pytest.mark.parametrize("at", [None, 7], ids=["finished", "unfinished"])
+def test_going_on_removes_what_a_kill_left_of_the_runs_own_writes(at):
+    command = {"data": text_file(), "config": settings(), "out": "run", "resume_if_exists": True}
+    with contextlib.suppress(Killed):
+        gptcli.train(**command, on_event=kill_at(at))
+    for name in ("run.json", "config.yaml", "validation.jsonl", "piped-2", "theirs.gguf"):
+        Path(f"run/.{name}.0a6c19ce.partial").mkdir()
+    assert gptcli.train(**command).steps == 10
+    assert [path.name for path in Path("run").glob("*.partial")] == [".theirs.gguf.0a6c19ce.partial"]
 
 
 def test_nothing_to_resume():

@@ -75,6 +75,7 @@ def finished_summary(request: Request) -> Summary | None:
         summary = Summary(**record.summary)
     except TypeError:
         raise InputError(f"The summary in {folder.path / 'run.json'} is damaged. Copy it again.") from None
+    folder.tidy()
     further = f"gptcli train --from {quoted(folder.path)}{_reward_flags(request.config.train.reward)}"
     notes.info(f"{folder.path} has finished already. To train it further: {further}")
     return replace(summary, run=str(folder.path))
