@@ -50,7 +50,10 @@ def score_windows(
     The states begin `lead` places before the one that predicts the window's first scored token.
     """
     tails = [window.scored[max(int(window.scored.argmax()) - lead, 1) :] for window in windows]
-    batch = [SlotInput(each.tokens[:-1].tolist(), len(tails[at])) for at, each in enumerate(windows)]
+    rows = [
+        [encoder.tokenizer.as_first(int(each.tokens[0])), *each.tokens[1:-1].tolist()] for each in windows
+    ]
+    batch = [SlotInput(row, len(tail)) for row, tail in zip(rows, tails, strict=True)]
     targets = encoder.targets(np.concatenate([window.tokens[window.scored] for window in windows]))
     hidden, wanted = reader.hidden(batch, capacity), np.concatenate(tails)
     scores = score_targets(reader.engine, hidden if wanted.all() else hidden[np.flatnonzero(wanted)], targets)

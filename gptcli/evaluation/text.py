@@ -149,15 +149,11 @@ def _windows(
     numbers, bos, too_long = itertools.count(), encoder.text.bos, 0
     limit = longest_window(engine, options)
 
-    def opened(window: Marked) -> Marked:
-        first = encoder.tokenizer.as_first(int(window.tokens[0]))
-        return Marked(np.concatenate([[first], window.tokens[1:]]), window.scored)
-
     for are_examples, group in itertools.groupby(documents, lambda document: isinstance(document, Example)):
         if not are_examples:
             texts = run_of_texts((text for text in group if not isinstance(text, Example)), encoder.text)
             number, windows = next(numbers), sliding_windows(texts, *window_and_stride(engine, options), bos)
-            yield from ((number, opened(window)) for window in windows)
+            yield from ((number, window) for window in windows)
             continue
         for example in (replace(each, rejected=()) for each in group if isinstance(each, Example)):
             number, fitted = next(numbers), fit(example, encoder, limit)
@@ -165,10 +161,7 @@ def _windows(
             loses_some = fitted.left_out == TOO_LONG or fitted.lost_answers > 0
             too_long += loses_some
             for sequence in encoder.sequences(example) if loses_some else fitted.sequences:
-                yield from (
-                    (number, opened(window))
-                    for window in example_windows(sequence.marked, engine, options, bos)
-                )
+                yield from ((number, each) for each in example_windows(sequence.marked, engine, options, bos))
     if too_long:
         notes.warning(
             f"{too_long:,} of the examples are longer than the context of {limit:,}, so they are scored in "
