@@ -40,7 +40,7 @@ class LayerStatistics(NamedTuple):
     @classmethod
     def of(cls, inputs: Tensor) -> "LayerStatistics":
         """Statistics without the covariance, from one (1, time, columns) window of inputs."""
-        rows = _after_first(inputs[0])
+        rows = _after_first(inputs[0]).float()
         return cls(rows.mean(0), rows.std(0, correction=0).maximum(_least_spread([inputs[0]])))
 
     @classmethod
@@ -72,9 +72,10 @@ def probe_statistics(checkpoint: Checkpoint) -> dict[str, LayerStatistics]:
     uniform = torch.rand(count, generator=torch.Generator().manual_seed(0))
     tokens = (uniform**3 * checkpoint.tokenizer.vocab_size).long()
     with runtime.torch_threads(1), torch.no_grad():
-        module = checkpoint.build_module()
+        module = _module_for_autocast(checkpoint)
         seen = _Recorder(module, lambda x, _: LayerStatistics.of(x))
-        hidden = module.hidden(tokens[None])
+        with _autocast():
+            hidden = module.hidden(tokens[None])
         return seen.take() | {head_name(checkpoint): LayerStatistics.of(hidden)}
 
 
@@ -136,7 +137,7 @@ def sensitivities(checkpoint: Checkpoint, windows: Tensor) -> dict[str, Sensitiv
 
     def watch(x: Tensor, y: Tensor) -> Sensitivity:
         """A layer's figures, of which the backward pass fills in the rest. No activation is kept for them."""
-        inputs = LayerStatistics.of(x.detach().float())
+        inputs = LayerStatistics.of(x.detach())
         found = Sensitivity(torch.zeros(y.shape[-1]), inputs.spread.square())
 
         def fill(gradient: Tensor) -> None:

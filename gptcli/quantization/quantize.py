@@ -62,7 +62,9 @@ def quantize_checkpoint(
             "Leave out --quantize and --calibration, or start from the unquantised model."
         )
     check_quantizable(checkpoint.arch)
-    return _quantize_int8(checkpoint) if kind == "int8" else _quantize_int4(checkpoint, calibration)
+    if kind == "int8":
+        return _quantize_int8(checkpoint, probe_statistics(checkpoint))
+    return _quantize_int4(checkpoint, calibration)
 
 
 def calibration_windows(checkpoint: Checkpoint, calibration: str | None) -> Tensor:
@@ -79,24 +81,20 @@ def calibration_windows(checkpoint: Checkpoint, calibration: str | None) -> Tens
     return in_windows(text, checkpoint.arch, checkpoint.tokenizer.prompt_prefix)
 
 
-def _quantize_int8(checkpoint: Checkpoint) -> Checkpoint:
-    layers = {
-        name: _quantize_layer(checkpoint, name, inputs, 8)
-        for name, inputs in probe_statistics(checkpoint).items()
-    }
-    return _with_layers(checkpoint, "int8", layers)
+def _quantize_int8(checkpoint: Checkpoint, inputs: dict[str, LayerStatistics]) -> Checkpoint:
+    names = list(reversed(inputs))  # the large head first
+    with workers() as pool:
+        layers = pool.map(lambda name: _quantize_layer(checkpoint, name, inputs[name], 8), names)
+        return _with_layers(checkpoint, "int8", dict(zip(names, layers, strict=True)))
 
 
 def _roughly_int8(checkpoint: Checkpoint) -> Checkpoint:
-    """The model in int8 without a probe, which takes no float32 copy and is good enough to write text."""
-
-    def rounded(name: str) -> dict[str, Tensor]:
-        columns = checkpoint.weights[f"{name}.weight"].shape[1]
-        return _quantize_layer(checkpoint, name, LayerStatistics.alike(columns), 8)
-
-    names = quantized_layers(checkpoint.arch)
-    with workers() as pool:
-        return _with_layers(checkpoint, "int8", dict(zip(names, pool.map(rounded, names), strict=True)))
+    """The model in int8 without a probe, which is good enough to write text."""
+    inputs = {
+        name: LayerStatistics.alike(checkpoint.weights[f"{name}.weight"].shape[1])
+        for name in quantized_layers(checkpoint.arch)
+    }
+    return _quantize_int8(checkpoint, inputs)
 
 
 def _quantize_int4(checkpoint: Checkpoint, calibration: str | None) -> Checkpoint:

@@ -94,4 +94,5 @@ def _key(checkpoint: Checkpoint, origin: str, kind: Quantization, calibration: s
 
 def _code() -> list[str]:
     """The hashes of the quantiser's code, for a cache key, so that an experiment with that takes effect."""
-    return [file_sha256(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
+    here = Path(__file__).parent
+    return [file_sha256(path) for path in (*sorted(here.glob("*.py")), here.parent / "model/quantized.py")]
