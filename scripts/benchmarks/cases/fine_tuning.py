@@ -1,6 +1,6 @@
 """Each method of training a pretrained model, beside transformers with PEFT, or TRL."""
 
-from functools import cache, partial
+from functools import partial
 
 from bench import CHECKERS, Bench
 from measuring import Figures, call
@@ -38,12 +38,12 @@ def on_records(
 def lora(bench: Bench) -> None:
     """The tokens/s that a run of 16 steps reports, also with `--quantize int8`."""
     peers = {
-        "PEFT with autocast": cache(plain_loop(bench, bench.model, lora=True, autocast=True)),
-        "PEFT with no fp32 copy": cache(plain_loop(bench, bench.model, lora=True, autocast=False)),
+        "PEFT with autocast": plain_loop(bench, bench.model, lora=True, autocast=True),
+        "PEFT with no fp32 copy": plain_loop(bench, bench.model, lora=True, autocast=False),
     }
-    for flags in (LORA, [*LORA, "--quantize", "int8"]):
-        ours = partial(on_text, bench, bench.model, 16, *flags)
-        bench.race(" ".join(map(str, flags)), ["tokens/s", "peak MB"], peers, command=ours)
+    ours = partial(on_text, bench, bench.model, 16, *LORA)
+    interfaces = {"command": ours, "command, --quantize int8": partial(ours, "--quantize", "int8")}
+    bench.race("--lora 8", ["tokens/s", "peak MB"], peers, 3, **interfaces)
 
 
 def all_weights(bench: Bench) -> None:

@@ -28,7 +28,7 @@ def decode(bench: Bench) -> None:
     for kind in KINDS:
         ours = both_interfaces(bench.stored(bench.model, kind), PROMPT, 128)
         peers = llama.benches(bench.ik, bench.gguf(bench.model, kind), 0, 128)
-        bench.race(f"128 tokens, {kind}", [DECODE, "seconds"], peers, 3, **ours)
+        bench.race(f"128 tokens, {kind}", [DECODE, "seconds"], peers, 7, **ours)
 
 
 def prefill(bench: Bench) -> None:
@@ -37,7 +37,7 @@ def prefill(bench: Bench) -> None:
     for kind in KINDS:
         ours = both_interfaces(bench.stored(bench.model, kind), prompt, 1)
         peers = llama.benches(bench.ik, bench.gguf(bench.model, kind), 512, 0)
-        bench.race(f"a prompt of 512, {kind}", [PREFILL], peers, 3, **ours)
+        bench.race(f"a prompt of 512, {kind}", [PREFILL], peers, 7, **ours)
 
 
 def long_context(bench: Bench) -> None:
@@ -72,7 +72,7 @@ def large_model(bench: Bench) -> None:
         ("a prompt of 512", [PREFILL], bench.prompt(512), 1, (512, 0)),
     ):
         ours, peers = partial(command, bench.large, prompt, tokens), llama.benches(bench.ik, gguf, *theirs)
-        bench.race(f"the larger model, {what}", figures, peers, 2, command=ours)
+        bench.race(f"the larger model, {what}", figures, peers, 3, command=ours)
 
 
 def tiny_model(bench: Bench) -> None:
