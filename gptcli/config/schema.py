@@ -172,7 +172,7 @@ class TrainConfig(WithReward, OnDevice):
     max_tokens: Count | None = key(None, "The most tokens of such a reply. Unset: 64.")
     temperature: Positive | None = key(None, "The temperature at which replies are drawn. Unset: 1.")
     kl_beta: NonNegative | None = key(
-        None, "With `reward`: the penalty for straying from the start. Unset: 0.05, in groups that differ."
+        None, "With `reward`: the penalty for straying from the start. Unset: 0.07, in groups that differ."
     )
     heads_only: bool | None = key(
         None, "Freeze the model, and train its future-token heads. Unset: if `from` has fewer of them."

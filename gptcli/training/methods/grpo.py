@@ -40,13 +40,13 @@ from gptcli.training.state import TrainState
 
 _SMALLEST_DEVIATION = 1e-4  # TRL's
 _PROMPTS, _STEPS, _MOST_EPOCHS = 4, 100, 20
-_EVALUATIONS, _STEPS_BETWEEN_EVALUATIONS = 5, (10, 50)
+_EVALUATIONS, _STEPS_BETWEEN_EVALUATIONS = 5, (20, 50)
 _RATE_SHARES = {"lora": 0.5, "full": 0.1}  # of fine-tuning's rates
 _SAMPLES_TO_KEEP = 3  # of an evaluation's best, and of its worst
 _GROUPS_BEFORE_GIVING_UP = 40
 # The default penalty. Without one, a small model soon meets a rule by ignoring the prompt. Its reference is
 # sharpened, since the model's own rare tokens are nonsense, which keeps many a rule and costs little KL.
-_KL_BETA, _REFERENCE_TEMPERATURE = 0.05, 0.7
+_KL_BETA, _REFERENCE_TEMPERATURE = 0.07, 0.7
 _DRIFT_COST, _MOST_DRIFT_COST = 0.2, 2.0  # in advantage: of a nat, and of a reply
 _ENOUGH_PROMPTS = 10  # to tell that a model has collapsed
 
@@ -64,31 +64,33 @@ def advantages(rewards: np.ndarray) -> np.ndarray:
 def drift_costs(by_group: np.ndarray, drifts: np.ndarray) -> np.ndarray:
     """The advantage that each reply loses for having drifted further than its reward accounts for.
 
-    A drift is a reply's log-probability less the reference's. Among replies that score alike, this favours
-    those that the model began with, so one safe reply cannot crowd out the rest.
+    A drift is a reply's log-probability less the reference's. Among the better replies, this favours those
+    that the model began with, so one safe reply cannot crowd out the rest. The worse ones are on their way
+    out, and their drifts would only add noise.
     """
     costs = np.zeros_like(by_group)
     for cost, group, drift in zip(costs, by_group, drifts, strict=True):
-        if (taught := group != 0).any():
-            line = np.polynomial.Polynomial.fit(group[taught], drift[taught], 1)
-            cost[taught] = _DRIFT_COST * (drift[taught] - line(group[taught]))
+        if (better := group > 0).any():
+            scores, excess = group[better] - group[better].mean(), drift[better] - drift[better].mean()
+            slope = scores @ excess / (scores @ scores + _SMALLEST_DEVIATION**2)
+            cost[better] = _DRIFT_COST * (excess - slope * scores)
     return costs.clip(-_MOST_DRIFT_COST, _MOST_DRIFT_COST)
 
 
 class GrpoLoss(Objective):
     shares_prefixes = True
 
-    def __init__(
-        self, model: Transformer, temperature: float, kl_beta: float, reference_temperature: float = 1.0
-    ) -> None:
-        """The reference model's temperature is a multiple of the policy's."""
+    def __init__(self, model: Transformer, temperature: float, kl_beta: float | None) -> None:
+        """A `kl_beta` is that of TRL's penalty. None gives the default one."""
         super().__init__(model)
-        self._temperature, self._kl_beta = temperature, kl_beta
-        self._reference_temperature = temperature * reference_temperature
+        self.has_default_penalty = kl_beta is None
+        self._temperature, self._kl_beta = temperature, _KL_BETA if kl_beta is None else kl_beta
+        self._reference_temperature = temperature * (_REFERENCE_TEMPERATURE if kl_beta is None else 1)
         # The penalty's reference model is this one with the trained weights that it began with.
         trained = {name: weight for name, weight in self.tensors().items() if weight.requires_grad}
-        self.first_weights = {name: weight.detach().clone() for name, weight in trained.items() if kl_beta}
+        self.first_weights = {name: each.detach().clone() for name, each in trained.items() if self._kl_beta}
         # The batch's log-probabilities under that model: of each token, and of each reply at temperature 1.
+        # A drift from the sharpened reference would favour its few likeliest replies, and cause collapse.
         self.reference, self.whole_reference = torch.zeros(()), torch.zeros(())
 
     def forward(self, run: ForwardPass, inputs: Tensor, targets: Tensor, *more: Tensor) -> Tensor:
@@ -98,7 +100,8 @@ class GrpoLoss(Objective):
         if not self.training:
             losses = run.token_losses(hidden / self._reference_temperature, targets)
             self.reference[rows, : inputs.shape[1]] = -losses
-            self.whole_reference[rows] = -run.token_losses(hidden, targets).sum(1)
+            if self.has_default_penalty:
+                self.whole_reference[rows] = -run.token_losses(hidden, targets).sum(1)
             return losses.sum()
         log_probs = -run.token_losses(hidden / self._temperature, targets)  # (rows, time)
         cost = -advantage[:, None]
@@ -192,8 +195,7 @@ class Grpo(OnPolicy):
 
     def objective(self, model: Transformer, plan: Plan) -> Objective:
         train = self.config.train
-        sharpened = _REFERENCE_TEMPERATURE if train.kl_beta is None else 1.0
-        return GrpoLoss(model, train.temperature or 1.0, self._kl_beta, sharpened)
+        return GrpoLoss(model, train.temperature or 1.0, train.kl_beta)
 
     def next_batch(self, state: TrainState) -> Batch:
         rollouts, plan, progress = self.draw_step(state), state.plan, state.progress

@@ -97,19 +97,20 @@ def test_the_gradient_is_that_of_cross_entropy_weighted_by_the_advantage(engine,
         F.cross_entropy(module(inputs).mT / temperature, targets, reduction="none", ignore_index=IGNORED)
         for temperature in (0.8, 0.8 * 0.7)
     )
-    penalty = 0.05 * (sharpened - losses).detach() if kl_beta is None else 0  # the default one
+    penalty = 0.07 * (sharpened - losses).detach() if kl_beta is None else 0  # the default one
     ((losses * (weights[:, None] - penalty)).sum() / batch.drawn).backward()
     for name, weight in state.trained.items():
         torch.testing.assert_close(weight.grad, module.get_parameter(name).grad, atol=1e-4, rtol=1e-3)
     assert max(weight.grad.abs().max() for weight in state.trained.values()) > 0.01
 
 
-def test_a_drift_costs_only_what_the_reward_does_not_account_for():
-    by_group = advantages(np.array([[1, 1, 0, 0, np.nan], [1, 1, 1, 1, 1], [0, 1, 2, 3, 5.0]]))
-    drifts = np.array([[9, 5, -1, -1, 70], [3, 0, 0, 0, 0], [0, 2, 4, 6, 10.0]])
-    expected = np.zeros((3, 5))
-    expected[0, :2] = 0.2 * 2, -0.2 * 2
-    assert drift_costs(by_group, drifts) == pytest.approx(expected, abs=1e-9)
+def test_a_drift_costs_the_better_replies_what_their_reward_does_not_account_for():
+    rewards = [[1, 1, 0, 0, np.nan], [1, 1, 1, 1, 1], [-9, -9, 2, 3, 4], [1, 0, 0, 0, 0], [1, 1, 0, 0, 0]]
+    drifts = [[9, 5, -1, 8, 70], [3, 0, 0, 0, 0], [0, 7, 4, 9, 8], [9, 0, 0, 5, 0], [99, 0, 0, 0, 0.0]]
+    expected = np.zeros((5, 5))
+    expected[0, :2], expected[2, 2:], expected[4, :2] = (0.4, -0.4), (-0.2, 0.4, -0.2), (2, -2)
+    found = drift_costs(advantages(np.array(rewards)), np.array(drifts))
+    assert found == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("engine", ["torch", "native"])
