@@ -15,6 +15,8 @@ _QUIET = [  # Chromium would otherwise call its makers at every start
     "--disable-component-update",
     "--disable-sync",
 ]
+# The playground draws its seeds with this.
+_SEEDED_RANDOM = "{ let x = 1; Math.random = () => (x = (x * 48271) % 2147483647) / 2147483647; }"
 
 
 @contextmanager
@@ -61,6 +63,7 @@ def open_page(browser, url, *, expected_errors=(), **settings):
 
     with browser.new_context(**settings) as context:
         context.route(is_foreign, lambda route: route.abort())
+        context.add_init_script(_SEEDED_RANDOM)
         page = context.new_page()
         page.on("request", on_request)
         page.on("console", on_console)

@@ -109,7 +109,7 @@ class Checkpoint:
             raise InputError(
                 f"{self.source}: {len(self.weights)} tensors cannot hold {self.arch.layers} layers."
             )
-        if find_edit():
+        if find_edit(self.arch):
             model, heads = self._edited_tensors()
         else:
             model = model_tensors(self.arch, self._packings())

@@ -31,5 +31,5 @@ def export_checkpoint(
         weights, future = converted(checkpoint.weights, dtype), converted(checkpoint.future, dtype)
         checkpoint = replace(checkpoint, weights=weights, future=future)
     save_checkpoint(out, checkpoint)
-    if edit := find_edit():
+    if edit := find_edit(checkpoint.arch):
         notes.warning(f"{out} holds weights and no code. Load it with this same code, in which {edit}.")

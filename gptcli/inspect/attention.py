@@ -115,7 +115,7 @@ def attention_maps(
     if not all(tensor.isfinite().all() for tensor in (*queries.values(), *keys.values())):
         raise RunError("The queries or keys hold NaN or infinity. The weights are broken.")
     tokens = [Token.of(model.tokenizer, token) for token in ids]
-    if edit := find_edit():
+    if edit := find_edit(arch):
         notes.warning(
             f"The maps apply the stock mask and softmax to your queries and keys, though {edit}. "
             "An edit to those two steps does not show in them."

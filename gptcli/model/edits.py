@@ -47,11 +47,8 @@ _SOURCES = _read_sources()  # read now, as the next experiment is often written 
 _edited_files: set[str] = set()  # never shrinks: a restored file may have been imported with its edit
 
 
-def find_edit(arch: Architecture | None = None) -> str | None:
-    """Why the forward pass is not the stock one, as a clause for a message. None if it is.
-
-    With an `arch`, the files of its mixers count too.
-    """
+def find_edit(arch: Architecture) -> str | None:
+    """Why this model's forward pass is not the stock one, as a clause for a message. None if it is."""
     if not (edited := _find_edited_files() & _forward_pass(arch)):
         return None
     return f"gptcli/model/{min(edited)} is {'edited' if min(edited) in _STOCK else 'new'}"

@@ -74,7 +74,7 @@ def probe_statistics(checkpoint: Checkpoint) -> dict[str, LayerStatistics]:
     with runtime.torch_threads(1), torch.no_grad():
         module = _module_for_autocast(checkpoint)
         seen = _Recorder(module, lambda x, _: LayerStatistics.of(x))
-        with _autocast():
+        with _autocast(checkpoint):
             hidden = module.hidden(tokens[None])
         return seen.take() | {head_name(checkpoint): LayerStatistics.of(hidden)}
 
@@ -92,7 +92,7 @@ def calibrate(
     results: dict[str, Result] = {}
 
     def advance(block: nn.Module, call: _BlockCall) -> dict[str, Tensor]:
-        with _autocast():
+        with _autocast(checkpoint):
             call.x = block(call.x, *call.rest, **call.options)
         return seen.take()
 
@@ -149,7 +149,7 @@ def sensitivities(checkpoint: Checkpoint, windows: Tensor) -> dict[str, Sensitiv
     seen = _Recorder(module, watch)
 
     def measure(seed: int, window: list[int]) -> dict[str, Sensitivity]:
-        with _autocast():
+        with _autocast(checkpoint):
             logits = module(torch.tensor([window]))[0]
         uniforms = torch.rand(len(logits), generator=torch.Generator().manual_seed(seed))
         for row, uniform in zip(logits.detach(), uniforms, strict=True):
@@ -251,7 +251,7 @@ def _least_spread(windows: Sequence[Tensor]) -> Tensor:
 
 def _module_for_autocast(checkpoint: Checkpoint) -> Transformer:
     """The module, with the bfloat16 matrices that autocast would narrow again left as they are."""
-    module = checkpoint.build_module(keep_bf16=_has_bf16() and not find_edit()).requires_grad_(False)
+    module = checkpoint.build_module(keep_bf16=_runs_in_bf16(checkpoint)).requires_grad_(False)
     module.embedding.register_forward_hook(lambda _, __, output: output.float())
     exact = layers_with_large_biases(checkpoint.weights, checkpoint.arch)
     for name in exact:
@@ -259,8 +259,12 @@ def _module_for_autocast(checkpoint: Checkpoint) -> Transformer:
     return keep_in_fp32(module, exact)
 
 
-def _autocast() -> torch.autocast:
-    return torch.autocast("cpu", torch.bfloat16, enabled=_has_bf16())
+def _autocast(checkpoint: Checkpoint) -> torch.autocast:
+    return torch.autocast("cpu", torch.bfloat16, enabled=_runs_in_bf16(checkpoint))
+
+
+def _runs_in_bf16(checkpoint: Checkpoint) -> bool:
+    return _has_bf16() and not find_edit(checkpoint.arch)  # an edit may use operations that lack the type
 
 
 def _has_bf16() -> bool:

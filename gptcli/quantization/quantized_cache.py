@@ -37,7 +37,7 @@ def quantize_once(
 
     origin = origin_of(checkpoint.weights)
     # Calibration runs the module, so under an edit the files do not decide the result.
-    if origin is None or checkpoint.quantization is not None or find_edit():
+    if origin is None or checkpoint.quantization is not None or find_edit(checkpoint.arch):
         return quantize()
     return _cached(checkpoint, kind, _key(checkpoint, origin(), kind, calibration), functools.cache(quantize))
 

@@ -83,6 +83,7 @@ def write_value(entry: Path, value: bytes) -> None:
 def write_file(entry: Path, content: bytes) -> None:
     """Write a small file, if the cache can be written. Unlike a value, it has no checksum."""
     with suppress(OSError), staged(entry) as partial:
+        _remove_unfinished(entry)  # a writer that still lives only loses its turn
         partial.touch(PRIVATE)
         partial.write_bytes(content)
         partial.replace(entry)
@@ -158,8 +159,7 @@ def locked(entry: Path, *, wait: bool = True) -> Iterator[None]:
                 raise
             notes.info("Another process is preparing the same data. Waiting for it.")
             lock.acquire()
-        for abandoned in entry.parent.glob(f"{entry.name}.*.partial"):
-            _remove(abandoned)
+        _remove_unfinished(entry)
     try:
         yield
     finally:
@@ -211,6 +211,11 @@ def _prune(folder: Path) -> None:
             count, total = count + 1, total + size
             if count > limits.entries or total > limits.size:
                 _remove(path)
+
+
+def _remove_unfinished(entry: Path) -> None:
+    for partial in entry.parent.glob(f"{entry.name}.*.partial"):
+        _remove(partial)
 
 
 def _has_expired(entry: Path) -> bool:

@@ -130,7 +130,7 @@ async def act(server: Server, kind: str, rng: random.Random, alone: list[str]) -
 
 async def settle(server: Server) -> int:
     """The memory in use once the server is idle."""
-    for _ in range(30):
+    for _ in range(600):
         await asyncio.sleep(0.1)
         (health,) = (await server.ask("/health")).objects
         connections = len(server.process.net_connections())  # the listener, and perhaps the one just used

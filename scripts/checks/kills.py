@@ -198,6 +198,8 @@ def check(kills: int, seed: int, start_method: str, scratch: Path) -> None:
     while (left := kills - stages.total()) > 0:
         runs += 1
         home = scratch / f"killed-{runs}"
+        if (timings := unbroken.home / "cache/timings").exists():  # another timing might pick another engine
+            shutil.copytree(timings, home / "cache/timings")
         middle = rng.sample(["save"] * 5 + ["prune"] + ["anywhere"] * 2, k=min(max(left - 2, 0), 8))
         for aim in ["start", *middle, "end"][:left]:
             trainer = Trainer(home, start_method)

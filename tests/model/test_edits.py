@@ -16,7 +16,8 @@ import sys
 from gptcli.model.architecture import Architecture
 from gptcli.model import edits
 edits._STOCK = edits.fingerprints()  # whatever the files in this clone are
-print(edits.find_edit(), edits.passes_probe("test", {tiny_model().arch!r}, None), "torch" in sys.modules)
+arch = {tiny_model().arch!r}
+print(edits.find_edit(arch), edits.passes_probe("test", arch, None), "torch" in sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert done.stdout == "None True False\n"

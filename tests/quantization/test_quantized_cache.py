@@ -18,7 +18,8 @@ import gptcli
 from gptcli.checkpoint.format import WEIGHTS
 from gptcli.checkpoint.locating import load_model
 from gptcli.export.huggingface import export_huggingface
-from gptcli.quantization import quantize
+from gptcli.model import edits
+from gptcli.quantization import calibration, quantize
 from gptcli.quantization.quantized_cache import quantize_once
 from gptcli.storage.cache import LIMITS, cache_folder
 from tests.faults.failing_disk import FailingDisk
@@ -104,6 +105,22 @@ def test_an_edited_module_neither_reads_nor_fills_the_cache(made, monkeypatch):
     edit_model(monkeypatch, F, "silu", F.relu)
     once(), once()
     assert (len(made), len(kept())) == (3, 1)
+
+
+def test_nor_does_a_model_whose_mixer_is_edited(made, monkeypatch):
+    once(saved(tiny_checkpoint("lfm2")))
+    monkeypatch.setattr(edits, "_edited_files", {"mixers/short_conv.py"})
+    once(), once()
+    assert (len(made), len(kept())) == (3, 1)
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_an_edited_module_is_calibrated_in_float32(monkeypatch, kind):
+    seen, name = set(), saved()
+    monkeypatch.setattr(calibration, "_has_bf16", lambda: True)
+    edit_model(monkeypatch, F, "silu", lambda x: seen.add(x.dtype) or F.relu(x))
+    once(name, kind)
+    assert seen == {torch.float32}
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: data[:-1] + bytes([data[-1] ^ 1])])

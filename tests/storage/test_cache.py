@@ -42,3 +42,10 @@ def test_what_cannot_be_made_again_never_expires(kind, lasts):
 
 def test_an_empty_value_is_remembered_too():
     assert cache.remembered("tokenizers", 1, bytes) == cache.remembered("tokenizers", 1, pytest.fail) == b""
+
+
+def test_writing_a_value_removes_what_a_killed_writer_left():
+    entry = cache.entry_path("timings", "key")
+    (cache.private_folder("timings") / f"{entry.name}.0123456789abcdef.partial").touch()
+    assert cache.remembered("timings", "key", lambda: b"value") == b"value"
+    assert list(entry.parent.iterdir()) == [entry]
