@@ -72,9 +72,9 @@ def probe_statistics(checkpoint: Checkpoint) -> dict[str, LayerStatistics]:
     uniform = torch.rand(count, generator=torch.Generator().manual_seed(0))
     tokens = (uniform**3 * checkpoint.tokenizer.vocab_size).long()
     with runtime.torch_threads(1), torch.no_grad():
-        module = _module_for_autocast(checkpoint)
+        module, autocast = _module_and_autocast(checkpoint)
         seen = _Recorder(module, lambda x, _: LayerStatistics.of(x))
-        with _autocast(checkpoint):
+        with autocast():
             hidden = module.hidden(tokens[None])
         return seen.take() | {head_name(checkpoint): LayerStatistics.of(hidden)}
 
@@ -86,13 +86,13 @@ def calibrate(
 
     All windows pass one block before the next, so only that block's covariances are in memory.
     """
-    module = _module_for_autocast(checkpoint)
+    module, autocast = _module_and_autocast(checkpoint)
     calls = [_first_block_call(module, window) for window in windows]
     seen, noted = _Recorder(module, lambda x, _: x[0]), time.monotonic()
     results: dict[str, Result] = {}
 
     def advance(block: nn.Module, call: _BlockCall) -> dict[str, Tensor]:
-        with _autocast(checkpoint):
+        with autocast():
             call.x = block(call.x, *call.rest, **call.options)
         return seen.take()
 
@@ -132,7 +132,7 @@ def sensitivities(checkpoint: Checkpoint, windows: Tensor) -> dict[str, Sensitiv
     windows = windows[:, :_SENSITIVITY_WINDOW]
     chosen = windows[:: max(windows.numel() // _SENSITIVITY_TOKENS, 1)].tolist()
     with torch.inference_mode(False):
-        module = _module_for_autocast(checkpoint)
+        module, autocast = _module_and_autocast(checkpoint)
     module.embedding.register_forward_hook(lambda _, __, output: output.requires_grad_())
 
     def watch(x: Tensor, y: Tensor) -> Sensitivity:
@@ -149,7 +149,7 @@ def sensitivities(checkpoint: Checkpoint, windows: Tensor) -> dict[str, Sensitiv
     seen = _Recorder(module, watch)
 
     def measure(seed: int, window: list[int]) -> dict[str, Sensitivity]:
-        with _autocast(checkpoint):
+        with autocast():
             logits = module(torch.tensor([window]))[0]
         uniforms = torch.rand(len(logits), generator=torch.Generator().manual_seed(seed))
         for row, uniform in zip(logits.detach(), uniforms, strict=True):
@@ -249,22 +249,15 @@ def _least_spread(windows: Sequence[Tensor]) -> Tensor:
     return torch.stack([window[0] for window in windows]).abs().amax(0).float() / 1024
 
 
-def _module_for_autocast(checkpoint: Checkpoint) -> Transformer:
+def _module_and_autocast(checkpoint: Checkpoint) -> tuple[Transformer, Callable[[], torch.autocast]]:
     """The module, with the bfloat16 matrices that autocast would narrow again left as they are."""
-    module = checkpoint.build_module(keep_bf16=_runs_in_bf16(checkpoint)).requires_grad_(False)
+    in_bf16 = _has_bf16() and not find_edit(checkpoint.arch)  # an edit may use operations that lack the type
+    module = checkpoint.build_module(keep_bf16=in_bf16).requires_grad_(False)
     module.embedding.register_forward_hook(lambda _, __, output: output.float())
     exact = layers_with_large_biases(checkpoint.weights, checkpoint.arch)
     for name in exact:
         module.get_submodule(name).float()
-    return keep_in_fp32(module, exact)
-
-
-def _autocast(checkpoint: Checkpoint) -> torch.autocast:
-    return torch.autocast("cpu", torch.bfloat16, enabled=_runs_in_bf16(checkpoint))
-
-
-def _runs_in_bf16(checkpoint: Checkpoint) -> bool:
-    return _has_bf16() and not find_edit(checkpoint.arch)  # an edit may use operations that lack the type
+    return keep_in_fp32(module, exact), lambda: torch.autocast("cpu", torch.bfloat16, enabled=in_bf16)
 
 
 def _has_bf16() -> bool:

@@ -84,7 +84,7 @@ class GrpoLoss(Objective):
         """A `kl_beta` is that of TRL's penalty. None gives the default one."""
         super().__init__(model)
         self.has_default_penalty = kl_beta is None
-        self._temperature, self._kl_beta = temperature, _KL_BETA if kl_beta is None else kl_beta
+        self._temperature, self._kl_beta = temperature, _penalty_weight(kl_beta)
         self._reference_temperature = temperature * (_REFERENCE_TEMPERATURE if kl_beta is None else 1)
         # The penalty's reference model is this one with the trained weights that it began with.
         trained = {name: weight for name, weight in self.tensors().items() if weight.requires_grad}
@@ -175,7 +175,7 @@ class Grpo(OnPolicy):
 
     @property
     def _kl_beta(self) -> float:
-        return _KL_BETA if self.config.train.kl_beta is None else self.config.train.kl_beta
+        return _penalty_weight(self.config.train.kl_beta)
 
     def check_before_starting(self) -> None:
         assert self.corpus.prompts is not None
@@ -282,6 +282,10 @@ class Grpo(OnPolicy):
                 "give partial credit, ask for it in the prompts, raise train.group_size or train.max_tokens, "
                 "or first fine-tune on a few examples. If the model meets it already, it needs no training."
             )
+
+
+def _penalty_weight(kl_beta: float | None) -> float:
+    return _KL_BETA if kl_beta is None else kl_beta
 
 
 def _warn_of_collapse(rollouts: list[Rollout]) -> None:
